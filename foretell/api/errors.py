@@ -1,0 +1,25 @@
+"""Errors that a caller can act on. Their messages are written for users and hold no traceback."""
+
+
+class ForetellError(Exception):
+    """Base of every error that Foretell raises on purpose."""
+
+
+class OptionError(ForetellError, ValueError):
+    """An option is unknown, out of range or not supported by the model."""
+
+
+class InputError(ForetellError, ValueError):
+    """The input is missing, empty, truncated, corrupt or of the wrong kind."""
+
+
+class ModelError(ForetellError):
+    """A checkpoint cannot be found, read or run."""
+
+
+class OverloadedError(ForetellError):
+    """There is no room for this request now. It may succeed later."""
+
+
+class UnavailableError(ForetellError):
+    """The server cannot be reached, does not run this pipeline, or is shutting down."""
