@@ -1,0 +1,1 @@
+"""Decoding of audio, resampling and subtitles. Nothing here imports torch."""

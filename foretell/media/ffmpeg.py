@@ -1,0 +1,115 @@
+"""Opens a container with FFmpeg, which sees the bytes it is given and nothing else."""
+
+import contextlib
+import functools
+import io
+from collections.abc import Iterator
+
+import av
+from av.container import InputContainer
+
+from foretell.api.errors import InputError
+from foretell.media.reader import READ_BYTES, Reader
+
+NOT_AUDIO = (
+    "the input is not audio in a known format, or its first piece is missing; "
+    "raw samples need their encoding to be named"
+)
+
+_INDIRECT_FORMATS = frozenset(
+    {"avisynth", "concat", "dash", "hls", "image2", "imf", "lavfi", "rtp", "rtsp", "sap", "sdp"}
+    | {"vapoursynth", "vobsub", "webm_dash_manifest"}
+)
+"""Formats whose purpose is to name other files or addresses."""
+
+
+@functools.cache
+def _confinement() -> dict[str, str]:
+    decoders = set()
+    for name in av.codecs_available:
+        with contextlib.suppress(ValueError):  # An encoder only.
+            if av.Codec(name, "r").type == "audio":
+                decoders.add(name)
+    return {
+        # Every open of a file or URL passes this list, in nested demuxers too. No protocol has this name.
+        "protocol_whitelist": "none",
+        "format_whitelist": ",".join(av.formats_available - _INDIRECT_FORMATS),
+        # Probing would otherwise decode pictures, of whatever size a header claims.
+        "codec_whitelist": ",".join(decoders),
+        # PyAV turns this on, and it holds packets back to infer timestamps that go unused.
+        "fflags": "-genpts",
+    }
+
+
+class _File:
+    """A reader as PyAV wants it. It has no name, from which FFmpeg could derive a format or a path.
+
+    PyAV prints and drops some exceptions from its callbacks, so they are kept here to be raised later.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._start = reader.position
+        self.failure: BaseException | None = None
+
+    def read(self, count: int) -> bytes:
+        try:
+            return b"" if self.failure else self._reader.read_some(count)
+        except BaseException as error:
+            self.failure = error
+            return b""
+
+    def seekable(self) -> bool:
+        return self._reader.size is not None
+
+    def tell(self) -> int:
+        return self._reader.position - self._start
+
+    def seek(self, offset: int, whence: int) -> int:
+        try:
+            origins = {io.SEEK_SET: self._start, io.SEEK_CUR: self._reader.position}
+            position = offset + origins.get(whence, self._reader.size or 0)
+            if not self._start <= position < 1 << 62:
+                return -1
+            self._reader.seek(position)
+            return self.tell()
+        except BaseException as error:
+            self.failure = error
+            return -1
+
+
+@contextlib.contextmanager
+def open_container(reader: Reader, demuxer: str | None) -> Iterator[InputContainer]:
+    """If reading fails, FFmpeg sees the end of the input, and the failure is raised on leaving."""
+    options = dict(_confinement())
+    if demuxer is not None:
+        # These containers list their tracks in a header, so there is nothing to learn by reading ahead.
+        options |= {"probesize": "32", "analyzeduration": "1"}
+    elif reader.size is None:
+        options |= {"formatprobesize": "16384", "analyzeduration": "200000"}
+    file = _File(reader)
+    try:
+        try:
+            container = av.open(
+                file,
+                "r",
+                format=demuxer,
+                container_options=options,
+                metadata_errors="replace",
+                buffer_size=READ_BYTES,
+            )
+        except av.FFmpegError as error:
+            if demuxer is None:
+                raise InputError(NOT_AUDIO) from error
+            if reader.ended:
+                raise InputError(
+                    "the audio is truncated or empty: it ends without a whole header, index or first frame"
+                ) from error
+            raise InputError("the audio is corrupt: its header cannot be read") from error
+        with container:
+            yield container
+    except InputError:
+        if file.failure is None:
+            raise
+    if file.failure is not None:
+        raise file.failure

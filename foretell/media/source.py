@@ -1,0 +1,175 @@
+"""Opens a file, bytes or an array as 16 kHz samples that are ready to stream."""
+
+import io
+import itertools
+import os
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foretell.api.errors import InputError
+from foretell.api.events import Flush
+from foretell.api.options import MAX_CHANNELS, SAMPLE_RATE, AudioFormat
+from foretell.media.container import Opened, decode_container
+from foretell.media.convert import BLOCK_SECONDS, convert
+from foretell.media.frames import FrameBuffer
+from foretell.media.pcm import RAW_KINDS, Block, PcmDecoder, Samples, to_float
+from foretell.media.reader import FileReader, read_chunks
+from foretell.media.stream import decode_stream
+
+AudioSource = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any]
+
+_Decoded = Generator[Samples | Flush, None, None]
+_SAMPLE_BYTES = 4
+_MESSAGES_PER_SECOND = 10
+_HEADERLESS = {".gsm": "gsm", ".g722": "g722", ".g729": "g729", ".sln": "sln", ".ul": "mulaw", ".al": "alaw"}
+"""Telephony formats that only the file's name identifies, with FFmpeg's names for them."""
+
+
+@dataclass
+class Audio:
+    """Audio to read once. It closes when `chunks` ends or fails; use `with` if you may stop sooner."""
+
+    format: AudioFormat
+    """Always f32le at 16 kHz."""
+    duration: float | None
+    """Seconds according to the header, if it says. An estimate for some formats."""
+    chunks: Iterator[bytes]
+    """Whole interleaved samples, decoded on demand."""
+    resources: ExitStack = field(default_factory=ExitStack, repr=False)
+
+    def close(self) -> None:
+        self.resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def open_audio(
+    source: AudioSource, audio_format: AudioFormat | None = None, *, split_channels: bool = False
+) -> Audio:
+    """Open a local path, the bytes of a file, a binary file (which is left open) or an array.
+
+    An array holds float or int16 samples, as [samples], [channels, samples] or [samples, channels], at the
+    rate in `audio_format`. Faults raise `InputError`: here if a file's header shows them, else from `chunks`.
+    """
+    audio_format = audio_format or AudioFormat()
+    with ExitStack() as stack:
+        if isinstance(source, np.ndarray):
+            duration, decoded = _open_array(source, audio_format.sample_rate, split_channels)
+        else:
+            demuxer = None
+            if isinstance(source, str | os.PathLike):
+                demuxer = _HEADERLESS.get(Path(source).suffix.lower())
+                source = stack.enter_context(_open_path(source))
+            elif isinstance(source, bytes | bytearray | memoryview):
+                source = io.BytesIO(source)
+            duration, decoded = _open_file(source, audio_format, demuxer, split_channels, stack)
+        blocks = (item for item in stack.enter_context(closing(decoded)) if not isinstance(item, Flush))
+        # Headers can be wrong about channels (parametric stereo, for one), so the first samples decide.
+        first = [next(blocks)] if split_channels else []
+        resources = stack.pop_all()
+    return Audio(
+        format=AudioFormat(encoding="f32le", channels=len(first[0]) if first else 1),
+        duration=duration,
+        chunks=_interleaved(itertools.chain(first, blocks), resources),
+        resources=resources,
+    )
+
+
+def paced(
+    audio: Audio,
+    *,
+    realtime: bool,
+    clock: Callable[[], float] = time.monotonic,
+    sleep: Callable[[float], object] = time.sleep,
+) -> Iterator[bytes]:
+    """Cut into 100 ms messages. With `realtime`, give each when its last sample would have been spoken."""
+    bytes_per_second = SAMPLE_RATE * audio.format.channels * _SAMPLE_BYTES
+    start, sent = clock(), 0
+    for message in _recut(audio.chunks, bytes_per_second // _MESSAGES_PER_SECOND):
+        sent += len(message)
+        # Deadlines count from the start, so that a late message does not delay the rest.
+        if realtime and (wait := start + sent / bytes_per_second - clock()) > 0:
+            sleep(wait)
+        yield message
+
+
+def _recut(chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
+    rest = b""
+    try:
+        for chunk in chunks:
+            data = rest + chunk
+            whole = len(data) - len(data) % size
+            rest = data[whole:]
+            yield from (data[start : start + size] for start in range(0, whole, size))
+    except InputError:
+        if rest:
+            yield rest
+        raise
+    if rest:
+        yield rest
+
+
+def _interleaved(blocks: Iterator[Samples], resources: ExitStack) -> Iterator[bytes]:
+    with resources:
+        for samples in blocks:
+            yield samples.T.astype("<f4", copy=False).tobytes()
+
+
+def _open_path(path: str | os.PathLike[str]) -> BinaryIO:
+    # Python opens the file, so FFmpeg never sees a name that it could take for a protocol.
+    try:
+        return Path(path).open("rb")
+    except OSError as error:
+        raise InputError(f"cannot open {os.fspath(path)}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"cannot open {os.fspath(path)!r}: {error}") from error
+
+
+def _open_file(
+    file: BinaryIO, audio_format: AudioFormat, demuxer: str | None, split_channels: bool, stack: ExitStack
+) -> tuple[float | None, _Decoded]:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
+        raise InputError(f"audio must be a path, bytes, a binary file or an array, not {type(file).__name__}")
+    if not (hasattr(file, "seekable") and file.seekable()):
+        return None, decode_stream(read_chunks(file), audio_format, split_channels=split_channels)
+
+    reader = FileReader(file)
+    if audio_format.encoding != "container":
+        rate = audio_format.sample_rate
+        pcm = PcmDecoder(RAW_KINDS[audio_format.encoding], rate, audio_format.channels)
+        duration = (reader.size - reader.position) // pcm.frame_bytes / rate
+        return duration, decode_stream(read_chunks(file), audio_format, split_channels=split_channels)
+
+    items = stack.enter_context(closing(decode_container(reader, FrameBuffer(), demuxer)))
+    opened = next(items)
+    assert isinstance(opened, Opened)
+    blocks = (item for item in items if isinstance(item, Block))
+    return opened.duration, convert(blocks, split_channels=split_channels)
+
+
+def _open_array(array: NDArray[Any], rate: int, split_channels: bool) -> tuple[float, _Decoded]:
+    if array.dtype.kind != "f" and array.dtype != np.int16:
+        raise InputError(f"an array of samples must be float or int16, not {array.dtype}")
+    if array.ndim not in (1, 2) or min(np.atleast_2d(array).shape) > MAX_CHANNELS:
+        raise InputError(
+            f"an array of samples must be [samples], or have a second axis of at most {MAX_CHANNELS} "
+            f"channels, not shape {array.shape}"
+        )
+    if not array.size:
+        raise InputError("the audio is empty: it holds no samples")
+    # Libraries disagree on the order of the axes, but no recording has more channels than samples.
+    values = array.T if array.ndim == 2 and array.shape[0] > array.shape[1] else np.atleast_2d(array)
+    step = BLOCK_SECONDS * rate
+    blocks = (Block(to_float(values[:, at : at + step]), rate) for at in range(0, values.shape[1], step))
+    return values.shape[1] / rate, convert(blocks, split_channels=split_channels)
