@@ -1,0 +1,61 @@
+"""Typed errors to gRPC statuses and back."""
+
+from dataclasses import dataclass
+
+from grpc import StatusCode
+
+from foretell.api.errors import (
+    ForetellError,
+    InputError,
+    ModelError,
+    OptionError,
+    OverloadedError,
+    UnavailableError,
+)
+
+KIND_KEY = "foretell-error"
+"""The trailer that names the kind of error, since two kinds share a status code."""
+
+# Details travel percent-encoded in a trailer, and clients refuse trailers above 8 KiB.
+_MAX_DETAILS = 500
+
+_KINDS: dict[str, tuple[type[ForetellError], StatusCode]] = {
+    "option": (OptionError, StatusCode.INVALID_ARGUMENT),
+    "input": (InputError, StatusCode.INVALID_ARGUMENT),
+    "model": (ModelError, StatusCode.FAILED_PRECONDITION),
+    "overloaded": (OverloadedError, StatusCode.RESOURCE_EXHAUSTED),
+    "unavailable": (UnavailableError, StatusCode.UNAVAILABLE),
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    """How a call failed."""
+
+    code: StatusCode
+    details: str
+    kind: str = ""
+
+    @classmethod
+    def from_error(cls, error: BaseException) -> "Status":
+        """Only the messages of Foretell's own errors are fit for clients; a bug's stays on the server."""
+        if not isinstance(error, ForetellError):
+            return cls(StatusCode.INTERNAL, "the server failed unexpectedly; its log has the cause")
+        details = str(error)[:_MAX_DETAILS].encode(errors="replace").decode()
+        for kind, (error_type, code) in _KINDS.items():
+            if isinstance(error, error_type):
+                return cls(code, details, kind)
+        return cls(StatusCode.INTERNAL, details)
+
+    def to_error(self, address: str) -> ForetellError:
+        """The error that a client of the server at `address` raises."""
+        if self.kind in _KINDS:
+            return _KINDS[self.kind][0](self.details)
+        # Without a kind, the status comes from gRPC itself or from something between the two ends.
+        if self.code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED):
+            return UnavailableError(f"no connection to a Foretell server at {address} ({self.details})")
+        if self.code is StatusCode.UNIMPLEMENTED:
+            return UnavailableError(f"the server at {address} does not run this pipeline")
+        if self.code is StatusCode.RESOURCE_EXHAUSTED:
+            return OverloadedError(self.details)
+        return ForetellError(f"{self.details} ({self.code.name} from {address})")

@@ -1,0 +1,156 @@
+"""Options and events to `foretell.v1` messages and back."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from foretell.api.errors import OptionError
+from foretell.api.events import Done, Event, Final, Flushed, Partial, Segment, Stats, Transcript, Word
+from foretell.api.options import AudioFormat, Encoding, Task, TranscribeOptions, Window
+from foretell.api.v1 import speech_pb2 as pb
+from foretell.api.v1 import stats_pb2
+
+MAX_MESSAGE_BYTES = 32 << 20
+"""The largest message that either side accepts."""
+
+OPEN_KEY = "foretell-open"
+"""The response header that tells a client that its stream was admitted and its config is good."""
+
+_ENCODINGS: dict[Encoding, pb.Encoding.ValueType] = {
+    "container": pb.ENCODING_CONTAINER,
+    "s16le": pb.ENCODING_S16LE,
+    "f32le": pb.ENCODING_F32LE,
+    "mulaw": pb.ENCODING_MULAW,
+    "alaw": pb.ENCODING_ALAW,
+}
+_TASKS: dict[Task, pb.Task.ValueType] = {"transcribe": pb.TASK_TRANSCRIBE, "translate": pb.TASK_TRANSLATE}
+_WINDOWS: dict[Window, pb.Window.ValueType] = {"fit": pb.WINDOW_FIT, "full": pb.WINDOW_FULL}
+_LIVE = {True: pb.STREAM_MODE_LIVE, False: pb.STREAM_MODE_FILE}
+
+_Choice = TypeVar("_Choice")
+
+
+def _choice(name: str, number: int, numbers: Mapping[_Choice, int], default: _Choice) -> _Choice:
+    if number == 0:
+        return default
+    for choice, candidate in numbers.items():
+        if candidate == number:
+            return choice
+    raise OptionError(f"this server does not know {name} number {number}")
+
+
+def _fields(message: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in names}
+
+
+def encode_format(audio_format: AudioFormat) -> pb.AudioFormat:
+    return pb.AudioFormat(**{**vars(audio_format), "encoding": _ENCODINGS[audio_format.encoding]})
+
+
+def decode_format(message: pb.AudioFormat) -> AudioFormat:
+    default = AudioFormat()
+    return AudioFormat(
+        encoding=_choice("encoding", message.encoding, _ENCODINGS, default.encoding),
+        sample_rate=message.sample_rate or default.sample_rate,
+        channels=message.channels or default.channels,
+    )
+
+
+def encode_options(options: TranscribeOptions) -> pb.TranscribeOptions:
+    enums = {"task": _TASKS[options.task], "window": _WINDOWS[options.window]}
+    try:
+        return pb.TranscribeOptions(**{**vars(options), **enums})
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"the options cannot be sent: {error}") from None
+
+
+def decode_options(message: pb.TranscribeOptions) -> TranscribeOptions:
+    default = TranscribeOptions()
+    return TranscribeOptions(
+        languages=tuple(message.languages),
+        task=_choice("task", message.task, _TASKS, default.task),
+        window=_choice("window", message.window, _WINDOWS, default.window),
+        endpoint_seconds=message.endpoint_seconds or default.endpoint_seconds,
+        draft=message.draft or default.draft,
+        **_fields(message, "prompt", "words", "split_channels", "seed"),
+    )
+
+
+def encode_config(
+    audio_format: AudioFormat, options: TranscribeOptions, *, live: bool, start_sample: int
+) -> pb.StreamConfig:
+    if not 0 <= start_sample < 2**63:
+        raise OptionError(f"start_sample must be a position in the audio, not {start_sample}")
+    return pb.StreamConfig(
+        format=encode_format(audio_format),
+        options=encode_options(options),
+        mode=_LIVE[bool(live)],
+        start_sample=start_sample,
+    )
+
+
+def decode_live(message: pb.StreamConfig) -> bool:
+    return _choice("stream mode", message.mode, _LIVE, True)
+
+
+def encode_stats(stats: Stats) -> stats_pb2.Stats:
+    return stats_pb2.Stats(**vars(stats))
+
+
+def decode_stats(message: stats_pb2.Stats) -> Stats:
+    counts = _fields(message, "tokens", "passes", "decode_seconds", "seconds")
+    return Stats(lossy=tuple(message.lossy), **counts)
+
+
+def _encode_result(result: Final | Transcript) -> dict[str, Any]:
+    return {
+        **vars(result),
+        "segments": [pb.Segment(**vars(segment)) for segment in result.segments],
+        "words": [pb.Word(**vars(word)) for word in result.words],
+        "stats": encode_stats(result.stats),
+    }
+
+
+def _decode_result(message: pb.Final | pb.TranscribeResponse) -> dict[str, Any]:
+    span = ("start", "end", "confidence", "channel")
+    return {
+        "text": message.text,
+        "segments": tuple(Segment(**_fields(s, "text", "language", *span)) for s in message.segments),
+        "words": tuple(Word(**_fields(word, "word", *span)) for word in message.words),
+        "stats": decode_stats(message.stats),
+    }
+
+
+def encode_event(event: Event) -> pb.StreamTranscribeResponse:
+    match event:
+        case Partial():
+            return pb.StreamTranscribeResponse(partial=pb.Partial(**vars(event)))
+        case Final():
+            return pb.StreamTranscribeResponse(final=pb.Final(**_encode_result(event)))
+        case Flushed():
+            return pb.StreamTranscribeResponse(flushed=pb.Flushed(time=event.time))
+        case Done():
+            done = pb.Done(duration=event.duration, stats=encode_stats(event.stats))
+            return pb.StreamTranscribeResponse(done=done)
+
+
+def decode_event(message: pb.StreamTranscribeResponse) -> Event | None:
+    """None is an event that a newer server has and this version lacks."""
+    match message.WhichOneof("event"):
+        case "partial":
+            return Partial(**_fields(message.partial, "settled", "tentative", "start", "end", "channel"))
+        case "final":
+            own = _fields(message.final, "language", "start", "end", "confidence", "channel")
+            return Final(**own, **_decode_result(message.final))
+        case "flushed":
+            return Flushed(time=message.flushed.time)
+        case "done":
+            return Done(duration=message.done.duration, stats=decode_stats(message.done.stats))
+    return None
+
+
+def encode_transcript(transcript: Transcript) -> pb.TranscribeResponse:
+    return pb.TranscribeResponse(**_encode_result(transcript))
+
+
+def decode_transcript(message: pb.TranscribeResponse) -> Transcript:
+    return Transcript(language=message.language or None, duration=message.duration, **_decode_result(message))
