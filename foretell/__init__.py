@@ -1,1 +1,63 @@
-"""Foretell: streaming inference that drafts several tokens and verifies them in one pass."""
+"""Streaming inference that drafts several tokens and verifies them in one pass.
+
+Names are imported on first use, so that a client never pays for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from foretell.api.errors import (
+    ForetellError,
+    InputError,
+    ModelError,
+    OptionError,
+    OverloadedError,
+    UnavailableError,
+)
+from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Segment, Stats, Transcript, Word
+from foretell.api.extras import require_server_extra
+from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
+
+__all__ = [
+    "AsyncClient",
+    "AudioFormat",
+    "Client",
+    "Done",
+    "Event",
+    "Final",
+    "Flush",
+    "Flushed",
+    "ForetellError",
+    "InputError",
+    "ModelError",
+    "ModelOptions",
+    "OptionError",
+    "OverloadedError",
+    "Partial",
+    "Segment",
+    "Stats",
+    "TranscribeOptions",
+    "Transcriber",
+    "Transcript",
+    "UnavailableError",
+    "Word",
+]
+
+_LAZY = {
+    "AsyncClient": "foretell.client.aio",
+    "Client": "foretell.client.blocking",
+    "Transcriber": "foretell.pipelines.transcriber",
+}
+
+if TYPE_CHECKING:
+    from foretell.client.aio import AsyncClient
+    from foretell.client.blocking import Client
+    from foretell.pipelines.transcriber import Transcriber
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "Transcriber":
+            require_server_extra("transcribing without a server")
+        return getattr(importlib.import_module(_LAZY[name]), name)
