@@ -1,0 +1,1 @@
+"""Ray Serve applications, the front door that users reach them through, and the launcher."""
