@@ -1,0 +1,3 @@
+from foretell.cli.main import main
+
+main()

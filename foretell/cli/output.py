@@ -1,0 +1,77 @@
+"""The text of each `--format`."""
+
+import dataclasses
+import json
+from typing import Literal
+
+from foretell.api.events import Final, Transcript
+from foretell.api.options import TranscribeOptions
+from foretell.cli.terminal import escape_json, plain
+
+Format = Literal["text", "json", "srt", "vtt"]
+
+
+class Output:
+    """What to print for one input: `final` as each arrives, then `end` or `error`."""
+
+    def final(self, final: Final) -> str:
+        return ""
+
+    def end(self, transcript: Transcript) -> str:
+        return ""
+
+    def error(self, message: str) -> str:
+        return ""
+
+
+class _Text(Output):
+    def __init__(self, label: str | None, options: TranscribeOptions) -> None:
+        self._prefix = "" if label is None else f"{label}: "
+        self._tag_channels = options.split_channels
+
+    def final(self, final: Final) -> str:
+        tag = f"[Channel {final.channel}] " if self._tag_channels else ""
+        return plain(self._prefix + tag + final.text) + "\n"
+
+
+class _Json(Output):
+    def __init__(self, name: str, options: TranscribeOptions) -> None:
+        self._name = name
+        self._words = options.words
+
+    def end(self, transcript: Transcript) -> str:
+        fields = dataclasses.asdict(transcript)
+        if not self._words:
+            del fields["words"]
+        return self._line(fields)
+
+    def error(self, message: str) -> str:
+        return self._line({"error": message})
+
+    def _line(self, fields: dict[str, object]) -> str:
+        return escape_json(json.dumps({"file": self._name, **fields}, ensure_ascii=False)) + "\n"
+
+
+class _Subtitles(Output):
+    def __init__(self, kind: Literal["srt", "vtt"], options: TranscribeOptions) -> None:
+        from foretell.media.subtitles import SubtitleWriter
+
+        self._writer = SubtitleWriter(kind, tag_channels=options.split_channels)
+        self._header = self._writer.header()
+
+    def final(self, final: Final) -> str:
+        return self._take_header() + "".join(map(self._writer.cue, final.segments))
+
+    def end(self, transcript: Transcript) -> str:
+        return self._take_header()
+
+    def _take_header(self) -> str:
+        header, self._header = self._header, ""
+        return header
+
+
+def create(kind: Format, name: str, options: TranscribeOptions, *, several: bool) -> Output:
+    """With `several` inputs, lines of text start with their input's name, as grep's do."""
+    if kind == "text":
+        return _Text(name if several else None, options)
+    return _Json(name, options) if kind == "json" else _Subtitles(kind, options)

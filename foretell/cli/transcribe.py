@@ -1,0 +1,142 @@
+"""`foretell transcribe`."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import foretell
+from foretell.api.errors import ForetellError, OptionError
+from foretell.api.events import Event, Final, Stats, Transcript
+from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
+from foretell.cli import output, terminal
+from foretell.cli.display import Display
+from foretell.client.audio import lent
+from foretell.media.microphone import open_microphone
+from foretell.media.source import Audio, open_audio, paced
+from foretell.services.notices import describe
+
+if TYPE_CHECKING:
+    from foretell import Client, Transcriber
+
+_STDIN = "-"
+_MICROPHONE = "microphone"
+_BROKEN_PIPE = 141  # as a shell reports a death by SIGPIPE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    files: tuple[str, ...]
+    microphone: bool
+    audio_format: AudioFormat
+    options: TranscribeOptions
+    live: bool
+    realtime: bool
+    output_format: output.Format
+
+    def __post_init__(self) -> None:
+        if self.microphone == bool(self.files):
+            raise OptionError("give one or more files, - for standard input, or --mic alone")
+        if self.microphone and (self.audio_format != AudioFormat() or self.options.split_channels):
+            raise OptionError("--encoding and --split-channels do not apply to --mic")
+        if self.files.count(_STDIN) > 1:
+            raise OptionError("standard input can be read only once")
+        if len(self.files) > 1 and self.output_format in ("srt", "vtt"):
+            raise OptionError(
+                f"--format {self.output_format} takes one input, since subtitles cannot be joined:"
+                " run the command once for each file, or use --format json"
+            )
+
+
+def run(job: Job, model: ModelOptions | str) -> int:
+    """Transcribe with a model in this process, or at a server's address. Return the exit status."""
+    engine: Client | Transcriber
+    if isinstance(model, str):
+        engine = foretell.Client(model)
+    else:
+        engine = foretell.Transcriber(model)
+        terminal.say(describe(engine.info))
+    with engine:
+        try:
+            succeeded = [_transcribe(engine, job, name) for name in job.files or [_MICROPHONE]]
+        except BrokenPipeError:
+            # Python flushes standard output again as it exits, and would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _BROKEN_PIPE
+    return 0 if all(succeeded) else 1
+
+
+def _transcribe(engine: "Client | Transcriber", job: Job, name: str) -> bool:
+    out = output.create(job.output_format, name, job.options, several=len(job.files) > 1)
+    try:
+        with contextlib.ExitStack() as stack:
+            started = time.perf_counter()
+            audio = stack.enter_context(lent(_open(job, name)))
+            opening = Stats(seconds=time.perf_counter() - started)
+            if job.microphone:
+                chunks = stack.enter_context(_until_interrupt(audio.chunks))
+                terminal.say("Listening. Ctrl-C ends.")
+            else:
+                chunks = paced(audio, realtime=job.realtime) if job.live else audio.chunks
+            events = stack.enter_context(engine.stream(chunks, audio.format, job.options, live=job.live))
+            display = stack.enter_context(Display(name, audio.duration, live=job.live))
+            transcript = Transcript.from_events(_shown(events, out, display))
+    except OptionError:
+        raise  # It would fail every other input too.
+    except ForetellError as error:
+        message = str(error)
+        terminal.error(terminal.plain(message if f" {name}:" in message else f"{name}: {message}"))
+        _write(out.error(message))
+        return False
+    _write(out.end(dataclasses.replace(transcript, stats=transcript.stats + opening)))
+    return True
+
+
+def _open(job: Job, name: str) -> Audio:
+    if job.microphone:
+        return open_microphone()
+    # Unbuffered: Python aborts at exit if another thread is waiting inside `sys.stdin`.
+    source = os.fdopen(0, "rb", buffering=0, closefd=False) if name == _STDIN else name
+    return open_audio(source, job.audio_format, split_channels=job.options.split_channels)
+
+
+def _shown(events: Iterable[Event], out: output.Output, display: Display) -> Iterator[Event]:
+    for event in events:
+        display.note(event)
+        if isinstance(event, Final) and event.text:
+            display.clear()
+            _write(out.final(event))
+        display.draw()
+        yield event
+
+
+def _write(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+@contextlib.contextmanager
+def _until_interrupt(chunks: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
+    """The first Ctrl-C ends the audio, so that its last utterance is finished. A second one stops at once."""
+    interrupted = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def taken() -> Iterator[bytes]:
+        for chunk in chunks:
+            yield chunk
+            if interrupted.is_set():
+                return
+
+    previous = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield taken()
+    finally:
+        signal.signal(signal.SIGINT, previous)
