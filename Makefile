@@ -1,0 +1,50 @@
+# Every target works with only Python 3.11+ and make. buf, which comes from npm, is the exception.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUF_VERSION := 1.76.0
+BUF := .tools/node_modules/.bin/buf
+
+.PHONY: install test lint lint-proto demo proto bench lock
+
+install: $(VENV)/.has-dev
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python proto/generate.py --check
+
+lint-proto: $(BUF)
+	$(BUF) lint
+	$(BUF) format --diff --exit-code
+
+demo: $(VENV)/.has-server
+	$(BIN)/python examples/demo.py
+
+proto: install
+	$(BIN)/python proto/generate.py
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.asr $(ARGS)
+
+# Keeps the versions that are locked already. ARGS=--upgrade moves them.
+lock:
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --quiet \
+		--no-header --no-annotate --output-file constraints.txt $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Foretell needs Python 3.11 or later")'
+	$(PYTHON) -m venv $(VENV)
+
+# The server extra and one other, at the locked versions.
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[server,$*]'
+	@touch $@
+
+$(BUF):
+	npm install --silent --no-save --prefix .tools @bufbuild/buf@$(BUF_VERSION)
