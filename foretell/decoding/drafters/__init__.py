@@ -1,0 +1,1 @@
+"""Drafters that any modality can use."""

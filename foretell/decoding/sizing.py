@@ -1,0 +1,102 @@
+"""How much of each draft is worth verifying, from the measured cost of a pass and the drafter's record."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from foretell.decoding.draft import ROOT, Draft
+
+MAX_NODES = 96
+"""The most draft nodes of one stream in one pass."""
+
+_MEASURED = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """Seconds for a pass by its number of nodes: flat while reading the weights dominates, then rising."""
+
+    nodes: Sequence[int]
+    seconds: Sequence[float]
+
+    @classmethod
+    def measure(cls, run: Callable[[int], object]) -> "PassCost":
+        """Time `run(nodes)`. Rounds are interleaved and the best kept, so a busy moment spoils no one size."""
+        best = np.full(len(_MEASURED), np.inf)
+        for _ in range(3):
+            for index, nodes in enumerate(_MEASURED):
+                began = time.perf_counter()
+                run(nodes)
+                best[index] = min(best[index], time.perf_counter() - began)
+        return cls(_MEASURED, np.minimum.accumulate(best[::-1])[::-1].tolist())
+
+    def __call__(self, nodes: np.ndarray) -> np.ndarray:
+        slope = (self.seconds[-1] - self.seconds[-2]) / (self.nodes[-1] - self.nodes[-2])
+        cost: np.ndarray = np.interp(nodes, self.nodes, self.seconds)
+        return cost + slope * np.maximum(nodes - self.nodes[-1], 0)
+
+
+class Ledger:
+    """One generation's account with its drafter, in units of that stream's share of a plain pass.
+
+    Accepted tokens pay in; drafting time and extra nodes pay out. An empty account pauses drafting until a
+    small allowance refills it, which bounds a useless drafter's cost and lets it be tried again.
+    """
+
+    OPENING, ALLOWANCE, CEILING = 1.0, 0.015, 8.0
+    _PRIOR, _MEMORY = 3.0, 0.9
+
+    def __init__(self) -> None:
+        self.balance = self.OPENING
+        self._expected = self._accepted = 0.0
+
+    @property
+    def trust(self) -> float:
+        """The ratio of the drafter's recent hits to those that it promised."""
+        return (self._accepted + self._PRIOR) / (self._expected + self._PRIOR)
+
+    def settle(self, draft: Draft, path: Sequence[int], cost: float) -> None:
+        """Record a pass. `path` counts rows as a `Verdict` does."""
+        accepted = len(path) - 1
+        self.balance = min(self.balance + self.ALLOWANCE + accepted - cost, self.CEILING)
+        if draft:
+            reached = {row - 1 for row in path}
+            promised = sum(o for o, parent in zip(draft.odds, draft.parents, strict=True) if parent in reached)
+            self._expected = self._expected * self._MEMORY + promised
+            self._accepted = self._accepted * self._MEMORY + accepted
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One stream's proposal, and the room that the stream has for it."""
+
+    draft: Draft
+    trust: float
+    max_nodes: int
+    max_depth: int
+
+
+def choose(offers: Sequence[Offer], cost: PassCost, required: int) -> list[Draft]:
+    """Take nodes best first, across the batch, as far as that raises the expected tokens a second.
+
+    `required` is the number of nodes that the pass carries anyway.
+    """
+    candidates: list[tuple[float, int, int]] = []
+    for stream, offer in enumerate(offers):
+        chances, depths = {ROOT: 1.0}, {ROOT: 0}
+        for node, (parent, odds) in enumerate(zip(offer.draft.parents, offer.draft.odds, strict=True)):
+            chances[node] = chances[parent] * min(odds * offer.trust, 0.99)
+            depths[node] = depths[parent] + 1
+        # A child's chance is below its parent's, so every prefix of this order is a tree.
+        usable = [n for n in range(len(offer.draft)) if depths[n] <= offer.max_depth and chances[n] > 0]
+        candidates += sorted((-chances[node], stream, node) for node in usable)[: offer.max_nodes]
+    candidates.sort()
+
+    tokens = np.cumsum([len(offers), *(-negated for negated, _, _ in candidates)])
+    count = int(np.argmax(tokens / cost(required + np.arange(len(tokens)))))
+    chosen: list[list[int]] = [[] for _ in offers]
+    for _, stream, node in candidates[:count]:
+        chosen[stream].append(node)
+    return [offer.draft.select(nodes) for offer, nodes in zip(offers, chosen, strict=True)]

@@ -1,0 +1,75 @@
+"""One set of kernels for a device and precision. This base is the torch path; others replace what they do faster."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foretell.api.options import Precision
+from foretell.kernels import acceptance, attention, compaction, int8
+from foretell.kernels.acceptance import Paths, Sampling
+from foretell.kernels.batch import TreeBatch
+from foretell.kernels.linear import Activation, Linear, Norm, UnfusedLinear
+
+_DTYPES = {"int8": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Backend:
+    """The functions that each method calls document its arguments."""
+
+    def __init__(self, device: torch.device, precision: Precision, threads: int) -> None:
+        self.name = f"torch ({int8.provider()})" if precision == "int8" else "torch"
+        self.device = device
+        self.precision = precision
+        self.threads = threads
+        self.dtype = _DTYPES[precision]
+        """Of activations."""
+        self.cache_dtype = self.dtype
+
+    def claim_threads(self) -> None:
+        """Call on the thread that will run the model."""
+        torch.set_num_threads(self.threads)
+
+    def linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+    ) -> Linear:
+        """Prepare a layer from weights on the CPU, of any float type."""
+        matmul: Callable[[Tensor], Tensor]
+        if self.precision == "int8":
+            matmul = int8.int8_matmul(weight, bias, int8.provider())
+        else:
+            offset = None if bias is None else self.place(bias)
+            matmul = partial(functional.linear, weight=self.place(weight), bias=offset)
+        return UnfusedLinear(matmul, norm and norm.to(self.device, self.dtype), activation)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """The tensor on this device, in the type of activations."""
+        return tensor.to(self.device, self.dtype)
+
+    def tree_attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: TreeBatch) -> Tensor:
+        return attention.tree_attention(q, k, v, cache, batch)
+
+    def cross_attention(
+        self, q: Tensor, cache: Tensor, batch: TreeBatch, key_bias: Tensor | None = None
+    ) -> Tensor:
+        return attention.cross_attention(q, cache, batch, key_bias)
+
+    def dense_attention(self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = None) -> Tensor:
+        return attention.dense_attention(q, k, v, key_bias)
+
+    def pick_tokens(
+        self, logits: Tensor, batch: TreeBatch, samplings: Sequence[Sampling]
+    ) -> tuple[Tensor, Tensor]:
+        return acceptance.pick_tokens(logits, batch, samplings)
+
+    def accept_exact(self, tokens: Tensor, picks: Tensor, batch: TreeBatch) -> Paths:
+        return acceptance.accept_exact(tokens, picks, batch)
+
+    def compact(self, caches: Tensor, batch: TreeBatch, paths: Paths) -> None:
+        compaction.compact(caches, batch, paths)

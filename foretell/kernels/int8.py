@@ -1,0 +1,72 @@
+"""int8 weights, and the torch path of the int8 matmul.
+
+Weights and activations both pass through a block Hadamard rotation, which leaves their product alone and
+spreads outliers over 64 columns. Each weight row and each activation row then has its own scale: a scale for
+a whole tensor would make one row's result depend on the others in its tree or batch.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+ROTATION = 64
+_SLAB = 2048  # rows quantised at a time, so that loading a large head needs little memory
+_ACTIVATION_MAX = 63  # without VNNI, FBGEMM's 16-bit sums saturate on 8-bit activations
+
+
+@cache
+def _hadamard() -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < ROTATION:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Pad the rows to whole blocks and transform each block. Doing so twice multiplies by `ROTATION`."""
+    if missing := -x.shape[1] % ROTATION:
+        x = functional.pad(x, (0, missing))
+    return (x.reshape(-1, ROTATION) @ _hadamard()).view(x.shape)
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 [outputs, padded inputs] and fp32 [outputs], whose product multiplies `rotate(x)`."""
+    rows, scales = [], []
+    for slab in weight.split(_SLAB):
+        rotated = rotate(slab.float())
+        scale = rotated.abs().amax(1).clamp_min(1e-20) / 127
+        rows.append(rotated.div_(scale[:, None]).round_().to(torch.int8))
+        scales.append(scale / ROTATION)
+    return torch.cat(rows), torch.cat(scales)
+
+
+def provider() -> str:
+    """The int8 matmul that torch has for this processor."""
+    return "fbgemm" if torch.backends.quantized.engine in ("x86", "fbgemm") else "weight-only"
+
+
+def int8_matmul(weight: Tensor, bias: Tensor | None, provider: str) -> Callable[[Tensor], Tensor]:
+    """Pack `weight` and return the function `x @ weight.T + bias`."""
+    rows, scales = quantize(weight)
+    offset = torch.zeros(len(rows)) if bias is None else bias.float()
+    if provider == "weight-only":
+        return lambda x: torch.ops.aten._weight_int8pack_mm(rotate(x), rows, scales).add_(offset)
+
+    with warnings.catch_warnings():
+        # Quantized tensors are deprecated, and still the only way into FBGEMM's packed weights.
+        warnings.simplefilter("ignore", UserWarning)
+        zero_points = torch.zeros(len(rows), dtype=torch.long)
+        quantized = torch._make_per_channel_quantized_tensor(rows, scales.double(), zero_points, 0)
+        packed = torch.ops.quantized.linear_prepack(quantized, None)
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+
+    def matmul(x: Tensor) -> Tensor:
+        x = rotate(x)
+        scale = x.abs().amax(1, keepdim=True).clamp_min_(1e-20).div_(_ACTIVATION_MAX)
+        return torch.addcmul(offset, multiply(x.div_(scale), 1.0, _ACTIVATION_MAX + 1, packed), scale)
+
+    return matmul

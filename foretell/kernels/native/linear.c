@@ -1,0 +1,154 @@
+/* A whole int8 layer in one call: norm, rotation, quantisation, matmul, bias, activation and residual.
+ * Each output row depends on its own input row alone, bit for bit, whatever the batch or thread count. */
+#include "simd.h"
+
+#define ROTATION 64
+#define BLOCK_ROWS (8 * TILE_ROWS) /* rows that one thread quantises and keeps in its cache */
+
+enum { NO_NORM, LAYER_NORM, RMS_NORM };
+enum { NO_ACTIVATION, GELU, SWIGLU };
+
+typedef struct {
+    const char *weight;    /* [panels][depth / 4][PANEL][4]; under SWIGLU, gate and up vectors alternate */
+    const float *scale;    /* [panels * PANEL] */
+    const float *bias;     /* [panels * PANEL] */
+    const int32_t *offset; /* [panels * PANEL]: what the activations' zero point adds to each sum */
+    const float *gamma, *beta; /* [depth], zero past `inputs` */
+    long inputs, outputs, depth, panels, norm, activation; /* depth: inputs, rounded up to ROTATION */
+    double eps;
+} Layer;
+
+int lanes(void) { return LANES; }
+int panel(void) { return PANEL; }
+int activation_max(void) { return ACTIVATION_MAX; }
+
+static void normalise(const Layer *layer, float *x) {
+    vf sum = {0}, squares = {0};
+    if (layer->norm == LAYER_NORM)
+        for (long i = 0; i < layer->depth; i += LANES) sum += load(x + i);
+    float mean = sum_lanes(sum) / layer->inputs;
+    for (long i = 0; i < layer->depth; i += LANES) {
+        vf centred = (vf)((vi)(load(x + i) - mean) & (IOTA + (int)i < (int)layer->inputs));
+        squares = fmadd(centred, centred, squares);
+    }
+    float inverse = 1 / sqrtf(sum_lanes(squares) / layer->inputs + (float)layer->eps);
+    for (long i = 0; i < layer->depth; i += LANES)
+        store(x + i, fmadd((load(x + i) - mean) * inverse, load(layer->gamma + i), load(layer->beta + i)));
+}
+
+/* The unscaled Walsh-Hadamard transform of each block, in place. Returns the largest magnitude. */
+static float rotate(float *x, long depth) {
+    enum { VECS = ROTATION / LANES };
+    vf peak = {0};
+    for (; depth; x += ROTATION, depth -= ROTATION) {
+        vf v[VECS];
+        UNROLL for (int i = 0; i < VECS; i++) {
+            v[i] = load(x + i * LANES);
+            UNROLL for (int step = 1; step < LANES; step *= 2)
+                v[i] = fmadd(v[i], to_float(((IOTA & step) != 0) | 1), permute(v[i], IOTA ^ step));
+        }
+        UNROLL for (int step = 1; step < VECS; step *= 2) UNROLL for (int i = 0; i < VECS; i++)
+            if (!(i & step)) {
+                vf low = v[i], high = v[i + step];
+                v[i] = low + high, v[i + step] = low - high;
+            }
+        UNROLL for (int i = 0; i < VECS; i++) store(x + i * LANES, v[i]), peak = vmax(peak, vabs(v[i]));
+    }
+    return max_lanes(peak);
+}
+
+/* Writes one row as unsigned bytes and returns its scale. */
+static float quantise(const Layer *layer, const float *input, uint8_t *out) {
+    float x[layer->depth] __attribute__((aligned(64)));
+    memcpy(x, input, layer->inputs * sizeof(float));
+    memset(x + layer->inputs, 0, (layer->depth - layer->inputs) * sizeof(float));
+    if (layer->norm != NO_NORM) normalise(layer, x);
+    float scale = fmaxf(rotate(x, layer->depth), 1e-20f) / ACTIVATION_MAX, inverse = 1 / scale;
+    for (long i = 0; i < layer->depth; i += LANES)
+        store_bytes(out + i, to_int(load(x + i) * inverse) + (ACTIVATION_MAX + 1));
+    return scale;
+}
+
+/* x times the logistic function of t, with t in base 2. */
+INLINE vf gate(vf x, vf t) { return x / (1.0f + vexp2(vmin(-t, splat(120.0f)))); }
+
+/* The normal CDF as the logistic function of an odd polynomial: within 3e-5 of the erf form. */
+INLINE vf gelu(vf x) {
+    vf square = vmin(x * x, splat(49.0f));
+    vf slope = fmadd(splat(-7.0303358e-4f * LOG2E), square, splat(7.4011292e-2f * LOG2E));
+    return gate(x, x * fmadd(slope, square, splat(1.5950158f * LOG2E)));
+}
+
+INLINE void finish(const Layer *layer, long panel, const vi *sums, float scale, const float *residual, float *out) {
+    vf y[TILE_VECS];
+    UNROLL for (int v = 0; v < TILE_VECS; v++) {
+        long at = panel * PANEL + v * LANES;
+        vf sum = to_float(sums[v] - load_int(layer->offset + at));
+        y[v] = fmadd(sum, load(layer->scale + at) * scale, load(layer->bias + at));
+    }
+    int vecs = TILE_VECS;
+    if (layer->activation == GELU) {
+        UNROLL for (int v = 0; v < TILE_VECS; v++) y[v] = gelu(y[v]);
+    } else if (layer->activation == SWIGLU) {
+        vecs /= 2;
+        UNROLL for (int v = 0; v < TILE_VECS / 2; v++) y[v] = gate(y[2 * v], y[2 * v] * LOG2E) * y[2 * v + 1];
+    }
+    UNROLL for (int v = 0; v < TILE_VECS; v++) {
+        long at = (panel * vecs + v) * LANES;
+        if (v >= vecs) break;
+        if (at + LANES <= layer->outputs) store(out + at, residual ? y[v] + load(residual + at) : y[v]);
+        else for (long i = at; i < layer->outputs; i++) out[i] = y[v][i - at] + (residual ? residual[i] : 0);
+    }
+}
+
+/* Rows [0, rows) of the output, in the columns of panels [first, last). */
+static void multiply(const Layer *layer, const float *x, long stride, long rows, long first, long last,
+                     const float *residual, float *out) {
+    long depth = layer->depth, pitch = depth + 64; /* off a power of two, or the rows share cache sets */
+    uint8_t *bytes = scratch(rows * pitch);
+    float scales[rows];
+    for (long r = 0; r < rows; r++) scales[r] = quantise(layer, x + r * stride, bytes + r * pitch);
+
+    int tiles = CEIL_DIV(rows, TILE_ROWS), pace = CEIL_DIV(PANEL * 4, tiles);
+    for (long panel = first; panel < last; panel++) {
+        const char *weight = layer->weight + panel * PANEL * depth;
+        const char *ahead = weight + (tiles == 1 ? 4096 : PANEL * depth);
+        for (long tile = 0, row = 0; tile < tiles; tile++, ahead += pace * (depth / 4)) {
+            int count = (rows - row) / (tiles - tile); /* even tiles: 8 rows are 4 + 4, not 6 + 2 */
+            vi sums[TILE_ROWS * TILE_VECS];
+            WITH_CONSTANT(ROWS, count, TILE_ROWS,
+                          tile_of(ROWS, 1, (char *)bytes + row * pitch, pitch, weight, depth / 4, ahead, pace, sums));
+            for (int r = 0; r < count; r++, row++)
+                finish(layer, panel, sums + r * TILE_VECS, scales[row],
+                       residual ? residual + row * layer->outputs : NULL, out + row * layer->outputs);
+        }
+    }
+    free(bytes);
+}
+
+typedef struct {
+    const Layer *layer;
+    const float *x, *residual;
+    float *out;
+    long stride, rows, blocks, parts;
+} Call;
+
+static void multiply_share(const void *context, long task) {
+    const Call *call = context;
+    const Layer *layer = call->layer;
+    long block = task / call->parts, part = task % call->parts;
+    long row = call->rows * block / call->blocks, end = call->rows * (block + 1) / call->blocks;
+    multiply(layer, call->x + row * call->stride, call->stride, end - row, layer->panels * part / call->parts,
+             layer->panels * (part + 1) / call->parts, call->residual ? call->residual + row * layer->outputs : NULL,
+             call->out + row * layer->outputs);
+}
+
+/* x: [rows][stride]; residual (or NULL) and out: [rows][outputs]. */
+void linear(const Layer *layer, const float *x, long stride, long rows, const float *residual, float *out, int threads) {
+    if (!rows) return;
+    /* Few rows are bound by reading the weights, so threads split those; many rows are split themselves. */
+    long blocks = CEIL_DIV(rows, BLOCK_ROWS);
+    if (blocks > threads) blocks = CEIL_DIV(blocks, threads) * threads;
+    long parts = blocks % threads ? CEIL_DIV(threads, blocks) : 1;
+    parallel(multiply_share, &(Call){layer, x, residual, out, stride, rows, blocks, parts}, blocks * parts, threads);
+}

@@ -1,0 +1,55 @@
+"""Choosing the device, precision and back end, once, when a model is loaded."""
+
+import logging
+import os
+import re
+
+import torch
+
+from foretell.api.errors import OptionError
+from foretell.api.options import Precision
+from foretell.kernels.backend import Backend
+from foretell.kernels.native.backend import NativeBackend
+from foretell.kernels.native.build import BuildError, load_library
+
+logger = logging.getLogger(__name__)
+
+
+def select_backend(device: str = "auto", precision: Precision | None = None, threads: int | None = None) -> Backend:
+    """The fastest back end that runs here. `FORETELL_KERNELS=torch` asks for the torch path instead."""
+    wanted = os.environ.get("FORETELL_KERNELS") or "auto"
+    if wanted not in ("auto", "torch"):
+        raise OptionError(f"FORETELL_KERNELS must be auto or torch, not {wanted!r}")
+    place = _device(device)
+    threads = threads or _cores()
+    if place.type == "cuda":
+        if precision == "int8":
+            raise OptionError("int8 runs on a CPU only; on CUDA choose bf16, fp16 or fp32")
+        precision = precision or ("bf16" if torch.cuda.get_device_capability(place) >= (8, 0) else "fp16")
+        return Backend(place, precision, threads)
+
+    precision = precision or "int8"
+    if precision == "int8" and wanted == "auto":
+        try:
+            return NativeBackend(load_library(), threads)
+        except BuildError as error:
+            logger.warning("Using torch's slower int8 kernels: %s", error)
+    return Backend(place, precision, threads)
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::(\d+))?", name)
+    if match is None:
+        raise OptionError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    index = int(match[1] or 0)
+    if index >= torch.cuda.device_count():
+        raise OptionError(f"device {name} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", index)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

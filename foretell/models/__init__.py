@@ -1,0 +1,1 @@
+"""Checkpoints, the KV cache and forward passes."""

@@ -1,0 +1,53 @@
+"""KV memory: one bounded pool for a model, in which each stream holds a run of rows."""
+
+from bisect import insort
+from dataclasses import dataclass
+
+import torch
+
+from foretell.api.errors import OptionError, OverloadedError
+from foretell.kernels import Backend
+
+
+@dataclass(eq=False)
+class KVCache:
+    """Rows `[start, start + capacity)` of the pool. Rolling back is setting a smaller `length`."""
+
+    start: int
+    capacity: int
+    length: int = 0
+
+
+class KVPool:
+    """One tensor for all streams, so that a kernel serves a whole batch in one launch. Not thread-safe."""
+
+    def __init__(self, backend: Backend, layers: int, kv_heads: int, head_size: int, rows: int) -> None:
+        # Never cleared: kernels read only rows that the stream itself has written.
+        self.tensor = torch.empty(
+            layers, 2, kv_heads, rows, head_size, dtype=backend.cache_dtype, device=backend.device
+        )
+        self.layers = self.tensor.unbind()
+        self.rows = rows
+        self._held: list[KVCache] = []
+
+    @property
+    def used(self) -> int:
+        return sum(cache.capacity for cache in self._held)
+
+    def reserve(self, rows: int) -> KVCache:
+        """Take the lowest gap that fits, which leaves the pool's far pages untouched under light load."""
+        if rows > self.rows:
+            raise OptionError(f"the request needs {rows} rows of KV memory, and there are only {self.rows}")
+        start = 0
+        for held in self._held:
+            if held.start - start >= rows:
+                break
+            start = held.start + held.capacity
+        if start + rows > self.rows:
+            raise OverloadedError(f"KV memory is full: {self.used} of {self.rows} rows in use, {rows} wanted")
+        cache = KVCache(start, rows)
+        insort(self._held, cache, key=lambda held: held.start)
+        return cache
+
+    def release(self, cache: KVCache) -> None:
+        self._held.remove(cache)

@@ -1,0 +1,87 @@
+"""A checkpoint's files, from a folder or the Hugging Face hub. Only JSON and safetensors are ever read."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from foretell.api.errors import ModelError
+
+_INDEX = "model.safetensors.index.json"
+_FILES = ["*.json", "merges.txt", "model.safetensors", "model-*-of-*.safetensors"]
+
+
+class Checkpoint:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        folder = Path(name).expanduser()
+        self.folder = folder if folder.is_dir() else _fetch(name)
+        self.config = self.json("config.json")
+
+    def json(self, file: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / file).read_bytes())
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {file} of {self.name}: {error}") from error
+        if not isinstance(content, dict):
+            raise ModelError(f"{file} of {self.name} is not a JSON object")
+        return content
+
+    def tokenizer(self) -> Tokenizer:
+        try:
+            return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        except Exception as error:  # the library raises nothing more specific
+            raise ModelError(f"cannot read tokenizer.json of {self.name}: {error}") from error
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._shards
+
+    def __getitem__(self, key: str) -> Tensor:
+        """A tensor that may map its file. Each has its own mapping, which goes when the tensor does."""
+        if key not in self._shards:
+            raise ModelError(f"{self.name} has no tensor named {key}")
+        with self._open(self._shards[key]) as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+    @cached_property
+    def _shards(self) -> dict[str, str]:
+        if (self.folder / _INDEX).exists():
+            return dict(self.json(_INDEX)["weight_map"])
+        with self._open("model.safetensors") as file:
+            return dict.fromkeys(file.keys(), "model.safetensors")
+
+    def _open(self, file: str) -> Any:
+        try:
+            return safe_open(self.folder / file, framework="pt")
+        except FileNotFoundError as error:
+            raise ModelError(f"{self.name} has no {file}; weights in other formats are not loaded") from error
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"cannot read {file} of {self.name}: {error}") from error
+
+
+def _fetch(name: str) -> Path:
+    """A complete cached copy if there is one, so that a start needs no network. Otherwise a download."""
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
+        if _is_complete(folder):
+            return folder
+    except (OSError, ValueError):
+        pass
+    try:
+        return Path(snapshot_download(name, allow_patterns=_FILES))
+    except Exception as error:  # the hub's errors share no base class with those of its HTTP client
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"{name!r} is not a folder, and the hub did not supply it: {reason}") from error
+
+
+def _is_complete(folder: Path) -> bool:
+    weights = {"model.safetensors"}
+    if (folder / _INDEX).exists():
+        weights = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+    return all((folder / file).exists() for file in {"config.json", "tokenizer.json", *weights})

@@ -1,0 +1,1 @@
+"""Whisper's forward pass, for checkpoints in the layout of transformers."""
