@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import tempfile
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,11 @@ from foretell.media.pcm import Block
 from foretell.media.reader import FileReader, Reader
 from foretell.media.track import Track
 
+logger = logging.getLogger(__name__)
+
 MAX_SPOOL_BYTES = 1 << 30
+_MAX_TRAILING_BYTES = 4096
+"""More than this after a WAV is unlikely to be padding or a tag."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,10 @@ def decode_container(
 
 
 def _decode_track(reader: Reader, frames: FrameBuffer, demuxer: str | None) -> Iterator[Opened | Block]:
+    if demuxer == "mov" and reader.size is None:
+        reader = Reader(mp4.checked_bytes(reader))
+    elif demuxer == "mov":
+        mp4.check_file(reader)
     packets = sniff.mp3_frames(reader)
     cut = reader.size is not None and reader.position + sniff.declared_size(reader.peek(128)) > reader.size
     with open_container(reader, demuxer) as container:
@@ -72,12 +81,20 @@ def _decode_wav(reader: Reader, frames: FrameBuffer) -> Iterator[Opened | Block]
     if size is None and reader.size is not None:
         size = reader.size - reader.position
     yield Opened(size / header.bytes_per_second if size and header.bytes_per_second else None)
-    chunks = wav.read_data(reader, header.data_bytes)
-    if header.pcm is None:
-        yield from _decode_part(itertools.chain([header.minimal], chunks), frames, "wav")
-    else:
-        for chunk in chunks:
-            yield from header.pcm.decode(chunk)
+    while True:
+        chunks = wav.read_data(reader, header.data_bytes)
+        if header.pcm is None:
+            yield from _decode_part(itertools.chain([header.minimal], chunks), frames, "wav")
+        else:
+            for chunk in chunks:
+                yield from header.pcm.decode(chunk)
+        reader.skip(header.end - reader.position)
+        # Some recorders send each piece of a stream as a WAV of its own.
+        if not wav.is_wav(reader.peek(12)):
+            break
+        header = wav.read_header(reader)
+    if len(reader.peek(_MAX_TRAILING_BYTES)) == _MAX_TRAILING_BYTES and reader.peek(3) != b"ID3":
+        logger.warning("the input goes on after the end that its WAV header gives; the rest is ignored")
 
 
 def _decode_ogg(reader: Reader, frames: FrameBuffer) -> Iterator[Opened | Block]:
@@ -94,7 +111,7 @@ def _decode_ogg(reader: Reader, frames: FrameBuffer) -> Iterator[Opened | Block]
 
 
 def _needs_seeking(reader: Reader, demuxer: str | None) -> bool:
-    return demuxer == "caf" or (demuxer == "mov" and not mp4.index_comes_first(reader))
+    return demuxer in ("caf", "wv", "ape") or (demuxer == "mov" and not mp4.is_streamable(reader))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 
 import numpy as np
-import soxr  # type: ignore[import-untyped,unused-ignore]
+import soxr
 
 from foretell.api.errors import InputError
 from foretell.api.events import Flush
@@ -75,7 +75,7 @@ class _Mixer:
         self._channels = channels
         self._seen = 0
         # A head start, so that faint noise at the beginning does not pass for reversed polarity.
-        self._agreement = 0.01
+        self._agreement = 0.02
 
     def mix(self, samples: Samples) -> Samples:
         channels = self._channels = self._channels or len(samples)
@@ -89,14 +89,14 @@ class _Mixer:
 
     def _mean(self, samples: Samples) -> Samples:
         # Not np.mean, whose order of addition depends on the block's shape.
-        total = samples[0] + (self._aligned(samples) if len(samples) == 2 else samples[1])
+        total: Samples = samples[0] + (self._aligned(samples) if len(samples) == 2 else samples[1])
         for channel in samples[2:]:
             total += channel
         total *= np.float32(1 / len(samples))
         return total[np.newaxis]
 
     def _aligned(self, stereo: Samples) -> Samples:
-        """The right channel, inverted while the sum so far is over 10 dB weaker than the difference.
+        """The right channel, inverted while the sum so far is about 20 dB weaker than the difference.
 
         A miswired cable gives channels that cancel, and would otherwise give silence and no error.
         """
@@ -104,7 +104,9 @@ class _Mixer:
         first = -self._seen % self._STRIDE
         self._seen += count
         left, right = stereo[:, first :: self._STRIDE].astype(np.float64)
-        agreement = np.cumsum(np.append(self._agreement, 10 * (left + right) ** 2 - (left - right) ** 2))
+        # The floor means that one loud sample cannot use up the head start.
+        evidence = np.maximum(100 * (left + right) ** 2 - (left - right) ** 2, -0.005)
+        agreement = np.cumsum(np.append(self._agreement, evidence))
         self._agreement = agreement[-1]
         channel: Samples = stereo[1]
         if agreement.min() >= 0:

@@ -9,6 +9,7 @@ import av
 from av.container import InputContainer
 
 from foretell.api.errors import InputError
+from foretell.media import mp4
 from foretell.media.reader import READ_BYTES, Reader
 
 NOT_AUDIO = (
@@ -21,6 +22,8 @@ _INDIRECT_FORMATS = frozenset(
     | {"vapoursynth", "vobsub", "webm_dash_manifest"}
 )
 """Formats whose purpose is to name other files or addresses."""
+_VAGUE_FORMATS = frozenset({"ea_cdata"})
+"""Formats with so slight a signature that raw speech often has it, and would be decoded to noise."""
 
 
 @functools.cache
@@ -30,10 +33,12 @@ def _confinement() -> dict[str, str]:
         with contextlib.suppress(ValueError):  # An encoder only.
             if av.Codec(name, "r").type == "audio":
                 decoders.add(name)
+    # MP4 is opened only by name, after its own checks.
+    formats = av.formats_available - _INDIRECT_FORMATS - _VAGUE_FORMATS - mp4.DEMUXER_NAMES
     return {
         # Every open of a file or URL passes this list, in nested demuxers too. No protocol has this name.
         "protocol_whitelist": "none",
-        "format_whitelist": ",".join(av.formats_available - _INDIRECT_FORMATS),
+        "format_whitelist": ",".join(formats),
         # Probing would otherwise decode pictures, of whatever size a header claims.
         "codec_whitelist": ",".join(decoders),
         # PyAV turns this on, and it holds packets back to infer timestamps that go unused.
@@ -84,7 +89,7 @@ def open_container(reader: Reader, demuxer: str | None) -> Iterator[InputContain
     options = dict(_confinement())
     if demuxer is not None:
         # These containers list their tracks in a header, so there is nothing to learn by reading ahead.
-        options |= {"probesize": "32", "analyzeduration": "1"}
+        options |= {"format_whitelist": demuxer, "probesize": "32", "analyzeduration": "1"}
     elif reader.size is None:
         options |= {"formatprobesize": "16384", "analyzeduration": "200000"}
     file = _File(reader)

@@ -7,8 +7,8 @@ import numpy as np
 
 from foretell.media.pcm import Block, to_float
 
-_SECONDS = 4
-_MAX_SAMPLES = 1 << 18
+_BLOCK_SAMPLES = 1 << 14
+"""Small enough to reuse freed memory. In larger blocks, page faults cost nearly as much as decoding."""
 _TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
@@ -23,10 +23,13 @@ class FrameBuffer:
             self._fifo.write(frame)
         except ValueError:  # The rate, layout or sample type has changed.
             yield from self.take()
-            self._fifo = av.AudioFifo()
+            self.clear()
             self._fifo.write(frame)
-        if self._fifo.samples >= min(_SECONDS * frame.sample_rate, _MAX_SAMPLES):
+        if self._fifo.samples >= _BLOCK_SAMPLES:
             yield from self.take()
+
+    def clear(self) -> None:
+        self._fifo = av.AudioFifo()
 
     def take(self) -> Iterator[Block]:
         """Give whatever is held."""

@@ -1,21 +1,112 @@
-"""The layout of MP4, M4A and MOV."""
+"""The layout of MP4, M4A and MOV.
 
-from foretell.media.reader import Reader
+FFmpeg builds an index with an entry for every sample that a header claims, so 3 kB can cost it gigabytes.
+Claims are therefore weighed against the bytes that really exist before FFmpeg sees them.
+"""
 
-_MAX_LOOKAHEAD = 1 << 20
+import struct
+from collections.abc import Iterator
+
+from foretell.api.errors import InputError
+from foretell.media.reader import READ_BYTES, Reader
+
+DEMUXER_NAMES = frozenset({"mov,mp4,m4a,3gp,3g2,mj2", "mov", "mp4", "m4a", "3gp", "3g2", "mj2"})
+
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip", b"pnot", b"uuid", b"junk")
+_PARENTS = frozenset(b"moov hoov trak mdia minf stbl edts dinf udta tref mvex moof traf".split())
+_MAX_DEPTH = 11
+"""FFmpeg goes no deeper."""
+_MAX_BOX_BYTES = 1 << 27
+_FREE_ENTRIES = 1 << 20
+"""Allowed whatever the size: six hours of AAC, and about 40 MB of index."""
 
 
 def is_mp4(head: bytes) -> bool:
-    return head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
+    return head[4:8] in _FIRST_BOXES
 
 
-def index_comes_first(reader: Reader) -> bool:
-    """Whether the `moov` box precedes the samples, so that they can be decoded as they arrive."""
+def is_streamable(reader: Reader) -> bool:
+    """Whether the index precedes the samples, and is small enough to be taken on trust."""
     offset = 0
-    while offset < _MAX_LOOKAHEAD:
-        header = reader.peek(offset + 8)[offset:]
-        size, name = int.from_bytes(header[:4]), header[4:]
-        if name in (b"moov", b"mdat") or size < 8:
-            return name == b"moov"
+    while offset < _MAX_BOX_BYTES:
+        name, _, size = _header(reader.peek(offset + 16)[offset:])
+        if name == b"mdat" or size > _MAX_BOX_BYTES:
+            return False
         offset += size
+        if name == b"moov":
+            return _index_entries(reader.peek(offset)) <= _FREE_ENTRIES
     return False
+
+
+def check_file(reader: Reader) -> None:
+    """Refuse a file that claims more than it can hold."""
+    start = reader.position
+    for _ in checked_bytes(reader):
+        pass
+    reader.seek(start)
+
+
+def checked_bytes(reader: Reader) -> Iterator[bytes]:
+    """A stream's bytes, each box once its claims have been checked. Of a file, samples are left out."""
+    entries, indexed = 0, False
+    while head := reader.peek(8):
+        name, _, size = _header(reader.peek(16) if head.startswith(b"\0\0\0\1") else head)
+        end = reader.position + size
+        indexed |= name in (b"moov", b"hoov")
+        if name != b"mdat":
+            box = reader.read(min(size, _MAX_BOX_BYTES + 1))
+            entries += _index_entries(box)
+            # No codec spends much less than half a byte on an entry.
+            if len(box) > _MAX_BOX_BYTES or entries > _FREE_ENTRIES + 2 * (reader.size or reader.position):
+                raise InputError("the audio is truncated or corrupt: its index lists more than it can hold")
+            yield box
+        elif reader.size is not None:
+            reader.seek(end)
+        else:
+            while reader.position < end and (
+                data := reader.read_some(min(end - reader.position, READ_BYTES))
+            ):
+                yield data
+    if not indexed:
+        raise InputError("the audio is truncated: the index of this MP4 (its moov box) is missing")
+
+
+def _header(data: bytes | memoryview) -> tuple[bytes, int, int]:
+    """A box's name, the size of its header, and its whole size: huge if it runs to the end."""
+    size, header = int.from_bytes(data[:4]), 8
+    if size == 1:
+        size, header = int.from_bytes(data[8:16]), 16
+    return bytes(data[4:8]), header, size if size >= header else 1 << 62
+
+
+def _leaves(data: memoryview, depth: int = 0) -> Iterator[tuple[bytes, memoryview]]:
+    while len(data) >= 8 and depth <= _MAX_DEPTH:
+        name, header, size = _header(data)
+        if name in _PARENTS:
+            yield from _leaves(data[header:size], depth + 1)
+        else:
+            yield name, data[header:size]
+        data = data[size:]
+
+
+def _index_entries(boxes: bytes) -> int:
+    """About the most index entries that FFmpeg would make of these boxes."""
+    samples = chunks = chunk_samples = 0
+    edits = 1
+    for name, body in _leaves(memoryview(boxes)):
+        count = int.from_bytes(body[4:8])
+        if name in (b"stsz", b"stz2"):
+            samples += int.from_bytes(body[8:12])
+        elif name == b"trun":
+            samples += count
+        elif name in (b"stco", b"co64"):
+            chunks += count
+        elif name == b"stsc":
+            table = body[8 : 8 + 12 * min(count, max(len(body) - 8, 0) // 12)]
+            chunk_samples = max(chunk_samples, 0, *(n for (n,) in struct.iter_unpack(">4xI4x", table)))
+        elif name == b"elst":
+            edits = max(edits, count)
+        elif name == b"cmov":
+            raise InputError("the audio's format is not supported: QuickTime with a compressed header")
+    # Uncompressed audio is indexed by chunk, in packets of 160 samples or more. Any edit may repeat it all.
+    return max(samples, chunks * chunk_samples // 160) * edits

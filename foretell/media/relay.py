@@ -6,6 +6,7 @@ decoder gets a thread for the sake of its stack. The two threads take turns and 
 keeps the output deterministic, and the caller's iterator is only ever advanced on the caller's thread.
 """
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -59,7 +60,7 @@ def relay(
         except BaseException as error:
             outbox.put(error)
 
-    source = iter(chunks)
+    source = itertools.chain(chunks)  # Once this has ended, it does not ask `chunks` again.
     thread = threading.Thread(target=work, name="foretell-decoder", daemon=True)
     thread.start()
     try:

@@ -7,7 +7,7 @@ from foretell.media.reader import Reader
 _EBML = b"\x1a\x45\xdf\xa3"
 _SEGMENT = b"\x18\x53\x80\x67"
 _CLUSTER = b"\x1f\x43\xb6\x75"
-_DEMUXERS = {_EBML: "matroska", b"fLaC": "flac", b"caff": "caf"}
+_DEMUXERS = {_EBML: "matroska", b"fLaC": "flac", b"caff": "caf", b"wvpk": "wv", b"MAC ": "ape"}
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]", b"v=0\r", b"v=0\n")
 _PROBE_BYTES = 2048
 """FFmpeg's own probe waits for this many, so looking at them adds no delay."""

@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -27,6 +27,7 @@ AudioSource = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any]
 
 _Decoded = Generator[Samples | Flush, None, None]
 _SAMPLE_BYTES = 4
+_CHUNK_SAMPLES = 3 * SAMPLE_RATE
 _MESSAGES_PER_SECOND = 10
 _HEADERLESS = {".gsm": "gsm", ".g722": "g722", ".g729": "g729", ".sln": "sln", ".ul": "mulaw", ".al": "alaw"}
 """Telephony formats that only the file's name identifies, with FFmpeg's names for them."""
@@ -63,6 +64,8 @@ def open_audio(
     rate in `audio_format`. Faults raise `InputError`: here if a file's header shows them, else from `chunks`.
     """
     audio_format = audio_format or AudioFormat()
+    duration: float | None
+    live = False
     with ExitStack() as stack:
         if isinstance(source, np.ndarray):
             duration, decoded = _open_array(source, audio_format.sample_rate, split_channels)
@@ -73,15 +76,24 @@ def open_audio(
                 source = stack.enter_context(_open_path(source))
             elif isinstance(source, bytes | bytearray | memoryview):
                 source = io.BytesIO(source)
-            duration, decoded = _open_file(source, audio_format, demuxer, split_channels, stack)
-        blocks = (item for item in stack.enter_context(closing(decoded)) if not isinstance(item, Flush))
+            elif isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
+                kind = type(source).__name__
+                raise InputError(f"audio must be a path, bytes, a binary file or an array, not {kind}")
+            live = not (hasattr(source, "seekable") and source.seekable())
+            if live:
+                duration = None
+                decoded = decode_stream(read_chunks(source), audio_format, split_channels=split_channels)
+            else:
+                duration, decoded = _open_file(source, audio_format, demuxer, split_channels, stack)
+        stack.callback(_stop, decoded)
+        blocks = (item for item in decoded if not isinstance(item, Flush))
         # Headers can be wrong about channels (parametric stereo, for one), so the first samples decide.
         first = [next(blocks)] if split_channels else []
         resources = stack.pop_all()
     return Audio(
         format=AudioFormat(encoding="f32le", channels=len(first[0]) if first else 1),
         duration=duration,
-        chunks=_interleaved(itertools.chain(first, blocks), resources),
+        chunks=_interleaved(itertools.chain(first, blocks), resources, live=live),
         resources=resources,
     )
 
@@ -120,10 +132,29 @@ def _recut(chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
         yield rest
 
 
-def _interleaved(blocks: Iterator[Samples], resources: ExitStack) -> Iterator[bytes]:
+def _interleaved(blocks: Iterator[Samples], resources: ExitStack, *, live: bool) -> Iterator[bytes]:
+    held: list[bytes] = []
+    count = 0
     with resources:
-        for samples in blocks:
-            yield samples.T.astype("<f4", copy=False).tobytes()
+        try:
+            for samples in blocks:
+                held.append(samples.T.astype("<f4", copy=False).tobytes())
+                count += samples.shape[1]
+                if live or count >= _CHUNK_SAMPLES:
+                    yield b"".join(held)
+                    held, count = [], 0
+        except InputError:
+            if held:
+                yield b"".join(held)
+            raise
+        if held:
+            yield b"".join(held)
+
+
+def _stop(decoder: Generator[object, None, None]) -> None:
+    # A client's sending thread may be inside the generator. It is then closed when that thread lets go.
+    with suppress(ValueError):
+        decoder.close()
 
 
 def _open_path(path: str | os.PathLike[str]) -> BinaryIO:
@@ -139,11 +170,6 @@ def _open_path(path: str | os.PathLike[str]) -> BinaryIO:
 def _open_file(
     file: BinaryIO, audio_format: AudioFormat, demuxer: str | None, split_channels: bool, stack: ExitStack
 ) -> tuple[float | None, _Decoded]:
-    if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
-        raise InputError(f"audio must be a path, bytes, a binary file or an array, not {type(file).__name__}")
-    if not (hasattr(file, "seekable") and file.seekable()):
-        return None, decode_stream(read_chunks(file), audio_format, split_channels=split_channels)
-
     reader = FileReader(file)
     if audio_format.encoding != "container":
         rate = audio_format.sample_rate
@@ -151,7 +177,8 @@ def _open_file(
         duration = (reader.size - reader.position) // pcm.frame_bytes / rate
         return duration, decode_stream(read_chunks(file), audio_format, split_channels=split_channels)
 
-    items = stack.enter_context(closing(decode_container(reader, FrameBuffer(), demuxer)))
+    items = decode_container(reader, FrameBuffer(), demuxer)
+    stack.callback(_stop, items)
     opened = next(items)
     assert isinstance(opened, Opened)
     blocks = (item for item in items if isinstance(item, Block))

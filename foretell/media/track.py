@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 _MAX_BAD_PACKETS = 50
 """In a row: about a second."""
+_MP3_PROOF_PACKETS = 10
+"""Raw speech can pass for a few MP3 frames, and then for MP3 with FFmpeg's probe, but not for this many."""
 
 
 class Track:
@@ -58,6 +60,9 @@ class Track:
             try:
                 decoded = codec.decode(packet)
             except av.FFmpegError as error:
+                if self._probed and self._format == "mp3" and self._packets <= _MP3_PROOF_PACKETS:
+                    frames.clear()
+                    raise InputError(NOT_AUDIO) from error
                 if packet is not None:
                     self._note_damage(packet, error)
                 continue
@@ -89,7 +94,7 @@ class Track:
             raise self._corrupt(error) from error
 
     def _silence(self, like: av.AudioFrame) -> Block:
-        """Stands in for damaged packets, so that one glitch neither fails a recording nor shifts its times."""
+        """Stands in for damaged packets, so that a glitch neither fails a recording nor shifts its times."""
         if not self._warned:
             self._warned = True
             at = self._samples / max(like.sample_rate, 1)

@@ -36,6 +36,8 @@ class WavHeader:
     bytes_per_second: int
     data_bytes: int | None
     """None if the writer did not know."""
+    end: int
+    """The position at which the file claims to end."""
     minimal: bytes
     """A header with the same format and no length, to put before compressed samples for FFmpeg."""
 
@@ -46,7 +48,9 @@ def is_wav(head: bytes) -> bool:
 
 def read_header(reader: Reader) -> WavHeader:
     """Read up to the first sample."""
-    order = ">" if reader.read(12).startswith(b"RIFX") else "<"
+    head = reader.read(12)
+    order = ">" if head.startswith(b"RIFX") else "<"
+    file_end = reader.position - 4 + struct.unpack_from(f"{order}I", head, 4)[0]
     fmt = b""
     long_size = None
     while True:
@@ -85,7 +89,7 @@ def read_header(reader: Reader) -> WavHeader:
         data_bytes = None if 0x7FFF0000 <= size <= 0x80000000 or size >= 0xFFFF0000 else size
     unknown = b"\xff" * 4
     minimal = b"RIFF" + unknown + b"WAVEfmt " + struct.pack("<I", len(fmt)) + fmt + b"data" + unknown
-    return WavHeader(pcm, bytes_per_second, data_bytes, minimal)
+    return WavHeader(pcm, bytes_per_second, data_bytes, file_end, minimal)
 
 
 def read_data(reader: Reader, data_bytes: int | None) -> Iterator[bytes]:
