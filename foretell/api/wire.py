@@ -71,6 +71,7 @@ def decode_options(message: pb.TranscribeOptions) -> TranscribeOptions:
         window=_choice("window", message.window, _WINDOWS, default.window),
         endpoint_seconds=message.endpoint_seconds or default.endpoint_seconds,
         draft=message.draft or default.draft,
+        retry=message.retry if message.HasField("retry") else default.retry,
         **_fields(message, "prompt", "words", "split_channels", "seed"),
     )
 

@@ -61,6 +61,7 @@ def transcribe(
     prompt: Annotated[str, typer.Option(help="Names, spellings or a style for the model to follow.")] = "",
     words: Annotated[bool, typer.Option("--words", help="Add each word's time to JSON.")] = False,
     window: Annotated[Window, typer.Option(help="Encode just the audio, or all 30 s.")] = _DEFAULT.window,
+    retry: Annotated[bool, typer.Option(help="Decode again after a loop or a lost ending.")] = _DEFAULT.retry,
     split_channels: Annotated[bool, typer.Option("--split-channels", help="Keep channels apart.")] = False,
     live: Annotated[bool, typer.Option("--live", help="Use the streaming path, at full speed.")] = False,
     realtime: Annotated[bool, typer.Option("--realtime", help="As --live, at speaking pace.")] = False,
@@ -93,6 +94,7 @@ def transcribe(
         prompt=prompt,
         words=words,
         window=window,
+        retry=retry,
         split_channels=split_channels,
         endpoint_seconds=endpoint,
         draft=draft,
@@ -112,9 +114,7 @@ def transcribe(
 
 @app.command()
 def serve(
-    applications: Annotated[
-        list[str] | None, typer.Argument(metavar="NAME", help="What to serve. [default: asr]")
-    ] = None,
+    applications: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="[default: asr]")] = None,
     host: Annotated[str, typer.Option(help="The address of both ports.")] = "127.0.0.1",
     grpc_port: Annotated[int, typer.Option(help="0 picks a free port.")] = 50051,
     http_port: Annotated[int, typer.Option(help="0 picks a free port.")] = 8000,

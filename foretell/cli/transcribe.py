@@ -1,7 +1,6 @@
 """`foretell transcribe`."""
 
 import contextlib
-import dataclasses
 import os
 import signal
 import sys
@@ -13,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import foretell
 from foretell.api.errors import ForetellError, OptionError
-from foretell.api.events import Event, Final, Stats, Transcript
+from foretell.api.events import Event, Final, Transcript
 from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
 from foretell.cli import output, terminal
 from foretell.cli.display import Display
-from foretell.client.audio import lent
+from foretell.client.audio import charged, lent
 from foretell.media.microphone import open_microphone
 from foretell.media.source import Audio, open_audio, paced
 from foretell.services.notices import describe
@@ -78,7 +77,7 @@ def _transcribe(engine: "Client | Transcriber", job: Job, name: str) -> bool:
         with contextlib.ExitStack() as stack:
             started = time.perf_counter()
             audio = stack.enter_context(lent(_open(job, name)))
-            opening = Stats(seconds=time.perf_counter() - started)
+            opening = time.perf_counter() - started
             if job.microphone:
                 chunks = stack.enter_context(_until_interrupt(audio.chunks))
                 terminal.say("Listening. Ctrl-C ends.")
@@ -94,7 +93,7 @@ def _transcribe(engine: "Client | Transcriber", job: Job, name: str) -> bool:
         terminal.error(terminal.plain(message if f" {name}:" in message else f"{name}: {message}"))
         _write(out.error(message))
         return False
-    _write(out.end(dataclasses.replace(transcript, stats=transcript.stats + opening)))
+    _write(out.end(charged(transcript, opening)))
     return True
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -11,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Self
 import grpc
 
 from foretell.api import wire
-from foretell.api.errors import ForetellError
-from foretell.api.events import Event, Flush, Transcript
+from foretell.api.errors import ForetellError, InputError
+from foretell.api.events import Done, Event, Flush, Transcript
 from foretell.api.offsets import SampleCounter
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
-from foretell.client.audio import lent
+from foretell.client.audio import charged, lent
 from foretell.client.channel import DEFAULT_ADDRESS, channel_options, is_open, to_error
 from foretell.client.outbox import Outbox, pieces
 
@@ -58,10 +59,11 @@ class AsyncClient:
         """Transcribe a whole recording. It is decoded here, off the event loop."""
         from foretell.media.source import open_audio
 
-        split = options.split_channels
+        began, split = time.perf_counter(), options.split_channels
         with lent(await asyncio.to_thread(open_audio, source, audio_format, split_channels=split)) as audio:
+            opening = time.perf_counter() - began
             async with self.stream(audio.chunks, audio.format, options, live=False) as events:
-                return Transcript.from_events([event async for event in events])
+                return charged(Transcript.from_events([event async for event in events]), opening)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -96,7 +98,10 @@ class AsyncRemoteStream(AsyncIterator[Event]):
         try:
             await self._open()
             while not self._closed and (message := await self._read()):
-                if (event := wire.decode_event(message)) is not None:
+                event = wire.decode_event(message)
+                if isinstance(event, Done) and self._failure:
+                    raise self._failure
+                if event is not None:
                     return event
             raise StopAsyncIteration
         except BaseException:
@@ -164,10 +169,13 @@ class AsyncRemoteStream(AsyncIterator[Event]):
                             self._drained.clear()
                             await self._drained.wait()
         except Exception as error:
-            self._failure = error if self._call.cancel() else None
-        else:
-            self._input_ended = True
-            self._filled.set()
+            if not self._call.done():
+                self._failure = error
+            # As in process, the audio before a fault in the input still gets its text.
+            if not isinstance(error, InputError):
+                self._call.cancel()
+        self._input_ended = True
+        self._filled.set()
 
     async def _send(self) -> None:
         # A write fails only when the call has ended, and the reader reports why.

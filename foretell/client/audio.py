@@ -1,8 +1,11 @@
-"""Closing audio that a stream's own thread reads."""
+"""For callers that open audio themselves and hand its chunks to a stream."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+from foretell.api.events import Stats, Transcript
 
 if TYPE_CHECKING:
     from foretell.media.source import Audio
@@ -19,3 +22,8 @@ def lent(audio: "Audio") -> Iterator["Audio"]:
     finally:
         with contextlib.suppress(ValueError):
             audio.close()
+
+
+def charged(transcript: Transcript, opening_seconds: float) -> Transcript:
+    """Add the time that opening the audio took, which the stream never saw."""
+    return dataclasses.replace(transcript, stats=transcript.stats + Stats(seconds=opening_seconds))

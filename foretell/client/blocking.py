@@ -1,19 +1,21 @@
 """The blocking client."""
 
+import contextlib
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
 from foretell.api import wire
-from foretell.api.errors import ForetellError
-from foretell.api.events import Event, Flush, Transcript
+from foretell.api.errors import ForetellError, InputError
+from foretell.api.events import Done, Event, Flush, Transcript
 from foretell.api.offsets import SampleCounter
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
-from foretell.client.audio import lent
+from foretell.client.audio import charged, lent
 from foretell.client.channel import DEFAULT_ADDRESS, channel_options, is_open, to_error
 from foretell.client.outbox import Outbox, pieces
 
@@ -55,11 +57,11 @@ class Client:
         """Transcribe a whole recording. It is decoded here, so it may be of any length."""
         from foretell.media.source import open_audio
 
-        with (
-            lent(open_audio(source, audio_format, split_channels=options.split_channels)) as audio,
-            self.stream(audio.chunks, audio.format, options, live=False) as events,
-        ):
-            return Transcript.from_events(events)
+        began = time.perf_counter()
+        with lent(open_audio(source, audio_format, split_channels=options.split_channels)) as audio:
+            opening = time.perf_counter() - began
+            with self.stream(audio.chunks, audio.format, options, live=False) as events:
+                return charged(Transcript.from_events(events), opening)
 
     def close(self) -> None:
         self._channel.close()
@@ -101,20 +103,18 @@ class RemoteStream(Iterator[Event]):
         threading.Thread(target=self._pull, args=(chunks,), name="foretell-chunks", daemon=True).start()
 
     def __next__(self) -> Event:
-        while not self._closed:
-            try:
+        with contextlib.suppress(grpc.RpcError):
+            while not self._closed:
                 event = wire.decode_event(next(self._call))
-            except grpc.RpcError:
-                if self._closed:
+                if isinstance(event, Done) and self._failure:
                     break
-                self._closed = True
-                error = self._failure or self._error()
-            else:
-                if event is None:
-                    continue
-                return event
-            raise error  # Outside the handler, so that the caller's own exception keeps its context.
-        raise StopIteration
+                if event is not None:
+                    return event
+        if self._closed:
+            raise StopIteration
+        error = self._failure or self._error()
+        self.close()
+        raise error
 
     def close(self) -> None:
         """Cancel the stream. Any thread may call this, more than once."""
@@ -151,11 +151,12 @@ class RemoteStream(Iterator[Event]):
         except BaseException as error:
             if not self._ended:
                 self._failure = error
-            self._call.cancel()
-        else:
-            with self._changed:
-                self._input_ended = True
-                self._changed.notify_all()
+            # As in process, the audio before a fault in the input still gets its text.
+            if not isinstance(error, InputError):
+                self._call.cancel()
+        with self._changed:
+            self._input_ended = True
+            self._changed.notify_all()
 
     def _requests(self, config: pb.StreamConfig) -> Iterator[pb.StreamTranscribeRequest]:
         yield pb.StreamTranscribeRequest(config=config)

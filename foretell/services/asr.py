@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from foretell.api.events import Flush, Transcript
 from foretell.api.offsets import SampleCounter
 from foretell.api.options import ModelOptions
 from foretell.api.v1 import speech_pb2 as pb
-from foretell.client.audio import lent
+from foretell.client.audio import charged, lent
 from foretell.media.source import open_audio
 from foretell.services import notices
 from foretell.services.ingress import Call, Ingress, deployment_options
@@ -84,12 +85,12 @@ class SpeechRecognition(Ingress):
         options = wire.decode_options(request.options)
         audio_format = wire.decode_format(request.format)
         # Not `Transcriber.transcribe`, which could not be stopped when the client goes away.
-        with (
-            lent(open_audio(request.audio, audio_format, split_channels=options.split_channels)) as audio,
-            self._transcriber.stream(audio.chunks, audio.format, options, live=False) as events,
-        ):
-            call.on_close(events.close)
-            call.send(wire.encode_transcript(Transcript.from_events(events)))
+        began = time.perf_counter()
+        with lent(open_audio(request.audio, audio_format, split_channels=options.split_channels)) as audio:
+            opening = time.perf_counter() - began
+            with self._transcriber.stream(audio.chunks, audio.format, options, live=False) as events:
+                call.on_close(events.close)
+                call.send(wire.encode_transcript(charged(Transcript.from_events(events), opening)))
 
 
 def _chunks(

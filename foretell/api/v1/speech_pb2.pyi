@@ -173,6 +173,7 @@ class TranscribeOptions(_message.Message):
     ENDPOINT_SECONDS_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    RETRY_FIELD_NUMBER: _builtins.int
     task: Global___Task.ValueType
     """Transcribe (the default) or translate."""
     prompt: _builtins.str
@@ -189,6 +190,8 @@ class TranscribeOptions(_message.Message):
     """"auto" (the default), "none" or the name of a drafter. Drafts change speed, not text."""
     seed: _builtins.int
     """Seeds the sampled retry that follows a repetition loop."""
+    retry: _builtins.bool
+    """Decode again when the text loops or stops before the speech does. The default is true."""
     @_builtins.property
     def languages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Codes such as "en". One fixes the language, several limit detection to them, none allows any."""
@@ -205,12 +208,15 @@ class TranscribeOptions(_message.Message):
         endpoint_seconds: _builtins.float = ...,
         draft: _builtins.str = ...,
         seed: _builtins.int = ...,
+        retry: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_retry", b"_retry", "retry", b"retry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "languages", b"languages", "prompt", b"prompt", "seed", b"seed", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retry", b"_retry", "draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "languages", b"languages", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__retry: _TypeAlias = _typing.Literal["retry"]  # noqa: Y015
+    _WhichOneofArgType__retry: _TypeAlias = _typing.Literal["_retry", b"_retry"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__retry) -> _WhichOneofReturnType__retry | None: ...
 
 Global___TranscribeOptions: _TypeAlias = TranscribeOptions  # noqa: Y015
 

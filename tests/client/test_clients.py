@@ -1,0 +1,236 @@
+"""Both clients against a plain gRPC server that records what it is sent."""
+
+import asyncio
+import itertools
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from foretell import (
+    AsyncClient,
+    AudioFormat,
+    Client,
+    Done,
+    Flush,
+    Flushed,
+    InputError,
+    OptionError,
+    Stats,
+    TranscribeOptions,
+    UnavailableError,
+)
+from foretell.api import wire
+from foretell.api.offsets import SampleCounter
+from foretell.api.status import KIND_KEY
+from foretell.api.v1 import speech_pb2_grpc
+from foretell.client.outbox import MESSAGE_BYTES, Outbox, pieces
+
+PCM = AudioFormat(encoding="s16le")
+DONE = Done(duration=0, stats=Stats())
+
+
+class Recorder(speech_pb2_grpc.SpeechServiceServicer):
+    def __init__(self):
+        self.audio = []
+        self.heard = threading.Event()
+        self.ended = threading.Event()
+
+    def StreamTranscribe(self, requests, context):
+        context.add_callback(self.ended.set)
+        config = next(requests).config
+        if config.options.draft == "unknown":
+            context.set_trailing_metadata(((KIND_KEY, "option"),))
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no such drafter")
+        context.send_initial_metadata(((wire.OPEN_KEY, "1"),))
+        if config.options.draft == "deaf":
+            self.ended.wait()
+        for request in requests:
+            if request.HasField("flush"):
+                yield wire.encode_event(Flushed(time=sum(len(chunk.data) for chunk in self.audio)))
+            else:
+                self.audio.append(request.audio)
+                self.heard.set()
+        yield wire.encode_event(DONE)
+
+
+@pytest.fixture
+def peer():
+    recorder = Recorder()
+    server = grpc.server(ThreadPoolExecutor(2))
+    speech_pb2_grpc.add_SpeechServiceServicer_to_server(recorder, server)
+    recorder.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    yield recorder
+    server.stop(None).wait()
+
+
+def collect_blocking(address, *arguments, **options):
+    with Client(address) as client:
+        return list(client.stream(*arguments, **options))
+
+
+def collect_async(address, *arguments, **options):
+    async def run():
+        async with AsyncClient(address) as client:
+            return [event async for event in client.stream(*arguments, **options)]
+
+    return asyncio.run(run())
+
+
+def collect_async_from_async(address, chunks, *arguments, **options):
+    async def produce():
+        iterator = iter(chunks)
+        while (chunk := await asyncio.to_thread(next, iterator, None)) is not None:
+            yield chunk
+
+    return collect_async(address, produce(), *arguments, **options)
+
+
+@pytest.fixture(params=[collect_blocking, collect_async, collect_async_from_async])
+def collect(request):
+    return request.param
+
+
+def test_bytes_flushes_and_offsets_arrive_in_order(peer, collect):
+    chunks = [b"a", b"", b"bc", Flush(), bytes(range(256)) * 3000, Flush(), Flush(), bytearray(b"z")]
+    size = 3 + 256 * 3000
+    events = collect(peer.address, chunks, PCM, start_sample=10)
+    assert events == [Flushed(time=3), Flushed(time=size), Flushed(time=size), DONE]
+    assert b"".join(chunk.data for chunk in peer.audio) == b"abc" + chunks[4] + b"z"
+    before = itertools.accumulate((len(chunk.data) for chunk in peer.audio[:-1]), initial=0)
+    assert [chunk.start_sample for chunk in peer.audio] == [10 + size // 2 for size in before]
+    assert max(len(chunk.data) for chunk in peer.audio) <= MESSAGE_BYTES
+
+
+def test_a_containers_chunks_carry_no_offsets(peer, collect):
+    collect(peer.address, [b"RIFF"])
+    assert not peer.audio[0].HasField("start_sample")
+
+
+def test_a_tiny_chunk_does_not_wait_for_the_next(peer, collect):
+    def chunks():
+        yield b"ab"
+        assert peer.heard.wait(60)
+
+    assert collect(peer.address, chunks(), PCM) == [DONE]
+
+
+def test_queued_chunks_leave_as_one_message():
+    outbox = Outbox(SampleCounter(PCM, 0))
+    for chunk in [b"a"] * 100 + [Flush(), b"b"]:
+        for piece in pieces(chunk):
+            outbox.put(piece)
+    assert outbox.take().audio.data == b"a" * 100
+    assert outbox.take().HasField("flush")
+    assert outbox.take().audio.start_sample == 50
+    assert not outbox
+
+
+def test_the_callers_own_exception_comes_out_unchanged(peer, collect):
+    failure = ZeroDivisionError("mine")
+
+    def chunks():
+        yield b"ab"
+        raise failure
+
+    with pytest.raises(ZeroDivisionError) as raised:
+        collect(peer.address, chunks(), PCM)
+    assert raised.value is failure
+    assert peer.ended.wait(60)
+
+
+def test_audio_before_a_fault_in_the_input_is_still_sent(peer, collect):
+    def chunks():
+        yield from [bytes(MESSAGE_BYTES)] * 4
+        raise InputError("truncated")
+
+    with pytest.raises(InputError, match="truncated"):
+        collect(peer.address, chunks(), PCM)
+    assert sum(len(chunk.data) for chunk in peer.audio) == 4 * MESSAGE_BYTES
+
+
+def test_a_chunk_of_the_wrong_type_is_named(peer, collect):
+    with pytest.raises(InputError, match="not str"):
+        collect(peer.address, ["text"], PCM)
+
+
+def test_a_refused_stream_takes_no_chunk(peer, collect):
+    chunks = iter([b"ab"])
+    with pytest.raises(OptionError, match="no such drafter"):
+        collect(peer.address, chunks, PCM, TranscribeOptions(draft="unknown"))
+    assert list(chunks) == [b"ab"]
+
+
+def test_an_unreachable_server_is_named(collect):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(UnavailableError, match=address):
+            collect(address, [b"ab"], PCM)
+
+
+@pytest.mark.parametrize("address", ["", "localhost", "localhost:port", "http://localhost:1", "localhost:0"])
+def test_a_bad_address_is_refused(address):
+    with pytest.raises(OptionError, match="HOST:PORT"):
+        Client(address)
+
+
+def test_a_server_that_does_not_read_holds_the_caller_back_until_closed(peer):
+    taken, released = [], threading.Event()
+
+    def endless():
+        try:
+            while len(taken) < 1000:
+                taken.append(1)
+                yield bytes(1 << 20)
+        finally:
+            released.set()
+
+    with Client(peer.address) as client:
+        events = client.stream(endless(), PCM, TranscribeOptions(draft="deaf"))
+        threading.Timer(0.5, events.close).start()
+        assert list(events) == []
+        events.close()
+        assert released.wait(60)
+        assert peer.ended.wait(60)
+    assert len(taken) < 100
+
+
+@pytest.mark.parametrize("how", ["close", "cancel"])
+def test_an_async_stream_can_be_stopped_from_another_task(peer, how):
+    async def silent():
+        await asyncio.Event().wait()
+        yield b""
+
+    async def run():
+        async with AsyncClient(peer.address) as client, client.stream(silent(), PCM) as events:
+            reader = asyncio.ensure_future(anext(events, "ended"))
+            await asyncio.sleep(0.05)
+            if how == "close":
+                await events.close()
+                assert await reader == "ended"
+            else:
+                reader.cancel()
+                with pytest.raises(asyncio.CancelledError):
+                    await reader
+            assert await asyncio.to_thread(peer.ended.wait, 60)
+
+    asyncio.run(run())
+
+
+def test_only_a_replica_or_a_transcriber_imports_torch():
+    code = """
+import sys, foretell, foretell.cli.main
+assert not {"grpc", "numpy"} & set(sys.modules)
+import foretell.cli.transcribe, foretell.services.launcher
+foretell.Client, foretell.AsyncClient
+assert not {"torch", "ray"} & set(sys.modules)
+import foretell.services.asr, foretell.services.driver, foretell.services.edge
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
