@@ -147,7 +147,7 @@ class Transcript:
             spoken[final.language] += round((final.end - final.start) * 1000)
         segments = sorted((s for final in finals for s in final.segments), key=lambda s: s.start)
         return cls(
-            text=_join(segments),
+            text=join_segments(segments),
             language=spoken.most_common(1)[0][0] if spoken else None,
             duration=done.duration,
             segments=tuple(segments),
@@ -156,7 +156,7 @@ class Transcript:
         )
 
 
-def _join(segments: Iterable[Segment]) -> str:
+def join_segments(segments: Iterable[Segment]) -> str:
     text = ""
     for segment in segments:
         # A translation is labelled with the spoken language but written with spaces.

@@ -80,6 +80,8 @@ class TranscribeOptions:
     """Report each word's time and confidence."""
     window: Window = "fit"
     """`fit` encodes little more than the audio; `full` encodes Whisper's whole 30 s window."""
+    retry: bool = True
+    """Decode again when the text loops or stops before the speech does."""
     split_channels: bool = False
     """Transcribe each channel on its own instead of mixing them down."""
     endpoint_seconds: float = 0.6

@@ -125,7 +125,9 @@ class Engine:
 
         runnable = [task for task in tasks if not isinstance(task.awaiting, AwaitMemory)]
         if not runnable:
-            self._finish(tasks[-1], error=OverloadedError("KV memory is full, and no running work will free it"))
+            self._finish(
+                tasks[-1], error=OverloadedError("KV memory is full, and no running work will free it")
+            )
         elif isinstance(due := runnable[0].awaiting, Decode):
             self._decode(due.loop, runnable)
         else:
@@ -133,7 +135,11 @@ class Engine:
         return True
 
     def _decode(self, loop: DecodeLoop, tasks: list[_Task]) -> None:
-        decoding = [(t, t.awaiting.generation) for t in tasks if isinstance(t.awaiting, Decode) and t.awaiting.loop is loop]
+        decoding = [
+            (t, t.awaiting.generation)
+            for t in tasks
+            if isinstance(t.awaiting, Decode) and t.awaiting.loop is loop
+        ]
         batch = decoding[:MAX_BATCH]
         lengths = [len(generation.output) for _, generation in batch]
         began = time.perf_counter()

@@ -134,7 +134,9 @@ def measure_cost(target: Target[Any], state: State) -> PassCost:
 
 
 def _layout(target: Target[Any], rows: Sequence[Row]) -> TreeBatch:
-    trees = [[*range(-1, len(trunk) - 1), *(p + len(trunk) for p in draft.parents)] for _, trunk, draft in rows]
+    trees = [
+        [*range(-1, len(trunk) - 1), *(p + len(trunk) for p in draft.parents)] for _, trunk, draft in rows
+    ]
     caches = [state.cache for state, _, _ in rows]
     if any(cache.length + len(tree) > cache.capacity for cache, tree in zip(caches, trees, strict=True)):
         raise ValueError("a tree would overrun its stream's KV rows")

@@ -63,7 +63,9 @@ class Ledger:
         self.balance = min(self.balance + self.ALLOWANCE + accepted - cost, self.CEILING)
         if draft:
             reached = {row - 1 for row in path}
-            promised = sum(o for o, parent in zip(draft.odds, draft.parents, strict=True) if parent in reached)
+            promised = sum(
+                o for o, parent in zip(draft.odds, draft.parents, strict=True) if parent in reached
+            )
             self._expected = self._expected * self._MEMORY + promised
             self._accepted = self._accepted * self._MEMORY + accepted
 

@@ -15,7 +15,9 @@ from foretell.kernels.native.build import BuildError, load_library
 logger = logging.getLogger(__name__)
 
 
-def select_backend(device: str = "auto", precision: Precision | None = None, threads: int | None = None) -> Backend:
+def select_backend(
+    device: str = "auto", precision: Precision | None = None, threads: int | None = None
+) -> Backend:
     """The fastest back end that runs here. `FORETELL_KERNELS=torch` asks for the torch path instead."""
     wanted = os.environ.get("FORETELL_KERNELS") or "auto"
     if wanted not in ("auto", "torch"):
@@ -47,7 +49,9 @@ def _device(name: str) -> torch.device:
         raise OptionError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     index = int(match[1] or 0)
     if index >= torch.cuda.device_count():
-        raise OptionError(f"device {name} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
+        raise OptionError(
+            f"device {name} is not available: torch sees {torch.cuda.device_count()} CUDA devices"
+        )
     return torch.device("cuda", index)
 
 

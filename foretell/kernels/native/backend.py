@@ -99,7 +99,9 @@ class NativeBackend(Backend):
 def _row_stride(x: Tensor) -> int:
     (_, heads, size), (stride, head_stride, step) = x.shape, x.stride()
     if size % 64:
-        raise ModelError(f"the C kernels need a head size divisible by 64, not {size}; set FORETELL_KERNELS=torch")
+        raise ModelError(
+            f"the C kernels need a head size divisible by 64, not {size}; set FORETELL_KERNELS=torch"
+        )
     if x.dtype is not torch.float32 or step != 1 or (heads > 1 and head_stride != size):
         raise ValueError("expected fp32 [nodes, heads, size] with each node's heads side by side")
     return stride

@@ -13,7 +13,15 @@ from pathlib import Path
 
 _SOURCES = Path(__file__).parent
 # Without contraction, a row's result does not depend on which unrolled copy of a loop computed it.
-_FLAGS = ["-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-shared", "-fPIC", "-pthread"]
+_FLAGS = [
+    "-O2",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-shared",
+    "-fPIC",
+    "-pthread",
+]
 _TYPES = {"p": c_void_p, "l": c_long, "i": c_int}
 _SIGNATURES = {
     "linear": "ppllppi",

@@ -65,7 +65,9 @@ class WhisperDecoder:
 
     def reserve(self, audio_rows: int, text_rows: int) -> WhisperState:
         whole = self.pool.reserve(audio_rows + text_rows)
-        return WhisperState(whole, KVCache(whole.start, audio_rows), KVCache(whole.start + audio_rows, text_rows))
+        return WhisperState(
+            whole, KVCache(whole.start, audio_rows), KVCache(whole.start + audio_rows, text_rows)
+        )
 
     def release(self, state: WhisperState) -> None:
         self.pool.release(state.reservation)

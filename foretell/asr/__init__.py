@@ -1,0 +1,1 @@
+"""Speech recognition with Whisper: finding utterances, decoding them and timing their words."""

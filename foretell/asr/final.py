@@ -1,0 +1,106 @@
+"""An utterance's final text: the fitted window first, and the guard's retries when that looks wrong."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from foretell.asr.alignment import align
+from foretell.asr.reading import Reading, ends_in_loop, is_runaway
+from foretell.asr.segmenter import FRAME_SECONDS, Utterance
+from foretell.asr.whisper import Request, Whisper
+from foretell.asr.window import audio_positions, fitted_window, full_window
+from foretell.decoding.engine import Job, Meter
+from foretell.models.whisper.encoder import Window
+
+_RETRY_TEMPERATURES = (0.3, 0.6, 0.9)
+_LEAST_PROGRESS = 0.5  # seconds that a reading must cover before the rest is read on its own
+
+
+def recognize(
+    whisper: Whisper, utterance: Utterance, request: Request, meter: Meter, hypothesis: Sequence[int] = ()
+) -> Job[list[Reading]]:
+    """One reading as a rule. None for noise, and more when the model stopped before the speech did."""
+    if request.trimmed:
+        meter.lossy.add("trimmed_prompt")
+    readings: list[Reading] = []
+    while True:
+        reading = yield from _read_with_guard(whisper, utterance, request, meter, hypothesis)
+        if reading.is_noise:
+            return readings
+        heard = float(reading.alignment.starts[-1])
+        unread = utterance.after(int(heard / FRAME_SECONDS))
+        finished = reading.looped or not reading.dropped_ending or not unread.voiced.any()
+        if finished or not request.options.retry or heard < _LEAST_PROGRESS:
+            return [*readings, reading]
+        meter.lossy.add("ending_retry")
+        readings.append(
+            replace(
+                reading,
+                utterance=replace(utterance, samples=utterance.samples[: unread.start - utterance.start]),
+            )
+        )
+        utterance, hypothesis = unread, ()
+
+
+def _read_with_guard(
+    whisper: Whisper, utterance: Utterance, request: Request, meter: Meter, hypothesis: Sequence[int]
+) -> Job[Reading]:
+    read = partial(_read, whisper, utterance, request, meter)
+    retry = request.options.retry
+    runaway = partial(is_runaway, seconds=utterance.seconds) if retry else None
+    window = fitted_window(len(utterance.samples)) if request.options.window == "fit" else full_window()
+    if window is not full_window():
+        reading = yield from read(window, hypothesis, ends_in_loop if retry else None)
+        if not retry or reading.is_noise or not reading.doubtful:
+            meter.lossy.add("fitted_window")
+            return reading
+        meter.lossy.add("window_retry")
+        hypothesis = reading.tokens
+    return (yield from read(full_window(), hypothesis, runaway, _RETRY_TEMPERATURES if retry else ()))
+
+
+def _read(
+    whisper: Whisper,
+    utterance: Utterance,
+    request: Request,
+    meter: Meter,
+    window: Window,
+    hypothesis: Sequence[int],
+    should_stop: Callable[[list[int]], bool] | None,
+    temperatures: Sequence[float] = (),
+) -> Job[Reading]:
+    """Decode greedily, and then at each temperature for as long as the text loops."""
+    state = yield from whisper.hear(utterance.samples, window)
+    try:
+        chances, no_speech = whisper.identify(state, request.languages, meter)
+        language = max(chances, key=chances.__getitem__)
+        for temperature in (0.0, *temperatures):
+            if temperature:
+                meter.lossy.add("loop_retry")
+            generation = yield from whisper.write(
+                state,
+                request,
+                language,
+                hypothesis=hypothesis,
+                should_stop=should_stop,
+                temperature=temperature,
+            )
+            tokens = generation.output[:-1] if generation.ended else generation.output
+            features = torch.stack(generation.features)
+            attention = whisper.decoder.alignment(state, features, audio_positions(len(utterance.samples)))
+            reading = Reading(
+                utterance,
+                language,
+                no_speech,
+                tokens,
+                generation.logprobs,
+                generation.ended,
+                align(attention),
+            )
+            if not reading.looped:
+                break
+        return reading
+    finally:
+        whisper.decoder.release(state)

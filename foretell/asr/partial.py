@@ -1,0 +1,72 @@
+"""The running text of an utterance that is still being spoken."""
+
+from dataclasses import dataclass, field
+from os.path import commonprefix
+
+from foretell.api.events import UNSPACED_LANGUAGES
+from foretell.asr.reading import ends_in_loop
+from foretell.asr.segmenter import Utterance
+from foretell.asr.whisper import Request, Whisper
+from foretell.asr.window import fitted_window, full_window
+from foretell.asr.words import split_words
+from foretell.decoding.engine import Job, Meter
+
+_SURE_OF_LANGUAGE = 0.7
+_LANGUAGE_SECONDS = 1.5  # before this much audio a detection is too weak to settle words by
+_NO_SPEECH = 0.6
+
+
+def is_spaced(language: str, request: Request) -> bool:
+    """Whether text for speech in this language is written with spaces."""
+    return request.options.task == "translate" or language not in UNSPACED_LANGUAGES
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    language: str
+    """At first a guess: the language of the stream's last utterance."""
+    tokens: list[int] = field(default_factory=list)
+    settled: int = 0
+    """Leading tokens that later partials keep."""
+
+
+def revise(
+    whisper: Whisper, utterance: Utterance, request: Request, meter: Meter, last: Hypothesis
+) -> Job[Hypothesis]:
+    """Decode what follows the settled words. Words settle when two readings in a row agree on them."""
+    window = fitted_window(len(utterance.samples)) if request.options.window == "fit" else full_window()
+    if last.settled + len(request.context) + 16 > whisper.config.text_positions:
+        return last  # the decoder is out of positions; the final reads on from where it stops
+    state = yield from whisper.hear(utterance.samples, window)
+    try:
+        language, may_settle = last.language, True
+        if not last.settled:
+            chances, no_speech = whisper.identify(state, request.languages, meter)
+            if no_speech > _NO_SPEECH:
+                return Hypothesis(language)
+            likeliest = max(chances, key=chances.__getitem__)
+            if chances[likeliest] > _SURE_OF_LANGUAGE or utterance.seconds > 2 * _LANGUAGE_SECONDS:
+                language = likeliest
+            may_settle = len(chances) == 1 or (
+                language == likeliest and utterance.seconds > _LANGUAGE_SECONDS
+            )
+        prefix = last.tokens[: last.settled]
+        generation = yield from whisper.write(
+            state,
+            request,
+            language,
+            hypothesis=last.tokens[last.settled :],
+            should_stop=ends_in_loop,
+            prefix=prefix,
+        )
+    finally:
+        whisper.decoder.release(state)
+
+    if not generation.ended:
+        return last  # a loop is not worth showing, and the next partial hears more
+    tokens = prefix + generation.output[:-1]
+    agreed = len(commonprefix([tokens, last.tokens])) if may_settle and language == last.language else 0
+    # A word is complete only once both readings go on past it.
+    pieces = split_words(tokens, whisper.vocabulary, is_spaced(language, request))
+    settled = max((piece.first for piece in pieces if piece.first < agreed), default=0)
+    return Hypothesis(language, tokens, max(settled, last.settled))

@@ -1,0 +1,138 @@
+"""Cutting one channel into utterances. Every cut depends on the samples alone, never on how they arrived."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from foretell.api.options import SAMPLE_RATE
+from foretell.asr.vad import FRAME, VoiceDetector
+
+FRAME_SECONDS = FRAME / SAMPLE_RATE
+
+_ONSET, _OFFSET = 0.5, 0.35  # speech starts above the first probability and lasts while above the second
+_SHORTEST = 4  # frames of speech; fewer are a click
+_SEARCH = round(8 / FRAME_SECONDS)  # how far back a forced cut may go
+
+
+@dataclass(frozen=True)
+class Policy:
+    pauses: tuple[tuple[float, float], ...]
+    """(length of the utterance so far, the pause that ends it), in seconds. Lengths between are interpolated."""
+    padding: float
+    """The most silence kept on each side."""
+    longest: float
+
+    @classmethod
+    def live(cls, endpoint: float) -> "Policy":
+        return cls(((12, endpoint), (20, min(endpoint, 0.15))), padding=0.4, longest=24)
+
+    @classmethod
+    def file(cls, fitted: bool) -> "Policy":
+        """A fitted window makes short pieces cheap; a full one costs the same however little it holds."""
+        if fitted:
+            return cls(((6, 1.2), (12, 0.5), (22, 0.15)), padding=0.4, longest=27)
+        return cls(((0, 5),), padding=2.5, longest=29.9)
+
+
+@dataclass(frozen=True)
+class Utterance:
+    start: int
+    """In samples from the start of the stream."""
+    samples: np.ndarray
+    voiced: np.ndarray
+    """bool, for each frame of `samples`."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.samples)
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / SAMPLE_RATE
+
+    def after(self, frames: int) -> "Utterance":
+        return Utterance(self.start + frames * FRAME, self.samples[frames * FRAME :], self.voiced[frames:])
+
+
+class Segmenter:
+    def __init__(
+        self,
+        policy: Policy,
+        start: int = 0,
+        detector: Callable[[], Callable[[np.ndarray], np.ndarray]] = VoiceDetector,
+    ) -> None:
+        lengths = np.arange(int(policy.longest / FRAME_SECONDS) + 1) * FRAME_SECONDS
+        self._pauses = (np.interp(lengths, *zip(*policy.pauses, strict=True)) / FRAME_SECONDS).tolist()
+        self._padding = int(policy.padding / FRAME_SECONDS)
+        self._new_detector = detector
+        self._restart(start)
+
+    def _restart(self, start: int) -> None:
+        self._detect = self._new_detector()
+        self._start = start
+        self._samples = np.zeros(0, dtype=np.float32)
+        """From `_start` on: the open utterance, or the silence that may come to lead one."""
+        self._probabilities: list[float] = []
+        self._voiced: list[bool] = []
+        self._spoken = 0
+        """Frames up to and including the last voiced one."""
+
+    @property
+    def position(self) -> int:
+        """The number of the next sample."""
+        return self._start + len(self._samples)
+
+    def current(self) -> Utterance | None:
+        """The open utterance so far, once it holds enough speech to be sure of a final."""
+        if sum(self._voiced) < _SHORTEST:
+            return None
+        return Utterance(self._start, self._samples, np.array(self._voiced))
+
+    def push(self, samples: np.ndarray) -> list[Utterance]:
+        """The utterances that these samples complete."""
+        self._samples = np.concatenate([self._samples, samples])
+        fresh = self._samples[len(self._voiced) * FRAME : len(self._samples) // FRAME * FRAME]
+        return self._advance(fresh)
+
+    def flush(self) -> list[Utterance]:
+        """End the open utterance at the last sample, and go on as a new stream would."""
+        position, rest = self.position, self._samples[len(self._voiced) * FRAME :]
+        utterances = self._advance(np.pad(rest, (0, -len(rest) % FRAME)))
+        utterances += self._cut(min(self._spoken + self._padding, len(self._voiced)))
+        self._restart(position)
+        return utterances
+
+    def _advance(self, frames: np.ndarray) -> list[Utterance]:
+        utterances = []
+        for probability in self._detect(frames).tolist() if len(frames) else ():
+            speaking = bool(self._voiced) and self._voiced[-1]
+            self._probabilities.append(probability)
+            self._voiced.append(probability >= (_OFFSET if speaking else _ONSET))
+            length = len(self._voiced)
+            if self._voiced[-1]:
+                self._spoken = length
+            pause = length - self._spoken
+            if not self._spoken:
+                self._cut(max(length - self._padding, 0))
+            elif pause >= self._pauses[self._spoken]:
+                utterances += self._cut(self._spoken + min(self._padding, pause // 2))
+            elif length + 1 >= len(self._pauses):
+                utterances += self._cut(self._quietest())
+        return utterances
+
+    def _quietest(self) -> int:
+        """Where to cut speech that never pauses: the least voice-like and least loud recent moment."""
+        first, last = max(len(self._voiced) - _SEARCH, 1), len(self._voiced) - 1
+        loudness = self._samples[first * FRAME : last * FRAME].reshape(-1, FRAME).std(axis=1)
+        scores = self._probabilities[first:last] + loudness / (loudness.mean() + 1e-9)
+        return first + 1 + int(np.convolve(scores, np.ones(3), "valid").argmin())
+
+    def _cut(self, frames: int) -> list[Utterance]:
+        """Drop the first frames, and return them if they hold speech."""
+        start, samples, voiced = self._start, self._samples[: frames * FRAME], self._voiced[:frames]
+        self._start += len(samples)
+        self._samples = self._samples[len(samples) :]
+        del self._probabilities[:frames], self._voiced[:frames]
+        self._spoken = max(self._spoken - frames, 0)
+        return [Utterance(start, samples.copy(), np.array(voiced))] if sum(voiced) >= _SHORTEST else []

@@ -1,0 +1,79 @@
+"""Whisper's tokens: text, languages and the prompt that sets a task."""
+
+from collections.abc import Iterable, Sequence
+
+from tokenizers import Tokenizer
+
+from foretell.api.errors import ModelError, OptionError
+from foretell.api.options import Task
+from foretell.models.checkpoint import Checkpoint
+
+_MULTILINGUAL_SIZE = 51865
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves and the others as code points from 256 up."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTES = _byte_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        tokenizer = checkpoint.tokenizer()
+
+        def special(name: str) -> int:
+            token: int | None = tokenizer.token_to_id(f"<|{name}|>")
+            if token is None:
+                raise ModelError(f"the tokenizer of {checkpoint.name} has no <|{name}|>")
+            return token
+
+        self.end, self.start = special("endoftext"), special("startoftranscript")
+        self._previous, self._no_timestamps = special("startofprev"), special("notimestamps")
+        self.no_speech = self._no_timestamps - 1  # its name differs between checkpoints
+        self._tasks = {task: special(task) for task in ("translate", "transcribe")}
+        self.multilingual = checkpoint.config["vocab_size"] >= _MULTILINGUAL_SIZE
+        tokens = range(self.start + 1, self._tasks["translate"])
+        self.languages = {str(tokenizer.id_to_token(token))[2:-2]: token for token in tokens}
+        if not self.multilingual:
+            self.languages = {"en": self.languages["en"]}
+
+        # Without the added tokens, a prompt that spells one of them stays text.
+        self._text = Tokenizer(tokenizer.model)
+        self._text.pre_tokenizer = tokenizer.pre_tokenizer
+
+    def resolve(self, codes: Sequence[str]) -> tuple[str, ...]:
+        """The model's codes for these (`en-US` is `en`), or all that it knows if there are none."""
+        resolved = tuple(
+            dict.fromkeys(code.strip().lower().replace("_", "-").partition("-")[0] for code in codes)
+        )
+        if unknown := [code for code in resolved if code not in self.languages]:
+            raise OptionError(
+                f"this model has no language {unknown[0]!r}; it has {' '.join(sorted(self.languages))}"
+            )
+        return resolved or tuple(self.languages)
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise OptionError(f"the prompt is not valid Unicode: {error.reason}") from error
+        return list(self._text.encode(text).ids)
+
+    def prompt(self, context: Sequence[int], language: str, task: Task) -> list[int]:
+        previous = [self._previous, *context] if context else []
+        setting = [self.languages[language], self._tasks[task]] if self.multilingual else []
+        return [*previous, self.start, *setting, self._no_timestamps]
+
+    def spell(self, token: int) -> bytes:
+        """A token may hold part of a character."""
+        return (
+            b"" if token >= self.end else bytes(map(_BYTES.__getitem__, self._text.id_to_token(token) or ""))
+        )
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Bytes that complete no character are left out rather than shown as U+FFFD."""
+        return b"".join(map(self.spell, tokens)).decode(errors="ignore")

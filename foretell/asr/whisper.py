@@ -1,0 +1,139 @@
+"""A loaded Whisper, and the steps that every attempt at an utterance is made of."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foretell.api.errors import OptionError
+from foretell.api.options import TranscribeOptions
+from foretell.asr.features import log_mel
+from foretell.asr.vocabulary import Vocabulary
+from foretell.asr.window import fitted_window
+from foretell.decoding.draft import Draft
+from foretell.decoding.drafters.hypothesis import HypothesisDrafter
+from foretell.decoding.engine import Decode, Job, Meter, when_free
+from foretell.decoding.generation import Generation
+from foretell.decoding.loop import DecodeLoop, measure_cost, verify
+from foretell.kernels import Backend, Sampling
+from foretell.models.checkpoint import Checkpoint
+from foretell.models.whisper.config import WhisperConfig
+from foretell.models.whisper.decoder import WhisperDecoder, WhisperState
+from foretell.models.whisper.encoder import WhisperEncoder, Window
+
+DRAFTS = ("auto", "none", "hypothesis")
+
+_KV_ROWS = {"cpu": 8_192, "cuda": 32_768}  # a 10 s utterance holds about 1,000
+
+
+@dataclass(frozen=True)
+class Request:
+    """Options, checked against the model."""
+
+    options: TranscribeOptions
+    languages: tuple[str, ...]
+    context: list[int]
+    """The prompt's tokens."""
+    trimmed: bool
+
+
+class Whisper:
+    """Build and use it on the engine's thread. Only `prepare` and `vocabulary` are safe elsewhere."""
+
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        self.config = config = WhisperConfig.read(checkpoint)
+        self.vocabulary = Vocabulary(checkpoint)
+        self.encoder = WhisperEncoder(checkpoint, config, backend)
+        self.decoder = WhisperDecoder(
+            checkpoint, config, backend, self.vocabulary.end, _KV_ROWS[backend.device.type]
+        )
+        self._banned_first = [token for token in config.suppressed_first if token <= self.vocabulary.end]
+
+        window = fitted_window(7 * 16_000)  # a typical utterance
+        state = self.decoder.reserve(len(window.positions), config.text_positions)
+        for _ in self._encode(state, np.zeros(0, dtype=np.float32), window):
+            pass
+        self.loop = DecodeLoop(self.decoder, measure_cost(self.decoder, state))
+        self.decoder.release(state)
+
+    def prepare(self, options: TranscribeOptions) -> Request:
+        if options.draft not in DRAFTS:
+            raise OptionError(f"draft must be one of {', '.join(DRAFTS)}, not {options.draft!r}")
+        if options.task == "translate" and not self.vocabulary.multilingual:
+            raise OptionError("this model is English-only and cannot translate")
+        context = self.vocabulary.encode(" " + options.prompt.strip()) if options.prompt.strip() else []
+        room = self.config.text_positions // 2 - 1  # as in training, the text keeps half of the positions
+        return Request(
+            options, self.vocabulary.resolve(options.languages), context[-room:], len(context) > room
+        )
+
+    def hear(self, samples: np.ndarray, window: Window) -> Job[WhisperState]:
+        """Encode the audio. The caller must pass the state to `decoder.release`."""
+        state = yield from when_free(
+            lambda: self.decoder.reserve(len(window.positions), self.config.text_positions)
+        )
+        try:
+            yield from self._encode(state, samples, window)
+        except BaseException:
+            self.decoder.release(state)
+            raise
+        return state
+
+    def _encode(self, state: WhisperState, samples: np.ndarray, window: Window) -> Job[None]:
+        encoded = yield from self.encoder.encode(
+            log_mel(samples, self.config.mel_bins, window.frames), window
+        )
+        yield
+        self.decoder.listen(state, encoded, window.key_bias)
+
+    def identify(
+        self, state: WhisperState, languages: Sequence[str], meter: Meter
+    ) -> tuple[dict[str, float], float]:
+        """The probability of each of these languages, among them, and the probability of no speech."""
+        began, vocabulary = time.perf_counter(), self.vocabulary
+        state.cache.length = 0
+        _, _, output = verify(self.decoder, [(state, [vocabulary.start], Draft())])
+        # No text can follow the start token, so the special tokens hold all of the probability.
+        logits, first = self.decoder.special_logits(output.hidden)[0].float().cpu(), vocabulary.end + 1
+        chances = logits[torch.tensor([vocabulary.languages[code] - first for code in languages])].softmax(0)
+        no_speech = logits.softmax(0)[vocabulary.no_speech - first].item()
+        meter.passes += 1
+        meter.decode_seconds += time.perf_counter() - began
+        return dict(zip(languages, chances.tolist(), strict=True)), no_speech
+
+    def write(
+        self,
+        state: WhisperState,
+        request: Request,
+        language: str,
+        *,
+        hypothesis: Sequence[int],
+        should_stop: Callable[[list[int]], bool] | None,
+        prefix: Sequence[int] = (),
+        temperature: float = 0.0,
+    ) -> Job[Generation]:
+        """Decode the text after `prefix`, with `hypothesis` as the guess at it."""
+        options = request.options
+        prompt = [*self.vocabulary.prompt(request.context, language, options.task), *prefix]
+        state.cache.length = 0
+        generation = Generation(
+            state=state,
+            prompt=prompt,
+            max_tokens=self.config.text_positions - len(prompt),
+            end_tokens=(self.vocabulary.end,),
+            should_stop=should_stop,
+            drafter=HypothesisDrafter(hypothesis, len(prompt))
+            if hypothesis and options.draft != "none"
+            else None,
+            logit_rule=None if prefix else self._ban_blank_start,
+            sampling=Sampling(temperature=temperature, seed=options.seed),
+        )
+        yield Decode(self.loop, generation)
+        return generation
+
+    def _ban_blank_start(self, logits: Tensor, output: list[int], draft: Draft) -> None:
+        if not output:
+            logits[0, self._banned_first] = -torch.inf

@@ -1,0 +1,47 @@
+"""The fitted encoder window.
+
+Whisper always hears 30 s, mostly padding, and stock weights loop when the padding is cut off: attention has
+learned to spend part of its weight there. The padding's positions are nearly alike, though. So the fitted window
+keeps a sparse sample of them and lets each count in attention for the neighbours that it replaces.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from foretell.asr.features import HOP
+from foretell.models.whisper.encoder import POSITIONS, Window
+
+POSITION_SAMPLES = 2 * HOP
+WINDOW_SAMPLES = POSITIONS * POSITION_SAMPLES
+
+_MARGIN = 16  # positions kept whole after the audio
+_SAMPLED = 32  # positions that stand for the rest of the padding
+_LAST = 16  # positions kept whole at the window's end, which the model uses unlike any others
+
+
+def audio_positions(samples: int) -> int:
+    return -(-samples // POSITION_SAMPLES)
+
+
+@cache
+def full_window() -> Window:
+    positions = torch.arange(POSITIONS)
+    return Window(2 * POSITIONS, positions, positions, torch.zeros(POSITIONS))
+
+
+def fitted_window(samples: int) -> Window:
+    """The full window itself when the audio leaves too little padding to sample."""
+    whole = audio_positions(samples) + _MARGIN
+    span = (POSITIONS - _LAST - whole) / _SAMPLED
+    if span < 2:
+        return full_window()
+    sampled = (whole + span * (np.arange(_SAMPLED) + 0.5)).astype(np.int64)
+    positions = np.concatenate([np.arange(whole), sampled, np.arange(POSITIONS - _LAST, POSITIONS)])
+    key_bias = np.zeros(len(positions), dtype=np.float32)
+    key_bias[whole : whole + _SAMPLED] = np.log(span)
+    # The convolutions give every padding position the same row, but for the last, which borders their own zeros.
+    sources = np.minimum(positions, whole)
+    sources[-1] = whole + 1
+    return Window(2 * (whole + 2), *map(torch.from_numpy, (sources, positions, key_bias)))

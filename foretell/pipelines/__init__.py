@@ -1,0 +1,1 @@
+"""One stream's life for each modality: inputs in, typed events out."""

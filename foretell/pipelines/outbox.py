@@ -1,0 +1,111 @@
+"""The bounded queue between a stream's reader and its consumer."""
+
+import threading
+from collections import deque
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class ClosedError(Exception):
+    """The consumer has gone."""
+
+
+class Outbox(Generic[T]):
+    """Futures go in as their work starts, and their results come out in the same order. None is skipped.
+
+    Passing news, such as a partial transcript, goes beside the queue: only the newest under each key is kept,
+    and it is handed out only when nothing is queued, so it never overtakes a result.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._queue: deque[Future[T | None]] = deque()
+        self._news: dict[object, T] = {}
+        self._watched: set[Future[Any]] = set()
+        self._changed = threading.Condition()
+        self._finished = self._closed = False
+
+    @property
+    def idle(self) -> bool:
+        """Whether all queued work is done."""
+        with self._changed:
+            return all(future.done() for future in self._queue)
+
+    def wait_for_room(self) -> None:
+        """This is the back-pressure: a reader that waits here takes no more input."""
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._queue) < self._capacity or self._closed)
+            if self._closed:
+                raise ClosedError
+
+    def drain(self) -> None:
+        """Wait until all queued work is done."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.idle)
+
+    def put(self, item: T) -> None:
+        future: Future[T | None] = Future()
+        future.set_result(item)
+        self.put_future(future)
+
+    def put_future(self, future: Future[T | None]) -> None:
+        with self._changed:
+            self._queue.append(future)
+        self.watch(future)
+
+    def watch(self, future: Future[Any]) -> None:
+        """Cancel this work if the stream closes."""
+        with self._changed:
+            self._watched.add(future)
+            if self._closed:
+                future.cancel()
+        future.add_done_callback(self._on_done)
+
+    def post(self, key: object, item: T) -> None:
+        with self._changed:
+            self._news[key] = item
+            self._changed.notify_all()
+
+    def retract(self, key: object) -> None:
+        with self._changed:
+            self._news.pop(key, None)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """No more will come. The consumer gets `error` after everything that is queued."""
+        with self._changed:
+            if error is not None:
+                future: Future[T | None] = Future()
+                future.set_exception(error)
+                self._queue.append(future)
+            self._finished = True
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for future in list(self._watched):
+                future.cancel()
+            self._changed.notify_all()
+
+    def take(self) -> T | None:
+        """The next result, or None at the end."""
+        with self._changed:
+            while not self._closed:
+                if self._queue and self._queue[0].done():
+                    self._changed.notify_all()
+                    if (item := self._queue.popleft().result()) is not None:
+                        return item
+                elif not self._queue and self._finished:
+                    break
+                elif not self._queue and self._news:
+                    return self._news.pop(next(iter(self._news)))
+                else:
+                    self._changed.wait()
+        return None
+
+    def _on_done(self, future: Future[Any]) -> None:
+        with self._changed:
+            self._watched.discard(future)
+            self._changed.notify_all()
