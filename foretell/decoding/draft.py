@@ -18,6 +18,12 @@ class Draft:
     parents: list[int] = field(default_factory=list)
     odds: list[float] = field(default_factory=list)
     """Each node's estimated chance of being accepted, given that its parent is."""
+    distributions: dict[int, Tensor] = field(default_factory=dict)
+    """By parent (a node or `ROOT`): the fp32 [vocabulary] distribution q that its children were drawn from.
+
+    The draws are independent, with replacement, and the children keep the order of the draws, repeats
+    included. The children of a parent that is not listed count as chosen, not drawn.
+    """
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -37,6 +43,7 @@ class Draft:
         draft = Draft()
         for node in nodes:
             numbers[node] = draft.add(self.tokens[node], numbers[self.parents[node]], self.odds[node])
+        draft.distributions = {numbers[node]: q for node, q in self.distributions.items() if node in numbers}
         return draft
 
     def path(self, node: int) -> list[int]:
