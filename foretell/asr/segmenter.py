@@ -63,7 +63,8 @@ class Segmenter:
         detector: Callable[[], Callable[[np.ndarray], np.ndarray]] = VoiceDetector,
     ) -> None:
         lengths = np.arange(int(policy.longest / FRAME_SECONDS) + 1) * FRAME_SECONDS
-        self._pauses = (np.interp(lengths, *zip(*policy.pauses, strict=True)) / FRAME_SECONDS).tolist()
+        knots = np.array(policy.pauses)
+        self._pauses = (np.interp(lengths, knots[:, 0], knots[:, 1]) / FRAME_SECONDS).tolist()
         self._padding = int(policy.padding / FRAME_SECONDS)
         self._new_detector = detector
         self._restart(start)

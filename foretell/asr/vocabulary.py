@@ -8,8 +8,6 @@ from foretell.api.errors import ModelError, OptionError
 from foretell.api.options import Task
 from foretell.models.checkpoint import Checkpoint
 
-_MULTILINGUAL_SIZE = 51865
-
 
 def _byte_alphabet() -> dict[str, int]:
     """Byte-level BPE writes printable bytes as themselves and the others as code points from 256 up."""
@@ -22,7 +20,7 @@ _BYTES = _byte_alphabet()
 
 
 class Vocabulary:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, multilingual: bool) -> None:
         tokenizer = checkpoint.tokenizer()
 
         def special(name: str) -> int:
@@ -35,7 +33,7 @@ class Vocabulary:
         self._previous, self._no_timestamps = special("startofprev"), special("notimestamps")
         self.no_speech = self._no_timestamps - 1  # its name differs between checkpoints
         self._tasks = {task: special(task) for task in ("translate", "transcribe")}
-        self.multilingual = checkpoint.config["vocab_size"] >= _MULTILINGUAL_SIZE
+        self.multilingual = multilingual
         tokens = range(self.start + 1, self._tasks["translate"])
         self.languages = {str(tokenizer.id_to_token(token))[2:-2]: token for token in tokens}
         if not self.multilingual:

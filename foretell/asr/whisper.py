@@ -45,7 +45,7 @@ class Whisper:
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self.config = config = WhisperConfig.read(checkpoint)
-        self.vocabulary = Vocabulary(checkpoint)
+        self.vocabulary = Vocabulary(checkpoint, config.multilingual)
         self.encoder = WhisperEncoder(checkpoint, config, backend)
         self.decoder = WhisperDecoder(
             checkpoint, config, backend, self.vocabulary.end, _KV_ROWS[backend.device.type]
@@ -86,7 +86,7 @@ class Whisper:
         encoded = yield from self.encoder.encode(
             log_mel(samples, self.config.mel_bins, window.frames), window
         )
-        yield
+        yield None
         self.decoder.listen(state, encoded, window.key_bias)
 
     def identify(

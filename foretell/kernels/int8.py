@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 ROTATION = 64
-_SLAB = 2048  # rows quantised at a time, so that loading a large head needs little memory
+_SLAB = 256  # rows quantised at a time, so that loading a large head needs little memory
 _ACTIVATION_MAX = 63  # without VNNI, FBGEMM's 16-bit sums saturate on 8-bit activations
 
 
@@ -35,13 +35,14 @@ def rotate(x: Tensor) -> Tensor:
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """int8 [outputs, padded inputs] and fp32 [outputs], whose product multiplies `rotate(x)`."""
-    rows, scales = [], []
-    for slab in weight.split(_SLAB):
-        rotated = rotate(slab.float())
-        scale = rotated.abs().amax(1).clamp_min(1e-20) / 127
-        rows.append(rotated.div_(scale[:, None]).round_().to(torch.int8))
-        scales.append(scale / ROTATION)
-    return torch.cat(rows), torch.cat(scales)
+    outputs, inputs = weight.shape
+    rows, scales = torch.empty(outputs, inputs + -inputs % ROTATION, dtype=torch.int8), torch.empty(outputs)
+    for first in range(0, outputs, _SLAB):
+        slab = slice(first, first + _SLAB)
+        rotated = rotate(weight[slab].float())
+        scales[slab] = rotated.abs().amax(1).clamp_min(1e-20) / 127
+        rows[slab] = rotated.div_(scales[slab, None]).round_()
+    return rows, scales / ROTATION
 
 
 def provider() -> str:

@@ -132,7 +132,7 @@ class Channel:
             )
             words += described[0]
             segments += described[1]
-        yield  # the meter now holds all of this job's time
+        yield None  # the meter now holds all of this job's time
 
         stats = caption.meter.stats()
         self.stats += stats

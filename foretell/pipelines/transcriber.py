@@ -108,5 +108,5 @@ def _load(checkpoint: Checkpoint, backend: Backend) -> Job[Whisper]:
     # On the engine's thread, because torch keeps a team of threads for each thread that calls it.
     backend.claim_threads()
     VoiceDetector()(np.zeros(FRAME, dtype=np.float32))
-    yield
+    yield None
     return Whisper(checkpoint, backend)

@@ -37,11 +37,11 @@ class NativeLinear:
             """Pad to whole panels, with a vector of each part in turn."""
             rows = rows.view(parts, self._outputs, -1)
             rows = pad(rows, (0, 0, 0, -self._outputs % (panel // parts)))
-            return rows.unflatten(1, (-1, lanes)).transpose(0, 1).flatten(0, 2).contiguous()
+            return rows.view(parts, -1, lanes, rows.shape[2]).transpose(0, 1).flatten(0, 2).contiguous()
 
         rows, scales = quantize(weight)
         rows, depth = arrange(rows), rows.shape[1]
-        sums = torch.cat([slab.sum(1, dtype=torch.int32) for slab in rows.split(2048)])
+        sums = torch.cat([slab.sum(1, dtype=torch.int32) for slab in torch.split(rows, 256)])
         gamma, beta = torch.zeros(2, depth)
         if norm is not None:
             gamma[: self._inputs] = norm.weight

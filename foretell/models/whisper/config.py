@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from foretell.api.errors import ModelError
 from foretell.models.checkpoint import Checkpoint
 
+_MULTILINGUAL_SIZE = 51865
+
 
 @dataclass(frozen=True)
 class WhisperConfig:
+    multilingual: bool
     mel_bins: int
     width: int
     encoder_layers: int
@@ -37,6 +40,7 @@ class WhisperConfig:
             if not aligned or any(layer >= layers or head >= heads for layer, head in aligned):
                 aligned = [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
             return cls(
+                multilingual=config.get("is_multilingual", config["vocab_size"] >= _MULTILINGUAL_SIZE),
                 mel_bins=config["num_mel_bins"],
                 width=config["d_model"],
                 encoder_layers=config["encoder_layers"],
