@@ -3,8 +3,6 @@
 One step differs from the reference: the median filter runs on the mean of the heads, not on each head.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 from torch import Tensor
 
@@ -15,22 +13,12 @@ _MEDIAN_WIDTH = 7
 _SECONDS = POSITION_SAMPLES / SAMPLE_RATE
 
 
-@dataclass(frozen=True)
-class Alignment:
-    """Seconds from the start of the utterance, for each token."""
-
-    starts: np.ndarray
-    """In order, by construction."""
-    peaks: np.ndarray
-    """Where attention was strongest, in whatever order that was. Speech with no peak near it was skipped."""
-
-
-def align(attention: Tensor) -> Alignment:
-    """`attention` is [heads, tokens, positions]."""
+def align(attention: Tensor) -> np.ndarray:
+    """Each token's start, in seconds from that of the utterance. `attention` is [heads, tokens, positions]."""
     centred = attention - attention.mean(1, keepdim=True)
     deviation = centred.square().mean(1, keepdim=True).sqrt_().clamp_min_(1e-12)
     matrix = _median(centred.div_(deviation).mean(0).numpy())
-    return Alignment(warp(-matrix) * _SECONDS, attention.sum(0).numpy().argmax(1) * _SECONDS)
+    return warp(-matrix) * _SECONDS
 
 
 def _median(matrix: np.ndarray) -> np.ndarray:

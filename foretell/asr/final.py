@@ -15,7 +15,8 @@ from foretell.decoding.engine import Job, Meter
 from foretell.models.whisper.encoder import Window
 
 _RETRY_TEMPERATURES = (0.3, 0.6, 0.9)
-_LEAST_PROGRESS = 0.5  # seconds that a reading must cover before the rest is read on its own
+_LEAST_PROGRESS = 0.5  # seconds on each side of a cut between two readings
+_UNREAD = 1.5  # seconds of speech after the text; less is often a laugh or a breath
 
 
 def recognize(
@@ -29,19 +30,22 @@ def recognize(
         reading = yield from _read_with_guard(whisper, utterance, request, meter, hypothesis)
         if reading.is_noise:
             return readings
-        heard = float(reading.alignment.starts[-1])
-        unread = utterance.after(int(heard / FRAME_SECONDS))
-        finished = reading.looped or not reading.dropped_ending or not unread.voiced.any()
-        if finished or not request.options.retry or heard < _LEAST_PROGRESS:
+        if not (request.options.retry and _stopped_early(reading, request)):
             return [*readings, reading]
         meter.lossy.add("ending_retry")
-        readings.append(
-            replace(
-                reading,
-                utterance=replace(utterance, samples=utterance.samples[: unread.start - utterance.start]),
-            )
-        )
-        utterance, hypothesis = unread, ()
+        heard, utterance = utterance.split(int(reading.starts[-1] / FRAME_SECONDS))
+        readings.append(replace(reading, utterance=heard))
+        hypothesis = ()
+
+
+def _stopped_early(reading: Reading, request: Request) -> bool:
+    """Whether speech is left that should be read on its own, although the window was not the cause."""
+    if reading.looped or reading.starts[-1] < _LEAST_PROGRESS:
+        return False
+    if not reading.ended:  # dense scripts can use up the decoder's positions
+        return reading.spans[-1] > _LEAST_PROGRESS
+    # A translation reorders words, so its alignment is too loose to cut by.
+    return request.options.task == "transcribe" and reading.spans[-1] > _UNREAD
 
 
 def _read_with_guard(

@@ -1,14 +1,15 @@
 """One attempt at an utterance, and the guard's checks on it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from foretell.asr.alignment import Alignment
 from foretell.asr.segmenter import FRAME_SECONDS, Utterance
 
-_DROPPED_ENDING = 0.8  # seconds of speech after the last place that a token attended to
-_SKIPPED = 2.0  # the same between two such places, or before the first
+# Seconds of speech under the end token, and under any one token. Sound readings of training speech stay
+# below 0.45 and 0.9; one dropped word typically adds 0.5.
+_DROPPED_ENDING, _SKIPPED = 0.45, 1.3
 _UNSURE = -1.0  # Whisper's own threshold on the mean log-probability
 _NO_SPEECH = 0.6  # and on the probability of no speech
 
@@ -23,7 +24,8 @@ class Reading:
     logprobs: list[float]
     """With the end token's, if it came."""
     ended: bool
-    alignment: Alignment
+    starts: np.ndarray
+    """When each token began, the end token too, in seconds from the start of the utterance."""
 
     @property
     def mean_logprob(self) -> float:
@@ -37,20 +39,18 @@ class Reading:
     def looped(self) -> bool:
         return not self.ended and ends_in_loop(self.tokens)
 
-    def unheard(self) -> np.ndarray:
-        """Seconds of speech before, between and after the places that the text attended to."""
+    @cached_property
+    def spans(self) -> list[float]:
+        """Seconds of speech aligned to each token. The end token's is speech that the text does not cover."""
         spoken = np.concatenate([[0], np.cumsum(self.utterance.voiced)]) * FRAME_SECONDS
-        frames = np.sort(self.alignment.peaks[: len(self.tokens)] / FRAME_SECONDS).astype(int)
-        return np.diff(spoken[np.concatenate([[0], frames.clip(max=len(spoken) - 1), [-1]])])
-
-    @property
-    def dropped_ending(self) -> bool:
-        return bool(self.unheard()[-1] > _DROPPED_ENDING)
+        frames = [*(self.starts / FRAME_SECONDS).astype(int), -1]
+        spans: list[float] = np.diff(spoken[frames]).tolist()
+        return spans
 
     @property
     def doubtful(self) -> bool:
-        """Whether a fitted window may have spoiled it. The checks use attention, so they hold in any script."""
-        return not self.ended or self.dropped_ending or bool(self.unheard().max() > _SKIPPED)
+        """Whether it looped, dropped its ending or skipped words. Attention tells, so any script will do."""
+        return not self.ended or self.spans[-1] > _DROPPED_ENDING or max(self.spans) > _SKIPPED
 
 
 def ends_in_loop(tokens: list[int]) -> bool:

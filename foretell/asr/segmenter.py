@@ -51,8 +51,12 @@ class Utterance:
     def seconds(self) -> float:
         return len(self.samples) / SAMPLE_RATE
 
-    def after(self, frames: int) -> "Utterance":
-        return Utterance(self.start + frames * FRAME, self.samples[frames * FRAME :], self.voiced[frames:])
+    def split(self, frames: int) -> tuple["Utterance", "Utterance"]:
+        cut = frames * FRAME
+        return (
+            Utterance(self.start, self.samples[:cut], self.voiced[:frames]),
+            Utterance(self.start + cut, self.samples[cut:], self.voiced[frames:]),
+        )
 
 
 class Segmenter:

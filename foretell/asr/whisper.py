@@ -46,10 +46,10 @@ class Whisper:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self.config = config = WhisperConfig.read(checkpoint)
         self.vocabulary = Vocabulary(checkpoint, config.multilingual)
-        self.encoder = WhisperEncoder(checkpoint, config, backend)
         self.decoder = WhisperDecoder(
             checkpoint, config, backend, self.vocabulary.end, _KV_ROWS[backend.device.type]
         )
+        self.encoder = WhisperEncoder(checkpoint, config, backend)
         self._banned_first = [token for token in config.suppressed_first if token <= self.vocabulary.end]
 
         window = fitted_window(7 * 16_000)  # a typical utterance

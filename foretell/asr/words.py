@@ -90,7 +90,7 @@ def describe(
 def _times(reading: Reading, pieces: Sequence[Piece]) -> Iterator[tuple[float, float]]:
     """Warping spreads pauses over the words beside them, so each word is trimmed to its voiced frames."""
     utterance = reading.utterance
-    starts, voiced = [*reading.alignment.starts.tolist(), utterance.seconds], utterance.voiced.tolist()
+    starts, voiced = [*reading.starts.tolist(), utterance.seconds], utterance.voiced.tolist()
     offset = utterance.start / SAMPLE_RATE
     for piece in pieces:
         start, end = starts[piece.first], starts[piece.spoken]

@@ -18,6 +18,7 @@ from foretell.kernels import Backend, select_backend
 from foretell.media.source import open_audio
 from foretell.media.stream import decode_stream
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.memory import return_freed_memory
 from foretell.pipelines.channel import Channel
 from foretell.pipelines.outbox import Outbox
 from foretell.pipelines.speech_stream import EventStream
@@ -109,4 +110,6 @@ def _load(checkpoint: Checkpoint, backend: Backend) -> Job[Whisper]:
     backend.claim_threads()
     VoiceDetector()(np.zeros(FRAME, dtype=np.float32))
     yield None
-    return Whisper(checkpoint, backend)
+    whisper = Whisper(checkpoint, backend)
+    return_freed_memory()
+    return whisper

@@ -43,11 +43,17 @@ class WhisperDecoder:
         self.heads = heads = config.decoder_heads
         self.pool = KVPool(backend, config.decoder_layers, heads, config.width // heads, kv_rows)
         self.key_bias = torch.zeros(kv_rows, device=backend.device)
+        self.positions = backend.place(checkpoint["model.decoder.embed_positions.weight"])
+        self._read_vocabulary(checkpoint, config, end_token)  # first: it needs the most memory while it loads
         self.blocks = [
             _DecoderBlock(checkpoint, backend, f"model.decoder.layers.{i}")
             for i in range(config.decoder_layers)
         ]
-        self.positions = backend.place(checkpoint["model.decoder.embed_positions.weight"])
+        self._alignment_heads = config.alignment_heads
+        self._alignment_layers = sorted({layer for layer, _ in config.alignment_heads})
+
+    def _read_vocabulary(self, checkpoint: Checkpoint, config: WhisperConfig, end_token: int) -> None:
+        backend = self.backend
         embeddings = checkpoint["model.decoder.embed_tokens.weight"]
         # Whisper was trained in fp16, so beside int8 layers the smaller table loses nothing.
         self.embeddings = embeddings.half() if backend.precision == "int8" else backend.place(embeddings)
@@ -59,9 +65,6 @@ class WhisperDecoder:
         banned[[token for token in config.suppressed if token < end_token]] = -torch.inf
         self._text_head = backend.linear(head[: end_token + 1], banned, norm)
         self.special_logits = backend.linear(head[end_token + 1 :], None, norm)
-
-        self._alignment_heads = config.alignment_heads
-        self._alignment_layers = sorted({layer for layer, _ in config.alignment_heads})
 
     def reserve(self, audio_rows: int, text_rows: int) -> WhisperState:
         whole = self.pool.reserve(audio_rows + text_rows)
@@ -106,4 +109,4 @@ class WhisperDecoder:
         slots = [self._alignment_layers.index(layer) for layer, _ in self._alignment_heads]
         queries = features[:, slots, [head for _, head in self._alignment_heads]].transpose(0, 1).float()
         keys = torch.stack([self.pool.tensor[layer, 0, head, rows] for layer, head in self._alignment_heads])
-        return (queries * queries.shape[2] ** -0.5 @ keys.float().mT).softmax(-1).cpu()
+        return torch.softmax(queries * queries.shape[2] ** -0.5 @ keys.float().mT, -1).cpu()

@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares its sides within one run."""

@@ -1,0 +1,1 @@
+"""Speech recognition against faster-whisper: `python -m benchmarks.asr --help`."""
