@@ -4,6 +4,7 @@ Names are imported on first use, so that a client never pays for torch.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from foretell.api.errors import (
@@ -42,6 +43,10 @@ __all__ = [
     "UnavailableError",
     "Word",
 ]
+
+# ONNX Runtime reports to its maker a few seconds after it is imported, whatever
+# `disable_telemetry_events` says. Only this stops it, and only if it is set before that import.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _LAZY = {
     "AsyncClient": "foretell.client.aio",
