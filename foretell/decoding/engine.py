@@ -1,5 +1,7 @@
 """The thread that runs a model: it interleaves every stream's work and batches their decoding."""
 
+import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -12,9 +14,12 @@ import torch
 from foretell.api.errors import OverloadedError, UnavailableError
 from foretell.api.events import Stats
 from foretell.decoding.generation import Generation
-from foretell.decoding.loop import DecodeLoop
+from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
+
+logger = logging.getLogger(__name__)
 
 MAX_BATCH = 64
+_SHORT_PROMPT = 16  # unread tokens that add little to a pass
 
 T = TypeVar("T")
 
@@ -26,8 +31,11 @@ class Decode(NamedTuple):
     generation: Generation
 
 
-class AwaitMemory:
-    """Yielded by a job, which resumes when another may have freed KV memory."""
+class AwaitMemory(NamedTuple):
+    """Yielded by a job, which resumes when it is its turn to ask for KV memory."""
+
+    refused: bool = True
+    """Whether it has just asked in vain, and so should wait until another job may have freed some."""
 
 
 Job = Generator[Decode | AwaitMemory | None, None, T]
@@ -36,6 +44,7 @@ Job = Generator[Decode | AwaitMemory | None, None, T]
 
 def when_free(reserve: Callable[[], T]) -> Job[T]:
     """Reserve KV memory for work that is already admitted, and so waits rather than fails."""
+    yield AwaitMemory(refused=False)  # or small requests could take every gap while a large one waits
     while True:
         try:
             return reserve()
@@ -69,15 +78,23 @@ class _Task:
     meter: Meter
     slack: float
     deadline: float
+    due: float = 0.0
     future: Future[Any] = field(default_factory=Future)
     awaiting: Decode | AwaitMemory | None = None
 
+    @property
+    def refused(self) -> bool:
+        return isinstance(self.awaiting, AwaitMemory) and self.awaiting.refused
+
+    def reschedule(self) -> None:
+        self.due = min(time.monotonic() + self.slack, self.deadline)
+
 
 class Engine:
-    """Earliest deadline first. A task's next step is due `slack` seconds after its last one.
+    """Earliest due first. A task's next step is due `slack` seconds after its last one, or at its deadline.
 
     Urgent work therefore overtakes patient work within one slice, and patient work is never starved. When the
-    step that is due is a decoder pass, every other generation on that loop rides along.
+    step that is due is a decoder pass, the other generations on that loop ride along.
     """
 
     def __init__(self) -> None:
@@ -87,9 +104,18 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="foretell-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job[T], meter: Meter | None = None, slack: float = 0.0) -> Future[T]:
-        """Cancelling the future stops the job at its next yield and runs its `finally` blocks."""
-        task = _Task(job, meter or Meter(), slack, time.monotonic() + slack)
+    def submit(
+        self, job: Job[T], meter: Meter | None = None, slack: float | None = None, deadline: float = math.inf
+    ) -> Future[T]:
+        """Cancelling the future stops the job at its next yield and runs its `finally` blocks.
+
+        Once `time.monotonic()` passes `deadline`, the job's yield raises `TimeoutError`, which it may catch to
+        return what it has. By default a job is ordered by its deadline alone, and without one has no slack.
+        """
+        if slack is None:
+            slack = 0.0 if deadline == math.inf else math.inf
+        task = _Task(job, meter or Meter(), slack, deadline)
+        task.reschedule()
         with self._changed:
             if self._closed:
                 raise UnavailableError("the model has been closed")
@@ -117,53 +143,44 @@ class Engine:
             self._changed.wait_for(lambda: self._tasks or self._closed)
             if self._closed:
                 return False
-            tasks = sorted(self._tasks, key=lambda task: task.deadline)
+            tasks = sorted(self._tasks, key=lambda task: task.due)
+        now = time.monotonic()
         if cancelled := [task for task in tasks if task.future.cancelled()]:
             for task in cancelled:
                 self._finish(task)
-            return True
-
-        runnable = [task for task in tasks if not isinstance(task.awaiting, AwaitMemory)]
-        if not runnable:
-            self._finish(
-                tasks[-1], error=OverloadedError("KV memory is full, and no running work will free it")
-            )
-        elif isinstance(due := runnable[0].awaiting, Decode):
-            self._decode(due.loop, runnable)
+        elif late := next((task for task in tasks if task.deadline <= now), None):
+            late.deadline, late.slack = math.inf, 0.0
+            self._advance(late, TimeoutError("the job's deadline has passed"))
+        elif (first := _first_runnable(tasks)) is None:
+            error = OverloadedError("KV memory is full, and no running work will free it")
+            self._finish(tasks[-1], error=error)
+        elif isinstance(first.awaiting, Decode):
+            self._decode(first.awaiting.loop, _batch(first.awaiting.loop, tasks, now))
         else:
-            self._advance(runnable[0])
+            self._advance(first)
         return True
 
-    def _decode(self, loop: DecodeLoop, tasks: list[_Task]) -> None:
-        decoding = [
-            (t, t.awaiting.generation)
-            for t in tasks
-            if isinstance(t.awaiting, Decode) and t.awaiting.loop is loop
-        ]
-        batch = decoding[:MAX_BATCH]
-        lengths = [len(generation.output) for _, generation in batch]
+    def _decode(self, loop: DecodeLoop, batch: dict[_Task, Generation]) -> None:
+        lengths = [len(generation.output) for generation in batch.values()]
         began = time.perf_counter()
-        try:
-            loop.step([generation for _, generation in batch])
-        except Exception as error:
-            for task, _ in batch:
-                self._finish(task, error=error)
-            return
-        share, now = (time.perf_counter() - began) / len(batch), time.monotonic()
-        for (task, generation), length in zip(batch, lengths, strict=True):
+        errors = _step(loop, list(batch.values()))
+        share = (time.perf_counter() - began) / len(batch)
+        for (task, generation), length in zip(batch.items(), lengths, strict=True):
             task.meter.tokens += len(generation.output) - length
             task.meter.passes += 1
             task.meter.decode_seconds += share
             task.meter.seconds += share
-            task.deadline = now + task.slack
-            if generation.finished:
+            task.reschedule()
+            if generation in errors:
+                self._finish(task, error=errors[generation])
+            elif generation.finished:
                 task.awaiting = None
 
-    def _advance(self, task: _Task) -> None:
-        began = time.perf_counter()
+    def _advance(self, task: _Task, interruption: Exception | None = None) -> None:
+        began, was_waiting = time.perf_counter(), isinstance(task.awaiting, AwaitMemory)
         try:
             try:
-                task.awaiting = next(task.job)
+                task.awaiting = next(task.job) if interruption is None else task.job.throw(interruption)
             finally:
                 task.meter.seconds += time.perf_counter() - began
         except StopIteration as stop:
@@ -172,17 +189,70 @@ class Engine:
             self._finish(task, error=error)
         else:
             if not isinstance(task.awaiting, AwaitMemory):  # one that waits keeps its place in the queue
-                task.deadline = time.monotonic() + task.slack
+                task.reschedule()
+            if not (was_waiting and task.refused):  # any other slice may have freed memory
+                self._wake()
+
+    def _wake(self) -> None:
+        with self._changed:
+            for task in self._tasks:
+                if task.refused:
+                    task.awaiting = AwaitMemory(refused=False)
 
     def _finish(self, task: _Task, result: object = None, error: Exception | None = None) -> None:
-        task.job.close()
+        try:
+            task.job.close()
+        except Exception:  # the other jobs still need this thread
+            logger.exception("A job failed while it was being stopped")
         with self._changed:
             self._tasks.remove(task)
-            for other in self._tasks:
-                if isinstance(other.awaiting, AwaitMemory):
-                    other.awaiting = None
+        self._wake()
         if task.future.set_running_or_notify_cancel():
             if error is None:
                 task.future.set_result(result)
             else:
                 task.future.set_exception(error)
+
+
+def _first_runnable(tasks: list[_Task]) -> _Task | None:
+    """Nobody asks for memory behind a task that was refused it, unless there is nothing else to run."""
+    queued = False
+    for task in tasks:
+        queued |= task.refused
+        if not (queued and isinstance(task.awaiting, AwaitMemory)):
+            return task
+    return next((task for task in tasks if not task.refused), None)
+
+
+def _batch(loop: DecodeLoop, tasks: list[_Task], now: float) -> dict[_Task, Generation]:
+    """A slice of a long prompt costs several plain passes, so it joins only when it is first or already due."""
+    batch: dict[_Task, Generation] = {}
+    prompts = 0
+    for task in tasks:
+        if isinstance(task.awaiting, Decode) and task.awaiting.loop is loop and len(batch) < MAX_BATCH:
+            generation = task.awaiting.generation
+            if len(generation.prompt) - generation.state.cache.length > _SHORT_PROMPT:
+                if batch and (task.due > now or prompts >= PREFILL_TOKENS // _SHORT_PROMPT):
+                    continue
+                prompts += 1
+            batch[task] = generation
+    return batch
+
+
+def _step(loop: DecodeLoop, generations: list[Generation]) -> dict[Generation, Exception]:
+    """One pass. If it fails, each generation has one alone, so that only those at fault get an error."""
+    lengths = [len(generation.output) for generation in generations]
+    try:
+        loop.step(generations)
+    except Exception as error:
+        if len(generations) == 1:
+            return {generations[0]: error}
+        logger.warning("A pass of %d streams failed, and is repeated for each: %r", len(generations), error)
+        errors: dict[Generation, Exception] = {}
+        for g, length in zip(generations, lengths, strict=True):
+            if len(g.output) > length and g.state.cache.length < len(g.tokens) - 1:
+                errors[g] = error  # it was raised while this one's tokens were being committed
+            elif not g.finished:
+                errors |= _step(loop, [g])
+        return errors
+    return {}

@@ -1,7 +1,7 @@
 """How much of each draft is worth verifying, from the measured cost of a pass and the drafter's record."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +38,28 @@ class PassCost:
         return cost + slope * np.maximum(nodes - self.nodes[-1], 0)
 
 
+class Record:
+    """How a drafter's recent hits compare with the odds that it gave."""
+
+    _PRIOR, _MEMORY, _IDLE_MEMORY = 3.0, 0.9, 0.98
+
+    def __init__(self) -> None:
+        self._promised = self._hits = 0.0
+
+    @property
+    def trust(self) -> float:
+        """The factor that would have made its odds right."""
+        return (self._hits + self._PRIOR) / (self._promised + self._PRIOR)
+
+    def score(self, draft: Draft, parents: Collection[int], hits: int) -> None:
+        """The children of `parents` were put to the test, and `hits` of them were right."""
+        promised = sum(o for o, parent in zip(draft.odds, draft.parents, strict=True) if parent in parents)
+        # Old misses fade without a draft too, or a drafter that was cut to nothing would never return.
+        memory = self._MEMORY if draft else self._IDLE_MEMORY
+        self._promised = self._promised * memory + promised
+        self._hits = self._hits * memory + hits
+
+
 class Ledger:
     """One generation's account with its drafter, in units of that stream's share of a plain pass.
 
@@ -46,28 +68,20 @@ class Ledger:
     """
 
     OPENING, ALLOWANCE, CEILING = 1.0, 0.015, 8.0
-    _PRIOR, _MEMORY = 3.0, 0.9
 
     def __init__(self) -> None:
         self.balance = self.OPENING
-        self._expected = self._accepted = 0.0
+        self._record = Record()
 
     @property
     def trust(self) -> float:
-        """The ratio of the drafter's recent hits to those that it promised."""
-        return (self._accepted + self._PRIOR) / (self._expected + self._PRIOR)
+        return self._record.trust
 
     def settle(self, draft: Draft, path: Sequence[int], cost: float) -> None:
         """Record a pass. `path` counts rows as a `Verdict` does."""
         accepted = len(path) - 1
         self.balance = min(self.balance + self.ALLOWANCE + accepted - cost, self.CEILING)
-        if draft:
-            reached = {row - 1 for row in path}
-            promised = sum(
-                o for o, parent in zip(draft.odds, draft.parents, strict=True) if parent in reached
-            )
-            self._expected = self._expected * self._MEMORY + promised
-            self._accepted = self._accepted * self._MEMORY + accepted
+        self._record.score(draft, {row - 1 for row in path}, accepted)
 
 
 @dataclass(frozen=True)

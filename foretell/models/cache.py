@@ -36,6 +36,8 @@ class KVPool:
 
     def reserve(self, rows: int) -> KVCache:
         """Take the lowest gap that fits, which leaves the pool's far pages untouched under light load."""
+        if rows < 1:
+            raise ValueError(f"cannot reserve {rows} rows")
         if rows > self.rows:
             raise OptionError(f"the request needs {rows} rows of KV memory, and there are only {self.rows}")
         start = 0
@@ -44,7 +46,9 @@ class KVPool:
                 break
             start = held.start + held.capacity
         if start + rows > self.rows:
-            raise OverloadedError(f"KV memory is full: {self.used} of {self.rows} rows in use, {rows} wanted")
+            raise OverloadedError(
+                f"KV memory is full: {self.used} of {self.rows} rows are in use, with no gap of {rows}"
+            )
         cache = KVCache(start, rows)
         insort(self._held, cache, key=lambda held: held.start)
         return cache
