@@ -14,9 +14,9 @@ import foretell
 from foretell.api.errors import ForetellError, OptionError
 from foretell.api.events import Event, Final, Transcript
 from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
+from foretell.api.timing import charged
 from foretell.cli import output, terminal
 from foretell.cli.display import Display
-from foretell.client.audio import charged, lent
 from foretell.media.microphone import open_microphone
 from foretell.media.source import Audio, open_audio, paced
 from foretell.services.notices import describe
@@ -76,14 +76,15 @@ def _transcribe(engine: "Client | Transcriber", job: Job, name: str) -> bool:
     try:
         with contextlib.ExitStack() as stack:
             started = time.perf_counter()
-            audio = stack.enter_context(lent(_open(job, name)))
+            audio = stack.enter_context(_open(job, name))
             opening = time.perf_counter() - started
             if job.microphone:
                 chunks = stack.enter_context(_until_interrupt(audio.chunks))
                 terminal.say("Listening. Ctrl-C ends.")
             else:
                 chunks = paced(audio, realtime=job.realtime) if job.live else audio.chunks
-            events = stack.enter_context(engine.stream(chunks, audio.format, job.options, live=job.live))
+            events = engine.stream(chunks, audio.format, job.options, live=job.live)
+            stack.callback(events.close)
             display = stack.enter_context(Display(name, audio.duration, live=job.live))
             transcript = Transcript.from_events(_shown(events, out, display))
     except OptionError:

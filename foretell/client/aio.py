@@ -16,9 +16,9 @@ from foretell.api.errors import ForetellError, InputError
 from foretell.api.events import Done, Event, Flush, Transcript
 from foretell.api.offsets import SampleCounter
 from foretell.api.options import AudioFormat, TranscribeOptions
+from foretell.api.timing import charged
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
-from foretell.client.audio import charged, lent
 from foretell.client.channel import DEFAULT_ADDRESS, channel_options, is_open, to_error
 from foretell.client.outbox import Outbox, pieces
 
@@ -60,7 +60,7 @@ class AsyncClient:
         from foretell.media.source import open_audio
 
         began, split = time.perf_counter(), options.split_channels
-        with lent(await asyncio.to_thread(open_audio, source, audio_format, split_channels=split)) as audio:
+        with await asyncio.to_thread(open_audio, source, audio_format, split_channels=split) as audio:
             opening = time.perf_counter() - began
             async with self.stream(audio.chunks, audio.format, options, live=False) as events:
                 return charged(Transcript.from_events([event async for event in events]), opening)

@@ -13,9 +13,9 @@ from foretell.api.errors import ForetellError, InputError
 from foretell.api.events import Done, Event, Flush, Transcript
 from foretell.api.offsets import SampleCounter
 from foretell.api.options import AudioFormat, TranscribeOptions
+from foretell.api.timing import charged
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
-from foretell.client.audio import charged, lent
 from foretell.client.channel import DEFAULT_ADDRESS, channel_options, is_open, to_error
 from foretell.client.outbox import Outbox, pieces
 
@@ -58,7 +58,7 @@ class Client:
         from foretell.media.source import open_audio
 
         began = time.perf_counter()
-        with lent(open_audio(source, audio_format, split_channels=options.split_channels)) as audio:
+        with open_audio(source, audio_format, split_channels=options.split_channels) as audio:
             opening = time.perf_counter() - began
             with self.stream(audio.chunks, audio.format, options, live=False) as events:
                 return charged(Transcript.from_events(events), opening)

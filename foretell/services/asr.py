@@ -13,8 +13,8 @@ from foretell.api.errors import InputError
 from foretell.api.events import Flush, Transcript
 from foretell.api.offsets import SampleCounter
 from foretell.api.options import ModelOptions
+from foretell.api.timing import charged
 from foretell.api.v1 import speech_pb2 as pb
-from foretell.client.audio import charged, lent
 from foretell.media.source import open_audio
 from foretell.services import notices
 from foretell.services.ingress import Call, Ingress, deployment_options
@@ -86,7 +86,7 @@ class SpeechRecognition(Ingress):
         audio_format = wire.decode_format(request.format)
         # Not `Transcriber.transcribe`, which could not be stopped when the client goes away.
         began = time.perf_counter()
-        with lent(open_audio(request.audio, audio_format, split_channels=options.split_channels)) as audio:
+        with open_audio(request.audio, audio_format, split_channels=options.split_channels) as audio:
             opening = time.perf_counter() - began
             with self._transcriber.stream(audio.chunks, audio.format, options, live=False) as events:
                 call.on_close(events.close)

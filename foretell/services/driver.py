@@ -53,20 +53,22 @@ def _deploy(options: ServerOptions, folder: Path, proxy_ports: tuple[int, int]) 
     serve.run_many([*targets, serve.RunTarget(edge.build(options, grpc_port), "edge", None, logging_config)])
 
 
-def _die_with_launcher(folder: Path) -> None:
-    """The launcher holds the other end of standard input, which closes however it dies."""
+def _stop_with_launcher(folder: Path) -> None:
+    """The launcher holds the other end of standard input, which closes when it stops or dies."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     processes.kill_session(os.getpid())
+    processes.reap_children()
     shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)  # Ray's exit handlers would wait for the processes that were just killed.
+    os._exit(0)  # Ray's exit handlers would wait for the processes that were just killed.
 
 
 def main() -> None:
     plan = json.loads(sys.argv[1])
     folder = Path(plan["folder"])
     options = ServerOptions(**{**plan["options"], "model": ModelOptions(**plan["options"]["model"])})
-    watcher = threading.Thread(target=_die_with_launcher, args=(folder,), daemon=True)
+    processes.adopt_orphans()
+    watcher = threading.Thread(target=_stop_with_launcher, args=(folder,), daemon=True)
     watcher.start()
     notices.publish()
     with notices.fatal_errors():

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _DRIVER_LOG = "driver.log"
 _POLL_SECONDS = 0.2
+_STOP_SECONDS = 5.0
 
 
 class Stopped(Exception):
@@ -108,8 +109,7 @@ def launch(options: ServerOptions, stop: threading.Event | None = None) -> Itera
                 stderr=log,
                 start_new_session=True,
             )
-        stack.enter_context(driver)
-        stack.callback(processes.kill_session, driver.pid)
+        stack.callback(_stop, driver)
 
         server = Server(options, folder, driver, follower)
         while not server._ready:
@@ -118,6 +118,13 @@ def launch(options: ServerOptions, stop: threading.Event | None = None) -> Itera
                 raise Stopped
             server.poll()
         yield server
+
+
+def _stop(driver: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        driver.communicate(timeout=_STOP_SECONDS)  # Closing its input tells it to end the others.
+    processes.kill_session(driver.pid)  # in case it could not
+    driver.wait()
 
 
 def _reserve(addresses: list[tuple[str, int]], stack: contextlib.ExitStack) -> list[int]:

@@ -1,12 +1,15 @@
 """Ends the processes of one server, and no others."""
 
 import contextlib
+import ctypes
 import os
+import sys
 import time
 
 import psutil
 
 _EXIT_SECONDS = 10.0
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def members(leader: int) -> list[psutil.Process]:
@@ -35,3 +38,13 @@ def kill_session(leader: int) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.02)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants that lose theirs. A container's init may never reap them."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def reap_children() -> None:
+    psutil.wait_procs(psutil.Process().children(), timeout=1)

@@ -19,6 +19,7 @@ BATCH_SECONDS = 0.06
 LINGER_SECONDS = 0.002
 """How long a patient message waits for one right behind it, as a flush follows the last audio."""
 
+_END_SECONDS = 0.5
 _MESSAGE_OVERHEAD = 16  # so that a flood of empty messages also fills a batch
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
@@ -98,6 +99,7 @@ class Relay:
                 replies = Replies.unpack(data)
                 await self._deliver(replies)
                 if replies.status:
+                    await self._await_end()
                     return replies.status
                 data = await self._upstream.read()
         except TimeoutError:
@@ -107,6 +109,12 @@ class Relay:
             if error.code() is StatusCode.RESOURCE_EXHAUSTED:
                 return Status.from_error(OverloadedError("the server has too many calls; try again later"))
         return Status.from_error(UnavailableError("the model's process stopped or is not ready; try again"))
+
+    async def _await_end(self) -> None:
+        """Let the inner call end by itself: Serve logs a traceback if it is cancelled just as it ends."""
+        with contextlib.suppress(TimeoutError, grpc.aio.AioRpcError):
+            async with asyncio.timeout(_END_SECONDS):
+                await self._upstream.read()
 
     async def _deliver(self, replies: Replies) -> None:
         self._client_reads.clear()
