@@ -1,0 +1,48 @@
+import io
+import sys
+
+from foretell import Final, Partial, Stats, TranscribeOptions
+from foretell.cli import output
+from foretell.cli.display import Display
+
+HOSTILE = "[red]x[/red] :smile: \x1b]0;title\x07"
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_captions_are_styled_and_taken_literally(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", screen := Terminal())
+    with Display("name", None, live=True) as display:
+        display.note(Partial(settled="sure", tentative=HOSTILE, start=0, end=1))
+        display.draw()
+    assert "\x1b[1msure\x1b[0m\x1b[2;3m[red]x[/red] :smile: " in screen.getvalue()
+    assert "\x1b]" not in screen.getvalue()
+
+
+def test_a_bars_name_is_taken_literally(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(sys, "stderr", screen := Terminal())
+    with Display(HOSTILE, 90, live=False):
+        pass
+    assert "[red]x[/red] :smile: " in screen.getvalue()
+    assert "\x1b]" not in screen.getvalue()
+
+
+def test_a_final_is_one_harmless_line():
+    final = Final(
+        text=f"a\nb{HOSTILE}",
+        language="en",
+        start=0,
+        end=1,
+        confidence=1,
+        segments=(),
+        words=(),
+        stats=Stats(),
+    )
+    line = output.create("text", "name", TranscribeOptions(), several=False).final(final)
+    assert line == "a b[red]x[/red] :smile: \ufffd]0;title\ufffd\n"
