@@ -1,5 +1,6 @@
-"""Attention, torch path. Queries, keys and values are [nodes, heads, size]; results are [nodes, heads * size].
+"""Attention, torch path.
 
+Queries, keys and values are [nodes, heads, size]; results are [nodes, heads * size].
 A cache is one layer's [2, kv_heads, rows, size]: keys, then values.
 """
 

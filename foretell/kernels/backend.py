@@ -1,4 +1,4 @@
-"""One set of kernels for a device and precision. This base is the torch path; others replace what they do faster."""
+"""One set of kernels for a device and precision. This is the torch path; others replace parts of it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from foretell.api.options import Precision
-from foretell.kernels import acceptance, attention, compaction, int8
-from foretell.kernels.acceptance import Paths, Sampling
+from foretell.kernels import acceptance, attention, compaction, groups, int8, rejection, tolerance
+from foretell.kernels.acceptance import Accepted, Paths, Sampling
 from foretell.kernels.batch import TreeBatch
+from foretell.kernels.groups import GroupTable
 from foretell.kernels.linear import Activation, Linear, Norm, UnfusedLinear
+from foretell.kernels.rejection import Proposals
 
 _DTYPES = {"int8": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -70,6 +72,38 @@ class Backend:
 
     def accept_exact(self, tokens: Tensor, picks: Tensor, batch: TreeBatch) -> Paths:
         return acceptance.accept_exact(tokens, picks, batch)
+
+    def accept_rejection(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        batch: TreeBatch,
+        samplings: Sequence[Sampling],
+        proposals: Proposals,
+    ) -> Accepted:
+        return rejection.accept_rejection(logits, tokens, batch, samplings, proposals)
+
+    def accept_groups(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        batch: TreeBatch,
+        samplings: Sequence[Sampling],
+        proposals: Proposals,
+        table: GroupTable,
+    ) -> Accepted:
+        return groups.accept_groups(logits, tokens, batch, samplings, proposals, table)
+
+    def accept_tolerance(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        batch: TreeBatch,
+        samplings: Sequence[Sampling],
+        tolerances: Tensor,
+        bins: range,
+    ) -> Accepted:
+        return tolerance.accept_tolerance(logits, tokens, batch, samplings, tolerances, bins)
 
     def compact(self, caches: Tensor, batch: TreeBatch, paths: Paths) -> None:
         compaction.compact(caches, batch, paths)

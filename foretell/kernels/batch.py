@@ -65,6 +65,16 @@ class TreeBatch:
         return max(s.start + s.prefix + s.nodes for s in self.spans)
 
     @cached_property
+    def node_bucket(self) -> int:
+        """The largest tree's size, rounded up to a power of two so that many batches share a launch shape."""
+        return 1 << (max(s.nodes for s in self.spans) - 1).bit_length()
+
+    @cached_property
+    def prefix_bucket(self) -> int:
+        """The longest prefix, rounded up likewise."""
+        return 1 << max(max(s.prefix for s in self.spans) - 1, 0).bit_length()
+
+    @cached_property
     def span_table(self) -> Tensor:
         """int32 [requests, 4]: the fields of `Span`."""
         return self._tensor(self.spans)
@@ -78,6 +88,18 @@ class TreeBatch:
     def positions(self) -> Tensor:
         """int32 [nodes]: each node's place in its sequence. It follows depth, so siblings share one."""
         return self._tensor([s.prefix + self.depths[s.first + i] for s in self.spans for i in range(s.nodes)])
+
+    @cached_property
+    def ancestors(self) -> Tensor:
+        """int64 [nodes, words]: bit `j % 64` of word `j // 64` is set if the node is `j` or is below it."""
+        words, packed = max(self.node_bucket // 64, 1), bytearray()
+        for tree in self.trees:
+            lines = [1]
+            for node in range(1, len(tree)):
+                lines.append(lines[tree[node]] | 1 << node)
+            packed += b"".join(line.to_bytes(8 * words, "little") for line in lines)
+        table = torch.frombuffer(packed, dtype=torch.int64).view(self.nodes, words)
+        return table.to(self.device, non_blocking=True)
 
     @cached_property
     def masks(self) -> list[Tensor]:

@@ -7,7 +7,7 @@ from foretell.kernels.batch import TreeBatch
 
 
 def compact(caches: Tensor, batch: TreeBatch, paths: Paths) -> None:
-    """Move each accepted path's rows to just after its prefix. `caches` is [layers, 2, kv_heads, rows, size]."""
+    """Move each path's rows to just after its prefix. `caches` is [layers, 2, kv_heads, rows, size]."""
     for span, nodes, length in zip(batch.spans, paths.nodes.tolist(), paths.lengths.tolist(), strict=True):
         base = span.start + span.prefix
         # A path's node numbers ascend, so in this order no row is overwritten before it is read.

@@ -28,6 +28,13 @@ def select_backend(
         if precision == "int8":
             raise OptionError("int8 runs on a CPU only; on CUDA choose bf16, fp16 or fp32")
         precision = precision or ("bf16" if torch.cuda.get_device_capability(place) >= (8, 0) else "fp16")
+        if wanted == "auto":
+            try:
+                from foretell.kernels.triton.backend import TritonBackend
+            except ImportError as error:
+                logger.warning("Using torch's slower kernels, because Triton cannot be imported: %s", error)
+            else:
+                return TritonBackend(place, precision, threads)
         return Backend(place, precision, threads)
 
     precision = precision or "int8"
