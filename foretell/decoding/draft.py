@@ -64,7 +64,7 @@ class Verdict:
     path: list[int]
     """The accepted rows, from row 0."""
     picks: list[int]
-    """The target's next token after every row, rejected ones too."""
+    """The target's next token after every row, rejected ones too. On the path, the token that was emitted."""
     logits: Tensor
     hidden: Tensor
 

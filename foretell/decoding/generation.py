@@ -6,7 +6,9 @@ from typing import Protocol
 
 from torch import Tensor
 
+from foretell.api.errors import OptionError
 from foretell.decoding.draft import Draft, Drafter
+from foretell.decoding.rules import Exact, Rule
 from foretell.decoding.sizing import Ledger
 from foretell.kernels import Sampling
 from foretell.models.target import State
@@ -14,7 +16,7 @@ from foretell.models.target import State
 
 class LogitRule(Protocol):
     def __call__(self, logits: Tensor, output: list[int], draft: Draft) -> None:
-        """Change `logits` in place. Row 0 follows `output`, and row `i + 1` follows `output + draft.path(i)`."""
+        """Change `logits` in place. Row 0 follows `output`, and row `i + 1`, `output + draft.path(i)`."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,6 +30,7 @@ class Generation:
     drafter: Drafter | None = None
     logit_rule: LogitRule | None = None
     sampling: Sampling = field(default_factory=Sampling)
+    rule: Rule = field(default_factory=Exact)
 
     output: list[int] = field(default_factory=list, init=False)
     """With the end token, if one came."""
@@ -43,6 +46,8 @@ class Generation:
             raise ValueError("a generation needs a token to start from and room for one more")
         if len(self.prompt) + self.max_tokens - 1 > cache.capacity:
             raise ValueError(f"the prompt and output do not fit a cache of {cache.capacity} rows")
+        if self.rule.compares_chances and self.sampling.temperature == 0:
+            raise OptionError("rejection sampling and group acceptance need a temperature above 0")
 
     @property
     def tokens(self) -> list[int]:

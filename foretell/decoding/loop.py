@@ -2,20 +2,28 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from foretell.decoding.draft import Draft, Verdict
+from foretell.decoding.draft import Draft, Drafter, Verdict
 from foretell.decoding.generation import Generation
-from foretell.decoding.sizing import MAX_NODES, Offer, PassCost, choose
+from foretell.decoding.rules import Candidates, accept
+from foretell.decoding.sizing import MAX_NODES, Ledger, Offer, PassCost, choose
 from foretell.kernels import Sampling, TreeBatch
 from foretell.models.target import Output, State, Target
 
 PREFILL_TOKENS = 128
 """About the most prompt tokens in one pass, so that a long prompt does not stall the other streams."""
+
+
+class _Bill(NamedTuple):
+    seconds: float
+    """Spent on a draft: proposing it, and verifying its nodes."""
+    share: float
+    """The stream's seconds of a plain pass, which is the ledger's unit."""
 
 
 class DecodeLoop:
@@ -30,92 +38,126 @@ class DecodeLoop:
 
     def step(self, generations: Sequence[Generation]) -> None:
         """One pass of the target. It adds at least one token to each generation that is past its prompt."""
-        backend = self.target.backend
-
-        # A trunk is the real tokens that are not cached yet: the newest one, or a piece of the prompt.
-        unseen = {g: g.tokens[g.state.cache.length :] for g in generations}
-        share = max(PREFILL_TOKENS // max(sum(len(tokens) > 1 for tokens in unseen.values()), 1), 16)
-        trunks = {g: tokens[:share] for g, tokens in unseen.items()}
-        ready = [g for g in generations if len(unseen[g]) <= share]
+        target, backend = self.target, self.target.backend
+        generations = sorted(generations, key=lambda g: type(g.rule).__name__)  # like rules share launches
+        trunks, ready = _trunks(generations)
 
         # Draft.
-        drafts, expenses = self._draft(ready, sum(map(len, trunks.values())))
+        drafts, bills = self._draft(ready, sum(map(len, trunks.values())))
 
         # Verify.
         rows = [(g.state, trunks[g], drafts.get(g, Draft())) for g in generations]
-        batch, tokens, output = verify(self.target, rows)
+        batch, tokens, output = verify(target, rows)
         for g in generations:
-            g.state.cache.length += len(trunks[g]) - (g in drafts)
+            g.state.cache.length += len(trunks[g]) - (g in drafts)  # a draft's root waits for its path
         if not ready:
             return
         if batch.nodes > sum(len(draft) + 1 for draft in drafts.values()):
-            # Only a trunk's last token and the draft after it need logits.
-            keep = [
-                node
-                for g, span in zip(generations, batch.spans, strict=True)
-                if g in drafts
-                for node in range(span.first + len(trunks[g]) - 1, span.first + span.nodes)
-            ]
-            batch = _layout(self.target, [(g.state, trunks[g][-1:], drafts[g]) for g in ready])
-            tokens = tokens[keep]
-            output = Output(output.hidden[keep], None if output.features is None else output.features[keep])
-        logits = self.target.logits(output.hidden)
+            tokens, output = _drop_prompts(tokens, output, batch, [drafts.get(g) for g in generations])
+            batch = _layout(target, [(g.state, trunks[g][-1:], drafts[g]) for g in ready])
+        logits = target.logits(output.hidden)
         owned = [slice(span.first, span.first + span.nodes) for span in batch.spans]
         for g, own in zip(ready, owned, strict=True):
             if g.logit_rule is not None:
                 g.logit_rule(logits[own], g.output, drafts[g])
 
         # Accept.
-        picks, logprobs = backend.pick_tokens(logits, batch, [g.sampling for g in ready])
-        paths = backend.accept_exact(tokens, picks, batch)
+        samplings, written = [g.sampling for g in ready], [len(g.output) for g in ready]
+        candidates = Candidates(logits, tokens, batch, [drafts[g] for g in ready], samplings, written)
+        accepted = accept(backend, [g.rule for g in ready], candidates)
 
         # Commit. Rejected rows stay where they are, past the cache's length.
         if batch.branches:
-            backend.compact(self.target.pool.tensor, batch, paths)
-        all_picks, all_logprobs = picks.tolist(), logprobs.tolist()
-        for g, own, padded in zip(ready, owned, paths.nodes.tolist(), strict=True):
+            backend.compact(target.pool.tensor, batch, accepted.paths)
+        picks, logprobs = accepted.picks.tolist(), accepted.logprobs.tolist()
+        for g, own, padded in zip(ready, owned, accepted.paths.nodes.tolist(), strict=True):
             path = [node for node in padded if node >= 0]
             nodes = [own.start + node for node in path]
-            taken = g.extend([all_picks[n] for n in nodes], [all_logprobs[n] for n in nodes])
+            taken = g.extend([picks[node] for node in nodes], [logprobs[node] for node in nodes])
             g.state.cache.length += taken
             if output.features is not None:
                 g.features += [output.features[node] for node in nodes[:taken]]
             if g.drafter is not None:
-                g.ledger.settle(drafts[g], path, expenses[g])
-                g.drafter.observe(Verdict(drafts[g], path, all_picks[own], logits[own], output.hidden[own]))
+                verdict = Verdict(drafts[g], path, picks[own], logits[own], output.hidden[own])
+                _report(verdict, g.drafter, g.ledger, bills[g])
 
     def _draft(
         self, generations: Sequence[Generation], required: int
-    ) -> tuple[dict[Generation, Draft], dict[Generation, float]]:
-        """Each generation's draft, and what that draft costs in plain passes."""
-        offers, seconds = [], []
-        for g in generations:
-            began, tokens, draft = time.perf_counter(), g.tokens, Draft()
-            room = min(MAX_NODES, g.state.cache.capacity - len(tokens))
-            depth = g.max_tokens - len(g.output) - 1
-            if g.drafter is not None and g.ledger.balance > 0 and room > 0 and depth > 0:
-                draft = g.drafter.propose(tokens, room)
-            offers.append(Offer(draft, g.ledger.trust, room, depth))
-            seconds.append(time.perf_counter() - began)
+    ) -> tuple[dict[Generation, Draft], dict[Generation, _Bill]]:
+        """Each generation's draft and its cost. `required` counts the nodes that the pass carries anyway."""
         if not any(g.drafter for g in generations):
             return {g: Draft() for g in generations}, {}
+        offers, seconds = {}, {}
+        for g in generations:
+            began = time.perf_counter()
+            offers[g] = _offer(g)
+            seconds[g] = time.perf_counter() - began
 
-        drafts = choose(offers, self.cost, required)
-        extra = sum(map(len, drafts))
+        drafts = {
+            g: g.rule.trim(offer.draft, offer.max_nodes, offer.max_depth)
+            for g, offer in offers.items()
+            if g.rule.draft_size is not None
+        }
+        if sized := {g: offer for g, offer in offers.items() if g not in drafts}:
+            carried = required + sum(map(len, drafts.values()))
+            drafts.update(zip(sized, choose(list(sized.values()), self.cost, carried), strict=True))
+
+        extra = sum(map(len, drafts.values()))
         plain, drafted = self.cost(np.array([required, required + extra])).tolist()
-        expenses = [
-            (spent + (drafted - plain) * len(draft) / max(extra, 1)) / (plain / len(generations))
-            for spent, draft in zip(seconds, drafts, strict=True)
-        ]
-        return dict(zip(generations, drafts, strict=True)), dict(zip(generations, expenses, strict=True))
+        per_node, share = (drafted - plain) / max(extra, 1), plain / len(generations)
+        return drafts, {g: _Bill(seconds[g] + per_node * len(drafts[g]), share) for g in generations}
+
+
+def _trunks(generations: Sequence[Generation]) -> tuple[dict[Generation, list[int]], list[Generation]]:
+    """Each generation's trunk, and the generations whose trunk reaches their newest token.
+
+    A trunk is real tokens that are not cached yet: the newest one, or a piece of the prompt.
+    """
+    unseen = {g: g.tokens[g.state.cache.length :] for g in generations}
+    share = max(PREFILL_TOKENS // max(sum(len(tokens) > 1 for tokens in unseen.values()), 1), 16)
+    ready = [g for g in generations if len(unseen[g]) <= share]
+    return {g: tokens[:share] for g, tokens in unseen.items()}, ready
+
+
+def _offer(g: Generation) -> Offer:
+    """Ask the drafter, unless there is no room or its account is empty. A fixed draft never pauses."""
+    tokens, draft = g.tokens, Draft()
+    room = min(g.rule.draft_size or MAX_NODES, g.state.cache.capacity - len(tokens))
+    depth = g.max_tokens - len(g.output) - 1
+    funded = g.rule.draft_size is not None or g.ledger.balance > 0
+    if g.drafter is not None and funded and room > 0 and depth > 0:
+        draft = g.drafter.propose(tokens, room)
+    return Offer(draft, g.ledger.trust, room, depth)
+
+
+def _drop_prompts(
+    tokens: Tensor, output: Output, batch: TreeBatch, drafts: Sequence[Draft | None]
+) -> tuple[Tensor, Output]:
+    """Keep the nodes that need logits: each draft and its root. A stream still in its prompt has None."""
+    keep = [
+        node
+        for (first, nodes, _, _), draft in zip(batch.spans, drafts, strict=True)
+        if draft is not None
+        for node in range(first + nodes - len(draft) - 1, first + nodes)
+    ]
+    return tokens[keep], Output(
+        output.hidden[keep], None if output.features is None else output.features[keep]
+    )
+
+
+def _report(verdict: Verdict, drafter: Drafter, ledger: Ledger, bill: _Bill) -> None:
+    """Show the drafter the pass, and bill it for that too."""
+    began = time.perf_counter()
+    drafter.observe(verdict)
+    ledger.settle(verdict.draft, verdict.path, (bill.seconds + time.perf_counter() - began) / bill.share)
 
 
 Row = tuple[State, list[int], Draft]
-"""A stream's part in a pass: its state, a chain of real tokens, and a draft that hangs from the last of them."""
+"""A stream's part in a pass: its state, a chain of real tokens, and a draft that follows the last."""
 
 
 def verify(target: Target[Any], rows: Sequence[Row]) -> tuple[TreeBatch, Tensor, Output]:
-    """One forward pass, which commits nothing. Returns its layout, its packed tokens and the model's output."""
+    """One forward pass, which commits nothing. Returns its layout, its packed tokens and the output."""
     batch = _layout(target, rows)
     packed = [token for _, trunk, draft in rows for token in (*trunk, *draft.tokens)]
     tokens = torch.tensor(packed, dtype=torch.int32, device=batch.device)
