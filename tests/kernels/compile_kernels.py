@@ -1,0 +1,69 @@
+"""Compile every kernel for the GPU architecture in argv, with no GPU, and print what came out as JSON.
+
+The real launchers run on empty CPU tensors against a driver that only names a target. Each kernel is
+therefore compiled with the types, constants and alignments of a real launch.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from foretell.kernels import GroupTable, Sampling
+from foretell.kernels.triton import acceptance, attention, compaction, groups, rejection, tolerance
+from tests.kernels.cases import CPU, Attention, chain, layout
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def launch_everything():
+    # The largest tiles of each type, then the smallest with a split prefix.
+    large, small = layout([chain(70)], [100]), layout([[-1]], [1000])
+    for dtype in DTYPES:
+        attention.tree_attention(*Attention.random(large, 4, 1, 128, dtype), programs=1)
+    for dtype in (torch.bfloat16, torch.float32):
+        q, _, _, cache, _ = case = Attention.random(small, 2, 2, 64, dtype)
+        attention.tree_attention(*case, programs=100)
+        attention.cross_attention(q, cache, small, torch.zeros(cache.shape[2]), programs=100)
+
+    batch, samplings = layout([chain(4)]), [Sampling(1.0, top_k=5)]
+    logits, tokens = torch.zeros(4, 51865, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.int32)
+    acceptance.pick_tokens(logits.float(), batch, samplings)
+    paths = acceptance.accept_exact(tokens, tokens, batch)
+    arguments = logits, tokens, batch, samplings
+    tolerance.accept_tolerance(*arguments, tokens, range(256))
+    rejection.accept_rejection(*arguments, {0: logits[0].float()})
+    groups.accept_groups(*arguments, {}, GroupTable.from_lists([], logits.shape[1], CPU))
+    compaction.compact(torch.zeros(2, 2, 4, 64, 128, dtype=torch.bfloat16), batch, paths)
+
+
+def main():
+    target, compiled, run = GPUTarget("cuda", int(sys.argv[1]), 32), [], triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+
+    def compile_only(function, *args, warmup, **options):
+        kernel = run(function, *args, warmup=True, **options)
+        compiled.append(
+            {
+                "name": kernel.name,
+                "dtype": str(args[0].dtype),
+                "cubin": len(kernel.asm["cubin"]),
+                "shared": kernel.metadata.shared,
+                "tf32": ".tf32" in kernel.asm["ptx"],
+            }
+        )
+
+    triton.JITFunction.run = compile_only
+    launch_everything()
+    print(json.dumps(compiled))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The tiers. A test that takes `backend` runs on the torch path, on interpreted Triton, and on a GPU.
+
+Triton either interprets or compiles in a process. Without a GPU it interprets. With one it compiles, and
+TRITON_INTERPRET=1 runs the interpreter's tier instead.
+"""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from foretell.kernels import Backend
+from foretell.kernels.native.backend import NativeBackend
+from foretell.kernels.native.build import BuildError, load_library
+from tests.kernels.cases import CPU, Guards, poison
+
+TRITON = ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+if INTERPRETING and "triton" in sys.modules:
+    # Another test module has imported Triton already, and so its library, such as tl.sum, is set to compile.
+    from triton.runtime import JITFunction, interpreter
+
+    JITFunction.__call__ = lambda self, *args, **kwargs: interpreter.InterpretedFunction(self.fn)(
+        *args, **kwargs
+    )
+
+
+def make_backend(tier):
+    if tier == "torch":
+        return Backend(CPU, "fp32", 1)
+    if tier in ("native", "haswell"):
+        try:
+            return NativeBackend(load_library(tier), 2)
+        except BuildError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(error))
+    if tier == "gpu" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if (tier == "interpreter") != INTERPRETING:
+        pytest.skip(f"Triton is {'interpreting' if INTERPRETING else 'compiling'}; see TRITON_INTERPRET")
+    pytest.importorskip("triton", reason="Triton is not installed on this platform")
+    from foretell.kernels.triton.backend import TritonBackend
+
+    return TritonBackend(CPU if INTERPRETING else torch.device("cuda", 0), "fp32", 1)
+
+
+@pytest.fixture(scope="session")
+def torch_path():
+    return make_backend("torch")
+
+
+@pytest.fixture(scope="session", params=TRITON)
+def triton_path(request):
+    return make_backend(request.param)
+
+
+@pytest.fixture(scope="session", params=["torch", "native", "haswell"])
+def cpu_path(request):
+    return make_backend(request.param)
+
+
+@pytest.fixture(scope="session", params=["torch", *TRITON])
+def backend(request):
+    return make_backend(request.param)
+
+
+@pytest.fixture(scope="session", params=["torch", TRITON[1]])
+def fast_path(request):
+    """For tests of thousands of draws. The interpreter is shown to draw what the torch path draws instead."""
+    return make_backend(request.param)
+
+
+@pytest.fixture
+def launches(triton_path, monkeypatch):
+    """The name and grid of each Triton kernel that is launched during the test."""
+    from triton.runtime import KernelInterface
+
+    seen, launcher = [], KernelInterface.__getitem__
+
+    def record(kernel, grid):
+        seen.append((kernel.fn.__name__, grid))
+        return launcher(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    return seen
+
+
+@pytest.fixture(autouse=True)
+def guarded_outputs(request, monkeypatch):
+    """Put margins around what the Triton path allocates, and check afterwards that they are untouched."""
+    guards, allocate = Guards(), torch.Tensor.new_empty
+    tiers = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if tiers.get("triton_path", tiers.get("backend")) in ("interpreter", "gpu"):
+
+        def new_empty(*args, **options):
+            tensor = allocate(*args, **options)
+            return guards.around(tensor.fill_(poison(tensor.dtype))) if tensor.numel() else tensor
+
+        monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    yield
+    guards.check()

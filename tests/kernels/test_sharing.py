@@ -1,0 +1,57 @@
+"""Every modality's model decodes through the same Triton kernels. A new one adds a function to `MODELS`."""
+
+import pytest
+import torch
+
+from foretell.kernels import Sampling
+from foretell.models.checkpoint import Checkpoint
+from foretell.models.llama import Llama
+from foretell.models.whisper.config import WhisperConfig
+from foretell.models.whisper.decoder import WhisperDecoder
+from tests.kernels.cases import randn
+from tests.kernels.decoding import decode
+from tests.tiny_llama import write_tiny_llama
+
+
+def whisper(folder, backend):
+    from tests.tiny_whisper import END, START, write_tiny_whisper  # it imports transformers, which is slow
+
+    if not any(folder.iterdir()):
+        write_tiny_whisper(folder)
+    checkpoint = Checkpoint(str(folder))
+    config = WhisperConfig.read(checkpoint)
+    decoder = WhisperDecoder(checkpoint, config, backend, END, 200)
+    decoder.pool.tensor.fill_(torch.nan)
+    states = [decoder.reserve(rows, 24) for rows in (45, 20)]
+    for state in states:
+        rows = state.audio.capacity
+        encoded, key_bias = randn(rows, config.width, seed=rows), randn(rows)
+        decoder.listen(state, backend.place(encoded), key_bias.to(backend.device))
+    return decoder, states, [[START], [START, 7, 8]]
+
+
+def llama(folder, backend):
+    model = Llama(Checkpoint(write_tiny_llama(folder)), backend, 200)
+    model.pool.tensor.fill_(torch.nan)
+    return model, [model.reserve(60), model.reserve(24)], [list(range(40)), [5]]
+
+
+MODELS = [whisper, llama]
+"""Each takes a scratch folder and a back end, and returns a target, two fresh states and their prompts."""
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_drafted_decoding_on_triton_gives_the_torch_path_s_tokens(
+    model, triton_path, torch_path, launches, tmp_path
+):
+    samplings = [Sampling(), Sampling(1.0, seed=3, top_k=20)]
+    plain = decode(*model(tmp_path, torch_path), samplings)
+    assert not launches
+    drafted = decode(*model(tmp_path, triton_path), samplings, plain)
+
+    for actual, expected in zip(drafted, plain, strict=True):
+        assert actual.output == expected.output
+        assert actual.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+        assert actual.drafter.paths[:2] == [[0, 2, 4, 6]] * 2
+    kernels = {"attend", "find_cutoffs", "scan_slices", "merge_slices", "walk", "move_rows"}
+    assert {name for name, _ in launches} == kernels
