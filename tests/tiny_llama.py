@@ -35,7 +35,7 @@ def write_tiny_llama(folder, seed=0, noise=0.0, **changes):
 
     width, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
-    # (outputs, inputs, gain). Attention is sharp, so that a wrong mask, position or KV row changes the tokens.
+    # (outputs, inputs, gain). Attention is sharp, so a wrong mask, position or KV row changes the tokens.
     projections = {
         "self_attn.q_proj": (queries, width, 1.5),
         "self_attn.k_proj": (keys, width, 1.5),

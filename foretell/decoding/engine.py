@@ -109,8 +109,8 @@ class Engine:
     ) -> Future[T]:
         """Cancelling the future stops the job at its next yield and runs its `finally` blocks.
 
-        Once `time.monotonic()` passes `deadline`, the job's yield raises `TimeoutError`, which it may catch to
-        return what it has. By default a job is ordered by its deadline alone, and without one has no slack.
+        Once `time.monotonic()` passes `deadline`, the job's yield raises `TimeoutError`, which it may catch
+        to return what it has. By default a job is ordered by its deadline alone, or else has no slack.
         """
         if slack is None:
             slack = 0.0 if deadline == math.inf else math.inf
@@ -225,7 +225,7 @@ def _first_runnable(tasks: list[_Task]) -> _Task | None:
 
 
 def _batch(loop: DecodeLoop, tasks: list[_Task], now: float) -> dict[_Task, Generation]:
-    """A slice of a long prompt costs several plain passes, so it joins only when it is first or already due."""
+    """A slice of a long prompt costs several plain passes, so it joins only if it is first or due."""
     batch: dict[_Task, Generation] = {}
     prompts = 0
     for task in tasks:

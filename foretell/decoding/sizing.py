@@ -1,8 +1,10 @@
 """How much of each draft is worth verifying, from the measured cost of a pass and the drafter's record."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -23,7 +25,7 @@ class PassCost:
 
     @classmethod
     def measure(cls, run: Callable[[int], object]) -> "PassCost":
-        """Time `run(nodes)`. Rounds are interleaved and the best kept, so a busy moment spoils no one size."""
+        """Time `run(nodes)`. The best of interleaved rounds is kept, so a busy moment spoils no size."""
         best = np.full(len(_MEASURED), np.inf)
         for _ in range(3):
             for index, nodes in enumerate(_MEASURED):
@@ -32,10 +34,14 @@ class PassCost:
                 best[index] = min(best[index], time.perf_counter() - began)
         return cls(_MEASURED, np.minimum.accumulate(best[::-1])[::-1].tolist())
 
+    def at(self, nodes: int) -> float:
+        """On the line through the measured sizes on either side, or through the last two."""
+        high = min(max(bisect_left(self.nodes, nodes), 1), len(self.nodes) - 1)
+        slope = (self.seconds[high] - self.seconds[high - 1]) / (self.nodes[high] - self.nodes[high - 1])
+        return self.seconds[high] + slope * (nodes - self.nodes[high])
+
     def __call__(self, nodes: np.ndarray) -> np.ndarray:
-        slope = (self.seconds[-1] - self.seconds[-2]) / (self.nodes[-1] - self.nodes[-2])
-        cost: np.ndarray = np.interp(nodes, self.nodes, self.seconds)
-        return cost + slope * np.maximum(nodes - self.nodes[-1], 0)
+        return np.array([self.at(count) for count in nodes.tolist()])
 
 
 class Record:
@@ -67,7 +73,7 @@ class Ledger:
     small allowance refills it, which bounds a useless drafter's cost and lets it be tried again.
     """
 
-    OPENING, ALLOWANCE, CEILING = 1.0, 0.015, 8.0
+    OPENING, ALLOWANCE, CEILING = 1.25, 0.01, 8.0
 
     def __init__(self) -> None:
         self.balance = self.OPENING
@@ -99,6 +105,8 @@ def choose(offers: Sequence[Offer], cost: PassCost, required: int) -> list[Draft
 
     `required` is the number of nodes that the pass carries anyway.
     """
+    if not any(offer.draft for offer in offers):
+        return [offer.draft for offer in offers]
     candidates: list[tuple[float, int, int]] = []
     for stream, offer in enumerate(offers):
         chances, depths = {ROOT: 1.0}, {ROOT: 0}
@@ -110,8 +118,10 @@ def choose(offers: Sequence[Offer], cost: PassCost, required: int) -> list[Draft
         candidates += sorted((-chances[node], stream, node) for node in usable)[: offer.max_nodes]
     candidates.sort()
 
-    tokens = np.cumsum([len(offers), *(-negated for negated, _, _ in candidates)])
-    count = int(np.argmax(tokens / cost(required + np.arange(len(tokens)))))
+    # Not in numpy: a pass leaves the processor's caches cold, and then its few calls cost more than this.
+    tokens = accumulate((-negated for negated, _, _ in candidates), initial=float(len(offers)))
+    speeds = [expected / cost.at(nodes) for nodes, expected in enumerate(tokens, required)]
+    count = speeds.index(max(speeds))
     chosen: list[list[int]] = [[] for _ in offers]
     for _, stream, node in candidates[:count]:
         chosen[stream].append(node)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from foretell.decoding.draft import ROOT, Draft
 
-FLOOR = 0.01
+FLOOR = 0.02
 """A node less likely than this is not worth the Python that makes it."""
 
 S = TypeVar("S")

@@ -26,7 +26,7 @@ _PRIOR_WEIGHT = 4.0
 
 class JacobiDrafter:
     def __init__(self, start: Sequence[int] = (), prompt_length: int = 0, block: int = 16) -> None:
-        """`start` is the first guess at what follows the prompt, such as a robot's previous chunk of actions."""
+        """`start` is the first guess at what follows the prompt, such as a robot's previous actions."""
         self._block = block
         self._guesses = {prompt_length + i: (token, _Guess.GIVEN) for i, token in enumerate(start)}
         """By position in the sequence."""

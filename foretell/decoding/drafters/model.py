@@ -41,8 +41,9 @@ class Follower:
         self._model, self._state, self._vocabulary = model, state, vocabulary
 
     def read(self, prompt: Sequence[int]) -> Iterator[None]:
-        """Read a long prompt in slices before decoding, where its cost would pause drafting."""
-        while not self.catch_up(prompt):
+        """Read the prompt in slices before decoding. Left to `propose`, its cost could pause drafting."""
+        while self._state.cache.length < len(prompt) - 1:
+            self._read_slice(prompt)
             yield
 
     def catch_up(self, tokens: Sequence[int]) -> bool:
@@ -52,8 +53,7 @@ class Follower:
             raise ValueError(f"{len(tokens)} tokens do not fit the draft model's {cache.capacity} rows")
         if len(tokens) - cache.length <= PREFILL_TOKENS:
             return True
-        self._run(tokens[cache.length : cache.length + PREFILL_TOKENS], Draft())
-        cache.length += PREFILL_TOKENS
+        self._read_slice(tokens)
         return False
 
     def room(self, tokens: Sequence[int]) -> int:
@@ -67,6 +67,12 @@ class Follower:
         cache.length = len(tokens) - 1
         logits = self._model.logits(hidden[[len(trunk) + node for node in nodes]]).float()
         return pad(logits, (0, self._vocabulary - logits.shape[1]), value=-torch.inf)
+
+    def _read_slice(self, tokens: Sequence[int]) -> None:
+        cache = self._state.cache
+        trunk = tokens[cache.length : min(cache.length + PREFILL_TOKENS, len(tokens) - 1)]
+        self._run(trunk, Draft())
+        cache.length += len(trunk)
 
     def _run(self, trunk: Sequence[int], tree: Draft) -> Tensor:
         known = self._model.config.vocabulary  # a token that only the target has is read as token 0

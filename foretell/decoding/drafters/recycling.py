@@ -54,7 +54,7 @@ def top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     whole = vocabulary // _BLOCK
     if whole <= count:
         return logits.topk(min(count, vocabulary))
-    blocks = logits[:, : whole * _BLOCK].unflatten(1, (whole, _BLOCK)).amax(2).topk(count).indices
+    blocks = logits[:, : whole * _BLOCK].view(rows, whole, _BLOCK).amax(2).topk(count).indices
     inside = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=logits.device)).flatten(1)
     rest = torch.arange(whole * _BLOCK, vocabulary, device=logits.device).expand(rows, -1)
     candidates = torch.cat([inside, rest], dim=1)

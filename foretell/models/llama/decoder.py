@@ -21,7 +21,7 @@ from foretell.models.target import Output
 class LlamaState:
     cache: KVCache
     embeddings: dict[int, Tensor] = field(default_factory=dict)
-    """From a position of the prompt, the [length, width] inputs that replace its tokens, such as a picture's."""
+    """By first position, [length, width] inputs that replace tokens of the prompt, such as a picture's."""
 
 
 class _Block:

@@ -37,7 +37,7 @@ def frequencies(config: dict[str, Any], head_size: int, name: str) -> tuple[floa
 
 def interleave(rows: Tensor, head_size: int) -> Tensor:
     """Reorder a query or key projection's [heads * size, ...] so that each pair is adjacent."""
-    return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+    return rows.reshape(-1, 2, head_size // 2, *rows.shape[1:]).transpose(1, 2).flatten(0, 2)
 
 
 class Rope:
@@ -50,7 +50,7 @@ class Rope:
         self._turned = (torch.arange(turned + unturned, device=device) < turned).int()
 
     def factors(self, positions: Tensor) -> Tensor:
-        """complex [nodes, heads * size / 2], for all layers of a pass. Values get position 0's, which is 1."""
+        """complex [nodes, heads * size / 2], for a whole pass. Values get position 0's, which is 1."""
         rows = torch.outer(positions, self._turned).view(-1)
         return self._table.index_select(0, rows).view(len(positions), -1)
 

@@ -1,0 +1,1 @@
+"""The decode loop on a real decoder: pass costs, batching and drafters."""

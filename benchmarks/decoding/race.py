@@ -1,0 +1,78 @@
+"""Timing several ways to decode, a pass at a time in turn, so that a busy moment slows them all alike."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from foretell.decoding.draft import Drafter
+from foretell.decoding.generation import Generation
+from foretell.decoding.loop import DecodeLoop, measure_cost
+from foretell.decoding.sizing import MAX_NODES
+from foretell.kernels import Backend
+from foretell.models.checkpoint import Checkpoint
+from foretell.models.llama import Llama
+
+MakeDrafter = Callable[[list[int]], Drafter | None]
+"""From the prompt."""
+
+
+@dataclass
+class Lane:
+    """The generations that one contestant steps together, and its totals."""
+
+    generations: Sequence[Generation] = field(default_factory=list)
+    tokens: int = 0
+    passes: int = 0
+    seconds: float = 0.0
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
+
+
+class Track:
+    def __init__(self, name: str, backend: Backend) -> None:
+        checkpoint = Checkpoint(name)
+        self.tokenizer = checkpoint.tokenizer()
+        self.model = Llama(checkpoint, backend, kv_rows=8192)
+        backend.claim_threads()
+        state = self.model.reserve(256)
+        self.loop = DecodeLoop(self.model, measure_cost(self.model, state))
+        self.model.release(state)
+
+    def encode(self, question: str) -> list[int]:
+        """In SmolVLM's chat format."""
+        return self.tokenizer.encode(f"<|im_start|>User: {question}<end_of_utterance>\nAssistant:").ids
+
+    def start(self, prompt: list[int], tokens: int, drafter: Drafter | None, ends: bool = True) -> Generation:
+        """A generation that has read all of its prompt but the last token, which the first pass takes."""
+        state = self.model.reserve(len(prompt) + tokens + MAX_NODES)
+        self.loop.run(Generation(state=state, prompt=prompt[:-1], max_tokens=1))
+        end_tokens = self.model.config.end_tokens if ends else ()
+        return Generation(
+            state=state, prompt=prompt, max_tokens=tokens, end_tokens=end_tokens, drafter=drafter
+        )
+
+    def race(self, lanes: Sequence[Lane]) -> None:
+        """Run the lanes' generations to their ends, always stepping the lane that is furthest behind."""
+        while running := [lane for lane in lanes if not all(g.finished for g in lane.generations)]:
+            lane = min(running, key=lambda lane: len(lane.generations[0].output))
+            began = time.perf_counter()
+            self.loop.step([g for g in lane.generations if not g.finished])
+            lane.seconds += time.perf_counter() - began
+            lane.passes += 1
+        for lane in lanes:
+            for generation in lane.generations:
+                lane.tokens += len(generation.output)
+                self.model.pool.release(generation.state.cache)
+
+    def compare(self, question: str, tokens: int, drafters: Mapping[str, MakeDrafter]) -> dict[str, Lane]:
+        """One stream with each drafter and one, named plain, without. All must write the same tokens."""
+        prompt = self.encode(question)
+        lanes = {"plain": Lane([self.start(prompt, tokens, None)])}
+        lanes |= {name: Lane([self.start(prompt, tokens, make(prompt))]) for name, make in drafters.items()}
+        self.race(list(lanes.values()))
+        for name, lane in lanes.items():
+            if lane.generations[0].output != lanes["plain"].generations[0].output:
+                print(f"{name} departs from plain decoding on {question[:40]!r}")
+        return lanes

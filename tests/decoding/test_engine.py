@@ -1,0 +1,283 @@
+"""The engine's order of work, its memory queue and its failures. The clock is the test's own."""
+
+import itertools
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from foretell.api.errors import OptionError, OverloadedError, UnavailableError
+from foretell.decoding import engine as engine_module
+from foretell.decoding.draft import ROOT, Draft
+from foretell.decoding.engine import Decode, Engine, Meter, when_free
+from foretell.decoding.generation import Generation
+from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
+from tests.decoding.helpers import FREE, decode, random_prompt, tiny_model
+
+WAIT = 60
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Work moves it on by adding to `now`. As on a real clock, a later reading is a little larger."""
+    clock, readings = SimpleNamespace(now=0.0), itertools.count()
+    clock.monotonic = lambda: clock.now + next(readings) * 1e-9
+    clock.perf_counter = lambda: clock.now
+    monkeypatch.setattr(engine_module, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def engine(clock):
+    engine = Engine()
+    yield engine
+    engine.close()
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny_model(tmp_path, rows=1000)
+
+
+@pytest.fixture
+def loop(model, clock):
+    class Recording(DecodeLoop):
+        def step(self, generations):
+            clock.now += 1
+            self.batches.append([len(g.prompt) for g in generations])
+            super().step(generations)
+
+    loop = Recording(model, FREE)
+    loop.batches = []
+    return loop
+
+
+@contextmanager
+def together(engine):
+    """Hold the engine, so that it meets all the jobs submitted here at once."""
+    held, release = threading.Event(), threading.Event()
+
+    def hold():
+        held.set()
+        release.wait(WAIT)
+        yield from ()
+
+    engine.submit(hold())
+    held.wait(WAIT)
+    try:
+        yield
+    finally:
+        release.set()
+
+
+def slices(clock, log, name, count):
+    for _ in range(count):
+        clock.now += 1
+        log.append(name)
+        yield
+
+
+def write(loop, prompt, max_tokens, **options):
+    state = yield from when_free(lambda: loop.target.reserve(len(prompt) + max_tokens + 8))
+    try:
+        generation = Generation(state=state, prompt=prompt, max_tokens=max_tokens, **options)
+        yield Decode(loop, generation)
+        return generation.output
+    finally:
+        loop.target.release(state)
+
+
+def occupy(model, rows, work):
+    state = yield from when_free(lambda: model.reserve(rows))
+    try:
+        yield from work
+    finally:
+        model.release(state)
+
+
+def results(futures):
+    return [future.result(WAIT) for future in futures]
+
+
+def test_urgent_work_overtakes_patient_work_without_starving_it(engine, clock):
+    log = []
+    with together(engine):
+        patient = engine.submit(slices(clock, log, "p", 2), slack=3.5)
+        urgent = engine.submit(slices(clock, log, "u", 12))
+    results([patient, urgent])
+    assert "".join(log) == "uuuupuuuupuuuu"
+
+
+def test_the_earliest_deadline_runs_first(engine, clock):
+    log = []
+    with together(engine):
+        futures = [engine.submit(slices(clock, log, d, 2), deadline=d) for d in (30, 10, 20)]
+    results(futures)
+    assert log == [10, 10, 20, 20, 30, 30]
+
+
+def test_a_missed_deadline_stops_decoding_and_the_job_may_keep_what_it_has(engine, loop, model):
+    def confirmed():
+        generation = Generation(state=model.reserve(60), prompt=[1], max_tokens=50)
+        with pytest.raises(TimeoutError):
+            yield Decode(loop, generation)
+        model.release(generation.state)
+        return generation.output
+
+    expected = decode(model, [1], 5)[0].output
+    assert engine.submit(confirmed(), deadline=5).result(WAIT) == expected
+    assert isinstance(engine.submit(write(loop, [2], 50), deadline=8).exception(WAIT), TimeoutError)
+    assert model.pool.used == 0
+
+
+def test_streams_join_and_leave_between_passes(engine, loop, model, clock):
+    def late():
+        yield from slices(clock, [], "encoder", 3)
+        return (yield from write(loop, [3, 4], 2))
+
+    expected = [decode(model, prompt, count)[0].output for prompt, count in (([1], 12), ([3, 4], 2))]
+    meters = Meter(), Meter()
+    with together(engine):
+        futures = [engine.submit(write(loop, [1], 12), meters[0]), engine.submit(late(), meters[1])]
+    assert results(futures) == expected
+    widths = "".join(str(len(batch)) for batch in loop.batches)
+    assert widths.strip("1") == "22" and widths[0] == widths[-1] == "1"
+    assert [(m.tokens, m.passes, m.decode_seconds, m.seconds) for m in meters] == [
+        (12, 12, 11, 11),
+        (2, 2, 1, 4),
+    ]
+
+
+def test_a_patient_long_prompt_slows_few_urgent_passes(engine, loop):
+    length = 3 * PREFILL_TOKENS
+
+    def patient():
+        engine.submit(write(loop, [1], 40))
+        return (yield from write(loop, random_prompt(0, length), 1))
+
+    engine.submit(patient(), slack=5).result(WAIT)
+    slowed = [index for index, batch in enumerate(loop.batches) if length in batch]
+    assert len(slowed) == 3 and slowed[2] - slowed[1] >= 5
+    assert all(1 in loop.batches[index] for index in slowed)
+
+
+def test_many_prompts_at_once_do_not_make_one_long_pass(engine, loop):
+    with together(engine):
+        futures = [engine.submit(write(loop, random_prompt(seed, 40), 1)) for seed in range(20)]
+    results(futures)
+    assert 1 < len(loop.batches[0]) <= PREFILL_TOKENS // 16
+
+
+def test_cancelling_frees_memory_for_a_job_that_waits(engine, loop, model):
+    def cancel_at_three(output):
+        return len(output) == 3 and not running.cancel()
+
+    with together(engine):
+        running = engine.submit(write(loop, [1], 900, should_stop=cancel_at_three))
+        waiting = engine.submit(occupy(model, 900, ()))
+    waiting.result(WAIT)
+    assert running.cancelled() and len(loop.batches) == 3 and model.pool.used == 0
+
+
+def test_small_jobs_do_not_starve_a_large_one_of_memory(engine, model, clock):
+    log, futures = [], []
+
+    def relay(left):
+        """Starts its successor before it lets go, so that the pool would never be empty."""
+        if left:
+            futures.append(engine.submit(occupy(model, 300, relay(left - 1))))
+        yield from slices(clock, log, "small", 5)
+
+    with together(engine):
+        futures.append(engine.submit(occupy(model, 300, relay(9))))
+        large = engine.submit(occupy(model, 900, slices(clock, log, "large", 1)))
+    large.result(WAIT)
+    for future in futures:  # it grows meanwhile
+        future.result(WAIT)
+    assert len(log) == 51 and log.index("large") <= 10
+
+
+def test_memory_freed_in_the_middle_of_a_job_is_handed_on(engine, model, clock):
+    log = []
+
+    def first():
+        yield from occupy(model, 900, slices(clock, log, "held", 3))
+        yield from slices(clock, log, "free", 3)
+
+    with together(engine):
+        futures = [engine.submit(first()), engine.submit(occupy(model, 900, slices(clock, log, "second", 1)))]
+    results(futures)
+    assert log[:3] == ["held"] * 3 and log[-1] == "free"
+
+
+def test_memory_that_will_never_come_is_refused(engine, model, clock):
+    with pytest.raises(OptionError, match="1001 rows"):
+        engine.submit(occupy(model, 1001, ())).result(WAIT)
+
+    def greedy():
+        yield from slices(clock, [], "holding", 2)
+        yield from occupy(model, 400, ())
+
+    with together(engine):
+        first, second = [engine.submit(occupy(model, 400, greedy())) for _ in range(2)]
+    assert first.result(WAIT) is None
+    with pytest.raises(OverloadedError, match="KV memory is full"):
+        second.result(WAIT)
+    assert model.pool.used == 0
+
+
+class Faulty:
+    def __init__(self, method):
+        self.method = method
+
+    def propose(self, tokens, limit):
+        if self.method == "propose" and len(tokens) > 4:
+            raise IndexError("on purpose")
+        return Draft([10**6], [ROOT], [0.9]) if self.method == "token" else Draft()
+
+    def observe(self, verdict):
+        if self.method == "observe":
+            raise IndexError("on purpose")
+
+
+FAULTS = {
+    "propose": {"drafter": Faulty("propose")},
+    "observe": {"drafter": Faulty("observe")},
+    "token beyond the vocabulary": {"drafter": Faulty("token")},
+    "logit rule": {"logit_rule": lambda logits, output, draft: [0, 0][len(output)]},
+    "should_stop": {"should_stop": lambda output: len(output) == 3 and [][0]},
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_one_stream_s_fault_spares_the_others(engine, loop, model, fault):
+    expected = [decode(model, [token], 10)[0].output for token in (1, 3)]
+    with together(engine):
+        jobs = write(loop, [1], 10), write(loop, [2], 10, **FAULTS[fault]), write(loop, [3], 10)
+        before, faulty, after = [engine.submit(job) for job in jobs]
+    assert isinstance(faulty.exception(WAIT), IndexError)
+    assert results([before, after]) == expected
+    assert len(loop.batches[0]) == 3 and model.pool.used == 0
+
+
+def test_a_failing_cleanup_does_not_stop_the_engine(engine, loop, caplog):
+    def untidy():
+        try:
+            future.cancel()
+            yield
+        finally:
+            raise RuntimeError("on purpose")
+
+    with together(engine):
+        future = engine.submit(untidy())
+    assert len(engine.submit(write(loop, [1], 3)).result(WAIT)) == 3
+    assert "on purpose" in caplog.text
+
+
+def test_closing_fails_what_is_left_and_frees_it(engine, loop, model):
+    future = engine.submit(write(loop, [1], 50, should_stop=lambda output: engine.close()))
+    assert isinstance(future.exception(WAIT), UnavailableError)
+    assert model.pool.used == 0
+    with pytest.raises(UnavailableError):
+        engine.submit(write(loop, [1], 1))
