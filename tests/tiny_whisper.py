@@ -43,5 +43,9 @@ def write_tiny_whisper(folder, *, mel_bins=80, encoder_layers=2, decoder_layers=
                 parameter.data += torch.randn_like(parameter) * 0.1
     model.save_pretrained(folder)
     tokenizer.save(f"{folder}/tokenizer.json")
-    generation = {"is_multilingual": multilingual, "suppress_tokens": [1, 2], "begin_suppress_tokens": [220, END]}
+    generation = {
+        "is_multilingual": multilingual,
+        "suppress_tokens": [1, 2],
+        "begin_suppress_tokens": [220, END],
+    }
     Path(folder, "generation_config.json").write_text(json.dumps(generation))

@@ -91,6 +91,7 @@ def long_file(transcriber: Transcriber, peer: Peer, clips: Sequence[Clip]) -> No
         sides: dict[str, Side] = {
             "peer, sequential": lambda clip: peer.transcribe(clip.path, "en"),
             "foretell": _ours(transcriber, Counter(), detect=True),
+            "peer, with timestamps": lambda clip: peer.transcribe(clip.path, "en", "timestamps"),
             "peer, batched": lambda clip: peer.transcribe(clip.path, "en", "batched"),
         }
         _report([joined], sides)

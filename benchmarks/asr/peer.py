@@ -1,9 +1,11 @@
 """faster-whisper in int8, converted from the same checkpoint, at its fastest greedy settings."""
 
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
 
+import torch
 from ctranslate2.converters import TransformersConverter
 from faster_whisper import BatchedInferencePipeline, WhisperModel
 
@@ -15,6 +17,8 @@ _FASTEST = {"beam_size": 1, "temperature": 0, "condition_on_previous_text": Fals
 
 class Peer:
     def __init__(self, model: str, threads: int) -> None:
+        if torch.backends.cpu.get_cpu_capability() == "AVX512":
+            os.environ.setdefault("CT2_FORCE_CPU_ISA", "AVX512")  # off by default, and a little faster
         with tempfile.TemporaryDirectory() as folder:
             files = ["tokenizer.json", "preprocessor_config.json"]
             converter = TransformersConverter(str(Checkpoint(model).folder), copy_files=files)
@@ -22,6 +26,8 @@ class Peer:
             whisper = WhisperModel(folder, device="cpu", compute_type="int8", cpu_threads=threads)
         self.modes = {
             "sequential": partial(whisper.transcribe, **_FASTEST),
+            # Without timestamps a long file is cut every 30 s and loses words, so users run this instead.
+            "timestamps": partial(whisper.transcribe, **_FASTEST | {"without_timestamps": False}),
             "batched": partial(BatchedInferencePipeline(whisper).transcribe, batch_size=8, **_FASTEST),
         }
 

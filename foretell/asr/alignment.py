@@ -1,6 +1,8 @@
 """When each token was spoken, from cross-attention, by Whisper's dynamic time warping.
 
-One step differs from the reference: the median filter runs on the mean of the heads, not on each head.
+Two steps differ from the reference. The median filter runs on the mean of the heads, not on each head. And
+standardising has a floor: without one, audio that no token attended to turns into noise that outweighs the
+real peaks, which is just when the guard needs the alignment.
 """
 
 import numpy as np
@@ -10,13 +12,14 @@ from foretell.api.options import SAMPLE_RATE
 from foretell.asr.window import POSITION_SAMPLES
 
 _MEDIAN_WIDTH = 7
+_LEAST_DEVIATION = 3e-3
 _SECONDS = POSITION_SAMPLES / SAMPLE_RATE
 
 
 def align(attention: Tensor) -> np.ndarray:
     """Each token's start, in seconds from that of the utterance. `attention` is [heads, tokens, positions]."""
     centred = attention - attention.mean(1, keepdim=True)
-    deviation = centred.square().mean(1, keepdim=True).sqrt_().clamp_min_(1e-12)
+    deviation = centred.square().mean(1, keepdim=True).sqrt_().clamp_min_(_LEAST_DEVIATION)
     matrix = _median(centred.div_(deviation).mean(0).numpy())
     return warp(-matrix) * _SECONDS
 

@@ -1,51 +1,47 @@
 """An utterance's final text: the fitted window first, and the guard's retries when that looks wrong."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
 
 from foretell.asr.alignment import align
 from foretell.asr.reading import Reading, ends_in_loop, is_runaway
-from foretell.asr.segmenter import FRAME_SECONDS, Utterance
+from foretell.asr.segmenter import Utterance
 from foretell.asr.whisper import Request, Whisper
 from foretell.asr.window import audio_positions, fitted_window, full_window
 from foretell.decoding.engine import Job, Meter
 from foretell.models.whisper.encoder import Window
 
 _RETRY_TEMPERATURES = (0.3, 0.6, 0.9)
-_LEAST_PROGRESS = 0.5  # seconds on each side of a cut between two readings
-_UNREAD = 1.5  # seconds of speech after the text; less is often a laugh or a breath
+_UNREAD = 1.5  # seconds of speech under one token; less is often a laugh or a long number
+_MOST_SPLITS = 2
 
 
 def recognize(
-    whisper: Whisper, utterance: Utterance, request: Request, meter: Meter, hypothesis: Sequence[int] = ()
+    whisper: Whisper,
+    utterance: Utterance,
+    request: Request,
+    meter: Meter,
+    hypothesis: Sequence[int] = (),
+    splits: int = _MOST_SPLITS,
 ) -> Job[list[Reading]]:
-    """One reading as a rule. None for noise, and more when the model stopped before the speech did."""
+    """One reading as a rule, none for noise, and several if the utterance had to be read in parts."""
     if request.trimmed:
         meter.lossy.add("trimmed_prompt")
-    readings: list[Reading] = []
-    while True:
-        reading = yield from _read_with_guard(whisper, utterance, request, meter, hypothesis)
-        if reading.is_noise:
-            return readings
-        if not (request.options.retry and _stopped_early(reading, request)):
-            return [*readings, reading]
-        meter.lossy.add("ending_retry")
-        heard, utterance = utterance.split(int(reading.starts[-1] / FRAME_SECONDS))
-        readings.append(replace(reading, utterance=heard))
-        hypothesis = ()
-
-
-def _stopped_early(reading: Reading, request: Request) -> bool:
-    """Whether speech is left that should be read on its own, although the window was not the cause."""
-    if reading.looped or reading.starts[-1] < _LEAST_PROGRESS:
-        return False
-    if not reading.ended:  # dense scripts can use up the decoder's positions
-        return reading.spans[-1] > _LEAST_PROGRESS
-    # A translation reorders words, so its alignment is too loose to cut by.
-    return request.options.task == "transcribe" and reading.spans[-1] > _UNREAD
+    reading = yield from _read_with_guard(whisper, utterance, request, meter, hypothesis)
+    if reading.is_noise:
+        return []
+    # On any window Whisper may skip a sentence, most often after a change of speaker, or run out of
+    # positions in a dense script. It does neither on shorter pieces.
+    incomplete = not reading.ended or max(reading.spans) > _UNREAD
+    if not (incomplete and request.options.retry and splits and utterance.seconds > 2 * _UNREAD):
+        return [reading]
+    meter.lossy.add("split_retry")
+    readings = []
+    for half in utterance.halves():
+        readings += yield from recognize(whisper, half, request, meter, splits=splits - 1)
+    return readings or [reading]
 
 
 def _read_with_guard(

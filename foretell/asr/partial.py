@@ -1,10 +1,9 @@
 """The running text of an utterance that is still being spoken."""
 
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
 from foretell.api.events import UNSPACED_LANGUAGES
-from foretell.asr.reading import ends_in_loop
+from foretell.asr.reading import NO_SPEECH, ends_in_loop
 from foretell.asr.segmenter import Utterance
 from foretell.asr.whisper import Request, Whisper
 from foretell.asr.window import fitted_window, full_window
@@ -13,7 +12,6 @@ from foretell.decoding.engine import Job, Meter
 
 _SURE_OF_LANGUAGE = 0.7
 _LANGUAGE_SECONDS = 1.5  # before this much audio a detection is too weak to settle words by
-_NO_SPEECH = 0.6
 
 
 def is_spaced(language: str, request: Request) -> bool:
@@ -42,7 +40,7 @@ def revise(
         language, may_settle = last.language, True
         if not last.settled:
             chances, no_speech = whisper.identify(state, request.languages, meter)
-            if no_speech > _NO_SPEECH:
+            if no_speech > NO_SPEECH or (utterance.faint and utterance.seconds < _LANGUAGE_SECONDS):
                 return Hypothesis(language)
             likeliest = max(chances, key=chances.__getitem__)
             if chances[likeliest] > _SURE_OF_LANGUAGE or utterance.seconds > 2 * _LANGUAGE_SECONDS:
@@ -65,7 +63,10 @@ def revise(
     if not generation.ended:
         return last  # a loop is not worth showing, and the next partial hears more
     tokens = prefix + generation.output[:-1]
-    agreed = len(commonprefix([tokens, last.tokens])) if may_settle and language == last.language else 0
+    agreed = 0
+    if may_settle and language == last.language:
+        while agreed < min(len(tokens), len(last.tokens)) and tokens[agreed] == last.tokens[agreed]:
+            agreed += 1
     # A word is complete only once both readings go on past it.
     pieces = split_words(tokens, whisper.vocabulary, is_spaced(language, request))
     settled = max((piece.first for piece in pieces if piece.first < agreed), default=0)

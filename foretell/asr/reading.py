@@ -11,7 +11,7 @@ from foretell.asr.segmenter import FRAME_SECONDS, Utterance
 # below 0.45 and 0.9; one dropped word typically adds 0.5.
 _DROPPED_ENDING, _SKIPPED = 0.45, 1.3
 _UNSURE = -1.0  # Whisper's own threshold on the mean log-probability
-_NO_SPEECH = 0.6  # and on the probability of no speech
+NO_SPEECH = 0.6  # and on the probability of no speech
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Reading:
 
     @property
     def is_noise(self) -> bool:
-        return self.no_speech > _NO_SPEECH and self.mean_logprob < _UNSURE
+        """Any one of these signs also comes with real speech, such as a single word. Two do not."""
+        return sum((self.no_speech > NO_SPEECH, self.mean_logprob < _UNSURE, self.utterance.faint)) >= 2
 
     @property
     def looped(self) -> bool:

@@ -40,8 +40,10 @@ class Utterance:
     start: int
     """In samples from the start of the stream."""
     samples: np.ndarray
+    probabilities: np.ndarray
+    """Of speech, for each frame of `samples`."""
     voiced: np.ndarray
-    """bool, for each frame of `samples`."""
+    """bool, for each frame."""
 
     @property
     def end(self) -> int:
@@ -51,12 +53,26 @@ class Utterance:
     def seconds(self) -> float:
         return len(self.samples) / SAMPLE_RATE
 
-    def split(self, frames: int) -> tuple["Utterance", "Utterance"]:
-        cut = frames * FRAME
-        return (
-            Utterance(self.start, self.samples[:cut], self.voiced[:frames]),
-            Utterance(self.start + cut, self.samples[cut:], self.voiced[frames:]),
+    @property
+    def faint(self) -> bool:
+        """Whether the detector was never sure (even single words reach 0.88), or heard under 0.2 s."""
+        return bool(self.probabilities.max() < 0.85 or self.voiced.sum() * FRAME_SECONDS < 0.2)
+
+    def quietest(self, first: int, last: int) -> int:
+        """The best frame to cut at in `[first, last)`: the least voice-like and least loud."""
+        loudness = self.samples[first * FRAME : last * FRAME].reshape(-1, FRAME).std(axis=1)
+        scores = self.probabilities[first:last] + loudness / (loudness.mean() + 1e-9)
+        return first + 1 + int(np.convolve(scores, np.ones(3), "valid").argmin())
+
+    def halves(self) -> list["Utterance"]:
+        """Cut at the best pause near the middle. A half with no speech is left out."""
+        frame = self.quietest(len(self.voiced) // 4, len(self.voiced) * 3 // 4)
+        cut = frame * FRAME
+        halves = (
+            Utterance(self.start, self.samples[:cut], self.probabilities[:frame], self.voiced[:frame]),
+            Utterance(self.start + cut, self.samples[cut:], self.probabilities[frame:], self.voiced[frame:]),
         )
+        return [half for half in halves if half.voiced.any()]
 
 
 class Segmenter:
@@ -90,9 +106,7 @@ class Segmenter:
 
     def current(self) -> Utterance | None:
         """The open utterance so far, once it holds enough speech to be sure of a final."""
-        if sum(self._voiced) < _SHORTEST:
-            return None
-        return Utterance(self._start, self._samples, np.array(self._voiced))
+        return self._head(len(self._voiced)) if sum(self._voiced) >= _SHORTEST else None
 
     def push(self, samples: np.ndarray) -> list[Utterance]:
         """The utterances that these samples complete."""
@@ -123,21 +137,18 @@ class Segmenter:
             elif pause >= self._pauses[self._spoken]:
                 utterances += self._cut(self._spoken + min(self._padding, pause // 2))
             elif length + 1 >= len(self._pauses):
-                utterances += self._cut(self._quietest())
+                utterances += self._cut(self._head(length).quietest(length - _SEARCH, length - 1))
         return utterances
 
-    def _quietest(self) -> int:
-        """Where to cut speech that never pauses: the least voice-like and least loud recent moment."""
-        first, last = max(len(self._voiced) - _SEARCH, 1), len(self._voiced) - 1
-        loudness = self._samples[first * FRAME : last * FRAME].reshape(-1, FRAME).std(axis=1)
-        scores = self._probabilities[first:last] + loudness / (loudness.mean() + 1e-9)
-        return first + 1 + int(np.convolve(scores, np.ones(3), "valid").argmin())
+    def _head(self, frames: int) -> Utterance:
+        probabilities, voiced = np.array(self._probabilities[:frames]), np.array(self._voiced[:frames])
+        return Utterance(self._start, self._samples[: frames * FRAME].copy(), probabilities, voiced)
 
     def _cut(self, frames: int) -> list[Utterance]:
         """Drop the first frames, and return them if they hold speech."""
-        start, samples, voiced = self._start, self._samples[: frames * FRAME], self._voiced[:frames]
-        self._start += len(samples)
-        self._samples = self._samples[len(samples) :]
+        utterances = [self._head(frames)] if sum(self._voiced[:frames]) >= _SHORTEST else []
+        self._start += frames * FRAME
+        self._samples = self._samples[frames * FRAME :]
         del self._probabilities[:frames], self._voiced[:frames]
         self._spoken = max(self._spoken - frames, 0)
-        return [Utterance(start, samples.copy(), np.array(voiced))] if sum(voiced) >= _SHORTEST else []
+        return utterances

@@ -15,7 +15,8 @@ from foretell.asr.vocabulary import Vocabulary
 _SEGMENT_SECONDS, _SEGMENT_CHARACTERS, _SEGMENT_PAUSE = 7.0, 84, 1.0
 _SENTENCE_END = re.compile(r"[.?!…。؟।\uff01\uff1f][\"'”»」)]*$")
 _CLAUSE_END = re.compile(r"[,;:、،\uff0c\uff1b]$")
-_ABBREVIATION = re.compile(r"\s*(?:[A-Z]|Mr|Mrs|Ms|Dr|St|Prof|(?:\w\.)+\w)\.")
+_CLOSING = re.compile(r"\s*[.,?!:;…»]+")
+_ABBREVIATION = re.compile(r"\s*(?:[A-HJ-Z]|Mr|Mrs|Ms|Dr|St|Prof|(?:\w\.)+\w)\.")
 
 
 @dataclass
@@ -40,7 +41,9 @@ def split_words(tokens: Sequence[int], vocabulary: Vocabulary, spaced: bool) -> 
             continue  # in the middle of a character
         lettered = any(character.isalnum() for character in text)
         previous = pieces[-1] if pieces else None
-        if previous is not None and previous.spoken > previous.first:
+        if previous is not None and _CLOSING.fullmatch(text):
+            starts = False  # French puts a space before it
+        elif previous is not None and previous.spoken > previous.first:
             latin = previous.text[-1:].isascii() and text.isascii()
             starts = text[:1].isspace() or (lettered and not spaced and not latin)
         else:

@@ -14,20 +14,22 @@ from torch import Tensor
 from torch.nn import functional
 
 ROTATION = 64
+_SIGNS = 0x6A09E667F3BCC908  # as in linear.c
 _SLAB = 256  # rows quantised at a time, so that loading a large head needs little memory
 _ACTIVATION_MAX = 63  # without VNNI, FBGEMM's 16-bit sums saturate on 8-bit activations
 
 
 @cache
 def _hadamard() -> Tensor:
+    """With random signs on its rows: a plain one would gather a block's mean into one column."""
     matrix = torch.ones(1, 1)
     while len(matrix) < ROTATION:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix
+    return matrix * torch.tensor([[-1.0 if _SIGNS >> row & 1 else 1.0] for row in range(ROTATION)])
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Pad the rows to whole blocks and transform each block. Doing so twice multiplies by `ROTATION`."""
+    """Pad the rows to whole blocks and transform each block. Products grow by a factor of `ROTATION`."""
     if missing := -x.shape[1] % ROTATION:
         x = functional.pad(x, (0, missing))
     return (x.reshape(-1, ROTATION) @ _hadamard()).view(x.shape)

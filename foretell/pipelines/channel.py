@@ -83,7 +83,7 @@ class Channel:
         if (utterance := self._segmenter.current()) is not None:
             if not caption.heard:
                 caption.hypothesis = Hypothesis(self._language)
-            caption.heard = utterance.end
+            caption.heard = self.position
             caption.running = self._engine.submit(
                 self._partial(utterance, caption), caption.meter, _PARTIAL_SLACK
             )

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import logging
 import os
 import platform
 import shlex
@@ -10,6 +11,8 @@ import tempfile
 from ctypes import c_int, c_long, c_void_p
 from functools import cache
 from pathlib import Path
+
+logger = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
 # Without contraction, a row's result does not depend on which unrolled copy of a loop computed it.
@@ -46,22 +49,31 @@ def load_library(architecture: str = "native") -> ctypes.CDLL:
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
 
+    name = f"kernels-{digest.hexdigest()[:16]}.so"
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foretell"
-        folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"kernels-{digest.hexdigest()[:16]}.so"
-        if not path.exists():
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                built = Path(scratch, path.name)
-                _run([*command, *map(str, sorted(_SOURCES.glob("*.c"))), "-o", str(built), "-lm"])
-                built.replace(path)  # atomic, for replicas that start together
-        library = ctypes.CDLL(str(path))
-    except OSError as error:
-        raise BuildError(f"the C kernels cannot be cached (set XDG_CACHE_HOME): {error}") from error
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        library = _build(command, cache_home / "foretell" / name)
+    except (OSError, RuntimeError) as reason:  # no home folder, or a read-only one, as containers have
+        logger.warning("The C kernels cannot be cached, so each start compiles them: %s", reason)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                library = _build(command, Path(folder, name))
+        except OSError as error:
+            raise BuildError(f"the C kernels cannot be loaded: {error}") from error
     for name, signature in _SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes, function.restype = [_TYPES[code] for code in signature], None
     return library
+
+
+def _build(command: list[str], path: Path) -> ctypes.CDLL:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            built = Path(scratch, path.name)
+            _run([*command, *map(str, sorted(_SOURCES.glob("*.c"))), "-o", str(built), "-lm"])
+            built.replace(path)  # atomic, for replicas that start together
+    return ctypes.CDLL(str(path))
 
 
 def _run(command: list[str]) -> bytes:

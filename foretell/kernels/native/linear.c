@@ -3,6 +3,7 @@
 #include "simd.h"
 
 #define ROTATION 64
+#define SIGNS 0x6A09E667F3BCC908ULL /* as in int8.py */
 #define BLOCK_ROWS (8 * TILE_ROWS) /* rows that one thread quantises and keeps in its cache */
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
@@ -36,14 +37,16 @@ static void normalise(const Layer *layer, float *x) {
         store(x + i, fmadd((load(x + i) - mean) * inverse, load(layer->gamma + i), load(layer->beta + i)));
 }
 
-/* The unscaled Walsh-Hadamard transform of each block, in place. Returns the largest magnitude. */
+/* Fixed sign flips, then the unscaled Walsh-Hadamard transform, of each block in place.
+ * Returns the largest magnitude. */
 static float rotate(float *x, long depth) {
     enum { VECS = ROTATION / LANES };
     vf peak = {0};
     for (; depth; x += ROTATION, depth -= ROTATION) {
         vf v[VECS];
         UNROLL for (int i = 0; i < VECS; i++) {
-            v[i] = load(x + i * LANES);
+            vi flips = ((vi){0} + (int32_t)(SIGNS >> i * LANES)) >> IOTA << 31;
+            v[i] = (vf)((vi)load(x + i * LANES) ^ flips);
             UNROLL for (int step = 1; step < LANES; step *= 2)
                 v[i] = fmadd(v[i], to_float(((IOTA & step) != 0) | 1), permute(v[i], IOTA ^ step));
         }

@@ -39,6 +39,14 @@ class WhisperConfig:
             aligned = [(layer, head) for layer, head in config.get("alignment_heads") or []]
             if not aligned or any(layer >= layers or head >= heads for layer, head in aligned):
                 aligned = [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
+            shape = tuple(checkpoint["model.encoder.conv1.weight"].shape)
+            if (
+                shape != (config["d_model"], config["num_mel_bins"], 3)
+                or config["max_source_positions"] != 1500
+            ):
+                raise ModelError(
+                    f"config.json of {checkpoint.name} does not match its weights or Whisper's window"
+                )
             return cls(
                 multilingual=config.get("is_multilingual", config["vocab_size"] >= _MULTILINGUAL_SIZE),
                 mel_bins=config["num_mel_bins"],

@@ -1,0 +1,77 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from foretell.asr.segmenter import Policy, Segmenter
+from foretell.asr.vad import FRAME
+
+POLICIES = [Policy.live(0.6), Policy.live(0.1), Policy.live(10), Policy.file(True), Policy.file(False)]
+
+
+def loudness():
+    """A detector for which a frame's first sample is its probability."""
+    return lambda samples: samples[::FRAME]
+
+
+def audio(*runs):
+    """Runs of (probability, frames)."""
+    return np.concatenate([np.full(frames * FRAME, level, dtype=np.float32) for level, frames in runs])
+
+
+def cuts(policy, samples, size=None, start=0):
+    segmenter, size = Segmenter(policy, start, loudness), size or len(samples)
+    found = [u for at in range(0, len(samples), size) for u in segmenter.push(samples[at : at + size])]
+    return found + segmenter.flush()
+
+
+@given(
+    st.sampled_from(POLICIES),
+    st.lists(st.tuples(st.sampled_from([0.0, 0.4, 1.0]), st.integers(1, 500)), min_size=1, max_size=8),
+    st.integers(300, 50_000),
+    st.integers(0, FRAME - 1),
+)
+def test_cuts_keep_all_speech_whatever_the_chunks(policy, runs, size, short):
+    samples = audio(*runs)[: -short or None]
+    utterances = cuts(policy, samples, size)
+    assert [(u.start, u.end) for u in utterances] == [(u.start, u.end) for u in cuts(policy, samples)]
+    assert all(a.end <= b.start for a, b in pairwise(utterances))
+    kept = np.zeros(len(samples), dtype=bool)
+    for u in utterances:
+        assert u.seconds <= policy.longest
+        assert np.array_equal(u.samples, samples[u.start : u.end])
+        kept[u.start : u.end] = True
+    at = 0
+    for level, frames in runs:
+        assert level < 1 or frames < 4 or kept[at : at + frames * FRAME].all()
+        at += frames * FRAME
+
+
+def test_a_pause_ends_an_utterance_only_at_the_endpoint():
+    samples = audio((0, 50), (1, 30), (0, 15), (1, 30), (0, 25), (1, 30))
+    assert [(u.start // FRAME, u.end // FRAME) for u in cuts(Policy.live(0.6), samples)] == [
+        (38, 134),
+        (138, 180),
+    ]
+
+
+def test_speech_with_no_pause_is_cut_where_it_is_weakest():
+    first, second = cuts(Policy.live(0.6), audio((1, 600), (0.6, 3), (1, 300)))
+    assert first.end == second.start == 601 * FRAME
+
+
+def test_a_click_is_not_an_utterance():
+    assert cuts(Policy.live(0.6), audio((0, 30), (1, 2), (0, 30))) == []
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_silence_is_not_kept_and_still_counts(policy):
+    segmenter = Segmenter(policy, 7, loudness)
+    for _ in range(100):
+        assert segmenter.push(audio((0, 100))) == []
+    segmenter.push(audio((1, 10)))
+    (utterance,) = segmenter.flush()
+    assert utterance.end == 7 + 10_010 * FRAME
+    assert utterance.seconds < 3

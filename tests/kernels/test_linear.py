@@ -1,0 +1,82 @@
+import itertools
+
+import pytest
+import torch
+
+from foretell.kernels import Backend, Norm, int8
+from foretell.kernels.native.backend import NativeBackend
+from foretell.kernels.native.build import load_library
+
+CPU = torch.device("cpu")
+EXACT = Backend(CPU, "fp32", 1)
+
+
+@pytest.fixture(params=["native", "haswell", "fbgemm", "weight-only"])
+def backend(request, monkeypatch):
+    if request.param in ("native", "haswell"):
+        return NativeBackend(load_library(request.param), threads=3)
+    monkeypatch.setattr(int8, "provider", lambda: request.param)
+    return Backend(CPU, "int8", 1)
+
+
+def layer(inputs, outputs, norm):
+    torch.manual_seed(inputs + outputs)
+    norms = {
+        None: None,
+        "layer": Norm(torch.rand(inputs) + 0.5, torch.randn(inputs), 1e-5),
+        "rms": Norm(torch.rand(inputs) + 0.5, None, 1e-5),
+    }
+    return torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs), norms[norm]
+
+
+def error(actual, expected):
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+
+
+@pytest.mark.parametrize("activation", [None, "gelu", "swiglu"])
+@pytest.mark.parametrize("norm", [None, "layer", "rms"])
+def test_int8_is_close_to_fp32(backend, norm, activation):
+    for rows, (inputs, outputs) in itertools.product([1, 7, 107], [(100, 202), (512, 128)]):
+        weight, bias, normalise = layer(inputs, outputs, norm)
+        x = torch.randn(rows, inputs + 3)[:, :inputs] + 1
+        expected = EXACT.linear(weight, bias, normalise, activation)(x)
+        residual = torch.randn_like(expected)
+        actual = backend.linear(weight, bias, normalise, activation)(x, residual)
+        assert error(actual - residual, expected) < (0.06 if activation == "swiglu" else 0.03)
+
+
+def test_the_rotation_absorbs_an_outlier_column(backend):
+    weight, _, _ = layer(512, 128, None)
+    weight[:, 5] = 0
+    x = torch.randn(4, 512)
+    x[:, 5] = 60  # alone, it would leave the other columns one or two levels
+    assert error(backend.linear(weight)(x), x @ weight.T) < 0.06
+
+
+def test_a_row_does_not_depend_on_its_neighbours(backend):
+    linear = backend.linear(*layer(192, 330, None))
+    x = torch.randn(61, 192) * torch.logspace(-3, 3, 61)[:, None]
+    alone = torch.cat([linear(row[None]) for row in x])
+    if isinstance(backend, NativeBackend):
+        assert torch.equal(linear(x), alone)
+    else:
+        assert error(linear(x), alone) < 2e-3  # the rotation's last bit can move one rounding
+
+
+def test_zeros_give_the_bias_and_minus_infinity_survives(backend):
+    weight, bias, _ = layer(64, 70, None)
+    bias[3] = -torch.inf
+    torch.testing.assert_close(backend.linear(weight, bias)(torch.zeros(2, 64)), bias.expand(2, -1))
+
+
+@pytest.mark.parametrize("architecture", ["native", "haswell"])
+def test_the_fused_gelu_matches_erf(architecture):
+    x = torch.linspace(-30, 30, 4096)
+    linear = NativeBackend(load_library(architecture), 1).linear(torch.zeros(4096, 64), x, None, "gelu")
+    torch.testing.assert_close(linear(torch.zeros(1, 64))[0], torch.nn.functional.gelu(x), atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("x", [torch.zeros(2, 63), torch.zeros(2, 64).half(), torch.zeros(64, 2).T])
+def test_input_that_c_would_misread_is_refused(x):
+    with pytest.raises(ValueError, match="fp32 rows"):
+        NativeBackend(load_library(), 1).linear(torch.zeros(8, 64))(x)

@@ -1,0 +1,99 @@
+import json
+
+import pytest
+import torch
+from transformers import WhisperForConditionalGeneration
+
+from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
+from foretell.asr.features import log_mel
+from foretell.asr.whisper import Whisper
+from foretell.asr.window import full_window
+from foretell.decoding.draft import Draft
+from foretell.decoding.loop import verify
+from foretell.kernels import select_backend
+from foretell.models.checkpoint import Checkpoint
+from tests.speech import samples
+from tests.tiny_whisper import END, START, write_tiny_whisper
+
+SHAPES = {
+    "plain": {},
+    "turbo": {"mel_bins": 128, "encoder_layers": 3, "decoder_layers": 1},
+    "english": {"multilingual": False},
+}
+
+
+def finish(job):
+    while True:
+        try:
+            next(job)
+        except StopIteration as stop:
+            return stop.value
+
+
+def logits(folder, precision, tokens):
+    whisper = Whisper(Checkpoint(str(folder)), select_backend("cpu", precision))
+    state = finish(whisper.hear(samples(0, 3), full_window()))
+    _, _, output = verify(whisper.decoder, [(state, tokens, Draft())])
+    return whisper.decoder.logits(output.hidden).float()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.15), ("int8", 0.15)])
+def test_logits_match_transformers(tmp_path, shape, precision, tolerance):
+    write_tiny_whisper(tmp_path, **SHAPES[shape])
+    reference, tokens = WhisperForConditionalGeneration.from_pretrained(tmp_path), [START, *range(40, 60)]
+    mel = log_mel(samples(0, 3), reference.config.num_mel_bins, 3000).T[None]
+    with torch.inference_mode():
+        expected = reference(mel, decoder_input_ids=torch.tensor([tokens])).logits[0, :, : END + 1]
+        actual = logits(tmp_path, precision, tokens)
+    assert actual[:, 1:3].isneginf().all()  # the checkpoint's suppressed tokens
+    assert (actual - expected)[:, 3:].norm() / expected.norm() < tolerance
+
+
+def test_sharded_half_precision_weights_load(tmp_path):
+    write_tiny_whisper(tmp_path)
+    expected = logits(tmp_path, "fp32", [START, 50])
+    model = WhisperForConditionalGeneration.from_pretrained(tmp_path).half()
+    model.save_pretrained(tmp_path / "sharded", max_shard_size="500KB")
+    for name in ("tokenizer.json", "generation_config.json"):
+        (tmp_path / name).replace(tmp_path / "sharded" / name)
+    assert (tmp_path / "sharded" / "model.safetensors.index.json").exists()
+    torch.testing.assert_close(logits(tmp_path / "sharded", "fp32", [START, 50]), expected, atol=0.05, rtol=0)
+
+
+def test_an_english_only_model_refuses_other_languages(tmp_path):
+    write_tiny_whisper(tmp_path, multilingual=False)
+    with Transcriber(ModelOptions(model=str(tmp_path))) as transcriber:
+        with pytest.raises(OptionError, match="no language 'fr'"):
+            transcriber.transcribe(samples(), TranscribeOptions(languages=("fr",)))
+        with pytest.raises(OptionError, match="English-only"):
+            transcriber.transcribe(samples(), TranscribeOptions(task="translate"))
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "model.safetensors").unlink(), "no model.safetensors"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot read model.safetensors"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
+        (lambda folder: (folder / "config.json").write_text("{"), "cannot read config.json"),
+        (lambda folder: edit_config(folder, model_type="llama"), "not a Whisper checkpoint"),
+        (lambda folder: edit_config(folder, decoder_layers=3), "no tensor named"),
+        (lambda folder: edit_config(folder, num_mel_bins=128), "does not match"),
+    ],
+)
+def test_a_broken_checkpoint_is_named(tmp_path, damage, message):
+    write_tiny_whisper(tmp_path)
+    damage(tmp_path)
+    with pytest.raises(ModelError, match=message):
+        Transcriber(ModelOptions(model=str(tmp_path)))
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(ModelError, match="not a folder"):
+        Transcriber(ModelOptions(model=str(tmp_path / "absent")))

@@ -1,0 +1,71 @@
+"""Measure what serving costs apart from the model: `python -m tests.services.transport_cost`.
+
+The audio is silence, so the pipeline runs only its voice detector.
+"""
+
+import queue
+import statistics
+import time
+
+import grpc
+
+from foretell import AudioFormat, Client, Flush, Transcriber
+from foretell.api.v1 import speech_pb2 as pb
+from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
+from foretell.services import processes
+from foretell.services.config import ServerOptions
+from foretell.services.launcher import launch
+
+SECONDS = 8
+
+
+def cores(tree, work):
+    """The share of one core that the processes use while `work` runs."""
+    before, began = sum(sum(process.cpu_times()[:2]) for process in tree), time.monotonic()
+    work()
+    return (sum(sum(process.cpu_times()[:2]) for process in tree) - before) / (time.monotonic() - began)
+
+
+def frames(milliseconds):
+    yield pb.StreamTranscribeRequest(config={"format": {"encoding": pb.ENCODING_S16LE}})
+    for _ in range(SECONDS * 1000 // milliseconds):
+        time.sleep(milliseconds / 1000)
+        yield pb.StreamTranscribeRequest(audio={"data": bytes(32 * milliseconds)})
+
+
+def flush_milliseconds(engine):
+    chunks, times = queue.SimpleQueue(), []
+    with engine.stream(iter(chunks.get, None), AudioFormat(encoding="s16le")) as events:
+        for _ in range(SECONDS * 5):
+            time.sleep(0.1)
+            began = time.perf_counter()
+            chunks.put(bytes(3200))
+            chunks.put(Flush())
+            next(events)
+            times.append(time.perf_counter() - began)
+    chunks.put(None)
+    return statistics.median(times) * 1000
+
+
+def main():
+    with (
+        launch(ServerOptions(grpc_port=0, http_port=0)) as server,
+        grpc.insecure_channel(server.grpc_address) as channel,
+        Client(server.grpc_address) as client,
+        Transcriber() as local,
+    ):
+        tree = processes.members(server.pid)
+        stream = SpeechServiceStub(channel).StreamTranscribe
+        print(f"last audio and flush to reply, over gRPC: {flush_milliseconds(client):.1f} ms")
+        print(f"last audio and flush to reply, in process: {flush_milliseconds(local):.1f} ms")
+        idle = cores(tree, lambda: time.sleep(SECONDS))
+        print(f"idle: {idle:.3f} core")
+        for size in (100, 20):
+            busy = cores(tree, lambda size=size: list(stream(frames(size))))
+            print(f"a stream of {size} ms frames: {busy - idle:.3f} core above idle")
+        (replica,) = (process for process in tree if "ServeReplica:asr" in process.cmdline()[0])
+        print(f"replica: {replica.memory_info().rss / 1e6:.0f} MB resident")
+
+
+if __name__ == "__main__":
+    main()
