@@ -17,7 +17,7 @@ from foretell.api.errors import (
 )
 from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Segment, Stats, Transcript, Word
 from foretell.api.extras import require_server_extra
-from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
+from foretell.api.options import AudioFormat, HotWord, ModelOptions, TranscribeOptions
 
 __all__ = [
     "AsyncClient",
@@ -29,6 +29,7 @@ __all__ = [
     "Flush",
     "Flushed",
     "ForetellError",
+    "HotWord",
     "InputError",
     "ModelError",
     "ModelOptions",

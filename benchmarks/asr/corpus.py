@@ -41,7 +41,7 @@ def _normalizer(english: bool) -> BasicTextNormalizer | EnglishTextNormalizer:
 
 
 def count_errors(reference: str, hypothesis: str, language: str = "en") -> tuple[int, int]:
-    """Errors and reference length after Whisper's normalizer: in characters for unspaced scripts, else words."""
+    """Errors and reference length after Whisper's normalizer: words, or unspaced characters."""
     texts = [_normalizer(language == "en")(text) for text in (reference, hypothesis)]
     if language in UNSPACED_LANGUAGES:
         texts = [" ".join("".join(text.split())) for text in texts]

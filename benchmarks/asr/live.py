@@ -84,9 +84,8 @@ def accuracy(client: Client, clips: Sequence[Clip]) -> None:
     """Finals do not depend on the pace, so these streams go as fast as they are taken."""
     live = [Transcript.from_events(client.stream([_pcm(clip), Flush()], _PCM)).text for clip in clips]
     whole = [client.transcribe(clip.path).text for clip in clips]
-    print(
-        f"{len(clips)} utterances: errors {error_rate(clips, live):.2f}% live, {error_rate(clips, whole):.2f}% as files"
-    )
+    rates = error_rate(clips, live), error_rate(clips, whole)
+    print(f"{len(clips)} utterances: errors {rates[0]:.2f}% live, {rates[1]:.2f}% as files")
 
 
 def memory(client: Client, server: Server, clips: Sequence[Clip]) -> None:

@@ -11,6 +11,8 @@ SAMPLE_RATE = 16_000
 MAX_CHANNELS = 32
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1_000, 768_000
 MAX_PROMPT_CHARACTERS = 10_000
+MAX_BEAM = 64
+MAX_HOT_WORDS, MAX_HOT_WORD_CHARACTERS, MAX_HOT_WORD_WEIGHT = 1_000, 100, 10.0
 
 Precision = Literal["int8", "fp32", "bf16", "fp16"]
 Encoding = Literal["container", "s16le", "f32le", "mulaw", "alaw"]
@@ -40,6 +42,12 @@ class ModelOptions:
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     threads: int | None = None
     """CPU threads for the model. None is one for each core that the process may use."""
+    drafter: str | None = None
+    """A file from `foretell train`, or a smaller model of the same vocabulary, for `auto` to draft with."""
+    head: str | None = None
+    """For a CTC model, a file from `foretell train label-context` in place of the one in the package."""
+    language_model: str | None = None
+    """A Llama-family model, by hub name or folder, that helps to choose among a recognizer's hypotheses."""
 
     def __post_init__(self) -> None:
         if self.precision is not None:
@@ -66,6 +74,19 @@ class AudioFormat:
         _check_range("channels", self.channels, 1, MAX_CHANNELS)
 
 
+@dataclass(frozen=True)
+class HotWord:
+    """A word or phrase to prefer where the speech sounds like it."""
+
+    text: str
+    weight: float = 1.0
+    """1 is the tuned strength. More recovers more, and puts the word in more places where it was not said."""
+
+    def __post_init__(self) -> None:
+        _check_range("a hot word's length", len(self.text.strip()), 1, MAX_HOT_WORD_CHARACTERS)
+        _check_range("a hot word's weight", self.weight, 0, MAX_HOT_WORD_WEIGHT)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TranscribeOptions:
     """What one speech recognition request asks for."""
@@ -90,6 +111,13 @@ class TranscribeOptions:
     """`auto`, `none` or the name of a drafter. Drafts change speed, not text."""
     seed: int = 0
     """Seeds the sampled retry that follows a repetition loop."""
+    hot_words: tuple[HotWord, ...] = ()
+    beam: int | None = None
+    """Hypotheses that the search keeps; 1 is greedy. None leaves it to the model and the other options."""
+    fusion_seconds: float = 1.0
+    """The time that a loaded language model may take over an utterance. 0 leaves it out."""
+    label_context: bool = True
+    """Let a CTC model's trained head, if it has one, read the earlier labels of a live utterance."""
 
     def __post_init__(self) -> None:
         if isinstance(self.languages, str):
@@ -99,4 +127,11 @@ class TranscribeOptions:
         _check_choice("window", self.window, Window)
         _check_range("endpoint_seconds", self.endpoint_seconds, 0.1, 10)
         _check_range("seed", self.seed, 0, 2**32 - 1)
+        if isinstance(self.hot_words, str) or not all(isinstance(word, HotWord) for word in self.hot_words):
+            raise OptionError("hot_words must be a tuple of HotWord, such as (HotWord('Foretell'),)")
+        object.__setattr__(self, "hot_words", tuple(self.hot_words))
+        _check_range("the number of hot words", len(self.hot_words), 0, MAX_HOT_WORDS)
+        if self.beam is not None:
+            _check_range("beam", self.beam, 1, MAX_BEAM)
+        _check_range("fusion_seconds", self.fusion_seconds, 0, 600)
         _check_range("the prompt's length", len(self.prompt), 0, MAX_PROMPT_CHARACTERS)

@@ -18,7 +18,7 @@ _SEARCH = round(8 / FRAME_SECONDS)  # how far back a forced cut may go
 @dataclass(frozen=True)
 class Policy:
     pauses: tuple[tuple[float, float], ...]
-    """(length of the utterance so far, the pause that ends it), in seconds. Lengths between are interpolated."""
+    """(length of the utterance so far, the pause that ends it), in seconds, with straight lines between."""
     padding: float
     """The most silence kept on each side."""
     longest: float

@@ -31,7 +31,7 @@ class VoiceDetector:
         self._hidden = self._cell = np.zeros((1, 1, 128), dtype=np.float32)
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
-        """The probability of speech in each frame of `samples`, which continue the last and are whole frames."""
+        """The probability of speech in each frame. `samples` are whole frames that continue the last."""
         audio = np.concatenate([self._context, samples])
         self._context = audio[-_CONTEXT:].copy()
         frames = np.lib.stride_tricks.sliding_window_view(audio, _CONTEXT + FRAME)[::FRAME]

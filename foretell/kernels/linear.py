@@ -1,4 +1,4 @@
-"""A linear layer with the norm before it and the activation and residual after it, so that a path can fuse them."""
+"""A linear layer with its norm before it and its activation and residual after, for a path to fuse."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -38,6 +38,9 @@ class Checkpoint:
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(f"cannot read tokenizer.json of {self.name}: {error}") from error
 
+    def names(self) -> list[str]:
+        return list(self._shards)
+
     def __contains__(self, key: str) -> bool:
         return key in self._shards
 

@@ -11,8 +11,9 @@ import numpy as np
 from foretell.api.errors import OptionError
 from foretell.api.events import Event, Flush, Stats, Transcript
 from foretell.api.options import SAMPLE_RATE, AudioFormat, ModelOptions, TranscribeOptions
+from foretell.asr.loading import load_recognizer
+from foretell.asr.recognizer import Recognizer
 from foretell.asr.vad import FRAME, VoiceDetector
-from foretell.asr.whisper import Whisper
 from foretell.decoding.engine import Engine, Job
 from foretell.kernels import Backend, select_backend
 from foretell.media.source import open_audio
@@ -38,7 +39,7 @@ class ModelInfo:
 
 
 class Transcriber:
-    """A loaded, warm Whisper. Any number of threads may use it at once, and their streams share its batches."""
+    """A loaded, warm speech model. Many threads may use it at once, and their streams share its batches."""
 
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
         backend = select_backend(options.device, options.precision, options.threads)
@@ -48,7 +49,7 @@ class Transcriber:
         )
         self._engine = Engine()
         try:
-            self._whisper = self._engine.submit(_load(checkpoint, backend)).result()
+            self._recognizer = self._engine.submit(_load(checkpoint, backend, options)).result()
         except BaseException:
             self.close()
             raise
@@ -76,19 +77,19 @@ class Transcriber:
         live: bool = True,
         start_sample: int = 0,
     ) -> EventStream:
-        """Transcribe audio as it arrives. `chunks` is read on another thread, no faster than it can be decoded.
+        """Transcribe audio as it arrives. `chunks` is read on another thread, no faster than it is decoded.
 
-        With `live` there are partials, and a pause ends an utterance at once. Without it there are only finals,
-        cut for throughput. `start_sample`, at the stream's own rate, is the number of the first sample sent.
+        With `live` there are partials, and a pause ends an utterance at once. Without it there are only
+        finals, cut for throughput. `start_sample`, at the stream's own rate, numbers the first sample sent.
         """
         if start_sample < 0 or (start_sample and audio_format.encoding == "container"):
             raise OptionError("start_sample must not be negative, and needs a raw encoding")
         start = round(start_sample * SAMPLE_RATE / audio_format.sample_rate)
-        request = self._whisper.prepare(options)
+        session = self._recognizer.open(options, live)
 
         def open_channel(outbox: Outbox[Event], number: int) -> Channel:
             return Channel(
-                self._engine, self._whisper, request, outbox, number=number, live=live, start=start
+                self._engine, session, outbox, number=number, live=live, words=options.words, start=start
             )
 
         audio = decode_stream(chunks, audio_format, split_channels=options.split_channels)
@@ -105,11 +106,11 @@ class Transcriber:
         self.close()
 
 
-def _load(checkpoint: Checkpoint, backend: Backend) -> Job[Whisper]:
+def _load(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> Job[Recognizer]:
     # On the engine's thread, because torch keeps a team of threads for each thread that calls it.
     backend.claim_threads()
     VoiceDetector()(np.zeros(FRAME, dtype=np.float32))
     yield None
-    whisper = Whisper(checkpoint, backend)
+    recognizer = load_recognizer(checkpoint, backend, options)
     return_freed_memory()
-    return whisper
+    return recognizer

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from whisper.timing import dtw
 
-from foretell.asr.alignment import align, warp
+from foretell.asr.whisper.alignment import align, warp
 
 
 @given(st.integers(1, 12), st.integers(1, 40), st.integers(0, 1000))

@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import WhisperFeatureExtractor
 
-from foretell.asr.features import log_mel
-from foretell.asr.window import WINDOW_SAMPLES, fitted_window, full_window
+from foretell.asr.whisper.features import log_mel
+from foretell.asr.whisper.window import WINDOW_SAMPLES, fitted_window, full_window
 from tests.speech import samples
 
 

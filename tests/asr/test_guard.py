@@ -3,8 +3,8 @@
 import pytest
 
 from foretell import TranscribeOptions
-from foretell.asr.reading import ends_in_loop, is_runaway
-from foretell.asr.whisper import Whisper
+from foretell.asr.whisper.model import Whisper
+from foretell.asr.whisper.reading import ends_in_loop, is_runaway
 from tests.speech import PCM, SENTENCES, load, samples, silence, spoken, to_pcm
 
 CLIP = samples(3.4, 7.6)

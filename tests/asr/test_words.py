@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from foretell.asr.reading import Reading
 from foretell.asr.segmenter import Utterance
-from foretell.asr.vocabulary import Vocabulary
-from foretell.asr.words import describe, split_words
+from foretell.asr.whisper.reading import Reading
+from foretell.asr.whisper.vocabulary import Vocabulary
+from foretell.asr.whisper.words import describe, split_words
 from foretell.models.checkpoint import Checkpoint
 
 
@@ -59,7 +59,7 @@ def test_segments_end_at_sentences_and_fit_a_subtitle(vocabulary):
     utterance = Utterance(16_000, np.zeros(512 * 400, dtype=np.float32), np.ones(400), np.ones(400, bool))
     starts = np.arange(len(tokens) + 1) * 0.2
     reading = Reading(utterance, "en", 0.0, tokens, [np.log(0.5)] * len(starts), True, starts)
-    words, segments = describe(reading, vocabulary, spaced=True, channel=1)
+    words, segments = describe(reading, vocabulary, spaced=True)
     assert [segment.text for segment in segments] == [
         "Mr. Brown left.",
         "Why?",
@@ -67,4 +67,4 @@ def test_segments_end_at_sentences_and_fit_a_subtitle(vocabulary):
         "Then and the river runs on past every one of the old mills,",
         "while nobody on either bank ever looks up.",
     ]
-    assert (words[1].start, words[1].end, words[1].confidence, words[1].channel) == (1.4, 1.6, 0.5, 1)
+    assert (words[1].start, words[1].end, words[1].confidence) == (1.4, 1.6, 0.5)

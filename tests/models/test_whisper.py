@@ -5,9 +5,9 @@ import torch
 from transformers import WhisperForConditionalGeneration
 
 from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
-from foretell.asr.features import log_mel
-from foretell.asr.whisper import Whisper
-from foretell.asr.window import full_window
+from foretell.asr.whisper.features import log_mel
+from foretell.asr.whisper.model import Whisper
+from foretell.asr.whisper.window import full_window
 from foretell.decoding.draft import Draft
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend

@@ -168,7 +168,7 @@ def test_closing_frees_the_work_and_harms_no_other_stream():
         assert list(doomed) == []
         assert spoken(*(final.text for final in finals(healthy))) == spoken(*SENTENCES)
     chunks.put(None)
-    wait_until(lambda: idle(transcriber) and transcriber._whisper.decoder.pool.used == 0)
+    wait_until(lambda: idle(transcriber) and transcriber._recognizer.whisper.decoder.pool.used == 0)
 
 
 def test_a_consumer_that_stops_reading_stops_the_input():

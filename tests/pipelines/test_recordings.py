@@ -7,7 +7,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from benchmarks.asr.corpus import error_rate, read_clips
 from foretell import TranscribeOptions
-from foretell.asr import final
+from foretell.asr.whisper import final
 from tests.speech import PCM, finals, load, samples, silence, spoken, to_pcm
 
 

@@ -1,7 +1,7 @@
 """Whisper's decoder as a target for the decode loop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from foretell.models.whisper.config import WhisperConfig
 from foretell.models.whisper.layers import Block, read_linear, read_norm
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class WhisperState:
     """One reservation, split in two, so that a stream never holds half of what it needs and waits."""
 
@@ -22,6 +22,8 @@ class WhisperState:
     audio: KVCache
     """Cross-attention's keys and values."""
     cache: KVCache
+    encoded: Tensor = field(default_factory=Tensor)
+    """[positions, width]: the encoder's output before its last norm, for a drafter to read."""
 
 
 class _DecoderBlock(Block):
@@ -77,6 +79,7 @@ class WhisperDecoder:
 
     def listen(self, state: WhisperState, encoded: Tensor, key_bias: Tensor) -> None:
         """Store the keys and values through which `state` hears the encoder's output."""
+        state.encoded = encoded
         state.audio.length = length = len(encoded)
         rows = slice(state.audio.start, state.audio.start + length)
         self.key_bias[rows] = key_bias

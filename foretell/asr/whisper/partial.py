@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from foretell.api.events import UNSPACED_LANGUAGES
-from foretell.asr.reading import NO_SPEECH, ends_in_loop
 from foretell.asr.segmenter import Utterance
-from foretell.asr.whisper import Request, Whisper
-from foretell.asr.window import fitted_window, full_window
-from foretell.asr.words import split_words
+from foretell.asr.whisper.model import Request, Whisper
+from foretell.asr.whisper.reading import NO_SPEECH, ends_in_loop
+from foretell.asr.whisper.window import fitted_window, full_window
+from foretell.asr.whisper.words import split_words
 from foretell.decoding.engine import Job, Meter
 
 _SURE_OF_LANGUAGE = 0.7

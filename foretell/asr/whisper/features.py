@@ -23,7 +23,7 @@ def log_mel(samples: np.ndarray, bins: int, frames: int) -> Tensor:
 
 @cache
 def _filters(bins: int) -> Tensor:
-    """[FFT / 2 + 1, bins] triangles of equal area on Slaney's scale: linear to 1 kHz (15 mel), then logarithmic."""
+    """[FFT / 2 + 1, bins] equal-area triangles on Slaney's scale: linear to 1 kHz (15 mel), then log."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2 / 1000) / step, bins + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(step * (mels - 15)))

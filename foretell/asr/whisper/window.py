@@ -1,8 +1,8 @@
 """The fitted encoder window.
 
 Whisper always hears 30 s, mostly padding, and stock weights loop when the padding is cut off: attention has
-learned to spend part of its weight there. The padding's positions are nearly alike, though. So the fitted window
-keeps a sparse sample of them and lets each count in attention for the neighbours that it replaces.
+learned to spend part of its weight there. The padding's positions are nearly alike, though. So the fitted
+window keeps a sparse sample of them and lets each count in attention for the neighbours that it replaces.
 """
 
 from functools import cache
@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from foretell.asr.features import HOP
+from foretell.asr.whisper.features import HOP
 from foretell.models.whisper.encoder import POSITIONS, Window
 
 POSITION_SAMPLES = 2 * HOP
@@ -41,7 +41,7 @@ def fitted_window(samples: int) -> Window:
     positions = np.concatenate([np.arange(whole), sampled, np.arange(POSITIONS - _LAST, POSITIONS)])
     key_bias = np.zeros(len(positions), dtype=np.float32)
     key_bias[whole : whole + _SAMPLED] = np.log(span)
-    # The convolutions give every padding position the same row, but for the last, which borders their own zeros.
+    # The convolutions give all padding the same row, but for the last, which borders their own zeros.
     sources = np.minimum(positions, whole)
     sources[-1] = whole + 1
     return Window(2 * (whole + 2), *map(torch.from_numpy, (sources, positions, key_bias)))

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from foretell.asr.alignment import align
-from foretell.asr.reading import Reading, ends_in_loop, is_runaway
 from foretell.asr.segmenter import Utterance
-from foretell.asr.whisper import Request, Whisper
-from foretell.asr.window import audio_positions, fitted_window, full_window
+from foretell.asr.whisper.alignment import align
+from foretell.asr.whisper.model import Request, Whisper
+from foretell.asr.whisper.reading import Reading, ends_in_loop, is_runaway
+from foretell.asr.whisper.window import audio_positions, fitted_window, full_window
 from foretell.decoding.engine import Job, Meter
 from foretell.models.whisper.encoder import Window
 

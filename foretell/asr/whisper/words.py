@@ -1,4 +1,4 @@
-"""Grouping a reading's tokens into timed words, and words into segments the size of a subtitle."""
+"""Grouping a reading's tokens into timed words."""
 
 import codecs
 import math
@@ -8,15 +8,12 @@ from dataclasses import dataclass
 
 from foretell.api.events import Segment, Word
 from foretell.api.options import SAMPLE_RATE
-from foretell.asr.reading import Reading
 from foretell.asr.segmenter import FRAME_SECONDS
-from foretell.asr.vocabulary import Vocabulary
+from foretell.asr.segments import group
+from foretell.asr.whisper.reading import Reading
+from foretell.asr.whisper.vocabulary import Vocabulary
 
-_SEGMENT_SECONDS, _SEGMENT_CHARACTERS, _SEGMENT_PAUSE = 7.0, 84, 1.0
-_SENTENCE_END = re.compile(r"[.?!…。؟।\uff01\uff1f][\"'”»」)]*$")
-_CLAUSE_END = re.compile(r"[,;:、،\uff0c\uff1b]$")
 _CLOSING = re.compile(r"\s*[.,?!:;…»]+")
-_ABBREVIATION = re.compile(r"\s*(?:[A-HJ-Z]|Mr|Mrs|Ms|Dr|St|Prof|(?:\w\.)+\w)\.")
 
 
 @dataclass
@@ -61,18 +58,14 @@ def split_words(tokens: Sequence[int], vocabulary: Vocabulary, spaced: bool) -> 
     return [piece for piece in pieces if piece.spoken > piece.first]
 
 
-def describe(
-    reading: Reading, vocabulary: Vocabulary, spaced: bool, channel: int
-) -> tuple[list[Word], list[Segment]]:
+def describe(reading: Reading, vocabulary: Vocabulary, spaced: bool) -> tuple[list[Word], list[Segment]]:
     pieces = split_words(reading.tokens, vocabulary, spaced)
 
     def confidence(first: int, last: int) -> float:
         return round(math.exp(sum(reading.logprobs[first:last]) / (last - first)), 4)
 
     words = [
-        Word(
-            word=p.text.strip(), start=start, end=end, confidence=confidence(p.first, p.last), channel=channel
-        )
+        Word(word=p.text.strip(), start=start, end=end, confidence=confidence(p.first, p.last))
         for p, (start, end) in zip(pieces, _times(reading, pieces), strict=True)
     ]
     segments = [
@@ -82,10 +75,8 @@ def describe(
             end=words[last - 1].end,
             confidence=confidence(pieces[first].first, pieces[last - 1].last),
             language=reading.language,
-            channel=channel,
         )
-        for sentence in _sentences(words)
-        for first, last in _shorten(words, *sentence)
+        for first, last in group(words)
     ]
     return words, segments
 
@@ -101,28 +92,3 @@ def _times(reading: Reading, pieces: Sequence[Piece]) -> Iterator[tuple[float, f
         if inside := [frame for frame in frames if voiced[frame]]:
             start, end = max(start, inside[0] * FRAME_SECONDS), min(end, (inside[-1] + 1) * FRAME_SECONDS)
         yield round(offset + start, 3), round(offset + max(start, end), 3)
-
-
-def _sentences(words: Sequence[Word]) -> Iterator[tuple[int, int]]:
-    first = 0
-    for last, word in enumerate(words, 1):
-        stop = _SENTENCE_END.search(word.word) and not _ABBREVIATION.fullmatch(word.word)
-        if last == len(words) or stop or words[last].start - word.end >= _SEGMENT_PAUSE:
-            yield first, last
-            first = last
-
-
-def _shorten(words: Sequence[Word], first: int, last: int) -> list[tuple[int, int]]:
-    """Halve a long sentence, at a comma or a pause if one is near the middle."""
-    characters = sum(len(word.word) + 1 for word in words[first:last]) - 1
-    short = characters <= _SEGMENT_CHARACTERS and words[last - 1].end - words[first].start <= _SEGMENT_SECONDS
-    if short or last - first == 1:
-        return [(first, last)]
-
-    def merit(cut: int) -> float:
-        pause = min(words[cut].start - words[cut - 1].end, 0.3)
-        balance = min(cut - first, last - cut) / (last - first)
-        return balance + pause / 2 + (0.2 if _CLAUSE_END.search(words[cut - 1].word) else 0)
-
-    cut = max(range(first + 1, last), key=merit)
-    return _shorten(words, first, cut) + _shorten(words, cut, last)

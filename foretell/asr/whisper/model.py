@@ -10,10 +10,10 @@ from torch import Tensor
 
 from foretell.api.errors import OptionError
 from foretell.api.options import TranscribeOptions
-from foretell.asr.features import log_mel
-from foretell.asr.vocabulary import Vocabulary
-from foretell.asr.window import fitted_window
-from foretell.decoding.draft import Draft
+from foretell.asr.whisper.features import log_mel
+from foretell.asr.whisper.vocabulary import Vocabulary
+from foretell.asr.whisper.window import fitted_window
+from foretell.decoding.draft import Draft, Drafter
 from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.engine import Decode, Job, Meter, when_free
 from foretell.decoding.generation import Generation
@@ -110,7 +110,8 @@ class Whisper:
         request: Request,
         language: str,
         *,
-        hypothesis: Sequence[int],
+        hypothesis: Sequence[int] = (),
+        drafter: Drafter | None = None,
         should_stop: Callable[[list[int]], bool] | None,
         prefix: Sequence[int] = (),
         temperature: float = 0.0,
@@ -127,7 +128,7 @@ class Whisper:
             should_stop=should_stop,
             drafter=HypothesisDrafter(hypothesis, len(prompt))
             if hypothesis and options.draft != "none"
-            else None,
+            else drafter,
             logit_rule=None if prefix else self._ban_blank_start,
             sampling=Sampling(temperature=temperature, seed=options.seed),
         )

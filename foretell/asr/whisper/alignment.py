@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from foretell.api.options import SAMPLE_RATE
-from foretell.asr.window import POSITION_SAMPLES
+from foretell.asr.whisper.window import POSITION_SAMPLES
 
 _MEDIAN_WIDTH = 7
 _LEAST_DEVIATION = 3e-3
@@ -17,7 +17,7 @@ _SECONDS = POSITION_SAMPLES / SAMPLE_RATE
 
 
 def align(attention: Tensor) -> np.ndarray:
-    """Each token's start, in seconds from that of the utterance. `attention` is [heads, tokens, positions]."""
+    """Each token's start, in seconds from the utterance's. `attention` is [heads, tokens, positions]."""
     centred = attention - attention.mean(1, keepdim=True)
     deviation = centred.square().mean(1, keepdim=True).sqrt_().clamp_min_(_LEAST_DEVIATION)
     matrix = _median(centred.div_(deviation).mean(0).numpy())

@@ -1,0 +1,104 @@
+"""Whisper's own reading of each recording, cached as the fast decoder's training data."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm
+
+from foretell.api.events import UNSPACED_LANGUAGES
+from foretell.api.options import SAMPLE_RATE, TranscribeOptions
+from foretell.asr.recordings import read_utterances
+from foretell.asr.segmenter import Policy, Utterance
+from foretell.asr.whisper.alignment import align
+from foretell.asr.whisper.model import Whisper
+from foretell.asr.whisper.reading import Reading, ends_in_loop
+from foretell.asr.whisper.window import POSITION_SAMPLES, audio_positions, fitted_window
+from foretell.decoding.draft import Draft, Verdict
+from foretell.decoding.engine import Engine, Job, Meter
+from foretell.training.cache import Example, FeatureCache, pack
+
+logger = logging.getLogger(__name__)
+
+_IN_FLIGHT = 8
+_REPORT_SECONDS = 30.0
+
+
+@dataclass
+class _Recorder:
+    """A drafter that only watches."""
+
+    hidden: list[Tensor] = field(default_factory=list)
+
+    def propose(self, tokens: Sequence[int], limit: int) -> Draft:
+        return Draft()
+
+    def observe(self, verdict: Verdict) -> None:
+        self.hidden.append(verdict.hidden[0])
+
+
+def label(engine: Engine, whisper: Whisper, sources: Sequence[Path], cache: FeatureCache) -> list[Example]:
+    """One example for each utterance that Whisper read soundly, in a script with spaces."""
+    paths = {cache.path(source): source for source in sources}
+    missing = [path for path in paths if not path.exists()]
+    running: deque[tuple[Path, list[Future[Example | None]]]] = deque()
+    reported = time.monotonic()
+    for done, path in enumerate(missing, 1):
+        utterances = read_utterances(paths[path], Policy.file(fitted=True))
+        running.append((path, [engine.submit(_label(whisper, utterance)) for utterance in utterances]))
+        while len(running) > (_IN_FLIGHT if done < len(missing) else 0):
+            finished, futures = running.popleft()
+            examples = filter(None, (future.result() for future in futures))
+            cache.write(finished, {f"{i}.{k}": v for i, e in enumerate(examples) for k, v in e.items()})
+        if time.monotonic() - reported > _REPORT_SECONDS:
+            logger.info("Read %d of %d new recordings", done, len(missing))
+            reported = time.monotonic()
+    return [example for path in paths for example in _unpack(cache.read(path))]
+
+
+def _unpack(stored: Example) -> list[Example]:
+    examples: dict[int, Example] = {}
+    for key, tensor in stored.items():
+        number, _, name = key.partition(".")
+        examples.setdefault(int(number), {})[name] = tensor
+    return [examples[number] for number in sorted(examples)]
+
+
+def _label(whisper: Whisper, utterance: Utterance) -> Job[Example | None]:
+    request, recorder = whisper.prepare(TranscribeOptions()), _Recorder()
+    positions = audio_positions(len(utterance.samples))
+    state = yield from whisper.hear(utterance.samples, fitted_window(len(utterance.samples)))
+    try:
+        chances, no_speech = whisper.identify(state, request.languages, Meter())
+        language = max(chances, key=chances.__getitem__)
+        generation = yield from whisper.write(
+            state, request, language, drafter=recorder, should_stop=ends_in_loop
+        )
+        attention = whisper.decoder.alignment(state, torch.stack(generation.features), positions)
+    finally:
+        whisper.decoder.release(state)
+    tokens, starts = generation.output, align(attention)
+    reading = Reading(
+        utterance, language, no_speech, tokens[:-1], generation.logprobs, generation.ended, starts
+    )
+    if reading.doubtful or reading.is_noise or language in UNSPACED_LANGUAGES:
+        return None
+    width = [state.encoded.shape[1]]
+    audio, audio_scale = pack(layer_norm(state.encoded[:positions].float(), width))
+    hidden, hidden_scale = pack(layer_norm(torch.stack(recorder.hidden).float(), width))
+    return {
+        "audio": audio,
+        "audio_scale": audio_scale,
+        "hidden": hidden,
+        "hidden_scale": hidden_scale,
+        "tokens": torch.tensor(tokens),
+        "starts": torch.from_numpy(starts * SAMPLE_RATE / POSITION_SAMPLES).round().long(),
+        "peaks": attention.mean(0).argmax(1),
+        "language": torch.tensor(whisper.vocabulary.languages[language]),
+    }

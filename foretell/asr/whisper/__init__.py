@@ -1,0 +1,1 @@
+"""Whisper: its window, its guard, and its partial and final text."""
