@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from foretell.api.errors import OptionError
 from foretell.api.events import Done, Event, Final, Flushed, Partial, Segment, Stats, Transcript, Word
-from foretell.api.options import AudioFormat, Encoding, Task, TranscribeOptions, Window
+from foretell.api.options import AudioFormat, Encoding, HotWord, Task, TranscribeOptions, Window
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1 import stats_pb2
 
@@ -42,6 +42,11 @@ def _fields(message: Any, *names: str) -> dict[str, Any]:
     return {name: getattr(message, name) for name in names}
 
 
+def _present(message: Any, *names: str) -> dict[str, Any]:
+    """Of fields whose zero means something, those that were set. The others keep their Python defaults."""
+    return _fields(message, *filter(message.HasField, names))
+
+
 def encode_format(audio_format: AudioFormat) -> pb.AudioFormat:
     return pb.AudioFormat(**{**vars(audio_format), "encoding": _ENCODINGS[audio_format.encoding]})
 
@@ -58,7 +63,8 @@ def decode_format(message: pb.AudioFormat) -> AudioFormat:
 def encode_options(options: TranscribeOptions) -> pb.TranscribeOptions:
     enums = {"task": _TASKS[options.task], "window": _WINDOWS[options.window]}
     try:
-        return pb.TranscribeOptions(**{**vars(options), **enums})
+        hot_words = [pb.HotWord(**vars(word)) for word in options.hot_words]
+        return pb.TranscribeOptions(**{**vars(options), **enums, "hot_words": hot_words})
     except (TypeError, ValueError) as error:
         raise OptionError(f"the options cannot be sent: {error}") from None
 
@@ -71,7 +77,8 @@ def decode_options(message: pb.TranscribeOptions) -> TranscribeOptions:
         window=_choice("window", message.window, _WINDOWS, default.window),
         endpoint_seconds=message.endpoint_seconds or default.endpoint_seconds,
         draft=message.draft or default.draft,
-        retry=message.retry if message.HasField("retry") else default.retry,
+        hot_words=tuple(HotWord(word.text, **_present(word, "weight")) for word in message.hot_words),
+        **_present(message, "retry", "beam", "fusion_seconds", "label_context"),
         **_fields(message, "prompt", "words", "split_channels", "seed"),
     )
 

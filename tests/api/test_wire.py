@@ -12,6 +12,7 @@ from foretell import (
     Final,
     Flushed,
     ForetellError,
+    HotWord,
     InputError,
     ModelError,
     OptionError,
@@ -65,6 +66,10 @@ options = st.builds(
     endpoint_seconds=st.floats(0.1, 10),
     draft=st.text(min_size=1, max_size=8),
     seed=st.integers(0, 2**32 - 1),
+    hot_words=several(st.builds(HotWord, text.filter(str.strip), st.floats(0, 10))),
+    beam=st.none() | st.integers(1, 64),
+    fusion_seconds=st.floats(0, 600),
+    label_context=...,
 )
 formats = st.builds(
     AudioFormat, encoding=..., sample_rate=st.integers(1000, 768000), channels=st.integers(1, 32)
@@ -94,7 +99,7 @@ def test_configs_round_trip(audio_format, options, live, start):
 
 
 @pytest.mark.parametrize(
-    "kind", [AudioFormat, TranscribeOptions, Partial, Final, Flushed, Done, Word, Segment, Stats]
+    "kind", [AudioFormat, HotWord, TranscribeOptions, Partial, Final, Flushed, Done, Word, Segment, Stats]
 )
 def test_messages_have_the_fields_of_their_classes(kind):
     message = getattr(stats_pb2 if kind is Stats else pb, kind.__name__)
@@ -108,7 +113,26 @@ def test_unset_fields_give_the_python_defaults():
     assert wire.decode_live(config) is True
 
 
-@pytest.mark.parametrize("fields", [{"task": 9}, {"window": 9}, {"endpoint_seconds": math.nan}])
+def test_zeros_are_told_from_unset_fields():
+    zeros = TranscribeOptions(hot_words=(HotWord("a", 0),), fusion_seconds=0, label_context=False)
+    assert wire.decode_options(sent(wire.encode_options(zeros))) == zeros
+    assert wire.decode_options(pb.TranscribeOptions(hot_words=[{"text": "a"}])).hot_words == (HotWord("a"),)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"task": 9},
+        {"window": 9},
+        {"endpoint_seconds": math.nan},
+        {"beam": 0},
+        {"beam": 65},
+        {"fusion_seconds": -1},
+        {"hot_words": [{"text": " "}]},
+        {"hot_words": [{"text": "a", "weight": math.nan}]},
+        {"hot_words": [{"text": "a"}] * 1001},
+    ],
+)
 def test_bad_options_are_refused(fields):
     with pytest.raises(OptionError):
         wire.decode_options(pb.TranscribeOptions(**fields))
@@ -117,6 +141,8 @@ def test_bad_options_are_refused(fields):
 def test_options_that_cannot_be_sent_are_option_errors():
     with pytest.raises(OptionError):
         wire.encode_options(TranscribeOptions(prompt="\udcff"))
+    with pytest.raises(OptionError):
+        wire.encode_options(TranscribeOptions(hot_words=(HotWord("\udcff"),)))
     with pytest.raises(OptionError):
         wire.encode_config(AudioFormat(), TranscribeOptions(), live=True, start_sample=-1)
 

@@ -18,6 +18,7 @@ from foretell import (
     Done,
     Flush,
     Flushed,
+    HotWord,
     InputError,
     OptionError,
     Stats,
@@ -42,7 +43,7 @@ class Recorder(speech_pb2_grpc.SpeechServiceServicer):
 
     def StreamTranscribe(self, requests, context):
         context.add_callback(self.ended.set)
-        config = next(requests).config
+        config = self.config = next(requests).config
         if config.options.draft == "unknown":
             context.set_trailing_metadata(((KIND_KEY, "option"),))
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no such drafter")
@@ -105,6 +106,13 @@ def test_bytes_flushes_and_offsets_arrive_in_order(peer, collect):
     before = itertools.accumulate((len(chunk.data) for chunk in peer.audio[:-1]), initial=0)
     assert [chunk.start_sample for chunk in peer.audio] == [10 + size // 2 for size in before]
     assert max(len(chunk.data) for chunk in peer.audio) <= MESSAGE_BYTES
+
+
+def test_options_arrive_whole(peer, collect):
+    hot_words = (HotWord("Z\u00fcrich"), HotWord("3:30 train", 2.5))
+    options = TranscribeOptions(hot_words=hot_words, beam=4, fusion_seconds=0, label_context=False)
+    collect(peer.address, [b"ab"], PCM, options)
+    assert wire.decode_options(peer.config.options) == options
 
 
 def test_a_containers_chunks_carry_no_offsets(peer, collect):

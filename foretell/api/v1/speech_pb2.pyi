@@ -159,6 +159,36 @@ class AudioFormat(_message.Message):
 Global___AudioFormat: _TypeAlias = AudioFormat  # noqa: Y015
 
 @_typing.final
+class HotWord(_message.Message):
+    """A word or phrase to prefer where the speech sounds like it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Spelled as it should be written. At most 100 characters."""
+    weight: _builtins.float
+    """Between 0 and 10. The default is 1, the tuned strength. More recovers more, and puts the word
+    in more places where it was not said.
+    """
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        weight: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "weight", b"weight"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "text", b"text", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
+    _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
+
+Global___HotWord: _TypeAlias = HotWord  # noqa: Y015
+
+@_typing.final
 class TranscribeOptions(_message.Message):
     """What one request asks for."""
 
@@ -174,6 +204,10 @@ class TranscribeOptions(_message.Message):
     DRAFT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
+    HOT_WORDS_FIELD_NUMBER: _builtins.int
+    BEAM_FIELD_NUMBER: _builtins.int
+    FUSION_SECONDS_FIELD_NUMBER: _builtins.int
+    LABEL_CONTEXT_FIELD_NUMBER: _builtins.int
     task: Global___Task.ValueType
     """Transcribe (the default) or translate."""
     prompt: _builtins.str
@@ -187,14 +221,32 @@ class TranscribeOptions(_message.Message):
     endpoint_seconds: _builtins.float
     """The pause that ends a live utterance. The default is 0.6."""
     draft: _builtins.str
-    """"auto" (the default), "none" or the name of a drafter. Drafts change speed, not text."""
+    """"auto" (the default), "none", "hypothesis" or "hybrid"; never a path or a model's name. Drafts
+    change speed, not text.
+    """
     seed: _builtins.int
     """Seeds the sampled retry that follows a repetition loop."""
     retry: _builtins.bool
     """Decode again when the text loops or stops before the speech does. The default is true."""
+    beam: _builtins.int
+    """Hypotheses that the search keeps, from 1 (greedy) to 64. Unset leaves it to the model and the
+    other options.
+    """
+    fusion_seconds: _builtins.float
+    """The time that the server's language model, if it has one, may take over an utterance. 0 leaves
+    it out. The default is 1.
+    """
+    label_context: _builtins.bool
+    """Let a CTC model's trained head, if it has one, read the earlier labels of a live utterance. The
+    default is true.
+    """
     @_builtins.property
     def languages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Codes such as "en". One fixes the language, several limit detection to them, none allows any."""
+
+    @_builtins.property
+    def hot_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___HotWord]:
+        """At most 1000."""
 
     def __init__(
         self,
@@ -209,13 +261,30 @@ class TranscribeOptions(_message.Message):
         draft: _builtins.str = ...,
         seed: _builtins.int = ...,
         retry: _builtins.bool | None = ...,
+        hot_words: _abc.Iterable[Global___HotWord] | None = ...,
+        beam: _builtins.int | None = ...,
+        fusion_seconds: _builtins.float | None = ...,
+        label_context: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_retry", b"_retry", "retry", b"retry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_retry", b"_retry", "beam", b"beam", "fusion_seconds", b"fusion_seconds", "label_context", b"label_context", "retry", b"retry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retry", b"_retry", "draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "languages", b"languages", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_retry", b"_retry", "beam", b"beam", "draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "fusion_seconds", b"fusion_seconds", "hot_words", b"hot_words", "label_context", b"label_context", "languages", b"languages", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__beam: _TypeAlias = _typing.Literal["beam"]  # noqa: Y015
+    _WhichOneofArgType__beam: _TypeAlias = _typing.Literal["_beam", b"_beam"]  # noqa: Y015
+    _WhichOneofReturnType__fusion_seconds: _TypeAlias = _typing.Literal["fusion_seconds"]  # noqa: Y015
+    _WhichOneofArgType__fusion_seconds: _TypeAlias = _typing.Literal["_fusion_seconds", b"_fusion_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__label_context: _TypeAlias = _typing.Literal["label_context"]  # noqa: Y015
+    _WhichOneofArgType__label_context: _TypeAlias = _typing.Literal["_label_context", b"_label_context"]  # noqa: Y015
     _WhichOneofReturnType__retry: _TypeAlias = _typing.Literal["retry"]  # noqa: Y015
     _WhichOneofArgType__retry: _TypeAlias = _typing.Literal["_retry", b"_retry"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__beam) -> _WhichOneofReturnType__beam | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fusion_seconds) -> _WhichOneofReturnType__fusion_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__label_context) -> _WhichOneofReturnType__label_context | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__retry) -> _WhichOneofReturnType__retry | None: ...
 
 Global___TranscribeOptions: _TypeAlias = TranscribeOptions  # noqa: Y015
