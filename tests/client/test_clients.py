@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -27,47 +26,10 @@ from foretell import (
 )
 from foretell.api import wire
 from foretell.api.offsets import SampleCounter
-from foretell.api.status import KIND_KEY
-from foretell.api.v1 import speech_pb2_grpc
 from foretell.client.outbox import MESSAGE_BYTES, Outbox, pieces
 
 PCM = AudioFormat(encoding="s16le")
 DONE = Done(duration=0, stats=Stats())
-
-
-class Recorder(speech_pb2_grpc.SpeechServiceServicer):
-    def __init__(self):
-        self.audio = []
-        self.heard = threading.Event()
-        self.ended = threading.Event()
-
-    def StreamTranscribe(self, requests, context):
-        context.add_callback(self.ended.set)
-        config = self.config = next(requests).config
-        if config.options.draft == "unknown":
-            context.set_trailing_metadata(((KIND_KEY, "option"),))
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no such drafter")
-        context.send_initial_metadata(((wire.OPEN_KEY, "1"),))
-        if config.options.draft == "deaf":
-            self.ended.wait()
-        for request in requests:
-            if request.HasField("flush"):
-                yield wire.encode_event(Flushed(time=sum(len(chunk.data) for chunk in self.audio)))
-            else:
-                self.audio.append(request.audio)
-                self.heard.set()
-        yield wire.encode_event(DONE)
-
-
-@pytest.fixture
-def peer():
-    recorder = Recorder()
-    server = grpc.server(ThreadPoolExecutor(2))
-    speech_pb2_grpc.add_SpeechServiceServicer_to_server(recorder, server)
-    recorder.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield recorder
-    server.stop(None).wait()
 
 
 def collect_blocking(address, *arguments, **options):
@@ -169,6 +131,7 @@ def test_a_chunk_of_the_wrong_type_is_named(peer, collect):
 
 def test_a_refused_stream_takes_no_chunk(peer, collect):
     chunks = iter([b"ab"])
+    peer.faults = [(grpc.StatusCode.INVALID_ARGUMENT, "option", "no such drafter")]
     with pytest.raises(OptionError, match="no such drafter"):
         collect(peer.address, chunks, PCM, TranscribeOptions(draft="unknown"))
     assert list(chunks) == [b"ab"]
@@ -190,6 +153,7 @@ def test_a_bad_address_is_refused(address):
 
 def test_a_server_that_does_not_read_holds_the_caller_back_until_closed(peer):
     taken, released = [], threading.Event()
+    peer.faults = ["deaf"]
 
     def endless():
         try:
@@ -200,7 +164,7 @@ def test_a_server_that_does_not_read_holds_the_caller_back_until_closed(peer):
             released.set()
 
     with Client(peer.address) as client:
-        events = client.stream(endless(), PCM, TranscribeOptions(draft="deaf"))
+        events = client.stream(endless(), PCM)
         threading.Timer(0.5, events.close).start()
         assert list(events) == []
         events.close()
@@ -235,7 +199,7 @@ def test_only_a_replica_or_a_transcriber_imports_torch():
     code = """
 import sys, foretell, foretell.cli.main
 assert not {"grpc", "numpy"} & set(sys.modules)
-import foretell.cli.transcribe, foretell.services.launcher
+import foretell.cli.load, foretell.cli.train, foretell.cli.transcribe, foretell.services.launcher
 foretell.Client, foretell.AsyncClient
 assert not {"torch", "ray"} & set(sys.modules)
 import foretell.services.asr, foretell.services.driver, foretell.services.edge

@@ -1,0 +1,107 @@
+"""Plays live streams to a server, all from one event loop."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+
+from foretell.api.errors import ForetellError, OptionError, OverloadedError, UnavailableError
+from foretell.api.options import TranscribeOptions
+from foretell.client.aio import AsyncClient
+from foretell.client.load import playlist
+from foretell.client.load.results import Level, Spread
+from foretell.client.load.timeline import Timeline
+
+MAX_STREAMS = 10_000
+
+_PAUSE_MARGIN = 0.4  # silence beyond the endpoint pause, so that the server ends each utterance by itself
+_PATIENCE = 30.0  # seconds that a server may take to finish a stream after its audio
+_TICK = 0.05
+
+
+def measure(
+    address: str,
+    clips: Sequence[bytes],
+    streams: int,
+    seconds: float,
+    options: TranscribeOptions = TranscribeOptions(),
+) -> Level:
+    """Play `clips`, from `playlist.read_clips`, on `streams` connections for `seconds` each.
+
+    It raises if the server cannot be reached or refuses the options. Later faults are part of the result.
+    """
+    playlist.check_seconds(seconds)
+    if not 1 <= streams <= MAX_STREAMS:
+        raise OptionError(f"streams must be between 1 and {MAX_STREAMS}, not {streams}")
+    if not clips:
+        raise OptionError("a load needs at least one recording")
+    return asyncio.run(_measure(address, clips, streams, seconds, options))
+
+
+async def _measure(
+    address: str, clips: Sequence[bytes], streams: int, seconds: float, options: TranscribeOptions
+) -> Level:
+    pause = options.endpoint_seconds + _PAUSE_MARGIN
+    timelines = [Timeline() for _ in range(streams)]
+
+    async def play(number: int) -> ForetellError | None:
+        await asyncio.sleep(playlist.start_delay(clips, number, streams, seconds, pause))
+        messages = playlist.messages(playlist.rotation(clips, number, streams), seconds, pause)
+        try:
+            await _play(address, messages, seconds + pause, options, timelines[number])
+        except ForetellError as error:
+            return error
+        return None
+
+    # A short silence finds a wrong address or option at once, and lets the last run's streams leave.
+    with contextlib.suppress(OverloadedError):
+        await _play(address, iter([bytes(playlist.MESSAGE_BYTES)] * 5), 0.5, options, Timeline())
+    lags: list[float] = []
+    watcher = asyncio.create_task(_watch(lags))
+    try:
+        failures = [error for error in await asyncio.gather(*map(play, range(streams))) if error]
+    finally:
+        watcher.cancel()
+    return Level(
+        streams=streams,
+        final=Spread.of(delay for timeline in timelines for delay in timeline.finals),
+        gap=Spread.of(gap for timeline in timelines for gap in timeline.gaps),
+        lag=Spread.of(lags),
+        refused=sum(isinstance(error, OverloadedError) for error in failures),
+        errors=tuple(str(error) for error in failures if not isinstance(error, OverloadedError)),
+    )
+
+
+async def _play(
+    address: str, messages: Iterator[bytes], seconds: float, options: TranscribeOptions, timeline: Timeline
+) -> None:
+    # The speaker waits neither to be admitted nor for a server that stops reading: both count as delay.
+    began = time.monotonic()
+
+    async def spoken() -> AsyncIterator[bytes]:
+        sent = 0
+        for message in messages:
+            sent += len(message)
+            await asyncio.sleep(began + sent / playlist.BYTES_PER_SECOND - time.monotonic())
+            yield message
+
+    try:
+        async with (
+            asyncio.timeout(seconds + _PATIENCE),
+            AsyncClient(address) as client,
+            client.stream(spoken(), playlist.FORMAT, options) as events,
+        ):
+            async for event in events:
+                timeline.note(event, time.monotonic() - began)
+    except TimeoutError:
+        raise UnavailableError(
+            f"the server at {address} had not finished a stream {_PATIENCE:g} s after its audio"
+        ) from None
+
+
+async def _watch(lags: list[float]) -> None:
+    """A late message may be the doing of a server that does not read. A late timer can only be ours."""
+    while True:
+        due = time.monotonic() + _TICK
+        await asyncio.sleep(_TICK)
+        lags.append(max(time.monotonic() - due, 0.0))

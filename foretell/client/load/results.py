@@ -1,0 +1,105 @@
+"""What a load measured, whether that is good enough, and the search for the largest load that is."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from foretell.api.errors import OptionError
+
+# The generator's lag adds to every delay that it reports.
+_MOST_USUAL_LAG, _MOST_LAG = 0.05, 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets:
+    final_seconds: float = 1.5
+    """For p95 of `Level.final`."""
+    partial_seconds: float = 1.5
+    """For the worst of `Level.gap`."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 < value < math.inf:
+                raise OptionError(f"{name} must be above 0, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spread:
+    """Seconds. Percentiles are by nearest rank, so each is a value that was seen."""
+
+    count: int
+    p50: float
+    p95: float
+    worst: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Spread | None":
+        if not (ordered := sorted(values)):
+            return None
+        p50, p95 = (ordered[math.ceil(len(ordered) * percent / 100) - 1] for percent in (50, 95))
+        return cls(count=len(ordered), p50=p50, p95=p95, worst=ordered[-1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Level:
+    """One run at a fixed number of streams. `Timeline` defines the delays."""
+
+    streams: int
+    final: Spread | None
+    """From the end of speech to the final. None if no final had text."""
+    gap: Spread | None
+    """Between partials while speech goes on."""
+    lag: Spread | None
+    """How late the generator's event loop ran."""
+    refused: int = 0
+    """Streams for which the server had no room."""
+    errors: tuple[str, ...] = ()
+    """A message for each stream that failed in another way."""
+
+    @property
+    def valid(self) -> bool:
+        """Whether the generator kept up. If not, the delays say nothing about the server."""
+        return self.lag is None or (self.lag.p95 <= _MOST_USUAL_LAG and self.lag.worst <= _MOST_LAG)
+
+    def misses(self, targets: Targets) -> list[str]:
+        faults = {
+            "streams were refused": self.refused,
+            "streams failed": self.errors,
+            "no speech was recognized": self.final is None,
+            "finals were late": self.final and self.final.p95 > targets.final_seconds,
+            "partials were too far apart": self.gap and self.gap.worst > targets.partial_seconds,
+        }
+        return [name for name, found in faults.items() if found]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    levels: tuple[Level, ...]
+    """In the order in which they ran."""
+    targets: Targets
+
+    @property
+    def valid(self) -> bool:
+        return all(level.valid for level in self.levels)
+
+    @property
+    def streams(self) -> int:
+        """The most that met the targets in a valid run, or 0."""
+        met = (level.streams for level in self.levels if level.valid and not level.misses(self.targets))
+        return max(met, default=0)
+
+
+def search(run: Callable[[int], Level], targets: Targets) -> Capacity:
+    """Double the streams until the targets are missed, then bisect. A run that is not valid ends it."""
+    levels: list[Level] = []
+    met, missed = 0, None
+    while missed is None or missed - met > 1:
+        streams = max(2 * met, 1) if missed is None else (met + missed) // 2
+        levels.append(level := run(streams))
+        if not level.valid:
+            break
+        if level.misses(targets):
+            missed = streams
+        else:
+            met = streams
+    return Capacity(tuple(levels), targets)
