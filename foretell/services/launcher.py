@@ -18,9 +18,11 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from foretell.api import errors
 from foretell.api.errors import UnavailableError
+from foretell.api.options import ModelOptions
 from foretell.services import environment, notices, ports, processes
 from foretell.services.config import LOOPBACK, ServerOptions, join_address
 
@@ -83,9 +85,7 @@ def launch(options: ServerOptions, stop: threading.Event | None = None) -> Itera
         ip = ports.resolve(options.host)
         wanted = [(ip, options.grpc_port), (ip, options.http_port), (LOOPBACK, 0), (LOOPBACK, 0)]
         grpc_port, http_port, *proxy_ports = _reserve(wanted, stack)
-        model = options.model
-        if model.model and model.model.startswith("~"):  # Ray's processes have another home.
-            model = dataclasses.replace(model, model=str(Path(model.model).expanduser()))
+        model = _anchored(options.model)
         options = dataclasses.replace(options, host=ip, grpc_port=grpc_port, http_port=http_port, model=model)
         if not ipaddress.ip_address(ip).is_loopback:
             logger.warning(
@@ -118,6 +118,17 @@ def launch(options: ServerOptions, stop: threading.Event | None = None) -> Itera
                 raise Stopped
             server.poll()
         yield server
+
+
+def _anchored(options: ModelOptions) -> ModelOptions:
+    """Make paths absolute: Ray's processes have another home, and it promises no working directory."""
+    paths: dict[str, Any] = {}
+    for field in ("model", "drafter", "head", "language_model"):
+        # Not `Path.expanduser`, which raises for an unknown user: the loader reports what is missing.
+        if (name := getattr(options, field)) is not None:
+            path = os.path.expanduser(name)  # noqa: PTH111
+            paths[field] = str(Path(path).absolute()) if os.path.lexists(path) else path
+    return dataclasses.replace(options, **paths)
 
 
 def _stop(driver: "subprocess.Popen[bytes]") -> None:

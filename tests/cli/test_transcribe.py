@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,7 +11,8 @@ import wave
 
 import pytest
 
-from tests.services.harness import FORETELL, MODEL, SAMPLE, SENTENCES, foretell, pcm, spoken
+from tests.services.harness import FORETELL, MODEL, foretell
+from tests.speech import SAMPLE, SENTENCES, pcm, spoken
 
 posix = pytest.mark.skipif(os.name != "posix", reason="this test needs POSIX signals, names or terminals")
 
@@ -51,7 +51,7 @@ def on_terminal(*arguments):
         return process.stdout.read().decode(), shown.decode()
 
 
-def test_json_in_process_goes_on_after_bad_inputs(remote, tmp_path):
+def test_json_in_process_goes_on_after_bad_inputs(invoke, remote, tmp_path):
     (tmp_path / "empty.wav").touch()
     (tmp_path / "notes.txt").write_text("not audio " * 100)
     files = [
@@ -61,7 +61,7 @@ def test_json_in_process_goes_on_after_bad_inputs(remote, tmp_path):
         str(tmp_path / "notes.txt"),
     ]
     arguments = (*files, "--format", "json", "--words", "--language", "en,fr")
-    result = foretell("transcribe", "--model", MODEL.model, "--precision", MODEL.precision, *arguments)
+    result = invoke("transcribe", "--model", MODEL.model, "--precision", MODEL.precision, *arguments)
     lines = [json.loads(line) for line in result.stdout.splitlines()]
     assert result.returncode == 1
     assert [line["file"] for line in lines] == files
@@ -74,15 +74,17 @@ def test_json_in_process_goes_on_after_bad_inputs(remote, tmp_path):
     assert set(good["stats"]) == {"tokens", "passes", "decode_seconds", "seconds", "lossy"}
     assert good["stats"]["seconds"] > good["stats"]["decode_seconds"] > 0
     assert spoken(*(word["word"] for word in good["words"])) == spoken(good["text"]) == spoken(*SENTENCES)
-    assert json.loads(foretell(*remote, *arguments).stdout.splitlines()[1])["text"] == good["text"]
+    assert json.loads(invoke(*remote, *arguments).stdout.splitlines()[1])["text"] == good["text"]
 
 
-def test_json_has_words_only_on_request(remote):
-    assert "words" not in json.loads(foretell(*remote, SAMPLE, "--format", "json").stdout)
+def test_json_has_words_only_on_request(invoke, remote, tmp_path):
+    assert "words" not in json.loads(
+        invoke(*remote, write_wav(tmp_path / "a.wav", pcm(end=1.5)), "--format", "json").stdout
+    )
 
 
-def test_live_text_is_a_line_an_utterance(remote):
-    result = foretell(*remote, SAMPLE, "--live")
+def test_live_text_is_a_line_an_utterance(invoke, remote):
+    result = invoke(*remote, SAMPLE, "--live")
     assert (result.returncode, result.stderr) == (0, "")
     assert [spoken(line) for line in result.stdout.splitlines()] == [spoken(text) for text in SENTENCES]
 
@@ -96,15 +98,15 @@ def test_subtitles_from_standard_input(remote, kind, start):
     assert spoken(result.stdout.decode().removeprefix("WEBVTT")) == spoken(*SENTENCES)
 
 
-def test_silence_gives_valid_empty_subtitles(remote, tmp_path):
-    result = foretell(*remote, write_wav(tmp_path / "silence.wav", bytes(32000)), "--format", "vtt")
+def test_silence_gives_valid_empty_subtitles(invoke, remote, tmp_path):
+    result = invoke(*remote, write_wav(tmp_path / "silence.wav", bytes(32000)), "--format", "vtt")
     assert (result.returncode, result.stdout) == (0, "WEBVTT\n\n")
 
 
-def test_channels_are_tagged(remote, tmp_path):
+def test_channels_are_tagged(invoke, remote, tmp_path):
     right = pcm(end=3.6)
     stereo = b"".join(b"\0\0" + right[at : at + 2] for at in range(0, len(right), 2))
-    result = foretell(*remote, write_wav(tmp_path / "stereo.wav", stereo, 2), "--split-channels")
+    result = invoke(*remote, write_wav(tmp_path / "stereo.wav", stereo, 2), "--split-channels")
     assert result.stdout.startswith("[Channel 1] The morning")
     assert "[Channel 0]" not in result.stdout
 
@@ -155,7 +157,7 @@ main.main()
 
 @posix
 def test_names_are_utf8_text_in_any_locale(remote, tmp_path):
-    odd = shutil.copy(SAMPLE, tmp_path / "[bold]caf\u00e9\x1b[2J\x9b.ogg")
+    odd = write_wav(tmp_path / "[bold]caf\u00e9\x1b[2J\x9b.wav", pcm(end=1.5))
     ascii_only = {**os.environ, "PYTHONIOENCODING": "ascii"}
     text = foretell(*remote, odd, f"{odd}.missing", env=ascii_only)
     for stream in (text.stdout, text.stderr):
@@ -182,33 +184,15 @@ def test_a_terminal_shows_progress_on_a_long_file(remote, tmp_path):
     assert "of 1:03" in shown
 
 
-def test_an_unreachable_server_is_one_line():
+def test_an_unreachable_server_is_one_line(invoke):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        result = foretell("transcribe", SAMPLE, "--server", f"127.0.0.1:{unused.getsockname()[1]}")
+        result = invoke("transcribe", SAMPLE, "--server", f"127.0.0.1:{unused.getsockname()[1]}")
     assert result.returncode == 1
     assert re.fullmatch(r"error: .*no connection to a Foretell server.*\n", result.stderr)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        ([], "one or more files"),
-        (["a", "--mic"], "--mic alone"),
-        (["-", "-"], "only once"),
-        (["a", "b", "--format", "srt"], "one input"),
-        (["a", "--model", "m"], "--model cannot be used with --server"),
-        (["a", "--device", "cpu"], "--device cannot be used with --server"),
-        (["a", "--sample-rate", "8000"], "--encoding"),
-        (["a", "--endpoint", "0"], "endpoint"),
-        ([SAMPLE, SAMPLE, "--language", "klingon"], "klingon"),
-    ],
-)
-def test_bad_options_are_one_line(remote, arguments, cause):
-    result = foretell(*remote, *arguments)
+def test_an_option_that_the_server_refuses_is_one_line(invoke, remote):
+    result = invoke(*remote, SAMPLE, SAMPLE, "--language", "klingon")
     assert (result.returncode, result.stdout) == (2, "")
-    assert re.fullmatch(rf"error: .*{cause}.*\n", result.stderr)
-
-
-def test_version():
-    assert re.fullmatch(r"foretell \d+\.\d+\.\d+\n", foretell("--version").stdout)
+    assert re.fullmatch(r"error: .*klingon.*\n", result.stderr)

@@ -1,0 +1,32 @@
+"""`foretell train`."""
+
+import json
+import logging
+from collections.abc import Mapping
+
+from foretell.cli import terminal
+from foretell.training.run import Run
+
+_INTERRUPTED = 130
+
+
+def run(recipe: str, plan: Run, lail: str | None) -> int:
+    """Print the recipe's measured result, and return the exit status."""
+    logging.getLogger("foretell").setLevel(logging.INFO)
+    try:
+        result = _train(recipe, plan, lail)
+    except KeyboardInterrupt:
+        terminal.say(f"Stopped. Run the same command again to resume from the work in {plan.work}.")
+        return _INTERRUPTED
+    print(terminal.escape_json(json.dumps(result, ensure_ascii=False)))
+    return 0
+
+
+def _train(recipe: str, plan: Run, lail: str | None) -> Mapping[str, object]:
+    if recipe == "hybrid":
+        from foretell.asr.hybrid.recipe import train as train_hybrid
+
+        return train_hybrid(plan)
+    from foretell.asr.ctc.recipe import train as train_label_context
+
+    return train_label_context(plan, lail)

@@ -1,0 +1,145 @@
+"""What the options of `transcribe` and `serve` become. No model and no server runs."""
+
+import re
+
+import pytest
+
+from foretell import HotWord, ModelOptions, OptionError, TranscribeOptions
+from foretell.cli import serve, transcribe
+from foretell.cli.hot_words import parse_hot_word, read_hot_words
+from foretell.services.config import ServerOptions
+
+REMOTE = ("transcribe", "--server", "127.0.0.1:1")
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transcribe, "run", lambda job, model: calls.append((job.options, model)) or 0)
+    monkeypatch.setattr(serve, "run", calls.append)
+    return calls
+
+
+def test_the_defaults_are_those_of_python(invoke, calls):
+    invoke("transcribe", "a")
+    invoke("serve")
+    assert calls == [(TranscribeOptions(), ModelOptions()), ServerOptions()]
+    assert (calls[1].host, calls[1].grpc_port, calls[1].http_port) == ("127.0.0.1", 50051, 8000)
+
+
+def test_search_options_belong_to_the_request(invoke, calls, tmp_path):
+    (tmp_path / "names").write_text("Ada:2\n")
+    flags = "--beam 4 --fusion-seconds 0 --no-label-context --hot-words names --hot-word a::b --hot-word c:.5"
+    invoke(*REMOTE, "a", *flags.split())
+    hot_words = (HotWord("Ada", 2), HotWord("a::b"), HotWord("c", 0.5))
+    expected = TranscribeOptions(beam=4, fusion_seconds=0, label_context=False, hot_words=hot_words)
+    assert calls == [(expected, REMOTE[-1])]
+
+
+@pytest.mark.parametrize("name", ["auto", "none", "hypothesis", "hybrid"])
+def test_a_drafters_name_belongs_to_the_request(invoke, calls, name):
+    invoke("transcribe", "a", "--draft", name)
+    assert calls == [(TranscribeOptions(draft=name), ModelOptions())]
+
+
+@pytest.mark.parametrize("drafter", ["mine.safetensors", "openai/whisper-tiny", "./hybrid"])
+def test_what_must_be_loaded_belongs_to_the_process(invoke, calls, tmp_path, drafter):
+    (tmp_path / "mine.safetensors").touch()
+    flags = ("--draft", drafter, "--lm", "an/lm", "--head", "head", "--model", "a/model")
+    invoke("transcribe", "a", *flags)
+    invoke("serve", *flags)
+    expected = ModelOptions(model="a/model", drafter=drafter, language_model="an/lm", head="head")
+    assert calls == [(TranscribeOptions(draft="auto"), expected), ServerOptions(model=expected)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([*REMOTE], "one or more files"),
+        ([*REMOTE, "a", "--mic"], "--mic alone"),
+        ([*REMOTE, "-", "-"], "only once"),
+        ([*REMOTE, "a", "b", "--format", "srt"], "one input"),
+        ([*REMOTE, "a", "--model", "m"], "--model cannot be used with --server"),
+        ([*REMOTE, "a", "--device", "cpu"], "--device cannot be used with --server"),
+        ([*REMOTE, "a", "--lm", "m"], "--lm cannot be used with --server"),
+        ([*REMOTE, "a", "--head", "h"], "--head cannot be used with --server"),
+        ([*REMOTE, "a", "--draft", "openai/whisper-tiny"], "with --server, --draft is one of"),
+        ([*REMOTE, "a", "--sample-rate", "8000"], "--encoding"),
+        ([*REMOTE, "a", "--endpoint", "0"], "endpoint"),
+        ([*REMOTE, "a", "--beam", "0"], "beam"),
+        ([*REMOTE, "a", "--fusion-seconds", "nan"], "fusion_seconds"),
+        ([*REMOTE, "a", "--hot-word", ":2"], "--hot-word: .*length"),
+        ([*REMOTE, "a", "--hot-word", "a:-1"], "--hot-word: .*weight"),
+        ([*REMOTE, "a", "--hot-word", "John 3:16"], "write 'John 3:16:1'"),
+        ([*REMOTE, "a", "--hot-words", "absent"], "cannot read absent"),
+        ([*REMOTE, "a", "--hot-words", "."], "cannot read ."),
+        (["transcribe", "a", "--draft", "hybird"], "'hybird' is not a file.*hybrid"),
+        (["serve", "--draft", "hybird"], "'hybird' is not a file"),
+        (["serve", "--draft", "none"], "each request"),
+        (["serve", "asr", "ocr"], "there is no application 'ocr'; choose from asr"),
+    ],
+)
+def test_bad_options_are_one_line(invoke, calls, arguments, cause):
+    result = invoke(*arguments)
+    assert (result.returncode, result.stdout, calls) == (2, "", [])
+    assert re.fullmatch(rf"error: .*{cause}.*\n", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        (" New York ", HotWord("New York")),
+        ("New York : 2.5", HotWord("New York", 2.5)),
+        ("off:0", HotWord("off", 0)),
+        ("GPT-4:2", HotWord("GPT-4", 2)),
+        ("std::vector", HotWord("std::vector")),
+        ("std::vector:3", HotWord("std::vector", 3)),
+        ("Mission: Impossible", HotWord("Mission: Impossible")),
+        ("Note:", HotWord("Note:")),
+        ("to:infinity", HotWord("to:infinity")),
+        ("10:05", HotWord("10:05")),
+        ("16:9:1", HotWord("16:9")),
+    ],
+)
+def test_only_a_number_after_the_last_colon_is_a_weight(entry, expected):
+    assert parse_hot_word(entry, "here") == expected
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("encoding", "mark"),
+    [("utf-8", ""), *((name, "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"))],
+)
+def test_files_are_read_as_editors_save_them(tmp_path, encoding, mark, end):
+    path = tmp_path / "names.txt"
+    path.write_bytes((mark + end.join(["Z\u00fcrich", "", " \t", "\u6771\u4eac:2 ", ""])).encode(encoding))
+    assert read_hot_words(path) == [HotWord("Z\u00fcrich"), HotWord("\u6771\u4eac", 2)]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"a\r\n\r\nb:11\r\n", "line 3: .*weight"),
+        (b"a\n" + b"b" * 101, "line 2: .*length"),
+        (b"\xef\xbb\xbfa\nZ\xfcrich\n", "line 2: .*not UTF-8"),
+        ("a\nb".encode("utf-16")[:-1], "line 2: .*not UTF-16"),
+        ("a\nb".encode("utf-16-le"), "line 1: .*plain text"),
+        (bytes(2 << 20), "too large"),
+    ],
+    ids=range(6),
+)
+def test_a_fault_in_a_file_is_placed(tmp_path, content, cause):
+    (path := tmp_path / "names.txt").write_bytes(content)
+    with pytest.raises(OptionError, match=rf"names\.txt.*{cause}"):
+        read_hot_words(path)
+
+
+def test_version(invoke):
+    assert re.fullmatch(r"foretell \d+\.\d+\.\d+\n", invoke("--version").stdout)
+
+
+@pytest.mark.parametrize("command", ["transcribe", "serve", "train", "load"])
+def test_every_command_has_help(invoke, command):
+    assert command in invoke("--help").stdout
+    assert invoke(command, "--help").stdout.startswith(f"Usage: foretell {command}")
