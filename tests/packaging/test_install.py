@@ -4,10 +4,12 @@ Each new environment borrows its dependencies from the current one by links, and
 install declares. That spares a download of torch and still finds a dependency that is not declared.
 """
 
+import functools
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from importlib import metadata
@@ -16,7 +18,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.services.harness import MODEL, ROOT, SAMPLE, SENTENCES, need_programs, spoken
+from tests.services.harness import MODEL, ROOT, need_programs
+from tests.speech import SAMPLE, SENTENCES, spoken
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="these tests link packages into environments")
 
@@ -28,8 +31,18 @@ def run(*command, cwd=None, check=True):
     return result
 
 
-def dependencies(distribution, extras, seen):
-    for requirement in map(Requirement, distribution.requires or ()):
+@functools.cache
+def top_level(name):
+    """A distribution's entries in site-packages. Its `files` would visit each of torch's thousands."""
+    record = metadata.distribution(name).read_text("RECORD")
+    return {line.split(",")[0].split("/")[0].strip('"') for line in record.splitlines()} - {
+        "..",
+        "__pycache__",
+    }
+
+
+def link(packages, requirements, extras, seen):
+    for requirement in map(Requirement, requirements or ()):
         key = (requirement.name, frozenset(requirement.extras))
         wanted = not requirement.marker or any(
             requirement.marker.evaluate({"extra": e}) for e in ("", *extras)
@@ -38,21 +51,33 @@ def dependencies(distribution, extras, seen):
             seen.add(key)
             found = metadata.distribution(requirement.name)
             assert requirement.specifier.contains(found.version, prereleases=True)
-            yield found
-            yield from dependencies(found, requirement.extras, seen)
+            for top in top_level(requirement.name):
+                if not (packages / top).exists():
+                    (packages / top).symlink_to(found.locate_file(top))
+            link(packages, found.requires, requirement.extras, seen)
 
 
-def install(folder, source, *extras):
+def install(folder, source, *extras, build_requires=()):
     """Make an environment in `folder` and return its `bin`."""
     venv.create(folder / "env", symlinks=True)
     (packages,) = (folder / "env").glob("lib/python*/site-packages")
     python = folder / "env" / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-cache-dir", source)
+    link(packages, build_requires, (), set())
+    offline = ("--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        *offline,
+        "--no-cache-dir",
+        "--no-compile",
+        source,
+    )
     (own,) = metadata.distributions(name="foretell", path=[str(packages)])
-    for distribution in dependencies(own, extras, set()):
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            if not (packages / top).exists():
-                (packages / top).symlink_to(distribution.locate_file(top))
+    link(packages, own.requires, extras, set())
     return python.parent
 
 
@@ -73,13 +98,15 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def test_the_wheel_holds_the_kernels_sources_and_the_types(wheel):
+def test_the_wheel_holds_the_kernels_sources_the_weights_the_types_and_the_licence(wheel):
     sources = {
         path.relative_to(ROOT).as_posix() for path in (ROOT / "foretell/kernels/native").glob("*.[ch]")
     }
     names = set(zipfile.ZipFile(wheel).namelist())
     assert sources
-    assert {*sources, "foretell/py.typed", "foretell/api/v1/speech_pb2.pyi"} <= names
+    weights = {path.relative_to(ROOT).as_posix() for path in (ROOT / "foretell").rglob("*.safetensors")}
+    assert any(name.endswith("/licenses/LICENSE") for name in names)
+    assert {*sources, *weights, "foretell/py.typed", "foretell/api/v1/speech_pb2.pyi"} <= names
 
 
 def test_the_wheel_transcribes(wheel, tmp_path):
@@ -114,7 +141,10 @@ def test_an_install_from_a_git_url_transcribes(tmp_path):
         cwd=ROOT,
     )
     run(*git, "-c", "commit.gpgsign=false", "commit", "--quiet", "--message", "Snapshot", cwd=ROOT)
-    assert_transcribes(install(tmp_path, f"git+{repository.as_uri()}", "server"), tmp_path)
+    requires = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    assert_transcribes(
+        install(tmp_path, f"git+{repository.as_uri()}", "server", build_requires=requires), tmp_path
+    )
 
 
 def test_the_base_install_is_a_client_without_torch_or_ray(wheel, server, tmp_path):
@@ -127,10 +157,16 @@ def test_the_base_install_is_a_client_without_torch_or_ray(wheel, server, tmp_pa
     assert subtitles.startswith("1\n00:00:00,")
     assert spoken(subtitles) == spoken(*SENTENCES)
 
-    for needs_extra in (command, (programs / "foretell", "serve")):
+    train = (programs / "foretell", "train", "hybrid", "--data", tmp_path, "--output", "out")
+    for needs_extra in (command, (programs / "foretell", "serve"), train):
         result = run(*needs_extra, cwd=tmp_path, check=False)
         (line,) = result.stderr.splitlines()
         assert (result.returncode, "foretell[server]" in line) == (1, True)
     result = run(programs / "python", "-c", "from foretell import Transcriber", cwd=tmp_path, check=False)
     assert "foretell[server]" in result.stderr.splitlines()[-1]
-    run(programs / "python", "-c", "from foretell import AsyncClient, Client", cwd=tmp_path)
+    run(
+        programs / "python",
+        "-c",
+        "import foretell.cli.load; from foretell import AsyncClient, Client",
+        cwd=tmp_path,
+    )

@@ -18,7 +18,8 @@ from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
 from foretell.api.wire import MAX_MESSAGE_BYTES, OPEN_KEY
 from tests.services.echo_app import MAX_CALLS
-from tests.services.harness import SAMPLE, SENTENCES, cut, eventually, spoken
+from tests.services.harness import eventually
+from tests.speech import SAMPLE, SENTENCES, cut, spoken
 
 SPEECH = "foretell.v1.SpeechService"
 

@@ -14,19 +14,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from foretell import Client, UnavailableError
+from foretell import Client, ModelOptions, UnavailableError
 from foretell.services import environment, launcher, processes
 from foretell.services.config import ServerOptions
-from tests.services.harness import (
-    FORETELL,
-    MODEL,
-    SAMPLE,
-    SENTENCES,
-    eventually,
-    foretell,
-    need_programs,
-    spoken,
-)
+from tests.services.harness import FORETELL, MODEL, eventually, foretell, need_programs
+from tests.speech import SAMPLE, SENTENCES, spoken
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="these tests send POSIX signals")
 
@@ -128,7 +120,8 @@ def test_a_server_tries_to_contact_nothing_and_stops_at_sigterm(server, tmp_path
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("this user may not make a network namespace")
-    # The namespace has only loopback, so even a faulty start reaches nothing. The model is cached by now.
+    # The namespace has only loopback, so even a faulty start reaches nothing. The model is cached by now,
+    # which must be enough: the hub is not switched off.
     trace = tmp_path / "trace"
     prefix = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     prefix += [
@@ -141,7 +134,7 @@ def test_a_server_tries_to_contact_nothing_and_stops_at_sigterm(server, tmp_path
         "-o",
         trace,
     ]
-    with serving(prefix=prefix, HF_HUB_OFFLINE="1") as serve:
+    with serving(prefix=prefix, HF_HUB_OFFLINE="0") as serve:
         serve.address()
         assert serve.stop(signal.SIGTERM) == 0
     calls = trace.read_text()
@@ -171,18 +164,32 @@ def test_a_port_in_use_is_one_line(server, flag):
 
 
 def test_a_missing_model_is_one_line(tmp_path):
-    result = foretell("serve", *FREE_PORTS, "--model", tmp_path)
+    (tmp_path / "empty").mkdir()
+    result = foretell("serve", *FREE_PORTS, "--model", "empty", cwd=tmp_path)
     assert result.returncode == 1
     _, error = result.stderr.splitlines()
     assert error.startswith("error: ")
-    assert str(tmp_path) in error
+    assert f"config.json of {tmp_path / 'empty'}" in error  # The replica found the relative folder.
 
 
-def test_an_unknown_application_is_refused():
-    result = foretell("serve", "asr", "ocr")
-    assert (result.returncode, result.stderr) == (
-        2,
-        "error: there is no application 'ocr'; choose from asr\n",
+def test_every_model_option_is_handed_on_with_its_path_anchored(monkeypatch, tmp_path):
+    def start(command, **_):
+        plans.append(json.loads(command[-1]))
+        raise UnavailableError("far enough")
+
+    plans = []
+    monkeypatch.setattr(launcher.subprocess, "Popen", start)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    drafter, head, lm = paths = [tmp_path / name for name in ("drafter", "head", "lm")]
+    for path in paths:
+        path.touch()
+    model = ModelOptions(model="a/hub-name", drafter="drafter", head="~/head", language_model="./lm")
+    options = ServerOptions(grpc_port=0, http_port=0, model=model)
+    with pytest.raises(UnavailableError, match="far enough"), launcher.launch(options):
+        pass
+    assert ModelOptions(**plans[0]["options"]["model"]) == ModelOptions(
+        model="a/hub-name", drafter=str(drafter), head=str(head), language_model=str(lm)
     )
 
 

@@ -11,7 +11,6 @@ import av
 import grpc
 import pytest
 
-import foretell
 from foretell import (
     AsyncClient,
     AudioFormat,
@@ -30,7 +29,8 @@ from foretell.api import wire
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
 from foretell.services.asr import MAX_STREAMS
-from tests.services.harness import MODEL, PCM, SAMPLE, SENTENCES, cut, eventually, pcm, spoken
+from tests.services.harness import MODEL, eventually
+from tests.speech import PCM, SAMPLE, SENTENCES, cut, load, pcm, spoken
 
 FIRST = 3.6
 """Seconds that hold the first sentence and the pause after it."""
@@ -50,8 +50,21 @@ def stub(server):
 
 @pytest.fixture(scope="module")
 def local():
-    with foretell.Transcriber(MODEL) as transcriber:
-        yield transcriber
+    return load(MODEL.model, MODEL.precision)
+
+
+@pytest.fixture(scope="module")
+def whole(local):
+    """The sample's live finals, in process."""
+    return finals(local.stream([pcm()], PCM))
+
+
+@pytest.fixture(scope="module")
+def first(local):
+    """Those of its first sentence alone."""
+    found = finals(local.stream([pcm(end=FIRST)], PCM))
+    assert [spoken(text) for text, _, _ in found] == [spoken(SENTENCES[0])]
+    return found
 
 
 def finals(events):
@@ -60,6 +73,14 @@ def finals(events):
 
 def words(events):
     return spoken(*(text for text, _, _ in finals(events)))
+
+
+def wav(data):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(data)
+    return file.getvalue()
 
 
 def stock(stub, chunks, audio_format=PCM):
@@ -110,24 +131,22 @@ def test_files_give_the_in_process_result(server, client, stub, local):
         assert essence(result) == essence(expected)
 
 
-def test_live_streams_give_the_in_process_finals(server, client, local):
+def test_live_streams_give_the_in_process_finals(server, client, whole):
     async def stream():
         async with AsyncClient(server.grpc_address) as client:
             return [event async for event in client.stream(cut(pcm(), 3200), PCM)]
 
-    expected = finals(local.stream([pcm()], PCM))
-    assert [spoken(text) for text, _, _ in expected] == [spoken(sentence) for sentence in SENTENCES]
-    assert finals(client.stream([pcm()], PCM)) == expected
-    assert finals(asyncio.run(stream())) == expected
+    assert [spoken(text) for text, _, _ in whole] == [spoken(sentence) for sentence in SENTENCES]
+    assert finals(client.stream([pcm()], PCM)) == whole
+    assert finals(asyncio.run(stream())) == whole
 
 
 @pytest.mark.parametrize("size", [1, 3, 321])
-def test_samples_may_be_split_between_messages(stub, client, size):
+def test_samples_may_be_split_between_messages(stub, client, first, size):
     audio = pcm(end=FIRST)
-    expected = finals(stock(stub, [audio]))
     # A message for each byte of the whole clip would take minutes.
-    assert finals(stock(stub, [audio[:16001], *cut(audio[16001:18000], size), audio[18000:]])) == expected
-    assert finals(client.stream(cut(audio, size), PCM)) == expected
+    assert finals(stock(stub, [audio[:16001], *cut(audio[16001:18000], size), audio[18000:]])) == first
+    assert finals(client.stream(cut(audio, size), PCM)) == first
 
 
 def test_webm_in_pieces_and_without_its_first(stub):
@@ -145,16 +164,32 @@ def test_webm_in_pieces_and_without_its_first(stub):
     assert raised.value.code() is grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_wav_in_pieces(stub):
+def test_wav_in_pieces(stub, first):
+    in_pieces = stock(stub, cut(wav(pcm(end=FIRST)), 1024), AudioFormat())
+    assert finals(in_pieces) == first
+
+
+@pytest.mark.parametrize("law", ["mulaw", "alaw"])
+def test_telephone_audio(stub, law):
     file = io.BytesIO()
-    with wave.open(file, "wb") as wav:
-        wav.setparams((1, 2, 16000, 0, "NONE", ""))
-        wav.writeframes(pcm(end=FIRST))
-    in_pieces = stock(stub, cut(file.getvalue(), 1024), AudioFormat())
-    assert finals(in_pieces) == finals(stock(stub, [pcm(end=FIRST)])) != []
+    with av.open(io.BytesIO(wav(pcm(end=FIRST)))) as source, av.open(file, "w", law) as target:
+        track = target.add_stream(f"pcm_{law}", 8000, layout="mono")
+        for frame in (*source.decode(), None):
+            target.mux(track.encode(frame))
+    events = stock(stub, [file.getvalue()], AudioFormat(encoding=law, sample_rate=8000))
+    assert words(events)[:3] == ["the", "morning", "train"]
 
 
-def test_interleaved_streams_equal_their_solo_results(client):
+def test_a_container_cannot_make_the_server_open_a_file(stub, client):
+    playlist = f"ffconcat version 1.0\nfile '{SAMPLE}'\n".encode()
+    with pytest.raises(InputError, match="playlist"):
+        list(client.stream([playlist]))
+    with pytest.raises(grpc.RpcError) as raised:
+        stub.Transcribe(pb.TranscribeRequest(audio=playlist))
+    assert "playlist" in raised.value.details()
+
+
+def test_interleaved_streams_equal_their_solo_results(client, first):
     audio = pcm(end=FIRST)
     with fed(client) as (say, speech), fed(client) as (hush, silence):
         for chunk in cut(audio, 3200):
@@ -162,7 +197,7 @@ def test_interleaved_streams_equal_their_solo_results(client):
             hush(bytes(len(chunk)))
         say(None)
         hush(None)
-        assert finals(speech) == finals(client.stream([audio], PCM)) != []
+        assert finals(speech) == first
         assert [type(event) for event in silence] == [Done]
 
 
@@ -182,8 +217,7 @@ def test_a_flush_in_mid_speech_gives_a_final_and_the_stream_goes_on(client):
     assert [spoken(text) for text, _, _ in after[-2:]] == [spoken(sentence) for sentence in SENTENCES[1:]]
 
 
-def test_a_dropped_stream_resumes_without_gap_or_duplicate(client):
-    whole = finals(client.stream([pcm()], PCM))
+def test_a_dropped_stream_resumes_without_gap_or_duplicate(client, whole):
     with fed(client) as (put, events):
         put(pcm(end=5.0))
         before = finals(until(events, Final))
@@ -194,7 +228,7 @@ def test_a_dropped_stream_resumes_without_gap_or_duplicate(client):
         assert times == pytest.approx(expected, abs=0.15)
 
 
-def test_bad_neighbours_harm_no_stream(client):
+def test_bad_neighbours_harm_no_stream(client, whole):
     def drop():
         with fed(client) as (put, events):
             put(pcm(end=2.0))
@@ -205,25 +239,25 @@ def test_bad_neighbours_harm_no_stream(client):
         assert events[0] == Flushed(time=0)
         assert words(events) == spoken(SENTENCES[0])
 
-    def refused(chunks, audio_format):
-        with pytest.raises(InputError):
+    def refused(chunks, audio_format, cause):
+        with pytest.raises(InputError, match=cause):
             list(client.stream(chunks, audio_format))
 
-    expected = finals(client.stream([pcm()], PCM))
     with fed(client) as (put, events), ThreadPoolExecutor() as pool:
         put(pcm(end=5.0))
         neighbours = [
             pool.submit(drop),
             pool.submit(flush_first),
-            pool.submit(refused, [], AudioFormat()),
-            pool.submit(refused, [b"not audio " * 1000], AudioFormat()),
-            pool.submit(refused, [b"\xff" * 6400], AudioFormat(encoding="f32le")),
+            pool.submit(refused, [], AudioFormat(), "empty"),
+            pool.submit(refused, [b"not audio " * 1000], AudioFormat(), "not audio"),
+            pool.submit(refused, [wav(bytes(64000))[:32000]], AudioFormat(), "truncated"),
+            pool.submit(refused, [b"\xff" * 6400], AudioFormat(encoding="f32le"), "NaN"),
         ]
         for neighbour in neighbours:
             neighbour.result()
         put(pcm(start=5.0))
         put(None)
-        assert finals(events) == expected
+        assert finals(events) == whole
 
 
 def test_the_stream_limit_refuses_and_dropped_streams_free_their_slots(client):
