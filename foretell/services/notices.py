@@ -64,7 +64,10 @@ def fatal_errors() -> Iterator[None]:
 
 def describe(info: Any) -> str:
     """A pipeline's `info`, in one line."""
-    return f"{info.model}, {info.precision} on {info.device}, {info.backend} back end, {info.threads} threads"
+    line = f"{info.model}, {info.precision} on {info.device}, {info.backend} back end, {info.threads} threads"
+    drafter = f"; drafter: {info.drafter}" if info.drafter else ""
+    helpers = f"; with {' and '.join(info.helpers)}" if info.helpers else ""
+    return line + drafter + helpers
 
 
 class Follower:
