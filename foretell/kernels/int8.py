@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 ROTATION = 64
+ZERO_POINT = 128  # of activations, which are unsigned bytes
 _SIGNS = 0x6A09E667F3BCC908  # as in linear.c
 _SLAB = 256  # rows quantised at a time, so that loading a large head needs little memory
-_ACTIVATION_MAX = 63  # without VNNI, FBGEMM's 16-bit sums saturate on 8-bit activations
 
 
 @cache
@@ -35,14 +35,21 @@ def rotate(x: Tensor) -> Tensor:
     return (x.reshape(-1, ROTATION) @ _hadamard()).view(x.shape)
 
 
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 [outputs, padded inputs] and fp32 [outputs], whose product multiplies `rotate(x)`."""
+def quantize(weight: Tensor, paired: bool = False) -> tuple[Tensor, Tensor]:
+    """int8 [outputs, padded inputs] and fp32 [outputs], whose product multiplies `rotate(x)`.
+
+    Without VNNI, x86 adds the products of each two neighbours in 16 bits, with saturation. `paired` keeps two
+    such weights' sum within 128. That costs them about half a bit, and leaves the activations all eight.
+    """
     outputs, inputs = weight.shape
     rows, scales = torch.empty(outputs, inputs + -inputs % ROTATION, dtype=torch.int8), torch.empty(outputs)
     for first in range(0, outputs, _SLAB):
         slab = slice(first, first + _SLAB)
         rotated = rotate(weight[slab].float())
-        scales[slab] = rotated.abs().amax(1).clamp_min(1e-20) / 127
+        peaks = rotated.abs().amax(1)
+        if paired:
+            peaks = peaks.maximum((rotated[:, ::2] + rotated[:, 1::2]).abs_().amax(1))
+        scales[slab] = peaks.clamp_min(1e-20) / 127
         rows[slab] = rotated.div_(scales[slab, None]).round_()
     return rows, scales / ROTATION
 
@@ -54,7 +61,7 @@ def provider() -> str:
 
 def int8_matmul(weight: Tensor, bias: Tensor | None, provider: str) -> Callable[[Tensor], Tensor]:
     """Pack `weight` and return the function `x @ weight.T + bias`."""
-    rows, scales = quantize(weight)
+    rows, scales = quantize(weight, paired=provider == "fbgemm")
     offset = torch.zeros(len(rows)) if bias is None else bias.float()
     if provider == "weight-only":
         return lambda x: torch.ops.aten._weight_int8pack_mm(rotate(x), rows, scales).add_(offset)
@@ -69,7 +76,7 @@ def int8_matmul(weight: Tensor, bias: Tensor | None, provider: str) -> Callable[
 
     def matmul(x: Tensor) -> Tensor:
         x = rotate(x)
-        scale = x.abs().amax(1, keepdim=True).clamp_min_(1e-20).div_(_ACTIVATION_MAX)
-        return torch.addcmul(offset, multiply(x.div_(scale), 1.0, _ACTIVATION_MAX + 1, packed), scale)
+        scale = x.abs().amax(1, keepdim=True).clamp_min_(1e-20).div_(127)
+        return torch.addcmul(offset, multiply(x.div_(scale), 1.0, ZERO_POINT, packed), scale)
 
     return matmul

@@ -53,6 +53,20 @@ def test_the_rotation_absorbs_an_outlier_column(backend):
     assert error(backend.linear(weight)(x), x @ weight.T) < 0.06
 
 
+def test_the_largest_products_do_not_saturate(backend):
+    """After the rotation every weight and activation has the largest size, in each pattern of signs."""
+    signs = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]).repeat(1, 64)
+    x = signs @ int8.rotate(torch.eye(128)).T
+    torch.testing.assert_close(backend.linear(x)(x), x @ x.T, atol=0.01 * 128 * 64, rtol=0)
+
+
+def test_activations_keep_eight_bits(backend):
+    """The weights are exact, so rounding 255 levels is the only error. 127 levels would double it."""
+    torch.manual_seed(0)
+    weight, x = int8.rotate(torch.eye(64)).T, torch.randn(200, 64)
+    assert (backend.linear(weight)(x) - x @ weight.T).norm() < 0.008 * (x @ weight.T).norm()
+
+
 def test_a_row_does_not_depend_on_its_neighbours(backend):
     linear = backend.linear(*layer(192, 330, None))
     x = torch.randn(61, 192) * torch.logspace(-3, 3, 61)[:, None]

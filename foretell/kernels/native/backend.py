@@ -18,7 +18,7 @@ class NativeBackend(Backend):
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         super().__init__(torch.device("cpu"), "int8", threads)
         vectors = "AVX-512" if library.lanes() == 16 else "AVX2"
-        self.name = f"native ({vectors}{' VNNI' if library.activation_max() == 127 else ''})"
+        self.name = f"native ({vectors}{' VNNI' if library.vnni() else ''})"
         self.cache_dtype = torch.float16  # decoding is bound by memory traffic
         self._library = library
 

@@ -4,6 +4,7 @@
 
 #define ROTATION 64
 #define SIGNS 0x6A09E667F3BCC908ULL /* as in int8.py */
+#define ZERO_POINT 128              /* likewise */
 #define BLOCK_ROWS (8 * TILE_ROWS) /* rows that one thread quantises and keeps in its cache */
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
@@ -21,7 +22,7 @@ typedef struct {
 
 int lanes(void) { return LANES; }
 int panel(void) { return PANEL; }
-int activation_max(void) { return ACTIVATION_MAX; }
+int vnni(void) { return HAS_VNNI; }
 
 static void normalise(const Layer *layer, float *x) {
     vf sum = {0}, squares = {0};
@@ -66,9 +67,9 @@ static float quantise(const Layer *layer, const float *input, uint8_t *out) {
     memcpy(x, input, layer->inputs * sizeof(float));
     memset(x + layer->inputs, 0, (layer->depth - layer->inputs) * sizeof(float));
     if (layer->norm != NO_NORM) normalise(layer, x);
-    float scale = fmaxf(rotate(x, layer->depth), 1e-20f) / ACTIVATION_MAX, inverse = 1 / scale;
+    float scale = fmaxf(rotate(x, layer->depth), 1e-20f) / INT8_MAX, inverse = 1 / scale;
     for (long i = 0; i < layer->depth; i += LANES)
-        store_bytes(out + i, to_int(load(x + i) * inverse) + (ACTIVATION_MAX + 1));
+        store_bytes(out + i, to_int(load(x + i) * inverse) + ZERO_POINT);
     return scale;
 }
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foretell.kernels.int8 import quantize
+from foretell.kernels.int8 import ZERO_POINT, quantize
 from foretell.kernels.linear import Activation, Norm
 
 
@@ -39,7 +39,7 @@ class NativeLinear:
             rows = pad(rows, (0, 0, 0, -self._outputs % (panel // parts)))
             return rows.view(parts, -1, lanes, rows.shape[2]).transpose(0, 1).flatten(0, 2).contiguous()
 
-        rows, scales = quantize(weight)
+        rows, scales = quantize(weight, paired=not library.vnni())
         rows, depth = arrange(rows), rows.shape[1]
         sums = torch.cat([slab.sum(1, dtype=torch.int32) for slab in torch.split(rows, 256)])
         gamma, beta = torch.zeros(2, depth)
@@ -50,7 +50,7 @@ class NativeLinear:
             rows.view(torch.int32).view(-1, panel, depth // 4).transpose(1, 2).contiguous(),
             arrange(scales),
             arrange(torch.zeros(len(weight)) if bias is None else bias.float()),
-            sums * (library.activation_max() + 1),
+            sums * ZERO_POINT,
             gamma,
             beta,
         )

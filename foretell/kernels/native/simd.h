@@ -96,13 +96,14 @@ INLINE vf vexp2(vf x) {
 }
 
 /* Adds to each lane the products of its four unsigned and four signed bytes, or of its two shorts.
- * Without VNNI the bytes pass through a saturating 16-bit sum, which leaves activations 7 bits. */
+ * Without VNNI each pair of bytes passes through a saturating 16-bit sum, so the weights must be `paired`
+ * (see int8.py). */
 #ifdef VNNI
-#define ACTIVATION_MAX 127
+#define HAS_VNNI 1
 INLINE vi dot_bytes(vi sum, vi a, vi b) { return (vi)VNNI(dpbusd)((raw)sum, (raw)a, (raw)b); }
 INLINE vi dot_shorts(vi sum, vi a, vi b) { return (vi)VNNI(dpwssd)((raw)sum, (raw)a, (raw)b); }
 #else
-#define ACTIVATION_MAX 63
+#define HAS_VNNI 0
 INLINE vi dot_shorts(vi sum, vi a, vi b) { return sum + (vi)SIMD(madd_epi16)((raw)a, (raw)b); }
 INLINE vi dot_bytes(vi sum, vi a, vi b) {
     return dot_shorts(sum, (vi)SIMD(maddubs_epi16)((raw)a, (raw)b), (vi)SIMD(set1_epi16)(1));
