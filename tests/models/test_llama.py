@@ -14,11 +14,11 @@ from foretell.decoding.draft import Draft
 from foretell.decoding.drafters.merged import MergedDrafter
 from foretell.decoding.drafters.recycling import RecyclingDrafter
 from foretell.decoding.drafters.suffix import SuffixDrafter
-from foretell.decoding.loop import verify
+from foretell.decoding.loop import DecodeLoop, verify
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama
-from tests.decoding.helpers import CPU_LIKE, decode, random_prompt
+from tests.decoding.helpers import CPU_LIKE, decode, random_prompt, start
 from tests.tiny_llama import write_tiny_llama
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,11 +100,44 @@ def test_other_precisions_are_close(tmp_path, variant, precision):
     assert (logits(load(folder, precision), tokens, 17) - expected).norm() < 0.1 * expected.norm()
 
 
+def test_int8_is_indifferent_to_large_input_columns_and_to_threads(tmp_path):
+    """Some columns of every balanced layer are 32 times as large, and their weights as much smaller."""
+    folder, tokens = write_tiny_llama(tmp_path, mlp_bias=True), random_prompt(0, 40)
+    expected = logits(load(folder), tokens)
+    plain_error = (logits(load(folder, "int8"), tokens) - expected).norm()
+
+    def skew(tensors):
+        for name, tensor in tensors.items():
+            if "norm" in name or "up_proj" in name:
+                tensor[::50] *= 32
+            if tensor.ndim == 2 and "embed_tokens" not in name and "o_proj" not in name:
+                tensor[:, ::50] /= 32
+        return tensors
+
+    rewrite(folder, skew)
+    torch.testing.assert_close(logits(load(folder), tokens), expected, atol=2e-3, rtol=0)
+    found = logits(load(folder, "int8"), tokens)
+    assert (found - expected).norm() < 2 * plain_error
+    torch.set_num_threads(3)
+    threaded = Llama(Checkpoint(folder), select_backend("cpu", "int8", 3), 64)
+    assert torch.get_num_threads() == 3
+    torch.set_num_threads(1)
+    assert torch.equal(logits(threaded, tokens), found)
+
+
 def test_smollm2_matches_transformers(smollm):
     tokens = Checkpoint(SMOLLM).tokenizer().encode(QUESTION + "Monday, Tuesday, Wednesday and so on.").ids
     expected = oracle(SMOLLM, input_ids=torch.tensor([tokens]))
     torch.testing.assert_close(logits(smollm, tokens, 20), expected, atol=1e-3, rtol=0)
     assert smollm.config.end_tokens == (2,)
+
+
+def test_smollm2_s_fp32_tokens_are_the_same_alone_and_in_a_batch(smollm):
+    question = Checkpoint(SMOLLM).tokenizer().encode(QUESTION).ids
+    prompts = [question, question[:9], question[4:]]
+    together = [start(smollm, prompt, 6) for prompt in prompts]
+    DecodeLoop(smollm, CPU_LIKE).run(*together)
+    assert [g.output for g in together] == [decode(smollm, prompt, 6)[0].output for prompt in prompts]
 
 
 def test_int8_keeps_smollm2_s_top_token(smollm, smollm_int8):

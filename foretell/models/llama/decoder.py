@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from foretell.api.errors import ModelError, OptionError
-from foretell.kernels import Backend, Linear, Norm, TreeBatch
+from foretell.kernels import Backend, Norm, TreeBatch
 from foretell.kernels.linear import Activation
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama.config import LlamaConfig
+from foretell.models.llama.projection import Projection, balance_gated, balance_normed, one_thread
 from foretell.models.llama.rope import Rope, interleave, turn
 from foretell.models.target import Output
+
+_PROBE_TOKENS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +28,18 @@ class LlamaState:
     """By first position, [length, width] inputs that replace tokens of the prompt, such as a picture's."""
 
 
-class _Block:
-    def __init__(self, checkpoint: Checkpoint, config: LlamaConfig, backend: Backend, name: str) -> None:
+class _Weights(NamedTuple):
+    qkv: Projection
+    out: Projection
+    up: Projection
+    down: Projection
+    head_gains: Tensor | None
+    """[heads + kv_heads, size]: the weights of the queries' norm, then the keys'."""
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, config: LlamaConfig, layer: int) -> "_Weights":
+        name = f"{config.prefix}layers.{layer}"
+
         def read(key: str) -> Tensor:
             tensor = checkpoint[f"{name}.{key}"]
             if not tensor.is_floating_point() or tensor.element_size() < 2:
@@ -33,25 +47,76 @@ class _Block:
             turned = key.startswith(("self_attn.q_", "self_attn.k_"))
             return interleave(tensor, config.head_size) if turned else tensor
 
-        def linear(*parts: str, norm: str | None = None, activation: Activation | None = None) -> Linear:
+        def join(*parts: str, norm: str | None = None, activation: Activation | None = None) -> Projection:
             """Several projections of one input as one layer."""
             biased = f"{name}.{parts[0]}.bias" in checkpoint
-            return backend.linear(
+            return Projection(
                 torch.cat([read(f"{part}.weight") for part in parts]),
                 torch.cat([read(f"{part}.bias") for part in parts]) if biased else None,
                 None if norm is None else Norm(read(f"{norm}.weight"), None, config.eps),
                 activation,
             )
 
-        self.qkv = linear(*(f"self_attn.{part}_proj" for part in "qkv"), norm="input_layernorm")
-        self.out = linear("self_attn.o_proj")
-        self.up = linear("mlp.gate_proj", "mlp.up_proj", norm="post_attention_layernorm", activation="swiglu")
-        self.down = linear("mlp.down_proj")
-        self.head_gains: Tensor | None = None
-        """[heads + kv_heads, size]: the weights of the queries' norm, then the keys'."""
+        head_gains = None
         if config.head_norms:
             q, k = read("self_attn.q_norm.weight"), read("self_attn.k_norm.weight")
-            self.head_gains = backend.place(torch.stack([q] * config.heads + [k] * config.kv_heads))
+            head_gains = torch.stack([q] * config.heads + [k] * config.kv_heads)
+        return cls(
+            join(*(f"self_attn.{part}_proj" for part in "qkv"), norm="input_layernorm"),
+            join("self_attn.o_proj"),
+            join("mlp.gate_proj", "mlp.up_proj", norm="post_attention_layernorm", activation="swiglu"),
+            join("mlp.down_proj"),
+            head_gains,
+        )
+
+
+class _Block:
+    def __init__(self, weights: _Weights, config: LlamaConfig, backend: Backend) -> None:
+        self._config, self._backend = config, backend
+        self.qkv, self.out, self.up, self.down = (layer.pack(backend) for layer in weights[:4])
+        self._head_gains = None if weights.head_gains is None else backend.place(weights.head_gains)
+
+    def attend(self, x: Tensor, factors: Tensor, cache: Tensor, batch: TreeBatch) -> Tensor:
+        """The block's first half, with its residual."""
+        config, qkv = self._config, self.qkv(x)
+        heads = qkv.view(batch.nodes, -1, config.head_size)  # queries, keys and values; a view of `qkv`
+        if self._head_gains is not None:
+            qk = heads[:, : len(self._head_gains)]
+            torch.mul(rms_norm(qk, (config.head_size,), None, config.eps), self._head_gains, out=qk)
+        turn(qkv, factors)
+        q, k, v = heads.split_with_sizes((config.heads, config.kv_heads, config.kv_heads), 1)
+        return self.out(self._backend.tree_attention(q, k, v, cache, batch), x)
+
+
+class _Probe:
+    """A few tokens that go through each block in fp32 as it is loaded, and show which inputs are large."""
+
+    def __init__(self, config: LlamaConfig, embeddings: Tensor) -> None:
+        self._config, self._backend = config, Backend(embeddings.device, "fp32", 1)
+        # Tokenizers number the common tokens first.
+        tokens = (300 + 977 * torch.arange(_PROBE_TOKENS)) % min(config.vocabulary, 3000)
+        self._x = embeddings[tokens].float()
+        self._batch = TreeBatch([range(-1, len(tokens) - 1)], [0], [0], embeddings.device)
+        self._factors = _rope(config, len(tokens), embeddings.device).factors(self._batch.positions)
+        self._cache = torch.empty(2, config.kv_heads, len(tokens), config.head_size)
+
+    @one_thread()
+    def balance_block(self, weights: _Weights) -> _Weights:
+        """Call for each block in turn."""
+        block, x = _Block(weights, self._config, self._backend), self._x
+        attended = block.attend(x, self._factors, self._cache, self._batch)
+        gated = block.up(attended)
+        self._x = block.down(gated, attended)
+        up, down = balance_gated(balance_normed(weights.up, attended), weights.down, gated)
+        return weights._replace(qkv=balance_normed(weights.qkv, x), up=up, down=down)
+
+    @one_thread()
+    def balance_head(self, head: Projection) -> Projection:
+        return balance_normed(head, self._x)
+
+
+def _rope(config: LlamaConfig, positions: int, device: torch.device) -> Rope:
+    return Rope(config.frequencies, positions, config.heads + config.kv_heads, config.kv_heads, device)
 
 
 class Llama:
@@ -59,15 +124,17 @@ class Llama:
         self.config = config = LlamaConfig.read(checkpoint)
         self.backend = backend
         self.pool = KVPool(backend, config.layers, config.kv_heads, config.head_size, kv_rows)
-        self._blocks = [
-            _Block(checkpoint, config, backend, f"{config.prefix}layers.{i}") for i in range(config.layers)
-        ]
-        positions, turned = min(config.context, kv_rows), config.heads + config.kv_heads
-        self._rope = Rope(config.frequencies, positions, turned, config.kv_heads, backend.device)
+        self._rope = _rope(config, min(config.context, kv_rows), backend.device)
         # Left in the checkpoint's type, so that on a CPU only the rows that are looked up take memory.
         self._embeddings = checkpoint[f"{config.prefix}embed_tokens.weight"].to(backend.device)
+        probe = _Probe(config, self._embeddings) if backend.precision == "int8" else None
+        self._blocks = []
+        for layer in range(config.layers):
+            weights = _Weights.read(checkpoint, config, layer)
+            self._blocks.append(_Block(probe.balance_block(weights) if probe else weights, config, backend))
         norm = Norm(checkpoint[f"{config.prefix}norm.weight"], None, config.eps)
-        self._head = backend.linear(checkpoint[config.head], None, norm)
+        head = Projection(checkpoint[config.head], norm=norm)
+        self._head = (probe.balance_head(head) if probe else head).pack(backend)
 
     def reserve(self, rows: int) -> LlamaState:
         """Room for a prompt and its output. Rows beyond those let the last drafts branch."""
@@ -101,21 +168,9 @@ class Llama:
                 if first < end:
                     x[span.first + first : span.first + end] = rows[first - at : end - at]
 
-        config, attend, factors = (
-            self.config,
-            self.backend.tree_attention,
-            self._rope.factors(batch.positions),
-        )
-        shape, parts = (batch.nodes, -1, config.head_size), (config.heads, config.kv_heads, config.kv_heads)
+        factors = self._rope.factors(batch.positions)
         for block, cache in zip(self._blocks, self.pool.layers, strict=True):
-            qkv = block.qkv(x)
-            heads = qkv.view(shape)  # [nodes, heads + 2 * kv_heads, size], which changes with `qkv`
-            if block.head_gains is not None:
-                qk = heads[:, : len(block.head_gains)]
-                torch.mul(rms_norm(qk, shape[2:], None, config.eps), block.head_gains, out=qk)
-            turn(qkv, factors)
-            q, k, v = heads.split_with_sizes(parts, 1)
-            x = block.out(attend(q, k, v, cache, batch), x)
+            x = block.attend(x, factors, cache, batch)
             x = block.down(block.up(x), x)
         return Output(x)
 
