@@ -3,10 +3,13 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from foretell.kernels import TreeBatch
 from tests.kernels import oracle
 from tests.kernels.cases import (
+    CPU,
     SEEDS,
     Attention,
+    Guards,
     assert_same,
     call,
     chain,
@@ -112,6 +115,29 @@ def test_triton_cross_attention_matches_torch(triton_path, torch_path, monkeypat
     assert_same(cache, before)
 
 
+def check_private_cache(backend):
+    """As a blockwise encoder calls it: strided queries, and a prefix that ends at the cache's last row."""
+    batch = TreeBatch([range(-1, 34)], [5], [60], CPU)
+    q, cache = randn(35, 3, 2, 64)[:, 0], randn(2, 2, 65, 64, seed=1).to(backend.cache_dtype)
+    cache[:, :, :5] = torch.nan
+    expected, guards = oracle.cross_attention(q, cache, batch, None), Guards()
+    strided = guards.around(q[:, None].expand(-1, 3, -1, -1), backend.device)[:, 0]
+    guarded = guards.around(cache, backend.device)
+    assert_close(
+        backend.cross_attention(strided, guarded, moved(batch, backend.device)), expected, cache.dtype
+    )
+    assert_same(guarded, cache)
+    guards.check()
+
+
+def test_a_long_chain_attends_to_a_small_private_cache(cpu_path):
+    check_private_cache(cpu_path)
+
+
+def test_a_long_chain_attends_to_a_small_private_cache_on_triton(triton_path):
+    check_private_cache(triton_path)
+
+
 def test_views_of_a_fused_projection_need_no_copy(backend):
     q, k, v, cache, batch = case = Attention.random(layout([random_tree(5)]), 4, 2, 64)
     views = torch.cat([q, k, v], 1).to(backend.device).split([4, 2, 2], 1)
@@ -125,6 +151,12 @@ def test_batches_of_similar_size_share_a_launch_shape(triton_path, launches):
             triton_path, "tree_attention", *Attention.random(layout([random_tree(nodes)], [prefix]), 4, 1, 64)
         )
     assert len({grid for name, grid in launches if name == "attend"}) == 1
+
+
+def test_triton_refuses_a_cache_whose_strides_would_overflow(triton_path):
+    q, k, v, _, batch = Attention.random(layout([chain(3)]), 2, 2, 64)
+    with pytest.raises(ValueError, match="fewer than"):
+        triton_path.tree_attention(q, k, v, torch.empty(2, 2, 2**24, 64, device="meta"), batch)
 
 
 def test_triton_refuses_what_it_would_overrun(triton_path):

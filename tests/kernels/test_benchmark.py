@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -6,28 +5,24 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.kernels.__main__ import main
 from benchmarks.kernels.cases import KERNELS
 
 ROOT = Path(__file__).parents[2]
 
 
-def benchmark(*arguments):
-    command, environment = (
-        [sys.executable, "-m", "benchmarks.kernels", *arguments],
-        {"CUDA_VISIBLE_DEVICES": ""},
-    )
-    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
-
-
-def test_without_a_gpu_it_says_so_and_gives_no_figure():
-    result = benchmark()
-    assert (result.returncode, result.stdout) == (1, "")
-    assert "no CUDA GPU" in result.stderr
+def test_without_a_gpu_it_says_so_and_gives_no_figure(monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["benchmarks.kernels"])
+    with pytest.raises(SystemExit, match="no CUDA GPU"):
+        main()
+    assert not capsys.readouterr().out
 
 
 def test_the_smoke_run_times_every_kernel_and_judges_no_target():
     pytest.importorskip("triton", reason="Triton is not installed on this platform")
-    result = benchmark("--smoke")
+    command = [sys.executable, "-m", "benchmarks.kernels", "--smoke"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert all(f"\n{kernel.__name__}: " in result.stdout for kernel in KERNELS)
     assert re.findall(r"Target .*: (.*)", result.stdout) == ["not judged without a GPU"] * 4

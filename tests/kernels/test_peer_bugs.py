@@ -1,6 +1,6 @@
 """Bugs that were reported in other tree verifiers, each as a test of ours.
 
-A ninth, a draft model's KV rows not following the selected parents, is tested with the model drafter.
+A ninth, a draft model's KV rows not following the selected parents, is in decoding/test_model_drafter.py.
 """
 
 import math

@@ -176,6 +176,8 @@ def _launch(
         or (batch.tree_end if new else batch.prefix_end) > capacity
     ):
         raise ValueError(f"queries of {q.shape} and a cache of {cache.shape} do not fit this batch")
+    if cache.stride(0) >= 2**31:  # strides reach the kernel as int32
+        raise ValueError(f"one layer's keys must be fewer than 2**31 values, not {cache.stride(0)}")
 
     group, width = heads // kv_heads, max(triton.next_power_of_2(size), 16)
     # Exact fp32 products do not use tensor cores and wide heads fill shared memory, so both take small tiles.
