@@ -21,11 +21,11 @@ from foretell.decoding.generation import Generation
 from foretell.decoding.loop import DecodeLoop
 from foretell.decoding.sizing import PassCost
 from foretell.kernels import select_backend
-from foretell.models.checkpoint import Checkpoint
-from foretell.models.llama import Llama
+from foretell.models.llama import Llama, LlamaState
 
 TARGET, SMALL = "HuggingFaceTB/SmolVLM-500M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTS = ("passes", "batch", "useless", "drafters", "model", "int8")
+_ROUNDS = 20
 
 
 class _BinaryTree:
@@ -35,7 +35,7 @@ class _BinaryTree:
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
         draft = Draft()
         for node in range(self._nodes):
-            draft.add(100 + node, max(node // 2 - 1, ROOT), 1.0)
+            draft.add(node, max(node // 2 - 1, ROOT), 1.0)
         return draft
 
     def observe(self, verdict: Verdict) -> None:
@@ -46,9 +46,9 @@ def passes(track: Track, questions: Mapping[str, str]) -> None:
     """Whole steps of the loop, with logits and acceptance, on a tree of drafted nodes below the root."""
     flat = DecodeLoop(track.model, PassCost((1, 2), (1.0, 1.0)))  # so that no tree is cut
     prompt = track.encode(questions["summary"])
-    times: dict[int, list[float]] = {nodes: [] for nodes in (0, 4, 8, 16, 32)}
+    times: dict[int, list[float]] = {nodes: [] for nodes in (0, 4, 7, 8, 16, 32)}
     state = track.start(prompt, 64, None).state
-    for _ in range(40):
+    for _ in range(_ROUNDS):
         for nodes, seconds in times.items():
             state.cache.length = len(prompt) - 1
             generation = Generation(state=state, prompt=prompt, max_tokens=64, drafter=_BinaryTree(nodes))
@@ -60,9 +60,8 @@ def passes(track: Track, questions: Mapping[str, str]) -> None:
     print(f"\nA single-token pass after {len(prompt)} tokens: {statistics.median(plain) * 1000:.1f} ms")
     for nodes, seconds in times.items():
         ratio = statistics.median(tree / single for tree, single in zip(seconds, plain, strict=True))
-        print(
-            f"  with a tree of {nodes:2} nodes: {ratio:.2f} passes{_target(nodes == 8, ratio <= 1.5, '1.5')}"
-        )
+        verdict = _target(nodes == 8, ratio <= 1.5, "1.5")
+        print(f"  with a tree of {nodes:2} drafted nodes below that token: {ratio:.2f} passes{verdict}")
 
 
 def batch(track: Track, questions: Mapping[str, str], tokens: int) -> None:
@@ -82,7 +81,9 @@ def useless(track: Track, questions: Mapping[str, str], tokens: int) -> None:
         f"{cost:g} passes a proposal": lambda _, cost=cost: Useless(vocabulary, cost * one_pass)
         for cost in (0, 0.5, 2)
     }
-    races = [track.compare(q, tokens, drafters | {"control": lambda _: None}) for q in questions.values()]
+    lanes = drafters | {"control": lambda _: None}
+    # It is wrong whatever the question, so two suffice. Answers run to their full length.
+    races = [track.compare(questions[kind], tokens, lanes, ends=False) for kind in ("explain", "summary")]
     plain = _total([race["plain"] for race in races])
     print(f"\nA useless drafter, over {plain.tokens} tokens in {len(races)} answers")
     for name in (*drafters, "control"):  # the control is plain decoding again, and shows the noise
@@ -106,15 +107,15 @@ def model_free(track: Track, questions: Mapping[str, str], tokens: int) -> None:
     _table({kind: track.compare(question, tokens, drafters) for kind, question in questions.items()})
 
 
-def small_model(track: Track, questions: Mapping[str, str], tokens: int) -> None:
-    small = Track(SMALL, track.model.backend)
+def small_model(track: Track, small: Track, questions: Mapping[str, str], tokens: int) -> None:
     require_same_vocabulary(track.tokenizer, small.tokenizer)
     step_cost = small.loop.cost.seconds[0] / track.loop.cost.seconds[0]
-    print(f"\nA pass of {SMALL} costs {step_cost:.2f} of the target's")
+    print(f"\nA pass of {small.checkpoint.name} costs {step_cost:.2f} of the target's")
+    states: list[LlamaState] = []
 
     def drafter(prompt: list[int]) -> Drafter:
-        state = small.model.reserve(len(prompt) + tokens + 32)
-        follower = Follower(small.model, state, track.model.config.vocabulary)
+        states.append(small.model.reserve(len(prompt) + tokens + 32))
+        follower = Follower(small.model, states[-1], track.model.config.vocabulary)
         for _ in follower.read(prompt):  # untimed, like the target's reading of it
             pass
         return ModelDrafter(follower, step_cost)
@@ -123,21 +124,22 @@ def small_model(track: Track, questions: Mapping[str, str], tokens: int) -> None
         "model": drafter,
         "model, best chain": lambda p: BestChain(drafter(p)),
     }
-    _table({kind: track.compare(question, tokens, drafters) for kind, question in questions.items()})
+    races = {}
+    for kind in list(questions)[::2]:
+        races[kind] = track.compare(questions[kind], tokens, drafters)
+        while states:
+            small.model.release(states.pop())
+    _table(races)
 
 
-def int8(threads: int) -> None:
-    for name in (SMALL, TARGET):
-        checkpoint = Checkpoint(name)
-        exact, quantised = (
-            Llama(checkpoint, select_backend("cpu", p, threads), 512) for p in ("fp32", "int8")
-        )
-        agreement = measure_agreement(exact, quantised, checkpoint.tokenizer())
-        positions = torch.cat(list(agreement.values())).float()
-        share = positions.mean().item()
-        print(f"\n{name} in int8 has fp32's top token at {share:.1%} of {len(positions)} positions", end="")
-        print(_target(name == SMALL, share >= 0.95, "95%"))
-        print(" ", ", ".join(f"{kind} {same.float().mean():.0%}" for kind, same in agreement.items()))
+def int8(track: Track, judged: bool) -> None:
+    exact = Llama(track.checkpoint, select_backend("cpu", "fp32", track.model.backend.threads), 512)
+    agreement = measure_agreement(exact, track.model, track.tokenizer)
+    positions = torch.cat(list(agreement.values())).float()
+    share, name = positions.mean().item(), track.checkpoint.name
+    print(f"\n{name} in int8 has fp32's top token at {share:.1%} of {len(positions)} positions", end="")
+    print(_target(judged, share >= 0.95, "95%"))
+    print(" ", ", ".join(f"{kind} {same.float().mean():.0%}" for kind, same in agreement.items()))
 
 
 def _table(races: Mapping[str, Mapping[str, Lane]]) -> None:
@@ -167,22 +169,38 @@ def _target(applies: bool, met: bool, figure: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.decoding", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--tokens", type=int, default=128, help="the most tokens in an answer")
+    parser.add_argument("--model", default=TARGET)
+    parser.add_argument("--small", default=SMALL, help="a smaller model of the same vocabulary")
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        default=64,
+        help="the most tokens in an answer; `batch` takes half as many, and `useless` twice as many",
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tuning", action="store_true", help="use the prompts that are kept for tuning")
     arguments = parser.parse_args()
+    if arguments.tokens < 2:
+        parser.error("--tokens must be at least 2")
 
-    backend = select_backend("cpu", "int8", arguments.threads)
-    track, questions = Track(TARGET, backend), TUNING if arguments.tuning else REPORT
-    print(f"{TARGET}, int8, {backend.name}, {backend.threads} threads")
-    parts = {"batch": batch, "useless": useless, "drafters": model_free, "model": small_model}
-    for part in arguments.only:
-        if part == "passes":
-            passes(track, questions)
-        elif part == "int8":
-            int8(arguments.threads)
-        else:
-            parts[part](track, questions, arguments.tokens)
+    backend, tokens = select_backend("cpu", "int8", arguments.threads), arguments.tokens
+    track, questions = Track(arguments.model, backend), TUNING if arguments.tuning else REPORT
+    print(f"{arguments.model}, int8, {backend.name}, {backend.threads} threads")
+    if "passes" in arguments.only:
+        passes(track, questions)
+    if "batch" in arguments.only:
+        batch(track, questions, tokens // 2)
+    if "useless" in arguments.only:
+        useless(track, questions, 2 * tokens)
+    if "drafters" in arguments.only:
+        model_free(track, questions, tokens)
+    if {"model", "int8"} & set(arguments.only):
+        small = Track(arguments.small, backend)
+        if "model" in arguments.only:
+            small_model(track, small, questions, tokens)
+        if "int8" in arguments.only:
+            int8(small, judged=True)
+            int8(track, judged=False)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def measure_agreement(exact: Llama, quantised: Llama, tokenizer: Tokenizer) -> d
 
 
 def _top_tokens(model: Llama, tokens: list[int]) -> Tensor:
+    model.backend.claim_threads()
     state = model.reserve(len(tokens))
     hidden = verify(model, [(state, tokens, Draft())])[2].hidden
     model.release(state)

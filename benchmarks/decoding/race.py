@@ -32,7 +32,7 @@ class Lane:
 
 class Track:
     def __init__(self, name: str, backend: Backend) -> None:
-        checkpoint = Checkpoint(name)
+        self.checkpoint = checkpoint = Checkpoint(name)
         self.tokenizer = checkpoint.tokenizer()
         self.model = Llama(checkpoint, backend, kv_rows=8192)
         backend.claim_threads()
@@ -66,11 +66,14 @@ class Track:
                 lane.tokens += len(generation.output)
                 self.model.pool.release(generation.state.cache)
 
-    def compare(self, question: str, tokens: int, drafters: Mapping[str, MakeDrafter]) -> dict[str, Lane]:
+    def compare(
+        self, question: str, tokens: int, drafters: Mapping[str, MakeDrafter], ends: bool = True
+    ) -> dict[str, Lane]:
         """One stream with each drafter and one, named plain, without. All must write the same tokens."""
         prompt = self.encode(question)
-        lanes = {"plain": Lane([self.start(prompt, tokens, None)])}
-        lanes |= {name: Lane([self.start(prompt, tokens, make(prompt))]) for name, make in drafters.items()}
+        lanes = {"plain": Lane([self.start(prompt, tokens, None, ends)])}
+        for name, make in drafters.items():
+            lanes[name] = Lane([self.start(prompt, tokens, make(prompt), ends)])
         self.race(list(lanes.values()))
         for name, lane in lanes.items():
             if lane.generations[0].output != lanes["plain"].generations[0].output:
