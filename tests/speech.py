@@ -2,11 +2,13 @@
 
 import functools
 import re
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from foretell import AudioFormat, Final, ModelOptions, Transcriber
+from foretell import AudioFormat, Final, ModelOptions, Stats, Transcriber
 from foretell.media.source import open_audio
 
 SAMPLE = Path(__file__).resolve().parents[1] / "examples" / "sample.ogg"
@@ -15,13 +17,20 @@ SENTENCES = (
     "It follows the river past green fields and quiet villages.",
     "By evening, the passengers can see the ocean.",
 )
+CTC, LANGUAGE_MODEL = "facebook/wav2vec2-base-960h", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PCM = AudioFormat(encoding="s16le")
 
 
-@functools.cache
-def load(model="openai/whisper-base", precision=None):
+def load(model="openai/whisper-base", precision=None, language_model=None):
     """One of each for the whole run."""
-    return Transcriber(ModelOptions(model=model, precision=precision, device="cpu"))
+    return _load(model, precision or "int8", language_model)
+
+
+@functools.cache
+def _load(model, precision, language_model):
+    return Transcriber(
+        ModelOptions(model=model, precision=precision, device="cpu", language_model=language_model)
+    )
 
 
 @functools.cache
@@ -36,6 +45,13 @@ def samples(start=0.0, end=None, path=SAMPLE):
 
 def silence(seconds):
     return np.zeros(round(seconds * 16000), dtype=np.float32)
+
+
+def noise(seed):
+    """A cough-like burst amid silence."""
+    burst = np.convolve(np.random.default_rng(seed).standard_normal(8000), np.hanning(4 + 8 * seed), "same")
+    burst *= 0.5 * np.exp(-np.arange(8000) / 2500) / np.abs(burst).max()
+    return np.concatenate([silence(2), burst, silence(2)], dtype=np.float32)
 
 
 def to_pcm(*parts):
@@ -59,3 +75,34 @@ def spoken(*texts):
 
 def finals(events):
     return [event for event in events if isinstance(event, Final)]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def idle(transcriber):
+    return not transcriber._engine._tasks
+
+
+def patiently(transcriber, data):
+    """100 ms at a time, each once the model is idle: speaking pace on a machine of unlimited speed."""
+    for chunk in cut(data, 3200):
+        yield chunk
+        wait_until(lambda: idle(transcriber))
+
+
+def results(events):
+    return [replace(final, stats=Stats()) for final in finals(events)]
+
+
+def finish(job):
+    """Run a job that waits for nothing, and return its result."""
+    while True:
+        try:
+            next(job)
+        except StopIteration as stop:
+            return stop.value

@@ -27,9 +27,10 @@ class Clip:
             return np.frombuffer(b"".join(audio.chunks), dtype="<f4")
 
 
-def read_clips(folder: Path, limit: int | None = None) -> list[Clip]:
+def read_clips(folder: Path, limit: int | None = None, language: str | None = None) -> list[Clip]:
     """The clips of a `manifest.jsonl`, or a seeded sample of them in the same order."""
     rows = [json.loads(line) for line in (folder / "manifest.jsonl").read_text().splitlines()]
+    rows = [row for row in rows if language in (None, row.get("language", "en"))]
     if limit is not None and limit < len(rows):
         rows = [rows[i] for i in sorted(random.Random(0).sample(range(len(rows)), limit))]
     return [Clip(folder / r["audio"], r["text"], r.get("language", "en"), r["seconds"]) for r in rows]
@@ -40,9 +41,13 @@ def _normalizer(english: bool) -> BasicTextNormalizer | EnglishTextNormalizer:
     return EnglishTextNormalizer() if english else BasicTextNormalizer()
 
 
+def normalize(text: str, language: str = "en") -> str:
+    return _normalizer(language == "en")(text)
+
+
 def count_errors(reference: str, hypothesis: str, language: str = "en") -> tuple[int, int]:
     """Errors and reference length after Whisper's normalizer: words, or unspaced characters."""
-    texts = [_normalizer(language == "en")(text) for text in (reference, hypothesis)]
+    texts = [normalize(text, language) for text in (reference, hypothesis)]
     if language in UNSPACED_LANGUAGES:
         texts = [" ".join("".join(text.split())) for text in texts]
     result = jiwer.process_words(*texts)

@@ -69,7 +69,6 @@ def varied(transcriber: Transcriber, peer: Peer, clips: Sequence[Clip]) -> None:
         sides: dict[str, Side] = {
             "peer": lambda clip: peer.transcribe(clip.path, clip.language),
             "foretell": _ours(transcriber, lossy),
-            "peer, detecting": lambda clip: peer.transcribe(clip.path, None),
             "foretell, detecting": _ours(transcriber, Counter(), detect=True),
         }
         texts = _report(chosen, sides)

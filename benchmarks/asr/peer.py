@@ -31,7 +31,7 @@ class Peer:
             "batched": partial(BatchedInferencePipeline(whisper).transcribe, batch_size=8, **_FASTEST),
         }
 
-    def transcribe(self, path: Path, language: str | None, mode: str = "sequential") -> str:
+    def transcribe(self, path: Path, language: str, mode: str = "sequential") -> str:
         """Giving the language spares it a second pass of the encoder."""
         segments, _ = self.modes[mode](str(path), language=language)
         return "".join(segment.text for segment in segments)

@@ -26,8 +26,8 @@ class Recognized:
 class Listener(Protocol):
     """One utterance. Each call sees it from its first sample, and its jobs may be cancelled at any yield."""
 
-    def revise(self, utterance: Utterance) -> Job[tuple[str, str]]:
-        """The settled and the tentative text of an utterance that is still being spoken."""
+    def revise(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
+        """The settled and the tentative text of an utterance that is still being spoken. None is no news."""
 
     def finish(self, utterance: Utterance, earlier: Earlier) -> Job[Recognized]:
         """The result must not depend on whether or when `revise` ran, which may have heard past this end."""
@@ -42,6 +42,10 @@ class Session(Protocol):
     @property
     def language(self) -> str:
         """The guess before anything is heard."""
+
+    @property
+    def pace(self) -> float:
+        """The least seconds of new audio between two revisions."""
 
     def listen(self, language: str, meter: Meter) -> Listener:
         """`language` is that of the channel's last utterance."""

@@ -1,4 +1,4 @@
-"""A folder of audio as training data."""
+"""Recordings on disk, as training reads them."""
 
 import logging
 import random
@@ -28,6 +28,11 @@ def find_recordings(folder: Path) -> list[Path]:
         raise OptionError(f"{folder} holds no recordings")
     random.Random(0).shuffle(paths)
     return paths
+
+
+def read_samples(path: Path) -> np.ndarray:
+    with open_audio(path) as audio:
+        return np.frombuffer(b"".join(audio.chunks), dtype="<f4").copy()
 
 
 def read_utterances(path: Path, policy: Policy) -> list[Utterance]:

@@ -1,7 +1,7 @@
 """Cutting one channel into utterances. Every cut depends on the samples alone, never on how they arrived."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -44,6 +44,8 @@ class Utterance:
     """Of speech, for each frame of `samples`."""
     voiced: np.ndarray
     """bool, for each frame."""
+    after: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.float32))
+    """The samples past its end that had been heard when the cut was decided."""
 
     @property
     def end(self) -> int:
@@ -142,7 +144,8 @@ class Segmenter:
 
     def _head(self, frames: int) -> Utterance:
         probabilities, voiced = np.array(self._probabilities[:frames]), np.array(self._voiced[:frames])
-        return Utterance(self._start, self._samples[: frames * FRAME].copy(), probabilities, voiced)
+        heard = self._samples[: len(self._voiced) * FRAME].copy()
+        return Utterance(self._start, heard[: frames * FRAME], probabilities, voiced, heard[frames * FRAME :])
 
     def _cut(self, frames: int) -> list[Utterance]:
         """Drop the first frames, and return them if they hold speech."""

@@ -53,5 +53,13 @@ class KVPool:
         insort(self._held, cache, key=lambda held: held.start)
         return cache
 
+    def copy(self, source: KVCache, target: KVCache, length: int) -> None:
+        """Fork: make `target` hold the first `length` rows of `source`."""
+        if length > min(source.length, target.capacity):
+            raise ValueError(f"cannot copy {length} rows from {source} to {target}")
+        rows = self.tensor.narrow(3, source.start, length)
+        self.tensor.narrow(3, target.start, length).copy_(rows)
+        target.length = length
+
     def release(self, cache: KVCache) -> None:
         self._held.remove(cache)

@@ -87,4 +87,5 @@ def _is_complete(folder: Path) -> bool:
     weights = {"model.safetensors"}
     if (folder / _INDEX).exists():
         weights = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
-    return all((folder / file).exists() for file in {"config.json", "tokenizer.json", *weights})
+    has_vocabulary = any((folder / file).exists() for file in ("tokenizer.json", "vocab.json"))
+    return has_vocabulary and all((folder / file).exists() for file in {"config.json", *weights})

@@ -15,7 +15,6 @@ from foretell.asr.segmenter import Segmenter, Utterance
 from foretell.decoding.engine import Engine, Job, Meter
 from foretell.pipelines.outbox import Outbox
 
-_PARTIAL_SAMPLES = int(0.28 * SAMPLE_RATE)  # the least new audio between two partials
 _EARLIER = 2  # finals that a language model reads as context
 
 # Seconds that each step of a job may wait. Finals go first, so partials thin out when compute is short.
@@ -78,7 +77,7 @@ class Channel:
             if not caption.running.done():
                 return
             caption.running.result()  # a failed partial fails the stream
-        if self.position - caption.heard < _PARTIAL_SAMPLES or not self._outbox.idle:
+        if self.position - caption.heard < self._session.pace * SAMPLE_RATE or not self._outbox.idle:
             return
         if (utterance := self._segmenter.current()) is not None:
             caption.heard = self.position
@@ -92,7 +91,9 @@ class Channel:
         return caption.listener
 
     def _partial(self, utterance: Utterance, caption: _Caption) -> Job[None]:
-        settled, tentative = yield from self._listener(caption).revise(utterance)
+        if (revised := (yield from self._listener(caption).revise(utterance))) is None:
+            return
+        settled, tentative = revised
         with self._lock:
             if caption is self._caption and (settled or tentative or caption.shown):
                 caption.shown = True

@@ -11,9 +11,9 @@ import numpy as np
 from foretell.api.errors import OptionError
 from foretell.api.events import Event, Flush, Stats, Transcript
 from foretell.api.options import SAMPLE_RATE, AudioFormat, ModelOptions, TranscribeOptions
-from foretell.asr.loading import load_recognizer
-from foretell.asr.recognizer import Recognizer
+from foretell.asr.loading import Loaded, load_recognizer
 from foretell.asr.vad import FRAME, VoiceDetector
+from foretell.asr.whisper.model import DEFAULT_MODEL
 from foretell.decoding.engine import Engine, Job
 from foretell.kernels import Backend, select_backend
 from foretell.media.source import open_audio
@@ -23,8 +23,6 @@ from foretell.models.memory import return_freed_memory
 from foretell.pipelines.channel import Channel
 from foretell.pipelines.outbox import Outbox
 from foretell.pipelines.speech_stream import EventStream
-
-DEFAULT_MODEL = "openai/whisper-base"
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,10 @@ class ModelInfo:
     device: str
     backend: str
     threads: int
+    drafter: str
+    """What `draft="auto"` uses. Empty for a CTC model."""
+    helpers: tuple[str, ...]
+    """Other trained parts that are loaded."""
 
 
 class Transcriber:
@@ -44,15 +46,15 @@ class Transcriber:
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
         backend = select_backend(options.device, options.precision, options.threads)
         checkpoint = Checkpoint(options.model or DEFAULT_MODEL)
-        self.info = ModelInfo(
-            checkpoint.name, backend.precision, str(backend.device), backend.name, backend.threads
-        )
         self._engine = Engine()
         try:
-            self._recognizer = self._engine.submit(_load(checkpoint, backend, options)).result()
+            loaded = self._engine.submit(_load(checkpoint, backend, options)).result()
         except BaseException:
             self.close()
             raise
+        self._recognizer = loaded.recognizer
+        where = (backend.precision, str(backend.device), backend.name, backend.threads)
+        self.info = ModelInfo(checkpoint.name, *where, loaded.drafter, loaded.helpers)
 
     def transcribe(
         self,
@@ -106,11 +108,11 @@ class Transcriber:
         self.close()
 
 
-def _load(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> Job[Recognizer]:
+def _load(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> Job[Loaded]:
     # On the engine's thread, because torch keeps a team of threads for each thread that calls it.
     backend.claim_threads()
     VoiceDetector()(np.zeros(FRAME, dtype=np.float32))
     yield None
-    recognizer = load_recognizer(checkpoint, backend, options)
+    loaded = load_recognizer(checkpoint, backend, options)
     return_freed_memory()
-    return recognizer
+    return loaded

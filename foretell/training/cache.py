@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from foretell.api.errors import InputError
 from foretell.training.files import write_atomically
 
 Example = dict[str, Tensor]
@@ -20,8 +21,7 @@ class FeatureCache:
         self._folder = folder
 
     def path(self, source: Path) -> Path:
-        with source.open("rb") as file:
-            return self._folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.safetensors"
+        return self._folder / f"{digest(source)}.safetensors"
 
     @staticmethod
     def write(path: Path, example: Example) -> None:
@@ -30,6 +30,14 @@ class FeatureCache:
     @staticmethod
     def read(path: Path) -> Example:
         return load_file(path)
+
+
+def digest(source: Path) -> str:
+    try:
+        with source.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    except OSError as error:
+        raise InputError(f"cannot read {source}: {error.strerror}") from error
 
 
 def pack(features: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,9 @@
 
 import logging
 import math
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -17,6 +18,13 @@ logger = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 60.0
 _WARM_UP = 0.05
+
+
+def schedule(examples: Sequence[int], epochs: int, size: int, seed: int) -> list[list[int]]:
+    """Every step's examples."""
+    generator = random.Random(seed)
+    order = [example for _ in range(epochs) for example in generator.sample(examples, len(examples))]
+    return [order[first : first + size] for first in range(0, len(order), size)]
 
 
 def fit(

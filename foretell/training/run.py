@@ -1,5 +1,6 @@
 """What every recipe is given."""
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,3 +32,8 @@ class Run:
             raise OptionError(f"epochs must be at least 1, not {self.epochs}")
         if not 0 <= self.seed < 2**31:
             raise OptionError(f"seed must be between 0 and {2**31 - 1}, not {self.seed}")
+
+    def state(self, kind: str, *facts: object) -> Path:
+        """The file from which this run resumes. `facts` are whatever else its result depends on."""
+        digest = hashlib.sha256(repr((self.epochs, self.seed, facts)).encode()).hexdigest()[:16]
+        return self.work / f"{kind}-run-{digest}.safetensors"

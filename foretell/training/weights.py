@@ -69,13 +69,6 @@ class Weights:
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise ModelError(f"{path} is not a whole file from `foretell train`: {error}") from error
 
-    def require(self, checkpoint: Checkpoint, path: Path) -> None:
-        if self.fingerprint != fingerprint(checkpoint):
-            trained_for = self.about.get("model", "another model")
-            raise ModelError(
-                f"{path} was trained for {trained_for}, whose weights are not {checkpoint.name}'s"
-            )
-
 
 def fingerprint(checkpoint: Checkpoint) -> str:
     """A hash of values from across the weights. Neither the model's name nor its sharding changes it."""

@@ -20,7 +20,7 @@ def sabotage(monkeypatch, rule, attempts):
         if len(seen) <= attempts and (token := rule(output)) is not None:
             logits[0, token] = 1e4
 
-    monkeypatch.setattr(Whisper, "_ban_blank_start", force)
+    monkeypatch.setattr(Whisper, "ban_blank_start", force)
 
 
 def transcribe(**options):
@@ -81,3 +81,13 @@ def test_loops_are_told_from_ordinary_repetition():
     assert not ends_in_loop([*[7] * 20, 8])
     assert not is_runaway([7] * 30, seconds=5)
     assert is_runaway([7] * 60, seconds=5)
+
+
+def test_the_draft_catches_a_loop_sooner_than_the_clock_would(monkeypatch):
+    def tokens(model):
+        sabotage(monkeypatch, loop, attempts=1)
+        transcript = load(model).transcribe(CLIP, TranscribeOptions(draft="none", window="full"))
+        assert (spoken(transcript.text), transcript.stats.lossy) == (spoken(SENTENCES[1]), ("loop_retry",))
+        return transcript.stats.tokens
+
+    assert tokens("openai/whisper-base") + 20 < tokens("openai/whisper-tiny")  # which has no fast decoder

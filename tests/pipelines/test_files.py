@@ -87,3 +87,13 @@ def test_bad_options_are_refused_before_any_audio_is_read(options, message):
 def test_nan_is_refused_by_name():
     with pytest.raises(InputError, match="NaN"):
         load().transcribe(np.concatenate([samples(0, 1), np.float32([np.nan])]))
+
+
+def test_a_long_file_is_decoded_in_batches_of_bounded_size(monkeypatch):
+    transcriber, sizes = load("openai/whisper-tiny"), []
+    loop = transcriber._recognizer.whisper.loop
+    step = loop.step
+    monkeypatch.setattr(loop, "step", lambda generations: sizes.append(len(generations)) or step(generations))
+    transcript = transcriber.transcribe(np.concatenate([samples(0, 3.2), silence(1.5)] * 20))
+    assert spoken(transcript.text) == spoken(SENTENCES[0]) * 20
+    assert 2 <= max(sizes) <= 8

@@ -2,12 +2,9 @@ import gc
 import itertools
 import queue
 import threading
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from foretell import (
@@ -18,36 +15,29 @@ from foretell import (
     InputError,
     ModelOptions,
     Partial,
-    Stats,
     TranscribeOptions,
     Transcriber,
     UnavailableError,
 )
-from tests.speech import PCM, SENTENCES, cut, finals, load, pcm, samples, silence, spoken, to_pcm
+from tests.speech import (
+    PCM,
+    SENTENCES,
+    cut,
+    finals,
+    idle,
+    load,
+    noise,
+    patiently,
+    pcm,
+    results,
+    samples,
+    silence,
+    spoken,
+    to_pcm,
+    wait_until,
+)
 
 TINY = "openai/whisper-tiny"
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-def idle(transcriber):
-    return not transcriber._engine._tasks
-
-
-def patiently(transcriber, data):
-    """100 ms at a time, each once the model is idle: speaking pace on a machine of unlimited speed."""
-    for chunk in cut(data, 3200):
-        yield chunk
-        wait_until(lambda: idle(transcriber))
-
-
-def results(events):
-    return [replace(final, stats=Stats()) for final in finals(events)]
 
 
 def test_partials_settle_and_each_utterance_has_one_final():
@@ -117,9 +107,7 @@ def test_speech_with_no_pauses_is_cut_and_complete():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_burst_of_noise_amid_silence_has_no_text(seed):
-    burst = np.convolve(np.random.default_rng(seed).standard_normal(8000), np.hanning(4 + 8 * seed), "same")
-    burst *= 0.5 * np.exp(-np.arange(8000) / 2500) / np.abs(burst).max()
-    assert finals(load().stream([to_pcm(silence(2), burst, silence(2))], PCM)) == []
+    assert finals(load().stream([to_pcm(noise(seed))], PCM)) == []
 
 
 def test_speech_after_a_long_silence_is_heard_at_the_right_time():

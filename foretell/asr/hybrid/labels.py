@@ -99,6 +99,5 @@ def _label(whisper: Whisper, utterance: Utterance) -> Job[Example | None]:
         "hidden_scale": hidden_scale,
         "tokens": torch.tensor(tokens),
         "starts": torch.from_numpy(starts * SAMPLE_RATE / POSITION_SAMPLES).round().long(),
-        "peaks": attention.mean(0).argmax(1),
         "language": torch.tensor(whisper.vocabulary.languages[language]),
     }

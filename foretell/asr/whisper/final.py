@@ -1,21 +1,30 @@
 """An utterance's final text: the fitted window first, and the guard's retries when that looks wrong."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from foretell.asr.segmenter import Utterance
+from foretell.asr.whisper import beam
 from foretell.asr.whisper.alignment import align
+from foretell.asr.whisper.drafts import Drafts
 from foretell.asr.whisper.model import Request, Whisper
 from foretell.asr.whisper.reading import Reading, ends_in_loop, is_runaway
 from foretell.asr.whisper.window import audio_positions, fitted_window, full_window
 from foretell.decoding.engine import Job, Meter
+from foretell.models.whisper.decoder import WhisperState
 from foretell.models.whisper.encoder import Window
 
 _RETRY_TEMPERATURES = (0.3, 0.6, 0.9)
 _UNREAD = 1.5  # seconds of speech under one token; less is often a laugh or a long number
 _MOST_SPLITS = 2
+
+Ranking = list[Reading]
+"""Readings of the same audio, best first. There is one, unless there was a beam search."""
 
 
 def recognize(
@@ -25,82 +34,100 @@ def recognize(
     meter: Meter,
     hypothesis: Sequence[int] = (),
     splits: int = _MOST_SPLITS,
-) -> Job[list[Reading]]:
-    """One reading as a rule, none for noise, and several if the utterance had to be read in parts."""
+) -> Job[list[Ranking]]:
+    """One ranking as a rule, none for noise, and several if the utterance had to be read in parts."""
     if request.trimmed:
         meter.lossy.add("trimmed_prompt")
-    reading = yield from _read_with_guard(whisper, utterance, request, meter, hypothesis)
-    if reading.is_noise:
+    ranking = yield from _Reader(whisper, utterance, request, meter).read_with_guard(hypothesis)
+    if not ranking:
         return []
     # On any window Whisper may skip a sentence, most often after a change of speaker, or run out of
     # positions in a dense script. It does neither on shorter pieces.
-    incomplete = not reading.ended or max(reading.spans) > _UNREAD
+    incomplete = not ranking[0].ended or max(ranking[0].spans) > _UNREAD
     if not (incomplete and request.options.retry and splits and utterance.seconds > 2 * _UNREAD):
-        return [reading]
+        return [ranking]
     meter.lossy.add("split_retry")
-    readings = []
+    rankings = []
     for half in utterance.halves():
-        readings += yield from recognize(whisper, half, request, meter, splits=splits - 1)
-    return readings or [reading]
+        rankings += yield from recognize(whisper, half, request, meter, splits=splits - 1)
+    return rankings or [ranking]
 
 
-def _read_with_guard(
-    whisper: Whisper, utterance: Utterance, request: Request, meter: Meter, hypothesis: Sequence[int]
-) -> Job[Reading]:
-    read = partial(_read, whisper, utterance, request, meter)
-    retry = request.options.retry
-    runaway = partial(is_runaway, seconds=utterance.seconds) if retry else None
-    window = fitted_window(len(utterance.samples)) if request.options.window == "fit" else full_window()
-    if window is not full_window():
-        reading = yield from read(window, hypothesis, ends_in_loop if retry else None)
-        if not retry or reading.is_noise or not reading.doubtful:
-            meter.lossy.add("fitted_window")
-            return reading
-        meter.lossy.add("window_retry")
-        hypothesis = reading.tokens
-    return (yield from read(full_window(), hypothesis, runaway, _RETRY_TEMPERATURES if retry else ()))
+@dataclass(frozen=True)
+class _Reader:
+    whisper: Whisper
+    utterance: Utterance
+    request: Request
+    meter: Meter
 
+    def read_with_guard(self, hypothesis: Sequence[int]) -> Job[Ranking]:
+        options = self.request.options
+        window = fitted_window(len(self.utterance.samples)) if options.window == "fit" else full_window()
+        if window is not full_window():
+            greedy, ranking = yield from self._read(window, hypothesis)
+            if not self._fails(greedy, window):
+                self.meter.lossy.add("fitted_window")
+                return ranking
+            self.meter.lossy.add("window_retry")
+            hypothesis = greedy.tokens
+        return (yield from self._read(full_window(), hypothesis))[1]
 
-def _read(
-    whisper: Whisper,
-    utterance: Utterance,
-    request: Request,
-    meter: Meter,
-    window: Window,
-    hypothesis: Sequence[int],
-    should_stop: Callable[[list[int]], bool] | None,
-    temperatures: Sequence[float] = (),
-) -> Job[Reading]:
-    """Decode greedily, and then at each temperature for as long as the text loops."""
-    state = yield from whisper.hear(utterance.samples, window)
-    try:
+    def _fails(self, greedy: Reading, window: Window) -> bool:
+        fitted = window is not full_window()
+        return fitted and self.request.options.retry and greedy.doubtful and not greedy.is_noise
+
+    def _read(self, window: Window, hypothesis: Sequence[int]) -> Job[tuple[Reading, Ranking]]:
+        """The greedy reading alone decides whether this is speech, so no hot word turns noise into text."""
+        whisper, request = self.whisper, self.request
+        spare = request.beam * beam.lane_rows(whisper, request, self.utterance.seconds) * (request.beam > 1)
+        state = yield from whisper.hear(self.utterance.samples, window, spare)
+        try:
+            greedy = yield from self._write(state, hypothesis, fitted=window is not full_window())
+            if greedy.is_noise:
+                return greedy, []
+            if not spare or self._fails(greedy, window):
+                return greedy, [greedy]
+            if request.boost:
+                self.meter.lossy.add("hot_words")
+            ranking = []
+            for found in (yield from beam.search(whisper, state, request, greedy.language, self.meter)):
+                text = {"tokens": found.tokens[:-1], "logprobs": found.logprobs, "score": found.score}
+                ranking.append(replace(greedy, **text, ended=True, starts=self._align(state, found.features)))
+            # A search prefers short text, which it gets by leaving speech unread.
+            sound = [reading for reading in ranking if greedy.doubtful or not reading.doubtful]
+            return greedy, sound or [greedy]
+        finally:
+            whisper.decoder.release(state)
+
+    def _write(self, state: WhisperState, hypothesis: Sequence[int], fitted: bool) -> Job[Reading]:
+        """Decode greedily. On the full window, go on to each temperature for as long as the text loops."""
+        whisper, request, meter = self.whisper, self.request, self.meter
         chances, no_speech = whisper.identify(state, request.languages, meter)
         language = max(chances, key=chances.__getitem__)
-        for temperature in (0.0, *temperatures):
+        drafts, retry = Drafts(whisper, request, self.utterance, state, language), request.options.retry
+        for temperature in (0.0, *(_RETRY_TEMPERATURES if retry and not fitted else ())):
             if temperature:
                 meter.lossy.add("loop_retry")
+            should_stop = ends_in_loop if fitted else drafts.is_runaway
+            if temperature == _RETRY_TEMPERATURES[-1]:  # no retry is left, so the draft must not stop it
+                should_stop = partial(is_runaway, seconds=self.utterance.seconds)
             generation = yield from whisper.write(
                 state,
                 request,
                 language,
-                hypothesis=hypothesis,
-                should_stop=should_stop,
+                drafter=(yield from drafts.drafter(hypothesis, 0, meter)),
+                should_stop=should_stop if retry else None,
                 temperature=temperature,
             )
             tokens = generation.output[:-1] if generation.ended else generation.output
-            features = torch.stack(generation.features)
-            attention = whisper.decoder.alignment(state, features, audio_positions(len(utterance.samples)))
+            starts = self._align(state, generation.features)
             reading = Reading(
-                utterance,
-                language,
-                no_speech,
-                tokens,
-                generation.logprobs,
-                generation.ended,
-                align(attention),
+                self.utterance, language, no_speech, tokens, generation.logprobs, generation.ended, starts
             )
             if not reading.looped:
                 break
         return reading
-    finally:
-        whisper.decoder.release(state)
+
+    def _align(self, state: WhisperState, features: list[Tensor]) -> np.ndarray:
+        positions = audio_positions(len(self.utterance.samples))
+        return align(self.whisper.decoder.alignment(state, torch.stack(features), positions))

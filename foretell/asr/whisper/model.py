@@ -10,11 +10,12 @@ from torch import Tensor
 
 from foretell.api.errors import OptionError
 from foretell.api.options import TranscribeOptions
+from foretell.asr.hot_words import Boost, bonus
+from foretell.asr.hybrid.decoder import FastDecoder
 from foretell.asr.whisper.features import log_mel
 from foretell.asr.whisper.vocabulary import Vocabulary
 from foretell.asr.whisper.window import fitted_window
 from foretell.decoding.draft import Draft, Drafter
-from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.engine import Decode, Job, Meter, when_free
 from foretell.decoding.generation import Generation
 from foretell.decoding.loop import DecodeLoop, measure_cost, verify
@@ -24,9 +25,13 @@ from foretell.models.whisper.config import WhisperConfig
 from foretell.models.whisper.decoder import WhisperDecoder, WhisperState
 from foretell.models.whisper.encoder import WhisperEncoder, Window
 
-DRAFTS = ("auto", "none", "hypothesis")
+DEFAULT_MODEL = "openai/whisper-base"
+MAX_BEAM = 12  # with the longest prompt and the full window, more would not fit the KV memory
 
 _KV_ROWS = {"cpu": 8_192, "cuda": 32_768}  # a 10 s utterance holds about 1,000
+_BEAM = 4  # when hot words or a language model need a search
+_HOT_LETTER = 0.7  # nats
+_CREDIT = 4.0  # passes that a drafter may lose before it is paused: these ones are known to pay
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Request:
     context: list[int]
     """The prompt's tokens."""
     trimmed: bool
+    beam: int
+    boost: Boost
 
 
 class Whisper:
@@ -50,6 +57,9 @@ class Whisper:
             checkpoint, config, backend, self.vocabulary.end, _KV_ROWS[backend.device.type]
         )
         self.encoder = WhisperEncoder(checkpoint, config, backend)
+        self.fast: FastDecoder | None = None
+        self.small: Whisper | None = None
+        """A smaller model that drafts for this one."""
         self._banned_first = [token for token in config.suppressed_first if token <= self.vocabulary.end]
 
         window = fitted_window(7 * 16_000)  # a typical utterance
@@ -59,21 +69,34 @@ class Whisper:
         self.loop = DecodeLoop(self.decoder, measure_cost(self.decoder, state))
         self.decoder.release(state)
 
-    def prepare(self, options: TranscribeOptions) -> Request:
-        if options.draft not in DRAFTS:
-            raise OptionError(f"draft must be one of {', '.join(DRAFTS)}, not {options.draft!r}")
+    def prepare(self, options: TranscribeOptions, fused: bool = False) -> Request:
+        drafts = ("auto", "none", "hypothesis", *(("hybrid",) if self.fast else ()))
+        if options.draft not in drafts:
+            raise OptionError(
+                f"draft must be one of {', '.join(drafts)} for this model, not {options.draft!r}"
+            )
+        boost = Boost(
+            (self.vocabulary.encode(" " + spelling), bonus(word, _HOT_LETTER))
+            for word in options.hot_words
+            if word.weight and (text := " ".join(word.text.split()))
+            for spelling in {text, text[0].upper() + text[1:]}
+        )
+        beam = options.beam or (_BEAM if boost or fused else 1)
+        if beam > MAX_BEAM:
+            raise OptionError(f"beam must be at most {MAX_BEAM} for Whisper, not {beam}")
+        if beam == 1 and boost:
+            raise OptionError("hot words need a beam of 2 or more")
         if options.task == "translate" and not self.vocabulary.multilingual:
             raise OptionError("this model is English-only and cannot translate")
         context = self.vocabulary.encode(" " + options.prompt.strip()) if options.prompt.strip() else []
         room = self.config.text_positions // 2 - 1  # as in training, the text keeps half of the positions
-        return Request(
-            options, self.vocabulary.resolve(options.languages), context[-room:], len(context) > room
-        )
+        languages = self.vocabulary.resolve(options.languages)
+        return Request(options, languages, context[-room:], len(context) > room, beam, boost)
 
-    def hear(self, samples: np.ndarray, window: Window) -> Job[WhisperState]:
+    def hear(self, samples: np.ndarray, window: Window, spare_rows: int = 0) -> Job[WhisperState]:
         """Encode the audio. The caller must pass the state to `decoder.release`."""
         state = yield from when_free(
-            lambda: self.decoder.reserve(len(window.positions), self.config.text_positions)
+            lambda: self.decoder.reserve(len(window.positions), self.config.text_positions, spare_rows)
         )
         try:
             yield from self._encode(state, samples, window)
@@ -110,13 +133,12 @@ class Whisper:
         request: Request,
         language: str,
         *,
-        hypothesis: Sequence[int] = (),
-        drafter: Drafter | None = None,
+        drafter: Drafter | None,
         should_stop: Callable[[list[int]], bool] | None,
         prefix: Sequence[int] = (),
         temperature: float = 0.0,
     ) -> Job[Generation]:
-        """Decode the text after `prefix`, with `hypothesis` as the guess at it."""
+        """Decode the text after `prefix`."""
         options = request.options
         prompt = [*self.vocabulary.prompt(request.context, language, options.task), *prefix]
         state.cache.length = 0
@@ -126,15 +148,14 @@ class Whisper:
             max_tokens=self.config.text_positions - len(prompt),
             end_tokens=(self.vocabulary.end,),
             should_stop=should_stop,
-            drafter=HypothesisDrafter(hypothesis, len(prompt))
-            if hypothesis and options.draft != "none"
-            else drafter,
-            logit_rule=None if prefix else self._ban_blank_start,
+            drafter=drafter,
+            logit_rule=None if prefix else self.ban_blank_start,
             sampling=Sampling(temperature=temperature, seed=options.seed),
         )
+        generation.ledger.balance = _CREDIT
         yield Decode(self.loop, generation)
         return generation
 
-    def _ban_blank_start(self, logits: Tensor, output: list[int], draft: Draft) -> None:
+    def ban_blank_start(self, logits: Tensor, output: list[int], draft: Draft) -> None:
         if not output:
             logits[0, self._banned_first] = -torch.inf

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from foretell.api.events import UNSPACED_LANGUAGES
 from foretell.asr.segmenter import Utterance
+from foretell.asr.whisper.drafts import Drafts
 from foretell.asr.whisper.model import Request, Whisper
 from foretell.asr.whisper.reading import NO_SPEECH, ends_in_loop
 from foretell.asr.whisper.window import fitted_window, full_window
@@ -49,13 +50,10 @@ def revise(
                 language == likeliest and utterance.seconds > _LANGUAGE_SECONDS
             )
         prefix = last.tokens[: last.settled]
+        drafts = Drafts(whisper, request, utterance, state, language)
+        drafter = yield from drafts.drafter(last.tokens, last.settled, meter)
         generation = yield from whisper.write(
-            state,
-            request,
-            language,
-            hypothesis=last.tokens[last.settled :],
-            should_stop=ends_in_loop,
-            prefix=prefix,
+            state, request, language, drafter=drafter, should_stop=ends_in_loop, prefix=prefix
         )
     finally:
         whisper.decoder.release(state)

@@ -26,6 +26,8 @@ class Reading:
     ended: bool
     starts: np.ndarray
     """When each token began, the end token too, in seconds from the start of the utterance."""
+    score: float = 0.0
+    """What a beam search ranked it by."""
 
     @property
     def mean_logprob(self) -> float:

@@ -58,13 +58,18 @@ class Vocabulary:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise OptionError(f"the prompt is not valid Unicode: {error.reason}") from error
+            raise OptionError(f"a prompt or hot word is not valid Unicode: {error.reason}") from error
         return list(self._text.encode(text).ids)
 
     def prompt(self, context: Sequence[int], language: str, task: Task) -> list[int]:
         previous = [self._previous, *context] if context else []
         setting = [self.languages[language], self._tasks[task]] if self.multilingual else []
         return [*previous, self.start, *setting, self._no_timestamps]
+
+    def spells_like(self, other: "Vocabulary") -> bool:
+        """Whether both have the same text tokens. Their special tokens may differ."""
+        ours, theirs = self._text.id_to_token, other._text.id_to_token
+        return self.end == other.end and all(ours(token) == theirs(token) for token in range(self.end))
 
     def spell(self, token: int) -> bytes:
         """A token may hold part of a character."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from foretell.kernels import Backend, TreeBatch
+from foretell.kernels import Backend, Norm, TreeBatch
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.target import Output
@@ -16,14 +16,22 @@ from foretell.models.whisper.layers import Block, read_linear, read_norm
 
 @dataclass(eq=False)
 class WhisperState:
-    """One reservation, split in two, so that a stream never holds half of what it needs and waits."""
+    """One reservation in parts, so that a stream never holds some of what it needs and waits."""
 
     reservation: KVCache
     audio: KVCache
     """Cross-attention's keys and values."""
     cache: KVCache
+    spare: KVCache
+    """For the beams of a search."""
     encoded: Tensor = field(default_factory=Tensor)
     """[positions, width]: the encoder's output before its last norm, for a drafter to read."""
+
+
+def read_head(checkpoint: Checkpoint) -> tuple[Tensor, Norm]:
+    """The output embeddings, and the norm before them."""
+    name = "proj_out" if "proj_out.weight" in checkpoint else "model.decoder.embed_tokens"
+    return checkpoint[f"{name}.weight"], read_norm(checkpoint, "model.decoder.layer_norm")
 
 
 class _DecoderBlock(Block):
@@ -61,18 +69,16 @@ class WhisperDecoder:
         self.embeddings = embeddings.half() if backend.precision == "int8" else backend.place(embeddings)
 
         # Text ends at `end_token`. Languages, tasks and timestamps follow it, and have a head of their own.
-        head = checkpoint["proj_out.weight"] if "proj_out.weight" in checkpoint else embeddings  # noqa: SIM401
-        norm = read_norm(checkpoint, "model.decoder.layer_norm")
+        head, norm = read_head(checkpoint)
         banned = torch.zeros(end_token + 1)
         banned[[token for token in config.suppressed if token < end_token]] = -torch.inf
         self._text_head = backend.linear(head[: end_token + 1], banned, norm)
         self.special_logits = backend.linear(head[end_token + 1 :], None, norm)
 
-    def reserve(self, audio_rows: int, text_rows: int) -> WhisperState:
-        whole = self.pool.reserve(audio_rows + text_rows)
-        return WhisperState(
-            whole, KVCache(whole.start, audio_rows), KVCache(whole.start + audio_rows, text_rows)
-        )
+    def reserve(self, audio_rows: int, text_rows: int, spare_rows: int = 0) -> WhisperState:
+        whole = self.pool.reserve(audio_rows + text_rows + spare_rows)
+        audio, text = KVCache(whole.start, audio_rows), KVCache(whole.start + audio_rows, text_rows)
+        return WhisperState(whole, audio, text, KVCache(text.start + text_rows, spare_rows))
 
     def release(self, state: WhisperState) -> None:
         self.pool.release(state.reservation)

@@ -1,0 +1,49 @@
+"""The file from `foretell train label-context`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from foretell.api.errors import ModelError
+from foretell.asr.ctc.alphabet import Alphabet
+from foretell.asr.ctc.head import LabelContext
+from foretell.models.wav2vec2.blocks import Adapters, Blocks
+from foretell.models.wav2vec2.encoder import Wav2Vec2
+from foretell.training.weights import Weights
+
+KIND = "label-context"
+SHIPPED = Path(__file__).with_name("wav2vec2-base-960h.safetensors")
+
+
+@dataclass(frozen=True)
+class Trained:
+    blocks: Blocks
+    company: Tensor
+    adapters: Adapters
+    head: LabelContext
+
+    def tensors(self) -> dict[str, Tensor]:
+        """As matrices, so that each vector gets its own scale."""
+        acoustic = {"company": self.company, **self.adapters._asdict()}
+        head = {f"head.{name}": tensor for name, tensor in self.head.state_dict().items()}
+        return {name: tensor.flatten(0, -2) for name, tensor in acoustic.items()} | head
+
+    @classmethod
+    def load(cls, weights: Weights, model: Wav2Vec2, alphabet: Alphabet) -> "Trained":
+        config, backend, tensors = model.config, model.backend, weights.tensors
+        head = LabelContext(model.labels, config.width, alphabet.blank, alphabet.space)
+        try:
+            head.load_state_dict({name: tensors[f"head.{name}"] for name in head.state_dict()})
+            company = tensors["company"].unflatten(0, (config.layers, 2, config.heads, -1))
+            adapters = (
+                backend.place(tensors[name].unflatten(0, (config.layers, -1))) for name in Adapters._fields
+            )
+            return cls(
+                Blocks(**weights.settings),
+                company.to(backend.device, backend.cache_dtype),
+                Adapters(*adapters),
+                head.eval().requires_grad_(False),
+            )
+        except (KeyError, RuntimeError, TypeError) as error:
+            raise ModelError(f"the label-context file does not hold its whole network: {error}") from error

@@ -1,0 +1,152 @@
+"""LLM fusion: a language model scores an utterance's best hypotheses, as one prefix tree in one pass.
+
+Hypotheses arrive as text and are tokenised afresh, so the recognizer's vocabulary does not matter.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from tokenizers import Tokenizer
+
+from foretell.api.options import TranscribeOptions
+from foretell.asr.recognizer import Earlier
+from foretell.decoding.draft import ROOT, Draft
+from foretell.decoding.engine import Job, Meter, when_free
+from foretell.decoding.loop import measure_cost, verify
+from foretell.kernels import Backend
+from foretell.models.checkpoint import Checkpoint
+from foretell.models.llama import Llama, LlamaState
+
+_PROMPT_TOKENS, _EARLIER_TOKENS = 64, 48
+_MOST_NODES = 256  # the worst hypotheses are left out of a larger tree
+_KV_ROWS = 4_096
+_LOGIT_ROWS = 32  # rows of the vocabulary's width that exist at a time
+
+
+class Candidate(NamedTuple):
+    text: str
+    score: float
+    """The recognizer's log-probability, with any bonus for hot words."""
+
+
+@dataclass(frozen=True)
+class Balance:
+    """How one recognizer's scores combine with the language model's."""
+
+    weight: float
+    word_bonus: float
+    """Offsets the language model's liking for short text."""
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    shared: list[int]
+    """The tokens that every text starts with. They rank nothing, and so are read as context."""
+    draft: Draft
+    paths: list[list[int]]
+    """Each text's nodes."""
+
+    @classmethod
+    def build(cls, texts: Sequence[Sequence[int]]) -> "PrefixTree":
+        """Of the first texts, as many as fit, and never fewer than two."""
+        draft, nodes, paths = Draft(), dict[tuple[int, int], int](), list[list[int]]()
+        shared = 0
+        while all(len(text) > shared and text[shared] == texts[0][shared] for text in texts):
+            shared += 1
+        for text in texts:
+            size, path = len(draft), [ROOT]
+            for token in text[shared:]:
+                if (path[-1], token) not in nodes:
+                    nodes[path[-1], token] = draft.add(token, path[-1], 1.0)
+                path.append(nodes[path[-1], token])
+            if len(draft) > _MOST_NODES and len(paths) >= 2:
+                draft = draft.select(range(size))
+                break
+            paths.append(path[1:])
+        return cls(list(texts[0][:shared]), draft, paths)
+
+
+class Fusion:
+    """Build and use it on the engine's thread."""
+
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        self.name = checkpoint.name
+        self.model = Llama(checkpoint, backend, _KV_ROWS)
+        self._tokenizer: Tokenizer = checkpoint.tokenizer()
+        self._tokenizer.encode_special_tokens = True  # a prompt that spells one stays text
+        state = self.model.reserve(64)
+        self._cost = measure_cost(self.model, state)
+        self.model.release(state)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def context(self, prompt: str, earlier: str) -> list[int]:
+        """Never empty, since the first word needs a token to follow."""
+        return [
+            *self.encode(prompt.strip() + "\n")[-_PROMPT_TOKENS:],
+            *self.encode(earlier)[-_EARLIER_TOKENS:],
+        ]
+
+    def choose(
+        self,
+        candidates: Sequence[Candidate],
+        earlier: str,
+        options: TranscribeOptions,
+        balance: Balance,
+        meter: Meter,
+    ) -> Job[int]:
+        """The index of the best candidate. They come best first, so past the time budget it is 0."""
+        if len(candidates) < 2:
+            return 0
+        deadline = time.monotonic() + options.fusion_seconds
+        context = self.context(options.prompt, earlier)
+        tree = PrefixTree.build([self.encode(" " * bool(earlier) + c.text) for c in candidates])
+        rows = len(context) + len(tree.shared) + len(tree.draft)
+        state = yield from when_free(lambda: self.model.reserve(rows))
+        try:
+            # A pass cannot be stopped, so one that would end late is not begun.
+            on_time = time.monotonic() + self._cost.at(rows) < deadline
+            scores = self.score(state, context, tree) if on_time else []
+        finally:
+            self.model.release(state)
+        if not on_time or time.monotonic() > deadline:
+            meter.lossy.add("fusion_timeout")
+            return 0
+        meter.lossy.add("fusion")
+        totals = [
+            c.score + balance.weight * score + balance.word_bonus * len(c.text.split())
+            for c, score in zip(candidates, scores, strict=False)
+        ]
+        return totals.index(max(totals))
+
+    def score(self, state: LlamaState, context: Sequence[int], tree: PrefixTree) -> list[float]:
+        """Each text's log-probability after the shared tokens. `state` may hold the start of the context."""
+        # A leaf predicts nothing that is needed, so only the nodes with children are run.
+        inner = sorted(set(tree.draft.parents) - {ROOT})
+        trunk = [*context, *tree.shared][state.cache.length :]
+        hidden = verify(self.model, [(state, trunk, tree.draft.select(inner))])[2].hidden[len(trunk) - 1 :]
+        rows = {node: row for row, node in enumerate([ROOT, *inner])}
+        parents = torch.tensor([rows[parent] for parent in tree.draft.parents], device=hidden.device)
+        tokens = torch.tensor(tree.draft.tokens, device=hidden.device)
+        logprobs = torch.zeros(len(tokens), device=hidden.device)
+        for first in range(0, len(hidden) if len(tokens) else 0, _LOGIT_ROWS):
+            table = self.model.logits(hidden[first : first + _LOGIT_ROWS]).float().log_softmax(1)
+            own = (parents >= first) & (parents < first + _LOGIT_ROWS)
+            logprobs[own] = table[parents[own] - first, tokens[own]]
+        values = logprobs.tolist()
+        return [sum(values[node] for node in path) for path in tree.paths]
+
+
+def earlier_text(earlier: Earlier) -> Job[str]:
+    """Wait for the finals before this one, so that the context does not depend on timing.
+
+    They are jobs of the same engine, which runs them between these yields. Hold no KV memory meanwhile.
+    """
+    while not all(future.done() for future in earlier):
+        yield None
+    finals = [future.result() for future in earlier if not future.cancelled() and not future.exception()]
+    return " ".join(final.text for final in finals if final is not None and final.text)

@@ -1,0 +1,101 @@
+"""The fast decoder, the smaller Whisper, and the drafter that follows a lattice."""
+
+from dataclasses import replace
+
+import pytest
+
+from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
+from foretell.asr.hybrid.decoder import SHIPPED, Slot
+from foretell.asr.hybrid.drafter import LatticeDrafter
+from foretell.asr.hybrid.examples import NONE, to_words
+from foretell.decoding.drafters.growth import follow
+from tests.speech import PCM, SENTENCES, finals, load, pcm, samples, spoken
+from tests.tiny_whisper import write_tiny_whisper
+
+TINY = "openai/whisper-tiny"
+
+
+def parts():
+    whisper = load()._recognizer.whisper
+    return whisper.vocabulary.encode, whisper.fast.spelling
+
+
+def lattice(text):
+    encode, spelling = parts()
+    return [
+        Slot(
+            0.98,
+            [(w.first, 0.95)],
+            0.9 * (w.second != NONE),
+            [(w.second, 0.9)],
+            [(w.mark, 0.9)] * (w.mark >= 0),
+        )
+        for w in to_words(encode(text), spelling)
+    ]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "",
+        " The old",
+        " The odd",  # a word replaced
+        " The very old",  # one added
+        " The",
+        " The Kubernetes",  # one of several tokens
+    ],
+)
+def test_the_draft_rejoins_after_a_patch(written):
+    encode, spelling = parts()
+    drafter = LatticeDrafter(lattice(" The old train left. It didn't stop"), spelling, 2)
+    before = {"": " The old", " The": " old"}.get(written, "")
+    wanted = encode(f"{before} train left. It didn't")
+    assert len(follow(drafter.propose([0, 0, *encode(written)], 16), wanted)) == len(wanted)
+
+
+def test_the_draft_skips_a_word_that_whisper_left_out():
+    encode, spelling = parts()
+    drafter = LatticeDrafter(lattice(" The old train left the station"), spelling, 0)
+    assert len(follow(drafter.propose(encode(" The train"), 16), encode(" left the station"))) == 3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_the_fast_decoder_saves_passes_and_changes_nothing(precision):
+    drafted, plain = (
+        load(precision=precision).transcribe(samples(), TranscribeOptions(draft=draft))
+        for draft in ("auto", "none")
+    )
+    assert load(precision=precision).info.drafter == "hybrid"
+    assert [replace(s, confidence=0) for s in drafted.segments] == [
+        replace(s, confidence=0) for s in plain.segments
+    ]
+    assert drafted.stats.tokens == plain.stats.tokens
+    assert drafted.stats.passes < 0.75 * plain.stats.passes
+
+
+def test_a_smaller_whisper_drafts_for_a_larger_one():
+    with Transcriber(ModelOptions(drafter=TINY, precision="fp32", device="cpu")) as pair:
+        drafted, plain = (pair.transcribe(samples(), TranscribeOptions(draft=d)) for d in ("auto", "none"))
+        live = finals(pair.stream([pcm()], PCM))
+        assert pair._recognizer.whisper.small.decoder.pool.used == 0
+    assert (drafted.text, drafted.stats.tokens) == (plain.text, plain.stats.tokens)
+    assert drafted.stats.passes < 0.75 * plain.stats.passes
+    assert spoken(*(final.text for final in live)) == spoken(*SENTENCES)
+
+
+def test_another_checkpoint_drafts_without_the_fast_decoder_and_says_so():
+    assert load(TINY).info.drafter.startswith("model-free")
+    with pytest.raises(OptionError, match="for this model, not 'hybrid'"):
+        load(TINY).transcribe(samples(), TranscribeOptions(draft="hybrid"))
+
+
+def test_a_drafter_that_does_not_fit_is_refused(tmp_path):
+    write_tiny_whisper(tmp_path)
+    for drafter, message in [
+        (SHIPPED, "was trained for openai/whisper-base"),
+        (TINY, "vocabularies differ"),
+        (tmp_path / "missing.safetensors", "cannot read"),
+        (tmp_path / "model.safetensors", "not a whole file from `foretell train`"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            Transcriber(ModelOptions(model=str(tmp_path), drafter=str(drafter)))

@@ -1,0 +1,136 @@
+from itertools import pairwise
+
+import pytest
+
+from benchmarks.asr.corpus import count_errors, error_rate, read_clips
+from foretell import HotWord, ModelOptions, OptionError, Partial, TranscribeOptions, Transcriber
+from tests.speech import (
+    CTC,
+    LANGUAGE_MODEL,
+    PCM,
+    SENTENCES,
+    cut,
+    finals,
+    load,
+    noise,
+    patiently,
+    pcm,
+    results,
+    samples,
+    silence,
+    spoken,
+    to_pcm,
+)
+from tests.tiny_wav2vec2 import write_tiny_wav2vec2
+
+
+def model():
+    return load(CTC, language_model=LANGUAGE_MODEL)
+
+
+def plain(**options):
+    return TranscribeOptions(fusion_seconds=0, **options)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    write_tiny_wav2vec2(folder := tmp_path_factory.mktemp("wav2vec2"))
+    with Transcriber(ModelOptions(model=str(folder), precision="fp32", device="cpu")) as transcriber:
+        yield transcriber
+
+
+def test_a_file_has_timed_words():
+    transcript = model().transcribe(samples(0, 3.2), plain(words=True, languages=("en-GB",)))
+    assert (spoken(transcript.text), transcript.language, transcript.stats.lossy) == (
+        spoken(SENTENCES[0]),
+        "en",
+        (),
+    )
+    assert (transcript.words[0].start, transcript.words[-1].end) == pytest.approx((0.3, 2.6), abs=0.2)
+    assert all(a.start < a.end <= b.start for a, b in pairwise(transcript.words))
+
+
+def test_live_words_settle_as_they_are_spoken():
+    events = list(model().stream(patiently(model(), pcm(0, 3.6)), PCM, plain()))
+    partials, (final,) = [event for event in events if isinstance(event, Partial)], finals(events)
+    assert (spoken(final.text), final.stats.lossy) == (spoken(SENTENCES[0]), ("blocks", "label_context"))
+    assert partials[0].end - final.segments[0].start < 0.8
+    assert all(b.settled.startswith(a.settled) and b.end - a.end < 0.5 for a, b in pairwise(partials))
+    assert final.text.startswith(partials[-1].settled)
+    assert len(spoken(partials[-1].settled)) >= 8
+    assert results(events) == results(model().stream([pcm(0, 3.6)], PCM, plain()))
+
+
+def test_label_context_can_be_switched_off():
+    (final,) = finals(model().stream([pcm(0, 3.6)], PCM, plain(label_context=False)))
+    assert (spoken(final.text), final.stats.lossy) == (spoken(SENTENCES[0]), ("blocks",))
+
+
+def test_finals_do_not_depend_on_the_chunks_or_on_what_partials_heard(tiny):
+    run = [samples(0.3, 2.72), samples(3.82, 7.15), samples(8.52, 11.05)]  # no pauses, so a cut is forced
+    data, options = (
+        to_pcm(*run * 3, silence(1.5), samples(0, 3.2)),
+        TranscribeOptions(words=True, endpoint_seconds=1),
+    )
+    at_once = results(tiny.stream([data], PCM, options))
+    assert len(at_once) >= 3
+    assert results(tiny.stream(patiently(tiny, data), PCM, options)) == at_once
+    assert results(tiny.stream(cut(data, 321), PCM, options)) == at_once
+    assert tiny.info.helpers[0].startswith("no label context")
+
+
+@pytest.mark.parametrize("frames", range(0, 16, 4))
+def test_the_last_word_survives_wherever_in_a_block_the_stream_stops(frames):
+    (final,) = finals(model().stream([to_pcm(silence(frames / 50), samples(1.2, 2.7))], PCM, plain()))
+    assert spoken(final.text)[-1] == "station"
+
+
+def test_a_hot_word_is_written_where_it_sounds_right_and_nowhere_else():
+    options = plain(hot_words=(HotWord("Greenfields"), HotWord("Kubernetes")))
+    transcript = model().transcribe(samples(3.4, 7.6), options)
+    assert "GREENFIELDS AND QUIET VILLAGES" in transcript.text
+    assert ("KUBERNETES" in transcript.text, transcript.stats.lossy) == (False, ("hot_words",))
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_non_speech_gives_no_text_whatever_the_hot_words(data, live):
+    options = plain(hot_words=(HotWord("Foretell", 10), HotWord("oh", 10)))
+    inputs = [([clip.read_bytes()],) for clip in sorted((data / "non-speech").iterdir())]
+    inputs += [([to_pcm(audio)], PCM) for audio in (silence(5), noise(0))]
+    heard = [
+        f.text
+        for given in inputs
+        for f in finals(model().stream(*given, options=options, live=live))
+        if f.text
+    ]
+    assert len(heard) <= 1
+
+
+def test_a_language_model_repairs_the_text_within_its_budget():
+    fused, late = (model().transcribe(samples(3.4), TranscribeOptions(fusion_seconds=s)) for s in (600, 1e-9))
+    assert (fused.stats.lossy, late.stats.lossy) == (("fusion",), ("fusion_timeout",))
+    errors = [count_errors(" ".join(SENTENCES[1:]), transcript.text)[0] for transcript in (fused, late)]
+    assert errors[0] < errors[1]
+
+
+def test_read_speech_is_accurate_whole_and_live(data):
+    clips = read_clips(data / "speech-eval", 8)
+    for live, bound in ((False, 6), (True, 9)):
+        streams = (model().stream([clip.path.read_bytes()], options=plain(), live=live) for clip in clips)
+        assert error_rate(clips, [" ".join(final.text for final in finals(s)) for s in streams]) < bound
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"task": "translate"}, "cannot translate"),
+        ({"languages": ("en", "fr")}, "cannot detect"),
+        ({"draft": "hybrid"}, "no drafts"),
+        ({"prompt": "Trains"}, "only through a language model"),
+        ({"hot_words": (HotWord("東京"),)}, "cannot spell"),
+        ({"hot_words": (HotWord("?!"),)}, "nothing that this model can spell"),
+    ],
+)
+def test_what_a_ctc_model_cannot_do_is_refused(tiny, options, message):
+    with pytest.raises(OptionError, match=message):
+        tiny.stream(iter(pytest.fail, None), PCM, TranscribeOptions(**options))
