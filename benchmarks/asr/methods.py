@@ -116,7 +116,7 @@ def _acoustics_once() -> Iterator[None]:
 
 @contextmanager
 def _race_trees() -> Iterator[None]:
-    """Time every fourth tree beside a batch of the same texts: packed, unpadded, on the same cached context."""
+    """Time every fourth tree beside an unpadded batch of the same texts, on the same cached context."""
     score, calls, times = Fusion.score, list[None](), list[tuple[float, float]]()
 
     def timed(work: Callable[[], object]) -> float:

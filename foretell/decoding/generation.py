@@ -27,6 +27,8 @@ class Generation:
     end_tokens: Collection[int] = ()
     should_stop: Callable[[list[int]], bool] | None = None
     """Sees the output after each token, so that where it stops does not depend on the drafts."""
+    vet: Callable[[Tensor], bool] | None = None
+    """Sees the hidden state at the prompt's first token, and returns False if the rest was a wrong guess."""
     drafter: Drafter | None = None
     logit_rule: LogitRule | None = None
     sampling: Sampling = field(default_factory=Sampling)

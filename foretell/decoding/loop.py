@@ -48,7 +48,9 @@ class DecodeLoop:
         # Verify.
         rows = [(g.state, trunks[g], drafts.get(g, Draft())) for g in generations]
         batch, tokens, output = verify(target, rows)
-        for g in generations:
+        for g, span in zip(generations, batch.spans, strict=True):
+            if g.vet is not None and span.prefix == 0:
+                g.finished = not g.vet(output.hidden[span.first])
             g.state.cache.length += len(trunks[g]) - (g in drafts)  # a draft's root waits for its path
         if not ready:
             return

@@ -7,7 +7,7 @@ import pytest
 from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
 from foretell.asr.hybrid.decoder import SHIPPED, Slot
 from foretell.asr.hybrid.drafter import LatticeDrafter
-from foretell.asr.hybrid.examples import NONE, to_words
+from foretell.asr.hybrid.examples import NONE, to_pieces
 from foretell.decoding.drafters.growth import follow
 from tests.speech import PCM, SENTENCES, finals, load, pcm, samples, spoken
 from tests.tiny_whisper import write_tiny_whisper
@@ -23,14 +23,8 @@ def parts():
 def lattice(text):
     encode, spelling = parts()
     return [
-        Slot(
-            0.98,
-            [(w.first, 0.95)],
-            0.9 * (w.second != NONE),
-            [(w.second, 0.9)],
-            [(w.mark, 0.9)] * (w.mark >= 0),
-        )
-        for w in to_words(encode(text), spelling)
+        Slot(0.98, *([(token, 0.95)] * (token != NONE) for token in piece[1:]))
+        for piece in to_pieces(encode(text), spelling)
     ]
 
 

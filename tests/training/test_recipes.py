@@ -53,7 +53,9 @@ def test_a_fast_decoder_is_trained_from_audio_alone(folder, monkeypatch, caplog)
     assert weights.about["data"] == "Ours"
 
     with Transcriber(ModelOptions(model=TINY, drafter=str(plan.output), device="cpu")) as transcriber:
-        drafted, plain = (transcriber.transcribe(samples(), TranscribeOptions(draft=d)) for d in ("auto", "none"))
+        drafted, plain = (
+            transcriber.transcribe(samples(), TranscribeOptions(draft=d)) for d in ("auto", "none")
+        )
     assert drafted.text == plain.text
     assert drafted.stats.passes < 0.75 * plain.stats.passes
 
@@ -71,12 +73,15 @@ def test_a_folder_without_speech_is_refused(tmp_path):
 def test_a_label_context_head_is_trained_and_used(folder, lail):
     write_tiny_wav2vec2(model := folder.parent / "model")
     rows = [{"audio": f"{number}.wav", "text": text} for number, text in enumerate(SENTENCES)]
-    write_manifest(folder, *rows, {"text": "Only text."}, {"audio": "0.wav"}, {"audio": "broken.wav", "text": "A"})
+    write_manifest(
+        folder, *rows, {"text": "Only text."}, {"audio": "0.wav"}, {"audio": "broken.wav", "text": "A"}
+    )
     plan = run(folder, model, epochs=2)
     assert label_context.train(plan, lail)["held_out_words"] == 9
     with Transcriber(ModelOptions(model=str(model), head=str(plan.output), device="cpu")) as transcriber:
         (on,), (off,) = (
-            finals(transcriber.stream([pcm(0, 3.3)], PCM, TranscribeOptions(label_context=used))) for used in (True, False)
+            finals(transcriber.stream([pcm(0, 3.3)], PCM, TranscribeOptions(label_context=used)))
+            for used in (True, False)
         )
     assert (on.stats.lossy, off.stats.lossy) == (("blocks", "label_context"), ("blocks",))
     assert on.confidence != off.confidence

@@ -1,7 +1,7 @@
-"""Whisper's readings, recast word by word as the fast decoder's targets."""
+"""Whisper's readings, recast as the fast decoder's targets."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,57 +9,62 @@ import torch
 from torch import Tensor
 
 from foretell.asr.hybrid.network import STRIDE, to_steps
-from foretell.asr.hybrid.spelling import Spelling
+from foretell.asr.hybrid.spelling import Role, Spelling
 from foretell.training.cache import Example
 
 NONE = -1
 
-_FIRSTS, _SECONDS, _MARKS = 12_288, 1_024, 6
+_SPOKEN, _JOINED, _MARKS = 16_384, 8, 6
 
 
-class Word(NamedTuple):
-    index: int
-    """Of its first token in the reading."""
-    first: int
+class Piece(NamedTuple):
+    """A spoken token, and the silent ones after it."""
+
+    place: int
+    """In the reading."""
+    spoken: int
     """In lower case at the start of a sentence: the drafter restores the capital from the punctuation."""
-    second: int
-    mark: int
+    joined: int = NONE
+    mark: int = NONE
 
 
-def to_words(tokens: Sequence[int], spelling: Spelling) -> list[Word]:
-    starts = [index for index, token in enumerate(tokens) if spelling.starts_word(token)]
-    words = []
-    for start, end in zip(starts, [*starts[1:], len(tokens)], strict=False):
-        first, *rest = tokens[start:end]
-        if (start == 0 or spelling.ends_sentence(tokens[start - 1])) and spelling.text(first) != " I":
-            first = spelling.recased(first, False)
-        mark = rest.pop() if rest and spelling.is_mark(rest[-1]) else NONE
-        words.append(Word(start, first, rest[0] if rest else NONE, mark))
-    return words
+def to_pieces(tokens: Sequence[int], spelling: Spelling) -> list[Piece]:
+    pieces, before = list[Piece](), Role.STOP
+    for place, token in enumerate(tokens):
+        role = spelling.role(token)
+        if role is Role.SPOKEN:
+            lowered = before is Role.STOP and spelling.text(token) != " I"
+            pieces.append(Piece(place, spelling.recased(token, False) if lowered else token))
+        elif pieces and before < min(role, Role.MARK):
+            pieces[-1] = (
+                pieces[-1]._replace(joined=token) if role is Role.JOINED else pieces[-1]._replace(mark=token)
+            )
+        before = role
+    return pieces
 
 
 @dataclass(frozen=True)
 class Choices:
     """The tokens that the decoder can name, commonest first."""
 
-    firsts: list[int]
-    seconds: list[int]
+    spoken: list[int]
+    joined: list[int]
     marks: list[int]
 
     @classmethod
-    def count(cls, words: Sequence[Word], spelling: Spelling) -> "Choices":
-        def commonest(tokens: list[int]) -> list[int]:
+    def count(cls, pieces: Sequence[Piece], spelling: Spelling) -> "Choices":
+        def commonest(tokens: Iterable[int]) -> list[int]:
             return [token for token, _ in Counter(tokens).most_common() if token != NONE]
 
         # Whisper numbers its tokens by frequency, so the lowest numbers fill the room that the data leaves.
-        firsts = commonest([word.first for word in words])
-        letters = {character for token in firsts for character in spelling.text(token)}
-        firsts += [
-            t for t in range(spelling.end) if spelling.starts_word(t) and set(spelling.text(t)) <= letters
-        ]
-        seconds = commonest([word.second for word in words]) or [0]
-        marks = commonest([word.mark for word in words])
-        return cls([*dict.fromkeys(firsts)][:_FIRSTS], seconds[:_SECONDS], marks[:_MARKS])
+        spoken = commonest(piece.spoken for piece in pieces)
+        letters = {character for token in spoken for character in spelling.text(token)} - set(".?!,:;'-")
+        spoken += [token for token in range(spelling.end) if set(spelling.text(token)) <= letters]
+        return cls(
+            [*dict.fromkeys(spoken)][:_SPOKEN],
+            commonest(piece.joined for piece in pieces)[:_JOINED],
+            commonest(piece.mark for piece in pieces)[:_MARKS],
+        )
 
 
 class Batch(NamedTuple):
@@ -68,38 +73,28 @@ class Batch(NamedTuple):
     steps: Tensor
     """[steps, width]"""
     onsets: Tensor
-    """[words], in steps, with fractions."""
-    ends: Tensor
+    """[pieces], in steps, with fractions."""
     hidden: Tensor
-    """[words, width]: Whisper's last state, from which it chose the word."""
+    """[pieces, width]: Whisper's last state, from which it chose the spoken token."""
     targets: Tensor
-    """[words, 4]: indices into `Choices` (`NONE` for other tokens), then whether there is a second token."""
+    """[pieces, 3]: places in the lists of `Choices`, or `NONE`. In the last two, 0 is no token."""
 
 
 class Dataset:
     def __init__(self, examples: Sequence[Example], spelling: Spelling) -> None:
-        worded = [(e, words) for e in examples if (words := to_words(e["tokens"][:-1].tolist(), spelling))]
-        self.choices = choices = Choices.count([word for _, words in worded for word in words], spelling)
-        firsts, seconds, marks = (
+        cut = [(e, pieces) for e in examples if (pieces := to_pieces(e["tokens"][:-1].tolist(), spelling))]
+        self.choices = choices = Choices.count([piece for _, pieces in cut for piece in pieces], spelling)
+        spoken, joined, marks = (
             {token: index for index, token in enumerate(tokens)}
-            for tokens in (choices.firsts, choices.seconds, [NONE, *choices.marks])
+            for tokens in (choices.spoken, [NONE, *choices.joined], [NONE, *choices.marks])
         )
-        self._examples = [example for example, _ in worded]
-        self._indices = [torch.tensor([word.index for word in words]) for _, words in worded]
-        self.targets = [
-            torch.tensor(
-                [
-                    (
-                        firsts.get(w.first, NONE),
-                        seconds.get(w.second, NONE),
-                        marks.get(w.mark, NONE),
-                        w.second != NONE,
-                    )
-                    for w in words
-                ]
-            )
-            for _, words in worded
-        ]
+
+        def target(piece: Piece) -> tuple[int, int, int]:
+            return spoken.get(piece.spoken, NONE), joined.get(piece.joined, NONE), marks.get(piece.mark, NONE)
+
+        self._examples = [example for example, _ in cut]
+        self._places = [torch.tensor([piece.place for piece in pieces]) for _, pieces in cut]
+        self.targets = [torch.tensor([*map(target, pieces)]) for _, pieces in cut]
 
     def __len__(self) -> int:
         return len(self._examples)
@@ -108,11 +103,10 @@ class Dataset:
         """Skipping a position moves the edges of the steps, which makes another example of each."""
         parts, length = [], 0
         for number in numbers:
-            example, indices = self._examples[number], self._indices[number]
+            example, places = self._examples[number], self._places[number]
             steps = to_steps((example["audio"] * example["audio_scale"])[skip:])
-            onsets = (example["starts"][indices] - skip).clamp_min(0) / STRIDE + length
+            onsets = ((example["starts"][places] - skip) / STRIDE).clamp(0, len(steps) - 1) + length
             length += len(steps)
-            ends = torch.cat([onsets[1:], torch.tensor([length])])
-            hidden = example["hidden"][indices] * example["hidden_scale"][indices]
-            parts.append(Batch(steps, onsets, ends, hidden, self.targets[number]))
+            hidden = example["hidden"][places] * example["hidden_scale"][places]
+            parts.append(Batch(steps, onsets, hidden, self.targets[number]))
         return Batch(*(torch.cat(tensors).to(device) for tensors in zip(*parts, strict=True)))

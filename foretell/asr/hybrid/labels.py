@@ -75,8 +75,7 @@ def _label(whisper: Whisper, utterance: Utterance) -> Job[Example | None]:
     positions = audio_positions(len(utterance.samples))
     state = yield from whisper.hear(utterance.samples, fitted_window(len(utterance.samples)))
     try:
-        chances, no_speech = whisper.identify(state, request.languages, Meter())
-        language = max(chances, key=chances.__getitem__)
+        language, _, no_speech = whisper.identify(state, request.languages, Meter())
         generation = yield from whisper.write(
             state, request, language, drafter=recorder, should_stop=ends_in_loop
         )

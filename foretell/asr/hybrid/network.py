@@ -1,7 +1,7 @@
-"""The fast decoder: it finds where words start, pools the encoder's output for each, and names all at once.
+"""The fast decoder: it finds where tokens start, pools the encoder's output for each, and names all at once.
 
-A word is named by a vector that is scored against Whisper's own output embeddings. So it needs no lexicon,
-can name a token that it never saw in training, and runs the wide layers once a word rather than once a frame.
+A token is named by a vector that is scored against Whisper's own output embeddings. So it needs no lexicon,
+can name a token that it never saw in training, and runs the wide layers once a token, not once a frame.
 
 Training and inference share this forward pass. They differ in their layers: torch's, or a back end's.
 """
@@ -20,9 +20,10 @@ STRIDE = 2
 """Encoder positions in one step of 40 ms."""
 
 POOLS, BEFORE, SPAN = 4, 4, 32
-"""A word is pooled in several ways, over `SPAN` steps that begin `BEFORE` its onset."""
+"""A slot is pooled in several ways, over `SPAN` steps that begin `BEFORE` its onset."""
 
 _NARROW, _WIDE, _TAPS = 128, 512, 5
+_ONSET = -1.7  # the least logit of a peak that opens a slot; naming weeds out the false ones
 
 
 class Shape(NamedTuple):
@@ -32,31 +33,31 @@ class Shape(NamedTuple):
     norm: bool = False
 
 
-def layer_shapes(width: int, marks: int) -> dict[str, Shape]:
-    """For an encoder of this width, and this many kinds of punctuation."""
+def layer_shapes(width: int, joined: int, marks: int) -> dict[str, Shape]:
+    """For an encoder of this width, and this many silent tokens of each kind."""
     return {
         "step": Shape(width, _NARROW, gelu=True),
         "near": Shape(_TAPS * _NARROW, _NARROW, gelu=True),
         "far": Shape(_TAPS * _NARROW, _NARROW, gelu=True),
         "scores": Shape(_NARROW, 1 + POOLS),
-        "word": Shape(POOLS * width, _WIDE),
+        "slot": Shape(POOLS * width, _WIDE),
         "context_up": Shape(3 * _WIDE, _WIDE // 2, gelu=True, norm=True),
         "context_down": Shape(_WIDE // 2, _WIDE),
         "up": Shape(_WIDE, 2 * _WIDE, gelu=True, norm=True),
         "down": Shape(2 * _WIDE, _WIDE),
-        "out": Shape(_WIDE, 2 * width + 2 + marks, norm=True),
+        "out": Shape(_WIDE, width + 3 + joined + marks, norm=True),
     }
 
 
-class Words(NamedTuple):
-    first: Tensor
-    """[words, width]: names the word's first token."""
-    second: Tensor
-    """[words, width]: names its second, if it has one."""
-    more: Tensor
-    """[words]: the logit of its having one."""
+class Names(NamedTuple):
+    vectors: Tensor
+    """[slots, width]"""
+    real: Tensor
+    """[slots]: the logit of there being a token here."""
+    joined: Tensor
+    """[slots, 1 + joined]: logits of nothing being joined to it, and of each thing."""
     marks: Tensor
-    """[words, 1 + marks]: logits of no punctuation after it, and of each kind."""
+    """[slots, 1 + marks]: likewise for punctuation."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Network:
     layers: Mapping[str, Linear]
     places: Tensor
     """[3 * SPAN, POOLS]: each pool's liking for a step, by its distance from this onset and from the next."""
+    joined: int
     drop: Callable[[Tensor], Tensor] = field(default_factory=torch.nn.Identity)
 
     def scan(self, steps: Tensor) -> Tensor:
@@ -73,19 +75,27 @@ class Network:
         x = self.layers["far"](_around(x, _TAPS), x)
         return self.layers["scores"](x)
 
-    def name(self, steps: Tensor, scores: Tensor, onsets: Tensor, ends: Tensor) -> Words:
+    def name(self, steps: Tensor, scores: Tensor, onsets: Tensor) -> Names:
         layers, width = self.layers, steps.shape[1]
-        offsets = torch.arange(SPAN, device=steps.device)
-        rows = (onsets - BEFORE)[:, None] + offsets  # [words, SPAN]
+        rows = onsets[:, None] + torch.arange(-BEFORE, SPAN - BEFORE, device=steps.device)  # [slots, SPAN]
+        ends = functional.pad(onsets[1:], (0, 1), value=len(steps))
         to_end = (rows - ends[:, None]).clamp_(-SPAN, SPAN - 1).add_(2 * SPAN)
         rows = rows.clamp_(0, len(steps) - 1)
         liking = functional.embedding(rows, scores[:, 1:]) + functional.embedding(to_end, self.places)
-        weights = (liking + self.places[:SPAN]).transpose(1, 2).softmax(2)  # [words, POOLS, SPAN]
-        x = layers["word"](self.drop((weights @ functional.embedding(rows, steps)).flatten(1)))
+        weights = (liking + self.places[:SPAN]).transpose(1, 2).softmax(2)  # [slots, POOLS, SPAN]
+        x = layers["slot"](self.drop((weights @ functional.embedding(rows, steps)).flatten(1)))
         x = layers["context_down"](self.drop(layers["context_up"](_around(x, 3))), x)
         x = layers["down"](self.drop(layers["up"](x)), x)
-        y = layers["out"](x)
-        return Words(y[:, :width], y[:, width : 2 * width], y[:, 2 * width], y[:, 2 * width + 1 :])
+        y, split = layers["out"](x), width + 2 + self.joined
+        return Names(y[:, :width], y[:, width], y[:, width + 1 : split], y[:, split:])
+
+
+def find_onsets(logits: Tensor) -> Tensor:
+    """The peaks, and the first step: Whisper's alignment starts the first token with the audio."""
+    padded = functional.pad(logits, (1, 1), value=-torch.inf)
+    padded[1] = torch.inf
+    middle = padded[1:-1]
+    return ((middle > padded[:-2]) & (middle >= padded[2:]) & (middle > _ONSET)).nonzero()[:, 0]
 
 
 def to_steps(positions: Tensor) -> Tensor:

@@ -85,12 +85,13 @@ def _load(checkpoint: Checkpoint, backend: Backend) -> Job[Whisper]:
 def _measure(
     student: Student, dataset: Dataset, numbers: Sequence[int], device: torch.device
 ) -> dict[str, Any]:
-    """How often a word's first token is Whisper's, when the onsets are given."""
+    """How often a spoken token is named rightly, with a slot put in wherever the onset was missed."""
     batch = dataset.batch(numbers, device)
-    logits = torch.nn.functional.linear(student(batch)[1].first, student.firsts, student.first_bias)
-    hits = logits.topk(min(3, logits.shape[1])).indices == batch.targets[:, :1]
+    _, names, owners = student(batch)
+    logits = torch.nn.functional.linear(names.vectors[owners >= 0], student.embeddings, student.bias)
+    hits = logits.topk(3).indices == batch.targets[owners[owners >= 0], :1]
     return {
-        "held_out_words": len(hits),
+        "held_out_tokens": len(hits),
         "first_guess_right": round(hits[:, 0].float().mean().item(), 4),
         "among_three_guesses": round(hits.any(1).float().mean().item(), 4),
     }

@@ -1,32 +1,40 @@
-"""The part that each of Whisper's tokens plays in a word."""
+"""The part that each of Whisper's tokens plays in the text."""
 
+from enum import IntEnum
 from functools import cache
 
 from foretell.asr.whisper.vocabulary import Vocabulary
+
+
+class Role(IntEnum):
+    """In the order in which they may follow one another."""
+
+    SPOKEN = 0
+    """A word or a piece of one: it has audio of its own."""
+    JOINED = 1
+    """A hyphen, or what follows an apostrophe."""
+    MARK = 2
+    STOP = 3
+    """A mark that ends a sentence."""
 
 
 class Spelling:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self.end = vocabulary.end
-        self.text = cache(self._text)
-        self.recased = cache(self._recased)
+        self.role, self.recased = cache(self._role), cache(self._recased)
 
-    def _text(self, token: int) -> str:
+    def text(self, token: int) -> str:
         return self._vocabulary.spell(token).decode(errors="replace")
 
+    def _role(self, token: int) -> Role:
+        first = self.text(token)[:1]
+        if first in (".", "?", "!"):
+            return Role.STOP
+        return Role.MARK if first in (",", ":", ";") else Role.JOINED if first in ("'", "-") else Role.SPOKEN
+
     def _recased(self, token: int, upper: bool) -> int:
-        """The token with its first letter in this case, if there is such a token."""
+        """A word's first token with its first letter in this case, if there is such a token."""
         text = self.text(token)
         other = self._vocabulary.encode(text[:2].upper() + text[2:] if upper else text[:2].lower() + text[2:])
-        return other[0] if len(other) == 1 and self.starts_word(token) else token
-
-    def starts_word(self, token: int) -> bool:
-        return self.text(token).startswith(" ")
-
-    def is_mark(self, token: int) -> bool:
-        text = self.text(token)
-        return text[:1] in (",", ".", "?", "!", ":", ";") and not any(c.isalnum() for c in text)
-
-    def ends_sentence(self, token: int) -> bool:
-        return self.text(token)[:1] in (".", "?", "!")
+        return other[0] if len(other) == 1 and text.startswith(" ") else token

@@ -7,13 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foretell.asr.hybrid.examples import NONE, Batch, Choices
-from foretell.asr.hybrid.network import BEFORE, POOLS, SPAN, Network, Shape, Words, layer_shapes
+from foretell.asr.hybrid.network import BEFORE, SPAN, Names, Network, Shape, find_onsets, layer_shapes
 from foretell.kernels import Linear, Norm
 
-_COMMON, _SAMPLED = 768, 768  # first tokens in each step's softmax, besides the batch's own
-_ONSET_SPREAD, _JITTER = 0.9, 0.7  # in steps
+_COMMON, _SAMPLED = 768, 768  # tokens in each step's softmax, besides the batch's own
+_ONSET_SPREAD, _NEAR = 0.9, 3.0  # in steps
 _DROPOUT = 0.1
 _IMITATION = 6.0  # the weight of matching Whisper's own last state, which teaches more than its token does
+_PLACE_SCALE = 8.0  # these are logits, and must move faster than weights
 
 
 class _Layer(nn.Linear):
@@ -28,7 +29,7 @@ class _Layer(nn.Linear):
 
 
 def _drop(x: Tensor) -> Tensor:
-    """Dropout from a few masks that the words share: on a CPU, drawing one for each costs a layer's time."""
+    """Dropout from a few masks that the rows share: on a CPU, drawing one for each costs a layer's time."""
     masks = (torch.rand(8, x.shape[1], device=x.device) > _DROPOUT) / (1 - _DROPOUT)
     return x * masks[torch.randint(len(masks), (len(x),))]
 
@@ -37,31 +38,23 @@ class Student(nn.Module):
     def __init__(self, embeddings: Tensor, norm: Norm, choices: Choices) -> None:
         """`embeddings` and `norm` are Whisper's own last layer, which stays frozen."""
         super().__init__()
-        width, self._choices = embeddings.shape[1], choices
-        shapes = layer_shapes(width, len(choices.marks))
+        self._choices = choices
+        shapes = layer_shapes(embeddings.shape[1], len(choices.joined), len(choices.marks))
         self.layers = nn.ModuleDict({name: _Layer(shape) for name, shape in shapes.items()})
-        # The pools start on the word's beginning, its whole, its end and what follows it.
-        offset, to_end = torch.arange(SPAN) - BEFORE, torch.arange(-SPAN, SPAN)
-        inside, before_end = (offset.clamp_max(0) * 1.0, -to_end.clamp_min(0) * 1.0)
-        places = [
+        nn.init.constant_(cast(Tensor, self.layers["scores"].bias), -2.0)  # few onsets, until it knows them
+        # The pools start on the piece's beginning, its whole, its end and what follows it.
+        offset, to_end = torch.arange(SPAN) - float(BEFORE), torch.arange(-SPAN, SPAN).float()
+        inside, before_end = offset.clamp_max(0), -to_end.clamp_min(0)
+        pools = [
             (-((offset - 1.5) ** 2) / 6, before_end / 2),
             (inside, before_end),
             (inside / 2, -((to_end + 1.5) ** 2) / 10),
-            (offset * 0.0, -((to_end - 2.0) ** 2) / 20),
+            (0 * offset, -((to_end - 2) ** 2) / 20),
         ]
-        assert len(places) == POOLS
-        self.places = nn.Parameter(torch.stack([torch.cat(p) for p in places], dim=1).clamp_min(-8) / 8)
-        self.first_bias = nn.Parameter(torch.zeros(len(choices.firsts)))
-        self.second_bias = nn.Parameter(torch.zeros(len(choices.seconds)))
-        self.firsts: Tensor
-        self.seconds: Tensor
-        for name, tokens in (("firsts", choices.firsts), ("seconds", choices.seconds)):
-            self.register_buffer(name, embeddings[tokens].float() * norm.weight, persistent=False)
-
-    @property
-    def network(self) -> Network:
-        layers = cast(dict[str, Linear], dict(self.layers))
-        return Network(layers, self.places * 8, _drop) if self.training else Network(layers, self.places * 8)
+        self.places = nn.Parameter(torch.stack([*map(torch.cat, pools)], dim=1).clamp_min(-8) / _PLACE_SCALE)
+        self.bias = nn.Parameter(torch.zeros(len(choices.spoken)))
+        self.embeddings: Tensor
+        self.register_buffer("embeddings", embeddings[choices.spoken].float() * norm.weight, persistent=False)
 
     def export(self) -> dict[str, Tensor]:
         """The tensors that `FastDecoder` reads."""
@@ -69,43 +62,54 @@ class Student(nn.Module):
         tensors |= {
             name: torch.tensor(tokens, dtype=torch.int32) for name, tokens in vars(self._choices).items()
         }
-        places = self.network.places
-        return tensors | {"places": places, "firsts_bias": self.first_bias, "seconds_bias": self.second_bias}
+        return tensors | {"places": self.places * _PLACE_SCALE, "bias": self.bias}
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Words]:
-        network = self.network
+    def forward(self, batch: Batch) -> tuple[Tensor, Names, Tensor]:
+        """The onsets' logits, the slots' names, and each slot's piece or `NONE`.
+
+        The slots are those that it missed and those it finds itself, so that it learns the false ones.
+        """
+        parts = (
+            cast(dict[str, Linear], dict(self.layers)),
+            self.places * _PLACE_SCALE,
+            len(self._choices.joined),
+        )
+        network = Network(*parts, _drop) if self.training else Network(*parts)
         scores = network.scan(batch.steps)
-        noise = torch.randn(len(batch.onsets) + 1, device=scores.device) * (_JITTER if self.training else 0)
-        onsets, ends = (batch.onsets + noise[:-1]).round().long(), (batch.ends + noise[1:]).round().long()
-        return scores[:, 0], network.name(batch.steps, scores, onsets, ends)
+        found = find_onsets(scores[:, 0].detach())
+        distances = (found[:, None] - batch.onsets).abs()
+        nearest, pieces = distances.argmin(0), torch.arange(len(batch.onsets), device=found.device)
+        matched = (distances.argmin(1)[nearest] == pieces) & (distances.amin(0) <= _NEAR)
+        owners = torch.full_like(found, NONE).index_put((nearest[matched],), pieces[matched])
+        onsets, order = torch.cat([found, batch.onsets[~matched].round().long()]).sort(stable=True)
+        return (
+            scores[:, 0],
+            network.name(batch.steps, scores, onsets),
+            torch.cat([owners, pieces[~matched]])[order],
+        )
 
     def loss(self, batch: Batch) -> Tensor:
-        onset_logits, words = self(batch)
-        first, second, mark, more = batch.targets.unbind(1)
-        steps = torch.arange(len(onset_logits), device=first.device)
-        distances = (steps[:, None] - batch.onsets).abs().amin(1)
-        nearness = torch.exp(-((distances / _ONSET_SPREAD) ** 2) / 2)
-        known = second != NONE
+        onset_logits, names, owners = self(batch)
+        real = owners != NONE
+        vectors, (spoken, joined, marks) = names.vectors[real], batch.targets[owners[real]].unbind(1)
+        steps = torch.arange(len(onset_logits), device=real.device)
+        nearness = torch.exp(-(((steps[:, None] - batch.onsets).abs().amin(1) / _ONSET_SPREAD) ** 2) / 2)
         sums = (
             functional.binary_cross_entropy_with_logits(onset_logits, nearness, reduction="sum"),
-            self._first_loss(words.first[first != NONE], first[first != NONE]),
-            _IMITATION * (words.first - batch.hidden).square().mean(1).sum(),
-            functional.cross_entropy(
-                functional.linear(words.second[known], self.seconds, self.second_bias),
-                second[known],
-                reduction="sum",
-            ),
-            functional.cross_entropy(words.marks, mark, ignore_index=NONE, reduction="sum"),
-            functional.binary_cross_entropy_with_logits(words.more, more.float(), reduction="sum"),
+            functional.binary_cross_entropy_with_logits(names.real, real.float(), reduction="sum"),
+            self._spoken_loss(vectors[spoken != NONE], spoken[spoken != NONE]),
+            _IMITATION * (vectors - batch.hidden[owners[real]]).square().mean(1).sum(),
+            functional.cross_entropy(names.joined[real], joined, ignore_index=NONE, reduction="sum"),
+            functional.cross_entropy(names.marks[real], marks, ignore_index=NONE, reduction="sum"),
         )
-        return torch.stack(sums).sum() / len(first)
+        return torch.stack(sums).sum() / len(spoken)
 
-    def _first_loss(self, vectors: Tensor, targets: Tensor) -> Tensor:
+    def _spoken_loss(self, vectors: Tensor, targets: Tensor) -> Tensor:
         """A softmax over the common tokens, the batch's own and a sample that stands for the rest."""
-        weights = torch.zeros(len(self.firsts), device=vectors.device)
+        weights = torch.zeros(len(self.embeddings), device=vectors.device)
         share = min(_SAMPLED / len(weights), 1)
         weights[torch.rand_like(weights) < share] = 1 / share
         weights[:_COMMON] = weights[targets] = 1
         rows = weights.nonzero()[:, 0]
-        logits = functional.linear(vectors, self.firsts[rows], self.first_bias[rows] + weights[rows].log())
+        logits = functional.linear(vectors, self.embeddings[rows], self.bias[rows] + weights[rows].log())
         return functional.cross_entropy(logits, torch.searchsorted(rows, targets), reduction="sum")

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from foretell.asr.hybrid.decoder import Slot
 from foretell.asr.hybrid.drafter import LatticeDrafter
+from foretell.asr.hybrid.spelling import Role
 from foretell.asr.segmenter import Utterance
 from foretell.asr.whisper.model import Request, Whisper
 from foretell.asr.whisper.reading import ends_in_loop, is_runaway
@@ -16,8 +17,8 @@ from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.engine import Job, Meter
 from foretell.models.whisper.decoder import WhisperState
 
-# Whisper's word count stays under this line of the fast decoder's on training speech.
-_EXTRA_SHARE, _EXTRA_WORDS = 0.3, 4
+# Whisper's count of spoken tokens stays under this line of the fast decoder's on training speech.
+_EXTRA_SHARE, _EXTRA_TOKENS = 0.3, 4
 
 
 @dataclass
@@ -62,8 +63,8 @@ class Drafts:
         if not ends_in_loop(tokens):
             return False
         if self.whisper.fast is not None and self.slots:
-            words = sum(map(self.whisper.fast.spelling.starts_word, tokens))
-            if words > (1 + _EXTRA_SHARE) * len(self.slots) + _EXTRA_WORDS:
+            spoken = sum(self.whisper.fast.spelling.role(token) is Role.SPOKEN for token in tokens)
+            if spoken > (1 + _EXTRA_SHARE) * sum(slot.real for slot in self.slots) + _EXTRA_TOKENS:
                 return True
         return is_runaway(tokens, self.utterance.seconds)
 

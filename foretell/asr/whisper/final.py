@@ -1,6 +1,5 @@
 """An utterance's final text: the fitted window first, and the guard's retries when that looks wrong."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,10 +11,12 @@ from foretell.asr.segmenter import Utterance
 from foretell.asr.whisper import beam
 from foretell.asr.whisper.alignment import align
 from foretell.asr.whisper.drafts import Drafts
-from foretell.asr.whisper.model import Request, Whisper
+from foretell.asr.whisper.model import Identity, Request, Whisper
+from foretell.asr.whisper.partial import Hypothesis
 from foretell.asr.whisper.reading import Reading, ends_in_loop, is_runaway
 from foretell.asr.whisper.window import audio_positions, fitted_window, full_window
 from foretell.decoding.engine import Job, Meter
+from foretell.decoding.generation import Generation
 from foretell.models.whisper.decoder import WhisperState
 from foretell.models.whisper.encoder import Window
 
@@ -32,7 +33,7 @@ def recognize(
     utterance: Utterance,
     request: Request,
     meter: Meter,
-    hypothesis: Sequence[int] = (),
+    hypothesis: Hypothesis,
     splits: int = _MOST_SPLITS,
 ) -> Job[list[Ranking]]:
     """One ranking as a rule, none for noise, and several if the utterance had to be read in parts."""
@@ -49,7 +50,9 @@ def recognize(
     meter.lossy.add("split_retry")
     rankings = []
     for half in utterance.halves():
-        rankings += yield from recognize(whisper, half, request, meter, splits=splits - 1)
+        rankings += yield from recognize(
+            whisper, half, request, meter, Hypothesis(ranking[0].language), splits - 1
+        )
     return rankings or [ranking]
 
 
@@ -60,7 +63,7 @@ class _Reader:
     request: Request
     meter: Meter
 
-    def read_with_guard(self, hypothesis: Sequence[int]) -> Job[Ranking]:
+    def read_with_guard(self, hypothesis: Hypothesis) -> Job[Ranking]:
         options = self.request.options
         window = fitted_window(len(self.utterance.samples)) if options.window == "fit" else full_window()
         if window is not full_window():
@@ -69,14 +72,14 @@ class _Reader:
                 self.meter.lossy.add("fitted_window")
                 return ranking
             self.meter.lossy.add("window_retry")
-            hypothesis = greedy.tokens
+            hypothesis = Hypothesis(greedy.language, greedy.tokens)
         return (yield from self._read(full_window(), hypothesis))[1]
 
     def _fails(self, greedy: Reading, window: Window) -> bool:
         fitted = window is not full_window()
         return fitted and self.request.options.retry and greedy.doubtful and not greedy.is_noise
 
-    def _read(self, window: Window, hypothesis: Sequence[int]) -> Job[tuple[Reading, Ranking]]:
+    def _read(self, window: Window, hypothesis: Hypothesis) -> Job[tuple[Reading, Ranking]]:
         """The greedy reading alone decides whether this is speech, so no hot word turns noise into text."""
         whisper, request = self.whisper, self.request
         spare = request.beam * beam.lane_rows(whisper, request, self.utterance.seconds) * (request.beam > 1)
@@ -99,15 +102,21 @@ class _Reader:
         finally:
             whisper.decoder.release(state)
 
-    def _write(self, state: WhisperState, hypothesis: Sequence[int], fitted: bool) -> Job[Reading]:
+    def _write(self, state: WhisperState, hypothesis: Hypothesis, fitted: bool) -> Job[Reading]:
         """Decode greedily. On the full window, go on to each temperature for as long as the text loops."""
         whisper, request, meter = self.whisper, self.request, self.meter
-        chances, no_speech = whisper.identify(state, request.languages, meter)
-        language = max(chances, key=chances.__getitem__)
-        drafts, retry = Drafts(whisper, request, self.utterance, state, language), request.options.retry
-        for temperature in (0.0, *(_RETRY_TEMPERATURES if retry and not fitted else ())):
-            if temperature:
-                meter.lossy.add("loop_retry")
+        found: list[Identity] = []
+        if request.context or whisper.small:  # the start token is not first, or a wrong guess would be dear
+            found.append(whisper.identify(state, request.languages, meter))
+
+        def vet(hidden: Tensor) -> bool:
+            found.append(whisper.identity(hidden, request.languages))
+            return found[0].language == hypothesis.language
+
+        def attempt(temperature: float) -> Job[Generation]:
+            """Until the language is known it is guessed, and the text's first pass checks the guess."""
+            language = found[0].language if found else hypothesis.language
+            drafts = Drafts(whisper, request, self.utterance, state, language)
             should_stop = ends_in_loop if fitted else drafts.is_runaway
             if temperature == _RETRY_TEMPERATURES[-1]:  # no retry is left, so the draft must not stop it
                 should_stop = partial(is_runaway, seconds=self.utterance.seconds)
@@ -115,12 +124,19 @@ class _Reader:
                 state,
                 request,
                 language,
-                drafter=(yield from drafts.drafter(hypothesis, 0, meter)),
-                should_stop=should_stop if retry else None,
+                drafter=(yield from drafts.drafter(hypothesis.tokens, 0, meter)),
+                should_stop=should_stop if request.options.retry else None,
                 temperature=temperature,
+                vet=None if found else vet,
             )
+            return generation if language == found[0].language else (yield from attempt(temperature))
+
+        for temperature in (0.0, *(_RETRY_TEMPERATURES if request.options.retry and not fitted else ())):
+            if temperature:
+                meter.lossy.add("loop_retry")
+            generation = yield from attempt(temperature)
             tokens = generation.output[:-1] if generation.ended else generation.output
-            starts = self._align(state, generation.features)
+            starts, (language, _, no_speech) = self._align(state, generation.features), found[0]
             reading = Reading(
                 self.utterance, language, no_speech, tokens, generation.logprobs, generation.ended, starts
             )

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -45,6 +46,13 @@ class Request:
     trimmed: bool
     beam: int
     boost: Boost
+
+
+class Identity(NamedTuple):
+    language: str
+    """The likeliest of those that the request allows."""
+    chance: float
+    no_speech: float
 
 
 class Whisper:
@@ -112,20 +120,22 @@ class Whisper:
         yield None
         self.decoder.listen(state, encoded, window.key_bias)
 
-    def identify(
-        self, state: WhisperState, languages: Sequence[str], meter: Meter
-    ) -> tuple[dict[str, float], float]:
-        """The probability of each of these languages, among them, and the probability of no speech."""
-        began, vocabulary = time.perf_counter(), self.vocabulary
-        state.cache.length = 0
-        _, _, output = verify(self.decoder, [(state, [vocabulary.start], Draft())])
-        # No text can follow the start token, so the special tokens hold all of the probability.
-        logits, first = self.decoder.special_logits(output.hidden)[0].float().cpu(), vocabulary.end + 1
-        chances = logits[torch.tensor([vocabulary.languages[code] - first for code in languages])].softmax(0)
-        no_speech = logits.softmax(0)[vocabulary.no_speech - first].item()
+    def identify(self, state: WhisperState, languages: Sequence[str], meter: Meter) -> Identity:
+        """In a pass of its own."""
+        began, state.cache.length = time.perf_counter(), 0
+        _, _, output = verify(self.decoder, [(state, [self.vocabulary.start], Draft())])
+        identity = self.identity(output.hidden[0], languages)
         meter.passes += 1
         meter.decode_seconds += time.perf_counter() - began
-        return dict(zip(languages, chances.tolist(), strict=True)), no_speech
+        return identity
+
+    def identity(self, hidden: Tensor, languages: Sequence[str]) -> Identity:
+        """From the hidden state at the start token, after which the special tokens hold all probability."""
+        vocabulary, first = self.vocabulary, self.vocabulary.end + 1
+        logits = self.decoder.special_logits(hidden[None])[0].float().cpu()
+        chances = logits[torch.tensor([vocabulary.languages[code] - first for code in languages])].softmax(0)
+        no_speech = logits.softmax(0)[vocabulary.no_speech - first].item()
+        return Identity(languages[int(chances.argmax())], chances.max().item(), no_speech)
 
     def write(
         self,
@@ -137,6 +147,7 @@ class Whisper:
         should_stop: Callable[[list[int]], bool] | None,
         prefix: Sequence[int] = (),
         temperature: float = 0.0,
+        vet: Callable[[Tensor], bool] | None = None,
     ) -> Job[Generation]:
         """Decode the text after `prefix`."""
         options = request.options
@@ -148,6 +159,7 @@ class Whisper:
             max_tokens=self.config.text_positions - len(prompt),
             end_tokens=(self.vocabulary.end,),
             should_stop=should_stop,
+            vet=vet,
             drafter=drafter,
             logit_rule=None if prefix else self.ban_blank_start,
             sampling=Sampling(temperature=temperature, seed=options.seed),

@@ -40,13 +40,12 @@ def revise(
     try:
         language, may_settle = last.language, True
         if not last.settled:
-            chances, no_speech = whisper.identify(state, request.languages, meter)
+            likeliest, chance, no_speech = whisper.identify(state, request.languages, meter)
             if no_speech > NO_SPEECH or (utterance.faint and utterance.seconds < _LANGUAGE_SECONDS):
                 return Hypothesis(language)
-            likeliest = max(chances, key=chances.__getitem__)
-            if chances[likeliest] > _SURE_OF_LANGUAGE or utterance.seconds > 2 * _LANGUAGE_SECONDS:
+            if chance > _SURE_OF_LANGUAGE or utterance.seconds > 2 * _LANGUAGE_SECONDS:
                 language = likeliest
-            may_settle = len(chances) == 1 or (
+            may_settle = len(request.languages) == 1 or (
                 language == likeliest and utterance.seconds > _LANGUAGE_SECONDS
             )
         prefix = last.tokens[: last.settled]

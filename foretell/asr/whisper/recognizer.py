@@ -35,7 +35,7 @@ class _Listener:
 
     def finish(self, utterance: Utterance, earlier: Earlier) -> Job[Recognized]:
         whisper, request = self.whisper, self.request
-        rankings = yield from recognize(whisper, utterance, request, self.meter, self.hypothesis.tokens)
+        rankings = yield from recognize(whisper, utterance, request, self.meter, self.hypothesis)
         readings = yield from self._choose(rankings, earlier)
         described = [describe(r, whisper.vocabulary, is_spaced(r.language, request)) for r in readings]
         if not (segments := [segment for _, some in described for segment in some]):
