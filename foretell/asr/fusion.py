@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from foretell.api.options import TranscribeOptions
 from foretell.asr.recognizer import Earlier
 from foretell.decoding.draft import ROOT, Draft
-from foretell.decoding.engine import Job, Meter, when_free
+from foretell.decoding.engine import AwaitJobs, Job, Meter
 from foretell.decoding.loop import measure_cost, verify
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
@@ -77,19 +77,21 @@ class Fusion:
         self.model = Llama(checkpoint, backend, _KV_ROWS)
         self._tokenizer: Tokenizer = checkpoint.tokenizer()
         self._tokenizer.encode_special_tokens = True  # a prompt that spells one stays text
+        self._start = list(self._tokenizer.encode("").ids[:1])  # if the model has such a token
+        self._newline = self._tokenizer.encode("\n", add_special_tokens=False).ids
         state = self.model.reserve(64)
         self._cost = measure_cost(self.model, state)
         self.model.release(state)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        """As it goes on from other text: some tokenizers put a space before the start of theirs."""
+        tokens = list(self._tokenizer.encode("\n" + text, add_special_tokens=False).ids)
+        return tokens[len(self._newline) :]
 
     def context(self, prompt: str, earlier: str) -> list[int]:
         """Never empty, since the first word needs a token to follow."""
-        return [
-            *self.encode(prompt.strip() + "\n")[-_PROMPT_TOKENS:],
-            *self.encode(earlier)[-_EARLIER_TOKENS:],
-        ]
+        heading = [*self.encode(prompt.strip()), *self._newline[-1:]][-_PROMPT_TOKENS:]
+        return [*self._start, *heading, *self.encode(earlier.strip())[-_EARLIER_TOKENS:]]
 
     def choose(
         self,
@@ -98,7 +100,7 @@ class Fusion:
         options: TranscribeOptions,
         balance: Balance,
         meter: Meter,
-    ) -> Job[int]:
+    ) -> int:
         """The index of the best candidate. They come best first, so past the time budget it is 0."""
         if len(candidates) < 2:
             return 0
@@ -106,7 +108,7 @@ class Fusion:
         context = self.context(options.prompt, earlier)
         tree = PrefixTree.build([self.encode(" " * bool(earlier) + c.text) for c in candidates])
         rows = len(context) + len(tree.shared) + len(tree.draft)
-        state = yield from when_free(lambda: self.model.reserve(rows))
+        state = self.model.reserve(rows)  # nothing yields while it is held, so the pool is free
         try:
             # A pass cannot be stopped, so one that would end late is not begun.
             on_time = time.monotonic() + self._cost.at(rows) < deadline
@@ -142,11 +144,7 @@ class Fusion:
 
 
 def earlier_text(earlier: Earlier) -> Job[str]:
-    """Wait for the finals before this one, so that the context does not depend on timing.
-
-    They are jobs of the same engine, which runs them between these yields. Hold no KV memory meanwhile.
-    """
-    while not all(future.done() for future in earlier):
-        yield None
+    """Wait for the finals before this one, so that the context does not depend on timing."""
+    yield AwaitJobs(earlier)
     finals = [future.result() for future in earlier if not future.cancelled() and not future.exception()]
     return " ".join(final.text for final in finals if final is not None and final.text)

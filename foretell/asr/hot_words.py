@@ -11,6 +11,7 @@ State = tuple[int, ...]
 """The longest end of a hypothesis that is the start of a phrase."""
 
 _MOST_LETTERS = 10  # a longer phrase earns no more, or it could outbid any speech
+_MOST_TOKENS = 32  # of a phrase are followed: every start of one is stored
 
 
 def bonus(word: HotWord, strength: float) -> float:
@@ -25,7 +26,7 @@ class Boost:
         self._advances: dict[State, float] = {(): 0.0}
         self._next: dict[State, set[int]] = {}
         for tokens, reward in phrases:
-            phrase = tuple(tokens)
+            phrase = tuple(tokens[:_MOST_TOKENS])
             self._rewards[phrase] = max(self._rewards.get(phrase, 0.0), reward)
             for length in range(len(phrase)):
                 start = phrase[:length]

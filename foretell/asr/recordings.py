@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -35,13 +36,13 @@ def read_samples(path: Path) -> np.ndarray:
         return np.frombuffer(b"".join(audio.chunks), dtype="<f4").copy()
 
 
-def read_utterances(path: Path, policy: Policy) -> list[Utterance]:
+def read_utterances(path: Path, policy: Policy) -> Iterator[Utterance]:
     """A file that cannot be read is named in a warning, and gives the speech before its fault."""
-    segmenter, utterances = Segmenter(policy), []
+    segmenter = Segmenter(policy)
     try:
         with open_audio(path) as audio:
             for chunk in audio.chunks:
-                utterances += segmenter.push(np.frombuffer(chunk, dtype="<f4"))
+                yield from segmenter.push(np.frombuffer(chunk, dtype="<f4"))
     except InputError as error:
         logger.warning("Skipping the rest of %r: %s", str(path), error)
-    return utterances + segmenter.flush()
+    yield from segmenter.flush()

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +15,7 @@ from foretell.api.errors import OverloadedError, UnavailableError
 from foretell.api.events import Stats
 from foretell.decoding.generation import Generation
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
+from foretell.models.cache import KVPool
 
 logger = logging.getLogger(__name__)
 
@@ -34,22 +35,30 @@ class Decode(NamedTuple):
 class AwaitMemory(NamedTuple):
     """Yielded by a job, which resumes when it is its turn to ask for KV memory."""
 
+    pool: KVPool
     refused: bool = True
     """Whether it has just asked in vain, and so should wait until another job may have freed some."""
 
 
-Job = Generator[Decode | AwaitMemory | None, None, T]
+class AwaitJobs(NamedTuple):
+    """Yielded by a job, which resumes when these others of its engine are done. Hold no memory meanwhile."""
+
+    futures: Sequence[Future[Any]]
+
+
+Wait = Decode | AwaitMemory | AwaitJobs | None
+Job = Generator[Wait, None, T]
 """Work in short slices. Each yield is a point at which others may run and the job may be cancelled."""
 
 
-def when_free(reserve: Callable[[], T]) -> Job[T]:
+def when_free(pool: KVPool, reserve: Callable[[], T]) -> Job[T]:
     """Reserve KV memory for work that is already admitted, and so waits rather than fails."""
-    yield AwaitMemory(refused=False)  # or small requests could take every gap while a large one waits
+    yield AwaitMemory(pool, refused=False)  # or small requests could take every gap while a large one waits
     while True:
         try:
             return reserve()
         except OverloadedError:
-            yield AwaitMemory()
+            yield AwaitMemory(pool)
 
 
 @dataclass
@@ -80,7 +89,7 @@ class _Task:
     deadline: float
     due: float = 0.0
     future: Future[Any] = field(default_factory=Future)
-    awaiting: Decode | AwaitMemory | None = None
+    awaiting: Wait = None
 
     @property
     def refused(self) -> bool:
@@ -153,7 +162,7 @@ class Engine:
             self._advance(late, TimeoutError("the job's deadline has passed"))
         elif (first := _first_runnable(tasks)) is None:
             error = OverloadedError("KV memory is full, and no running work will free it")
-            self._finish(tasks[-1], error=error)
+            self._finish(max(tasks, key=lambda task: (task.refused, task.due)), error=error)
         elif isinstance(first.awaiting, Decode):
             self._decode(first.awaiting.loop, _batch(first.awaiting.loop, tasks, now))
         else:
@@ -196,8 +205,8 @@ class Engine:
     def _wake(self) -> None:
         with self._changed:
             for task in self._tasks:
-                if task.refused:
-                    task.awaiting = AwaitMemory(refused=False)
+                if isinstance(task.awaiting, AwaitMemory):
+                    task.awaiting = AwaitMemory(task.awaiting.pool, refused=False)
 
     def _finish(self, task: _Task, result: object = None, error: Exception | None = None) -> None:
         try:
@@ -215,13 +224,19 @@ class Engine:
 
 
 def _first_runnable(tasks: list[_Task]) -> _Task | None:
-    """Nobody asks for memory behind a task that was refused it, unless there is nothing else to run."""
-    queued = False
+    """Nobody asks a pool for memory behind a task that it refused, unless there is nothing else to run."""
+    full, queued = list[KVPool](), list[_Task]()
     for task in tasks:
-        queued |= task.refused
-        if not (queued and isinstance(task.awaiting, AwaitMemory)):
-            return task
-    return next((task for task in tasks if not task.refused), None)
+        match task.awaiting:
+            case AwaitMemory(pool, refused=True):
+                full.append(pool)
+            case AwaitMemory(pool) if pool in full:
+                queued.append(task)
+            case AwaitJobs(futures) if not all(future.done() for future in futures):
+                pass
+            case _:
+                return task
+    return next(iter(queued), None)
 
 
 def _batch(loop: DecodeLoop, tasks: list[_Task], now: float) -> dict[_Task, Generation]:

@@ -10,7 +10,7 @@ from foretell.decoding.engine import Meter
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
-from tests.speech import LANGUAGE_MODEL, finish
+from tests.speech import LANGUAGE_MODEL
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def fusion():
 def choose(*texts, earlier="", **options):
     meter, options = Meter(), TranscribeOptions(**{"fusion_seconds": 600} | options)
     candidates = [Candidate(text, -0.1 * rank) for rank, text in enumerate(texts)]
-    best = finish(fusion().choose(candidates, earlier, options, Balance(1.0, 0.0), meter))
+    best = fusion().choose(candidates, earlier, options, Balance(1.0, 0.0), meter)
     assert fusion().model.pool.used == 0
     return texts[best], meter.lossy
 

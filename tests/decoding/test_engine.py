@@ -10,7 +10,7 @@ import pytest
 from foretell.api.errors import OptionError, OverloadedError, UnavailableError
 from foretell.decoding import engine as engine_module
 from foretell.decoding.draft import ROOT, Draft
-from foretell.decoding.engine import Decode, Engine, Meter, when_free
+from foretell.decoding.engine import AwaitJobs, Decode, Engine, Meter, when_free
 from foretell.decoding.generation import Generation
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
 from tests.decoding.helpers import FREE, decode, random_prompt, tiny_model
@@ -79,7 +79,7 @@ def slices(clock, log, name, count):
 
 
 def write(loop, prompt, max_tokens, **options):
-    state = yield from when_free(lambda: loop.target.reserve(len(prompt) + max_tokens + 8))
+    state = yield from when_free(loop.target.pool, lambda: loop.target.reserve(len(prompt) + max_tokens + 8))
     try:
         generation = Generation(state=state, prompt=prompt, max_tokens=max_tokens, **options)
         yield Decode(loop, generation)
@@ -89,7 +89,7 @@ def write(loop, prompt, max_tokens, **options):
 
 
 def occupy(model, rows, work):
-    state = yield from when_free(lambda: model.reserve(rows))
+    state = yield from when_free(model.pool, lambda: model.reserve(rows))
     try:
         yield from work
     finally:
@@ -209,6 +209,33 @@ def test_memory_freed_in_the_middle_of_a_job_is_handed_on(engine, model, clock):
         futures = [engine.submit(first()), engine.submit(occupy(model, 900, slices(clock, log, "second", 1)))]
     results(futures)
     assert log[:3] == ["held"] * 3 and log[-1] == "free"
+
+
+def test_a_full_pool_does_not_hold_up_another(engine, model, clock, tmp_path):
+    (folder := tmp_path / "other").mkdir()
+    other, log = tiny_model(folder, rows=100), []
+    with together(engine):
+        futures = [
+            engine.submit(occupy(model, 900, slices(clock, log, "holder", 5)), slack=0.5),
+            engine.submit(occupy(model, 900, slices(clock, log, "refused", 1)), slack=0.5),
+            engine.submit(occupy(other, 50, slices(clock, log, "other", 1)), slack=0.5),
+        ]
+    results(futures)
+    assert log.index("other") < 3
+
+
+def test_a_job_that_waits_for_another_takes_no_turns_meanwhile(engine, clock):
+    log = []
+
+    def follower():
+        yield AwaitJobs([leader])
+        yield from slices(clock, log, "follower", 1)
+
+    with together(engine):
+        leader = engine.submit(slices(clock, log, "leader", 3), slack=100)
+        last = engine.submit(follower())
+    last.result(WAIT)
+    assert log == ["leader"] * 3 + ["follower"]
 
 
 def test_memory_that_will_never_come_is_refused(engine, model, clock):

@@ -58,8 +58,9 @@ def test_the_real_model_gives_transformers_labels():
 def test_one_window_with_no_company_is_the_whole_utterance(tmp_path):
     write_tiny_wav2vec2(tmp_path)
     model = load(tmp_path)
-    (window,) = windows(model, Blocks(100, 100, 100), CLIP, remember(model, CLIP, 8)[:, :, :, :0])
-    torch.testing.assert_close(window.logits, finish(model.whole(CLIP)), atol=1e-3, rtol=0)
+    clip = CLIP[: 150 * model.config.hop + model.config.reach]  # a stream's level counts whole frames
+    (window,) = windows(model, Blocks(100, 100, 100), clip, remember(model, clip, 8)[:, :, :, :0])
+    torch.testing.assert_close(window.logits, finish(model.whole(clip)), atol=1e-3, rtol=0)
 
 
 def test_a_block_hears_its_look_ahead_and_no_further(tmp_path):

@@ -1,5 +1,6 @@
 """Whisper's beam search, with hot words and with a language model."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
@@ -79,6 +80,22 @@ def test_a_long_prompt_and_many_hot_words_fit_the_decoder():
 def test_a_search_that_cannot_be_made_is_refused(options):
     with pytest.raises(OptionError, match="beam"):
         load().transcribe(CLIP, TranscribeOptions(**options))
+
+
+def test_a_hot_word_that_whisper_never_writes_is_refused():
+    with pytest.raises(OptionError, match="never writes the '#' in 'C#'"):
+        load(TINY).transcribe(CLIP, TranscribeOptions(hot_words=(HotWord("C#"),)))
+
+
+def test_a_hot_word_needs_no_space_before_it_in_a_script_that_has_none():
+    vocabulary = load(TINY)._recognizer.whisper.vocabulary
+    spelled = [{*map(vocabulary.decode, vocabulary.spellings(word, ()))} for word in ("東京", "kube  ray")]
+    assert spelled == [{"東京", " 東京"}, {" kube ray", " Kube ray"}]
+
+
+def test_a_search_keeps_what_was_really_said_twice():
+    twice = np.concatenate([samples(3.7, 7.4)] * 2)
+    assert spoken(load().transcribe(twice, TranscribeOptions(beam=4)).text) == spoken(SENTENCES[1]) * 2
 
 
 def test_a_language_model_chooses_among_the_beams():

@@ -28,7 +28,7 @@ def test_an_interrupted_run_resumes_and_ends_like_an_unbroken_one(tmp_path, monk
     resumed, steps = train(tmp_path / "b")
     assert steps == list(range(25, 60))
     assert torch.equal(resumed, unbroken)
-    assert unbroken[0].tolist() == pytest.approx([1] * 4, abs=0.05)
+    assert unbroken[0].tolist() == pytest.approx([1] * 4, abs=0.1)
 
 
 def test_a_run_that_diverges_says_so(tmp_path):

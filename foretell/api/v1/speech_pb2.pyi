@@ -229,8 +229,8 @@ class TranscribeOptions(_message.Message):
     retry: _builtins.bool
     """Decode again when the text loops or stops before the speech does. The default is true."""
     beam: _builtins.int
-    """Hypotheses that the search keeps, from 1 (greedy) to 64. Unset leaves it to the model and the
-    other options.
+    """Hypotheses that the search keeps, from 1 (greedy) to 12 for Whisper or 64 for CTC. Unset leaves
+    it to the model and the other options.
     """
     fusion_seconds: _builtins.float
     """The time that the server's language model, if it has one, may take over an utterance. 0 leaves

@@ -66,8 +66,8 @@ class Heard:
 
     def windows(self) -> list[Window]:
         stored, lengths = self.stored, self.stored["lengths"].tolist()
-        hidden = (stored["hidden"] * stored["hidden_scale"]).split(lengths)
-        columns = hidden, stored["logits"].split(lengths), stored["sizes"].tolist()
+        hidden = torch.split(stored["hidden"] * stored["hidden_scale"], lengths)
+        columns = hidden, torch.split(stored["logits"], lengths), stored["sizes"].tolist()
         return [Window(*fields) for fields in zip(*columns, strict=True)]
 
 

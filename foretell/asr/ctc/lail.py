@@ -31,9 +31,7 @@ class Lail(nn.Module):
             )
         except (OSError, ValueError) as error:
             raise ModelError(f"{name} is not a causal language model: {error}") from error
-        self._frozen = (
-            model.eval().requires_grad_(False),
-        )  # in a tuple, so that it is not saved with the rest
+        self._frozen = (model.requires_grad_(False),)  # in a tuple, so that it is not trained or saved
         stages = [part for _ in range(_HALVINGS) for part in (nn.Conv1d(width, width, 3, 2, 1), nn.GELU())]
         self.connector = nn.Sequential(*stages, nn.Conv1d(width, model.config.hidden_size, 1))
 

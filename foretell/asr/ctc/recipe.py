@@ -172,9 +172,7 @@ def _learn_blocks(
             total += functional.ctc_loss(
                 logprobs, target, *lengths, alphabet.blank, "sum", zero_infinity=True
             )
-            if (
-                len(parts) > 1 and number == batches[step][0]
-            ):  # one utterance a step: the language model is dear
+            if len(parts) > 1 and number == batches[step][0]:  # the language model is dear
                 text = as_prose(alphabet.spell(example.labels))
                 total += lail_loss.WEIGHT * _BATCH * parts[1](features[in_block], text)
         return total / _BATCH

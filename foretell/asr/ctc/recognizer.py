@@ -44,7 +44,7 @@ class CtcRecognizer:
         self.fusion = fusion
 
     def open(self, options: TranscribeOptions, live: bool) -> "_Session":
-        fusion = self.fusion if options.fusion_seconds else None
+        fusion = self.fusion if options.fusion_seconds and options.beam != 1 else None
         if options.task == "translate":
             raise OptionError("a CTC model cannot translate")
         if len(options.languages) > 1:
@@ -55,7 +55,7 @@ class CtcRecognizer:
             )
         if options.prompt.strip() and fusion is None:
             raise OptionError(
-                "a CTC model reads a prompt only through a language model; try hot words instead"
+                "a CTC model reads a prompt only through a language model, with a beam; try hot words instead"
             )
         boost = self._boost(options)
         beam = options.beam or (BEAM if boost or fusion else 1)
@@ -70,10 +70,10 @@ class CtcRecognizer:
 
     def _boost(self, options: TranscribeOptions) -> Boost:
         alphabet, phrases = self.alphabet, []
-        for word in options.hot_words:
+        for word in (word for word in options.hot_words if word.weight):
             if not (labels := alphabet.encode(word.text)):
                 raise OptionError(f"the hot word {word.text!r} has nothing that this model can spell")
-            endings = ([alphabet.space], alphabet.encode("'")) if word.weight else ()
+            endings = [alphabet.space], alphabet.encode("'")
             phrases += [([alphabet.space, *labels, *end], bonus(word, HOT_LETTER)) for end in endings if end]
         return Boost(phrases)
 
@@ -104,7 +104,7 @@ class _Listener:
         recognizer = self._session.recognizer
         head = recognizer.trained.head if recognizer.trained and self._session.options.label_context else None
         self._meter.lossy |= {"blocks", "label_context"} if head else {"blocks"}
-        return FrameStream(recognizer.encoder(), head and Corrector(head))
+        return FrameStream(recognizer.encoder(), Corrector(head) if head else None)
 
     def revise(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
         """Partials are greedy. A word settles when a block has written the space after it."""
@@ -153,7 +153,7 @@ class _Listener:
             return found[0].labels
         context = as_prose((yield from earlier_text(earlier)))
         texts = [Candidate(as_prose(alphabet.spell(labels)), score) for labels, score in found]
-        best = yield from session.fusion.choose(texts, context, session.options, BALANCE, self._meter)
+        best = session.fusion.choose(texts, context, session.options, BALANCE, self._meter)
         return found[best].labels
 
     def _spell(self, path: list[int]) -> str:

@@ -64,7 +64,7 @@ def beam_search(
         return prefix.children[label]
 
     # Each prefix's probability with a blank last and with its own label last, over that of the best prefix.
-    root = _Prefix(None, space, boost.step((), space)[0], 0.0)
+    root = _Prefix(None, space, *boost.step((), space))
     beam, scale = {root: [1.0, 0.0]}, 0.0
     for time, frame in enumerate(np.exp(logprobs.astype(np.float64))):
         likely = {label for label in np.flatnonzero(frame > math.exp(_UNLIKELY)).tolist() if label != blank}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
@@ -35,9 +36,9 @@ class Trained:
         head = LabelContext(model.labels, config.width, alphabet.blank, alphabet.space)
         try:
             head.load_state_dict({name: tensors[f"head.{name}"] for name in head.state_dict()})
-            company = tensors["company"].unflatten(0, (config.layers, 2, config.heads, -1))
+            company = torch.unflatten(tensors["company"], 0, (config.layers, 2, config.heads, -1))
             adapters = (
-                backend.place(tensors[name].unflatten(0, (config.layers, -1))) for name in Adapters._fields
+                backend.place(torch.unflatten(tensors[name], 0, (config.layers, -1))) for name in Adapters._fields
             )
             return cls(
                 Blocks(**weights.settings),

@@ -13,10 +13,8 @@ from foretell.decoding.draft import Draft, Verdict
 from foretell.decoding.drafters.growth import grow
 
 _MOST_NODES = 12  # a larger tree costs more Python than it gains
-_LISTED, _UNLISTED = (
-    0.95,
-    0.01,
-)  # the chance that a token is among its slot's guesses; that it is any one other
+_LISTED = 0.95  # the chance that a token is among its slot's guesses
+_UNLISTED = 0.01  # and that it is any one other
 _MISSED_ONSET, _MISSED_TOKEN = 0.3, 0.05
 _PLACES = 3  # that the text may have reached
 _NEGLIGIBLE = 0.05

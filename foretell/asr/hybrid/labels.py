@@ -48,10 +48,14 @@ def label(engine: Engine, whisper: Whisper, sources: Sequence[Path], cache: Feat
     paths = {cache.path(source): source for source in sources}
     missing = [path for path in paths if not path.exists()]
     running: deque[tuple[Path, list[Future[Example | None]]]] = deque()
-    reported = time.monotonic()
+    recent, reported = deque[Future[Example | None]](), time.monotonic()
     for done, path in enumerate(missing, 1):
-        utterances = read_utterances(paths[path], Policy.file(fitted=True))
-        running.append((path, [engine.submit(_label(whisper, utterance)) for utterance in utterances]))
+        running.append((path, []))
+        for utterance in read_utterances(paths[path], Policy.file(fitted=True)):
+            recent.append(engine.submit(_label(whisper, utterance)))
+            running[-1][1].append(recent[-1])
+            if len(recent) > _IN_FLIGHT:
+                recent.popleft().result()
         while len(running) > (_IN_FLIGHT if done < len(missing) else 0):
             finished, futures = running.popleft()
             examples = filter(None, (future.result() for future in futures))

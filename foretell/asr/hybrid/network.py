@@ -100,7 +100,7 @@ def find_onsets(logits: Tensor) -> Tensor:
 
 def to_steps(positions: Tensor) -> Tensor:
     """The encoder's output, normalised without gain or bias, in steps."""
-    return positions[: len(positions) // STRIDE * STRIDE].unflatten(0, (-1, STRIDE)).mean(1)
+    return torch.unflatten(positions[: len(positions) // STRIDE * STRIDE], 0, (-1, STRIDE)).mean(1)
 
 
 def _around(x: Tensor, taps: int) -> Tensor:

@@ -21,7 +21,8 @@ def align(attention: Tensor) -> np.ndarray:
     centred = attention - attention.mean(1, keepdim=True)
     deviation = centred.square().mean(1, keepdim=True).sqrt_().clamp_min_(_LEAST_DEVIATION)
     matrix = _median(centred.div_(deviation).mean(0).numpy())
-    return warp(-matrix) * _SECONDS
+    starts: np.ndarray = warp(-matrix) * _SECONDS
+    return starts
 
 
 def _median(matrix: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foretell.asr.hot_words import Boost, State
 from foretell.asr.whisper.model import Request, Whisper
-from foretell.asr.whisper.reading import ends_in_loop
+from foretell.asr.whisper.reading import Reading, ends_in_loop
 from foretell.decoding.draft import Draft
 from foretell.decoding.drafters.recycling import top_tokens
 from foretell.decoding.engine import Job, Meter
@@ -39,11 +39,11 @@ def lane_rows(whisper: Whisper, request: Request, seconds: float) -> int:
 
 
 def search(
-    whisper: Whisper, state: WhisperState, request: Request, language: str, meter: Meter
+    whisper: Whisper, state: WhisperState, request: Request, greedy: Reading, meter: Meter
 ) -> Job[list[Beam]]:
     """Hypotheses that ended, best first. `state.spare` is split among the beams, and the prompt is cached."""
     decoder, width, boost = whisper.decoder, request.beam, request.boost
-    prompt = whisper.vocabulary.prompt(request.context, language, request.options.task)
+    prompt = whisper.vocabulary.prompt(request.context, greedy.language, request.options.task)
     rows = state.spare.capacity // width
     lanes = [replace(state, cache=KVCache(state.spare.start + i * rows, rows)) for i in range(width)]
     decoder.pool.copy(state.cache, lanes[0].cache, len(prompt) - 1)
@@ -66,7 +66,10 @@ def search(
         if len(ended) >= width:
             floor = max(floor, ended[width - 1].score)
         going = (beam for beam in grown if beam.tokens[-1] != whisper.vocabulary.end and beam.score > floor)
-        beams = [beam for beam in going if not ends_in_loop(beam.tokens)][:width]
+        # People repeat themselves too, so a loop is dropped only when it outgrows the greedy reading.
+        beams = [b for b in going if len(b.tokens) <= len(greedy.tokens) or not ends_in_loop(b.tokens)][
+            :width
+        ]
         free = [*set(range(width)) - {beam.lane for beam in beams}]
         for index, beam in enumerate(beams):
             if any(other.lane == beam.lane for other in beams[:index]):

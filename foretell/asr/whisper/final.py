@@ -88,14 +88,17 @@ class _Reader:
             greedy = yield from self._write(state, hypothesis, fitted=window is not full_window())
             if greedy.is_noise:
                 return greedy, []
-            if not spare or self._fails(greedy, window):
+            wordless = not any(map(str.isalnum, whisper.vocabulary.decode(greedy.tokens)))
+            if not spare or wordless or self._fails(greedy, window):
                 return greedy, [greedy]
             if request.boost:
                 self.meter.lossy.add("hot_words")
             ranking = []
-            for found in (yield from beam.search(whisper, state, request, greedy.language, self.meter)):
-                text = {"tokens": found.tokens[:-1], "logprobs": found.logprobs, "score": found.score}
-                ranking.append(replace(greedy, **text, ended=True, starts=self._align(state, found.features)))
+            for found in (yield from beam.search(whisper, state, request, greedy, self.meter)):
+                timed = replace(greedy, ended=True, starts=self._align(state, found.features))
+                ranking.append(
+                    replace(timed, tokens=found.tokens[:-1], logprobs=found.logprobs, score=found.score)
+                )
             # A search prefers short text, which it gets by leaving speech unread.
             sound = [reading for reading in ranking if greedy.doubtful or not reading.doubtful]
             return greedy, sound or [greedy]

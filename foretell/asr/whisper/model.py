@@ -84,10 +84,10 @@ class Whisper:
                 f"draft must be one of {', '.join(drafts)} for this model, not {options.draft!r}"
             )
         boost = Boost(
-            (self.vocabulary.encode(" " + spelling), bonus(word, _HOT_LETTER))
+            (tokens, bonus(word, _HOT_LETTER))
             for word in options.hot_words
-            if word.weight and (text := " ".join(word.text.split()))
-            for spelling in {text, text[0].upper() + text[1:]}
+            if word.weight
+            for tokens in self.vocabulary.spellings(word.text, self.config.suppressed)
         )
         beam = options.beam or (_BEAM if boost or fused else 1)
         if beam > MAX_BEAM:
@@ -103,9 +103,8 @@ class Whisper:
 
     def hear(self, samples: np.ndarray, window: Window, spare_rows: int = 0) -> Job[WhisperState]:
         """Encode the audio. The caller must pass the state to `decoder.release`."""
-        state = yield from when_free(
-            lambda: self.decoder.reserve(len(window.positions), self.config.text_positions, spare_rows)
-        )
+        rows = len(window.positions), self.config.text_positions, spare_rows
+        state = yield from when_free(self.decoder.pool, lambda: self.decoder.reserve(*rows))
         try:
             yield from self._encode(state, samples, window)
         except BaseException:

@@ -50,7 +50,7 @@ class _Listener:
         context, readings = (yield from earlier_text(earlier)), []
         for ranking in rankings:
             texts = [Candidate(self.whisper.vocabulary.decode(r.tokens).strip(), r.score) for r in ranking]
-            best = yield from self.fusion.choose(texts, context, self.request.options, BALANCE, self.meter)
+            best = self.fusion.choose(texts, context, self.request.options, BALANCE, self.meter)
             readings.append(ranking[best])
             context = f"{context} {texts[best].text}".strip()
         return readings
@@ -75,7 +75,7 @@ class WhisperRecognizer:
     fusion: Fusion | None
 
     def open(self, options: TranscribeOptions, live: bool) -> _Session:
-        fusion = self.fusion if options.fusion_seconds else None
+        fusion = self.fusion if options.fusion_seconds and options.beam != 1 else None
         request = self.whisper.prepare(options, fused=fusion is not None)
         policy = Policy.live(options.endpoint_seconds) if live else Policy.file(options.window == "fit")
         return _Session(self.whisper, fusion, request, policy, request.languages[0])

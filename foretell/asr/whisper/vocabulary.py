@@ -1,6 +1,7 @@
 """Whisper's tokens: text, languages and the prompt that sets a task."""
 
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
 
 from tokenizers import Tokenizer
 
@@ -17,6 +18,7 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 _BYTES = _byte_alphabet()
+_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR")
 
 
 class Vocabulary:
@@ -60,6 +62,17 @@ class Vocabulary:
         except UnicodeEncodeError as error:
             raise OptionError(f"a prompt or hot word is not valid Unicode: {error.reason}") from error
         return list(self._text.encode(text).ids)
+
+    def spellings(self, phrase: str, suppressed: Collection[int]) -> list[list[int]]:
+        """The ways in which Whisper would write a phrase: as it is given, and with a capital first letter."""
+        text = " ".join(phrase.split())
+        forms = {" " + text, " " + text[0].upper() + text[1:]}
+        if unicodedata.name(text[0], "").startswith(_UNSPACED_SCRIPTS):
+            forms.add(text)
+        spellings = [self.encode(form) for form in sorted(forms)]
+        if banned := [token for tokens in spellings for token in tokens if token in suppressed]:
+            raise OptionError(f"Whisper never writes the {self.decode(banned[:1]).strip()!r} in {phrase!r}")
+        return spellings
 
     def prompt(self, context: Sequence[int], language: str, task: Task) -> list[int]:
         previous = [self._previous, *context] if context else []
