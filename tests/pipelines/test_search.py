@@ -63,6 +63,11 @@ def test_the_weight_decides():
     ] * 3
 
 
+def test_a_heavy_hot_word_is_not_added_where_nothing_was_said():
+    options = TranscribeOptions(hot_words=(HotWord("Kubernetes", 10),))
+    assert len(load().transcribe(samples(0, 3.2), options).text) < 1.4 * len(SENTENCES[0])
+
+
 def test_hot_words_are_never_invented_in_silence_or_noise():
     options = TranscribeOptions(hot_words=(HotWord("Foretell", 10), HotWord("thank you", 10)))
     assert [load().transcribe(audio, options).text for audio in (silence(5), noise(0), noise(3))] == [""] * 3

@@ -13,9 +13,9 @@ from foretell.decoding.draft import Draft, Verdict
 from foretell.decoding.drafters.growth import grow
 
 _MOST_NODES = 12  # a larger tree costs more Python than it gains
-_LISTED = 0.95  # the chance that a token is among its slot's guesses
-_UNLISTED = 0.01  # and that it is any one other
-_MISSED_ONSET, _MISSED_TOKEN = 0.3, 0.05
+_LISTED = 0.97  # the chance that a token is among its slot's guesses
+_UNLISTED = 0.005  # and that it is any one other
+_MISSED_ONSET, _MISSED_TOKEN = 0.5, 0.02
 _PLACES = 3  # that the text may have reached
 _NEGLIGIBLE = 0.05
 

@@ -1,5 +1,6 @@
 """An utterance's final text: the fitted window first, and the guard's retries when that looks wrong."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,6 +24,7 @@ from foretell.models.whisper.encoder import Window
 _RETRY_TEMPERATURES = (0.3, 0.6, 0.9)
 _UNREAD = 1.5  # seconds of speech under one token; less is often a laugh or a long number
 _MOST_SPLITS = 2
+_GROWTH, _SPARE_BYTES = 1.1, 10  # how far hot words may lengthen the greedy text
 
 Ranking = list[Reading]
 """Readings of the same audio, best first. There is one, unless there was a beam search."""
@@ -99,8 +101,9 @@ class _Reader:
                 ranking.append(
                     replace(timed, tokens=found.tokens[:-1], logprobs=found.logprobs, score=found.score)
                 )
-            # A search prefers short text, which it gets by leaving speech unread.
-            sound = [reading for reading in ranking if greedy.doubtful or not reading.doubtful]
+            # A search prefers short text, which it gets by leaving speech unread; and a bonus, added text.
+            most = _GROWTH * self._length(greedy) + _SPARE_BYTES if request.boost else math.inf
+            sound = [r for r in ranking if (greedy.doubtful or not r.doubtful) and self._length(r) <= most]
             return greedy, sound or [greedy]
         finally:
             whisper.decoder.release(state)
@@ -146,6 +149,9 @@ class _Reader:
             if not reading.looped:
                 break
         return reading
+
+    def _length(self, reading: Reading) -> int:
+        return sum(len(self.whisper.vocabulary.spell(token)) for token in reading.tokens)
 
     def _align(self, state: WhisperState, features: list[Tensor]) -> np.ndarray:
         positions = audio_positions(len(self.utterance.samples))

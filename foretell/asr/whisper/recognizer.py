@@ -14,7 +14,7 @@ from foretell.asr.whisper.reading import Reading
 from foretell.asr.whisper.words import describe
 from foretell.decoding.engine import Job, Meter
 
-BALANCE = Balance(weight=0.2, word_bonus=0.5)
+BALANCE = Balance(weight=0.5, word_bonus=0.0)
 
 
 @dataclass
