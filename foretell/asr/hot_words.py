@@ -36,6 +36,9 @@ class Boost:
     def __bool__(self) -> bool:
         return bool(self._rewards)
 
+    def halved(self) -> "Boost":
+        return Boost((phrase, reward / 2) for phrase, reward in self._rewards.items())
+
     def advance(self, state: State) -> float:
         """What the unfinished phrase has been lent."""
         return self._advances[state]
@@ -43,6 +46,12 @@ class Boost:
     def continuations(self, state: State) -> set[int]:
         """The tokens that go on with a phrase or start one. Any other only pays back the advance."""
         return set().union(*(self._next.get(state[cut:], ()) for cut in range(len(state) + 1)))
+
+    def completed(self, state: State, token: int) -> tuple[State, float]:
+        """The phrase that `token` ends, if any, and its bonus."""
+        ends = ((*state[cut:], token) for cut in range(len(state) + 1))
+        rewarded = ((end, self._rewards[end]) for end in ends if end in self._rewards)
+        return max(rewarded, key=lambda pair: pair[1], default=((), 0.0))
 
     def step(self, state: State, token: int) -> tuple[State, float]:
         """The next state, and the change in the hypothesis's score."""

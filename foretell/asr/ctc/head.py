@@ -2,57 +2,46 @@
 
 As in semi-autoregressive streaming recognition (arXiv:2309.10926), a small language model reads the labels of
 earlier blocks, and its state conditions the whole of the next block. There the acoustic model is trained
-with it. Here that model is frozen and the head corrects its logits; and the language model also reads on
-through the window's greedy labels, so that each frame is told what would be likely at its own place.
+with it. Here that model is frozen and the head corrects its logits; the language model also reads on through
+the window's greedy labels, so that each frame is told what would be likely at its own place; and a short
+search with the same language model, not a greedy rule, settles the block's labels.
 """
 
+from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from foretell.asr.ctc.language import Context, LanguageModel
 from foretell.asr.ctc.search import collapse
 from foretell.models.wav2vec2.blocks import Window
 
-_STATE, _WIDE, _ACOUSTIC = 256, 96, 32
+_WIDE, _ACOUSTIC = 96, 32
 _FLOOR = -16.0  # of a log-probability as an input
 
 
 class History(NamedTuple):
     """What the earlier blocks left."""
 
-    state: Tensor
-    """[2, _STATE]: the language model's, after their labels. Zero means that nothing is known."""
+    context: Context
     last: int
     """The label of the frame before the block."""
     foreseen: Tensor
     """[frames, labels]: the last window's look-ahead, which was an earlier view of this window's start."""
 
 
-class LanguageModel(nn.Module):
-    def __init__(self, labels: int) -> None:
-        super().__init__()
-        self.embed = nn.Embedding(labels, 32)
-        self.lstm = nn.LSTM(32, _STATE, batch_first=True)
-        self.out = nn.Linear(_STATE, labels)
-
-    def read(self, labels: list[int], state: Tensor) -> tuple[Tensor, Tensor]:
-        """The output before each label and after the last, and the state at the end."""
-        if not labels:
-            return state[:1], state
-        embedded = self.embed(torch.tensor(labels))
-        outputs, (hidden, cell) = self.lstm(embedded, (state[:1], state[1:]))
-        return torch.cat([state[:1], outputs]), torch.cat([hidden, cell])
-
-
 class LabelContext(nn.Module):
     """It runs on the CPU, in fp32."""
 
-    def __init__(self, labels: int, width: int, blank: int, space: int) -> None:
+    FEATURES = _WIDE
+
+    def __init__(self, language: LanguageModel, width: int, blank: int) -> None:
         super().__init__()
-        self.labels, self.blank, self._space = labels, blank, space
-        self.language = LanguageModel(labels)
+        self.labels = labels = language.lstm.out.out_features
+        self.language, self.blank = language, blank
         self.acoustic = nn.Linear(width, _ACOUSTIC)
         self.first = nn.Linear(4 * labels + 4 + _ACOUSTIC, _WIDE)
         self.mix = nn.ModuleList(nn.Conv1d(_WIDE, _WIDE, 5, padding="same", dilation=d) for d in (1, 2))
@@ -62,17 +51,17 @@ class LabelContext(nn.Module):
         nn.init.zeros_(self.last.bias)
 
     def begin(self) -> History:
-        _, state = self.language.read([self._space], torch.zeros(2, _STATE))
-        return History(state, self.blank, torch.zeros(0, self.labels))
+        context = self.language.read(self.language.unknown(), self.language.space)
+        return History(context, self.blank, torch.zeros(0, self.labels))
 
     def blanked(self, history: History) -> History:
         """Without the earlier labels: the control that shows what they are worth."""
-        return history._replace(state=torch.zeros_like(history.state), last=self.blank)
+        return history._replace(context=self.language.unknown(), last=self.blank)
 
     def advance(self, history: History, window: Window, path: list[int]) -> History:
         """`path` is the label that was chosen for each frame of the window's block."""
-        _, state = self.language.read(collapse(path, self.blank, history.last), history.state)
-        return History(state, path[-1], window.logits[window.size :].cpu())
+        context = reduce(self.language.read, collapse(path, self.blank, history.last), history.context)
+        return History(context, path[-1], window.logits[window.size :].cpu())
 
     def describe(self, window: Window, history: History) -> Tensor:
         """[frames, 4 * labels + 4]: the inputs that training does not change."""
@@ -80,8 +69,8 @@ class LabelContext(nn.Module):
         path = heard.argmax(1)
         before = torch.cat([torch.tensor([history.last]), path[:-1]])
         new = (path != before) & (path != self.blank)
-        outputs, _ = self.language.read(path[new].tolist(), history.state)
-        expected = self.language.out(outputs).log_softmax(1)[new.cumsum(0) - new.long()]
+        contexts = accumulate(path[new].tolist(), self.language.read, initial=history.context)
+        expected = torch.tensor([context.expected for context in contexts])[new.cumsum(0) - new.long()]
         foreseen = heard.clone()
         foreseen[: len(history.foreseen)] = history.foreseen.log_softmax(1)
         surprise = expected.gather(1, path[:, None])[:, 0].clamp_min(_FLOOR) * new / 4

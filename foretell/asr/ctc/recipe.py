@@ -21,7 +21,8 @@ from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.asr.ctc import lail as lail_loss
 from foretell.asr.ctc.alphabet import Alphabet, as_prose
 from foretell.asr.ctc.corpus import Heard, hear, read_manifest
-from foretell.asr.ctc.head import LabelContext, LanguageModel
+from foretell.asr.ctc.head import LabelContext
+from foretell.asr.ctc.language import LanguageModel, Lstm, list_words
 from foretell.asr.ctc.search import collapse
 from foretell.asr.ctc.streaming import BLOCKS, Corrector, company
 from foretell.asr.ctc.trained import KIND, Trained
@@ -40,7 +41,7 @@ from foretell.training.weights import Weights, fingerprint
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
-EPOCHS, _BATCH, _RATE, _DECAY = 5, 8, 1.5e-3, 0.1
+EPOCHS, _BATCH, _RATE, _DECAY = 2, 8, 1.5e-3, 0.1
 
 _TUNING_STEPS, _TUNING_RATE = 520, 4e-3
 _TEXT_EPOCHS, _TEXT_BATCH, _TEXT_LENGTH, _TEXT_RATE = 6, 32, 48, 6e-3
@@ -61,8 +62,7 @@ def train(run: Run, lail: str | None = None) -> dict[str, Any]:
     alphabet = Alphabet(checkpoint, model.labels)
     rows = read_manifest(run.data, alphabet)
     torch.manual_seed(run.seed)
-    head = LabelContext(model.labels, model.config.width, alphabet.blank, alphabet.space)
-    parts = nn.ModuleList([head, *([lail_loss.Lail(lail, head.last.in_features)] if lail else [])])
+    teacher = [lail_loss.Lail(lail, LabelContext.FEATURES)] if lail else []
 
     transcribed = [row for row in rows if row.audio and row.labels]
     if len(transcribed) < 2:
@@ -84,11 +84,12 @@ def train(run: Run, lail: str | None = None) -> dict[str, Any]:
     texts = [row.labels for row in rows if row.audio is None]
     if len(texts) < len(taught):
         texts += [example.labels for example in taught]
-    _learn_text(
-        head.language, texts, alphabet.space, run.seed, replace(run, epochs=None).state(KIND, identity, texts)
-    )
+    lstm = _learn_text([text for text in texts if alphabet.space in text] or texts, alphabet, identity, run)
+    language = LanguageModel(lstm, *list_words(texts, alphabet.space), alphabet.space)
+    torch.manual_seed(run.seed)
+    head = LabelContext(language, model.config.width, alphabet.blank)
     facts = (state.name, texts, [example.labels for example in taught], lail)
-    _learn_blocks(parts, head, taught, alphabet, run, run.state(KIND, *facts))
+    _learn_blocks(nn.ModuleList([head, *teacher]), head, taught, alphabet, run, run.state(KIND, *facts))
 
     def errors(corrector: Callable[[], Callable[[Window], Tensor]]) -> int:
         return sum(_word_errors(example, corrector(), alphabet) for example in tested)
@@ -128,20 +129,19 @@ def _learn_audio(
     return kept.to(model.backend.cache_dtype), adapters
 
 
-def _learn_text(model: LanguageModel, texts: Sequence[list[int]], space: int, seed: int, state: Path) -> None:
-    """Pieces start anywhere, so that the zero state comes to mean that nothing is known."""
-    text = torch.tensor([label for labels in texts for label in (*labels, space)])
+def _learn_text(texts: Sequence[list[int]], alphabet: Alphabet, identity: str, run: Run) -> Lstm:
+    torch.manual_seed(run.seed)
+    model, state = Lstm(len(alphabet)), replace(run, epochs=None).state(KIND, identity, texts)
+    text = torch.tensor([label for labels in texts for label in (*labels, alphabet.space)])
     offsets = torch.arange(_TEXT_LENGTH)
 
     def loss(step: int) -> Tensor:
-        pieces = text[(torch.randint(len(text), (_TEXT_BATCH, 1)) + offsets) % len(text)]
-        outputs = functional.pad(model.lstm(model.embed(pieces[:, :-1]))[0], (0, 0, 1, 0))
-        return functional.cross_entropy(model.out(functional.dropout(outputs, 0.1)).mT, pieces)
+        return model.loss(text[(torch.randint(len(text), (_TEXT_BATCH, 1)) + offsets) % len(text)])
 
     logger.info("Training the language model on %d labels", len(text))
     steps = _TEXT_EPOCHS * len(text) // (_TEXT_BATCH * _TEXT_LENGTH) + 1
-    fit(model, loss, steps=steps, rate=_TEXT_RATE, decay=_DECAY, seed=seed, state=state)
-    model.requires_grad_(False)
+    fit(model, loss, steps=steps, rate=_TEXT_RATE, decay=_DECAY, seed=run.seed, state=state)
+    return model
 
 
 def _learn_blocks(
@@ -185,9 +185,8 @@ def _learn_blocks(
 def _describe(head: LabelContext, example: Heard, generator: random.Random) -> Tensor:
     history, described = head.begin(), []
     for window in example.windows():
-        described.append(
-            head.describe(window, head.blanked(history) if generator.random() < _BLANKED else history)
-        )
+        blanked = generator.random() < _BLANKED
+        described.append(head.describe(window, head.blanked(history) if blanked else history))
         history = head.advance(history, window, window.logits[: window.size].argmax(1).tolist())
     return _stack(described)
 

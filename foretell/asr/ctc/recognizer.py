@@ -24,8 +24,8 @@ from foretell.models.wav2vec2.blocks import BlockEncoder
 from foretell.models.wav2vec2.encoder import Wav2Vec2
 from foretell.training.weights import Weights
 
-BALANCE = Balance(weight=0.7, word_bonus=1.5)
-HOT_LETTER = 1.5  # nats
+BALANCE = Balance(weight=0.35, word_bonus=0.0)
+HOT_LETTER = 2.0  # nats
 BEAM = 16  # when hot words or a language model need a search
 
 _UNSURE = 0.9  # confidence below which a faint utterance is noise
@@ -107,7 +107,7 @@ class _Listener:
         return FrameStream(recognizer.encoder(), Corrector(head) if head else None)
 
     def revise(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
-        """Partials are greedy. A word settles when a block has written the space after it."""
+        """Partials have no beam. A word settles when a block has written the space after it."""
         stream, before = self._stream, len(self._stream.blocks)
         yield from stream.hear(utterance.samples)
         if len(stream.blocks) == before or utterance.faint:

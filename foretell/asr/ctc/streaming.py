@@ -18,6 +18,7 @@ BLOCKS = Blocks(size=16, ahead=18, behind=192)
 # One sentence, spoken by Piper's en_US-ljspeech-medium, a voice trained on public-domain recordings.
 _COMPANY = Path(__file__).with_name("company.ogg")
 _EVERY = 10  # one frame of it in so many is kept; more does harm
+_LEAD = 0.1  # of a label that the language model preferred, over the one that it displaced
 
 
 def company(model: Wav2Vec2) -> Tensor:
@@ -36,11 +37,16 @@ class Corrector:
         self._head, self._history, self._blank_history = head, head.begin(), blank_history
 
     def __call__(self, window: Window) -> Tensor:
-        head, history = self._head, self._history
-        described = head.describe(window, head.blanked(history) if self._blank_history else history)
-        logits: Tensor = head(described[None], window.hidden[None].float().cpu())[0][0]
-        self._history = head.advance(history, window, logits[: window.size].argmax(1).tolist())
-        return logits
+        """Logits in which each frame's likeliest label is the one that was settled on."""
+        head = self._head
+        history = head.blanked(self._history) if self._blank_history else self._history
+        described = head.describe(window, history)
+        logits: Tensor = head(described[None], window.hidden[None].float().cpu())[0][0].log_softmax(1)
+        path = head.language.likeliest_path(logits.numpy(), history.context, history.last, head.blank)
+        self._history = head.advance(self._history, window, path[: window.size])
+        chosen = torch.tensor(path)[:, None]
+        lifted = logits.scatter(1, chosen, logits.amax(1, keepdim=True) + _LEAD)
+        return torch.where(chosen == logits.argmax(1, keepdim=True), logits, lifted)
 
 
 class FrameStream:

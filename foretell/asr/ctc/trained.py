@@ -9,6 +9,7 @@ from torch import Tensor
 from foretell.api.errors import ModelError
 from foretell.asr.ctc.alphabet import Alphabet
 from foretell.asr.ctc.head import LabelContext
+from foretell.asr.ctc.language import LanguageModel, Lstm
 from foretell.models.wav2vec2.blocks import Adapters, Blocks
 from foretell.models.wav2vec2.encoder import Wav2Vec2
 from foretell.training.weights import Weights
@@ -27,18 +28,28 @@ class Trained:
     def tensors(self) -> dict[str, Tensor]:
         """As matrices, so that each vector gets its own scale."""
         acoustic = {"company": self.company, **self.adapters._asdict()}
-        head = {f"head.{name}": tensor for name, tensor in self.head.state_dict().items()}
-        return {name: tensor.flatten(0, -2) for name, tensor in acoustic.items()} | head
+        language = self.head.language
+        return {
+            **{name: tensor.flatten(0, -2) for name, tensor in acoustic.items()},
+            **self.head.state_dict(prefix="head."),
+            **language.lstm.state_dict(prefix="lstm."),
+            "words": language.words,
+            "counts": language.counts,
+        }
 
     @classmethod
     def load(cls, weights: Weights, model: Wav2Vec2, alphabet: Alphabet) -> "Trained":
         config, backend, tensors = model.config, model.backend, weights.tensors
-        head = LabelContext(model.labels, config.width, alphabet.blank, alphabet.space)
+        lstm = Lstm(model.labels)
         try:
+            lstm.load_state_dict({name: tensors[f"lstm.{name}"] for name in lstm.state_dict()})
+            language = LanguageModel(lstm, tensors["words"], tensors["counts"], alphabet.space)
+            head = LabelContext(language, config.width, alphabet.blank)
             head.load_state_dict({name: tensors[f"head.{name}"] for name in head.state_dict()})
             company = torch.unflatten(tensors["company"], 0, (config.layers, 2, config.heads, -1))
             adapters = (
-                backend.place(torch.unflatten(tensors[name], 0, (config.layers, -1))) for name in Adapters._fields
+                backend.place(torch.unflatten(tensors[name], 0, (config.layers, -1)))
+                for name in Adapters._fields
             )
             return cls(
                 Blocks(**weights.settings),

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from foretell.asr.hot_words import Boost, State
+from foretell.asr.hot_words import State
 from foretell.asr.whisper.model import Request, Whisper
 from foretell.asr.whisper.reading import Reading, ends_in_loop
+from foretell.asr.whisper.vocabulary import Vocabulary
 from foretell.decoding.draft import Draft
 from foretell.decoding.drafters.recycling import top_tokens
 from foretell.decoding.engine import Job, Meter
@@ -31,6 +32,8 @@ class Beam:
     phrase: State = ()
     lane: int = 0
     """Which rows hold its text."""
+    earned: frozenset[str] = frozenset()
+    """A hot word pays once. Whisper finds a repeat cheap: it needs no help, and would repeat for the pay."""
 
 
 def lane_rows(whisper: Whisper, request: Request, seconds: float) -> int:
@@ -57,7 +60,7 @@ def search(
         logits = decoder.logits(output.hidden)
         whisper.ban_blank_start(logits, beams[0].tokens, Draft())
         assert output.features is not None
-        grown = _grow(beams, logits.float().log_softmax(1), output.features, width, boost)
+        grown = _grow(beams, logits.float().log_softmax(1), output.features, request, whisper.vocabulary)
 
         ended += [beam for beam in grown[:width] if beam.tokens[-1] == whisper.vocabulary.end]
         ended.sort(key=lambda beam: -beam.score)
@@ -83,9 +86,11 @@ def search(
     return ended[:width]
 
 
-def _grow(beams: list[Beam], logprobs: Tensor, features: Tensor, width: int, boost: Boost) -> list[Beam]:
+def _grow(
+    beams: list[Beam], logprobs: Tensor, features: Tensor, request: Request, vocabulary: Vocabulary
+) -> list[Beam]:
     """The best extensions, best first, from each beam's likeliest tokens and likeliest steps of hot words."""
-    steps = []
+    width, boost, steps = request.beam, request.boost, []
     for row, (beam, tokens) in enumerate(
         zip(beams, top_tokens(logprobs, width + 1)[1].tolist(), strict=True)
     ):
@@ -94,8 +99,12 @@ def _grow(beams: list[Beam], logprobs: Tensor, features: Tensor, width: int, boo
             tokens = [*{*tokens, *(boosted[index] for index in likeliest)}]
         for token, logprob in zip(tokens, logprobs[row, tokens].tolist(), strict=True):
             phrase, bonus = boost.step(beam.phrase, token)
-            steps.append((beam.score + logprob + bonus, row, token, logprob, phrase))
-    steps.sort(reverse=True)
+            earned, (completed, reward) = beam.earned, boost.completed(beam.phrase, token)
+            if completed:
+                word = vocabulary.decode(completed).strip().lower()
+                bonus, earned = bonus - reward * (word in earned), earned | {word}
+            steps.append((beam.score + logprob + bonus, row, token, logprob, phrase, earned))
+    steps.sort(key=lambda step: step[:3], reverse=True)
     # The step that is best without its advance goes second at worst, so false starts cannot crowd it out.
     soundest = max(steps, key=lambda step: step[0] - boost.advance(step[4]))
     steps.insert(min(steps.index(soundest), 1), steps.pop(steps.index(soundest)))
@@ -107,6 +116,7 @@ def _grow(beams: list[Beam], logprobs: Tensor, features: Tensor, width: int, boo
             score,
             phrase,
             beams[row].lane,
+            earned,
         )
-        for score, row, token, logprob, phrase in steps[: 2 * width]
+        for score, row, token, logprob, phrase, earned in steps[: 2 * width]
     ]

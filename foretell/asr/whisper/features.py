@@ -14,7 +14,7 @@ FFT, HOP = 400, 160
 def log_mel(samples: np.ndarray, bins: int, frames: int) -> Tensor:
     """fp32 [frames, bins] of the audio followed by silence."""
     audio = torch.zeros(frames * HOP)
-    audio[: len(samples)] = torch.from_numpy(samples)
+    audio[: len(samples)] = torch.tensor(samples)
     spectrum = torch.stft(audio, FFT, HOP, window=torch.hann_window(FFT), return_complex=True).T[:frames]
     power = torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)
     mel = (power @ _filters(bins)).clamp_min_(1e-10).log10_()

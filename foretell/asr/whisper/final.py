@@ -24,6 +24,7 @@ from foretell.models.whisper.encoder import Window
 _RETRY_TEMPERATURES = (0.3, 0.6, 0.9)
 _UNREAD = 1.5  # seconds of speech under one token; less is often a laugh or a long number
 _MOST_SPLITS = 2
+_MOST_SEARCHES = 4
 _GROWTH, _SPARE_BYTES = 1.1, 10  # how far hot words may lengthen the greedy text
 
 Ranking = list[Reading]
@@ -93,20 +94,27 @@ class _Reader:
             wordless = not any(map(str.isalnum, whisper.vocabulary.decode(greedy.tokens)))
             if not spare or wordless or self._fails(greedy, window):
                 return greedy, [greedy]
-            if request.boost:
-                self.meter.lossy.add("hot_words")
-            ranking = []
-            for found in (yield from beam.search(whisper, state, request, greedy, self.meter)):
-                timed = replace(greedy, ended=True, starts=self._align(state, found.features))
-                ranking.append(
-                    replace(timed, tokens=found.tokens[:-1], logprobs=found.logprobs, score=found.score)
-                )
-            # A search prefers short text, which it gets by leaving speech unread; and a bonus, added text.
-            most = _GROWTH * self._length(greedy) + _SPARE_BYTES if request.boost else math.inf
-            sound = [r for r in ranking if (greedy.doubtful or not r.doubtful) and self._length(r) <= most]
-            return greedy, sound or [greedy]
+            return greedy, (yield from self._search(state, greedy))
         finally:
             whisper.decoder.release(state)
+
+    def _search(self, state: WhisperState, greedy: Reading) -> Job[Ranking]:
+        """A search gains by leaving speech unread, and a bonus by adding words. Such readings are refused."""
+        request = self.request
+        if request.boost:
+            self.meter.lossy.add("hot_words")
+        most = _GROWTH * self._length(greedy) + _SPARE_BYTES if request.boost else math.inf
+        for _ in range(_MOST_SEARCHES if request.boost else 1):
+            ranking = []
+            for found in (yield from beam.search(self.whisper, state, request, greedy, self.meter)):
+                timed = replace(greedy, ended=True, starts=self._align(state, found.features))
+                reading = replace(timed, tokens=found.tokens[:-1], logprobs=found.logprobs, score=found.score)
+                if self._length(reading) <= most and (greedy.doubtful or not reading.doubtful):
+                    ranking.append(reading)
+            if ranking:
+                return ranking
+            request = replace(request, boost=request.boost.halved())
+        return [greedy]
 
     def _write(self, state: WhisperState, hypothesis: Hypothesis, fitted: bool) -> Job[Reading]:
         """Decode greedily. On the full window, go on to each temperature for as long as the text loops."""
