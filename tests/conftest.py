@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -17,3 +18,9 @@ def data():
     if folder or os.environ.get("CI"):
         pytest.fail(f"FORETELL_DATA={folder!r} does not name the folder of test recordings")
     pytest.skip("set FORETELL_DATA to the folder of test recordings")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background job ignores Ctrl-C, and the commands that the tests start would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -16,6 +16,7 @@ from foretell.api.events import Stats
 from foretell.decoding.generation import Generation
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
 from foretell.models.cache import KVPool
+from foretell.models.memory import Trimmer
 
 logger = logging.getLogger(__name__)
 
@@ -110,6 +111,7 @@ class Engine:
         self._tasks: list[_Task] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._trim = Trimmer()
         self._thread = threading.Thread(target=self._run, name="foretell-engine", daemon=True)
         self._thread.start()
 
@@ -221,6 +223,7 @@ class Engine:
                 task.future.set_result(result)
             else:
                 task.future.set_exception(error)
+        self._trim()
 
 
 def _first_runnable(tasks: list[_Task]) -> _Task | None:

@@ -1,10 +1,22 @@
 """The process's heap."""
 
 import ctypes
+import math
 import platform
+import time
+
+_TRIM = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
+_SECONDS = 1.0
 
 
-def return_freed_memory() -> None:
-    """Call after loading. glibc otherwise keeps the gaps that packing leaves between the weights."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+class Trimmer:
+    """Returns freed memory to the system. glibc otherwise keeps every gap between tensors that live on."""
+
+    def __init__(self) -> None:
+        self._last = -math.inf
+
+    def __call__(self) -> None:
+        """Does nothing if it ran a moment ago, since the next pass must fault its pages in again."""
+        if _TRIM is not None and time.monotonic() - self._last > _SECONDS:
+            _TRIM(0)
+            self._last = time.monotonic()

@@ -14,7 +14,7 @@ from foretell.api.options import SAMPLE_RATE
 from foretell.pipelines.channel import Channel
 from foretell.pipelines.outbox import ClosedError, Outbox
 
-_IN_FLIGHT = 8  # utterances being decoded or waiting to be read; with it, memory does not grow with length
+_IN_FLIGHT = 4  # utterances being decoded or waiting to be read; with it, memory does not grow with length
 
 
 class EventStream:

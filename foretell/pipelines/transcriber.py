@@ -19,7 +19,6 @@ from foretell.kernels import Backend, select_backend
 from foretell.media.source import open_audio
 from foretell.media.stream import decode_stream
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.memory import return_freed_memory
 from foretell.pipelines.channel import Channel
 from foretell.pipelines.outbox import Outbox
 from foretell.pipelines.speech_stream import EventStream
@@ -113,6 +112,4 @@ def _load(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> Jo
     backend.claim_threads()
     VoiceDetector()(np.zeros(FRAME, dtype=np.float32))
     yield None
-    loaded = load_recognizer(checkpoint, backend, options)
-    return_freed_memory()
-    return loaded
+    return load_recognizer(checkpoint, backend, options)

@@ -27,6 +27,8 @@ _REMOVED = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_ADDRE
 _DEFAULTS = {
     # `--device cuda:1` means the same card as it does in process.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    # glibc would keep up to eight heaps a core for the threads of calls, and trims only the first in full.
+    "MALLOC_ARENA_MAX": "1",
     # Ray runs workers, and so the model, at a low priority.
     "RAY_worker_niceness": "0",
     # A prestarted worker lacks Foretell's set-up hook, and would never be used.

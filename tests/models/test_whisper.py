@@ -82,7 +82,7 @@ def edit_config(folder, **changes):
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot read model.safetensors"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
         (lambda folder: (folder / "config.json").write_text("{"), "cannot read config.json"),
-        (lambda folder: edit_config(folder, model_type="llama"), "not a Whisper checkpoint"),
+        (lambda folder: edit_config(folder, model_type="llama"), "not a Whisper"),
         (lambda folder: edit_config(folder, decoder_layers=3), "no tensor named"),
         (lambda folder: edit_config(folder, num_mel_bins=128), "does not match"),
     ],

@@ -134,21 +134,25 @@ class _Reader:
             should_stop = ends_in_loop if fitted else drafts.is_runaway
             if temperature == _RETRY_TEMPERATURES[-1]:  # no retry is left, so the draft must not stop it
                 should_stop = partial(is_runaway, seconds=self.utterance.seconds)
-            generation = yield from whisper.write(
-                state,
-                request,
-                language,
-                drafter=(yield from drafts.drafter(hypothesis.tokens, 0, meter)),
-                should_stop=should_stop if request.options.retry else None,
-                temperature=temperature,
-                vet=None if found else vet,
+            return (
+                yield from whisper.write(
+                    state,
+                    request,
+                    language,
+                    drafter=(yield from drafts.drafter(hypothesis.tokens, 0, meter)),
+                    should_stop=should_stop if request.options.retry else None,
+                    temperature=temperature,
+                    vet=None if found else vet,
+                )
             )
-            return generation if language == found[0].language else (yield from attempt(temperature))
 
         for temperature in (0.0, *(_RETRY_TEMPERATURES if request.options.retry and not fitted else ())):
             if temperature:
                 meter.lossy.add("loop_retry")
+            guessed = not found
             generation = yield from attempt(temperature)
+            if guessed and found[0].language != hypothesis.language:
+                generation = yield from attempt(temperature)
             tokens = generation.output[:-1] if generation.ended else generation.output
             starts, (language, _, no_speech) = self._align(state, generation.features), found[0]
             reading = Reading(
