@@ -107,7 +107,7 @@ def test_non_speech_gives_no_text_whatever_the_hot_words(data, live):
 
 
 def test_a_language_model_repairs_the_text_within_its_budget():
-    fused, late = (model().transcribe(samples(3.4), TranscribeOptions(fusion_seconds=s)) for s in (600, 1e-9))
+    fused, late = (model().transcribe(samples(), TranscribeOptions(fusion_seconds=s)) for s in (600, 1e-9))
     assert (fused.stats.lossy, late.stats.lossy) == (("fusion",), ("fusion_timeout",))
     assert ("CAN SEE " in fused.text, "CAN SEEDY" in late.text) == (True, True)
 
