@@ -1,1 +1,1 @@
-"""Decoding of audio, resampling and subtitles. Nothing here imports torch."""
+"""Decoding of audio, pictures and video, resampling and subtitles. Nothing here imports torch."""

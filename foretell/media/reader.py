@@ -1,12 +1,43 @@
 """One way to read bytes, whether they are in a file or still arriving."""
 
+import contextlib
 import io
+import os
+import re
 from collections.abc import Iterable, Iterator
-from typing import IO
+from pathlib import Path
+from typing import IO, BinaryIO
 
 from foretell.api.errors import InputError
 
 READ_BYTES = 1 << 16
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+:/|data:", re.IGNORECASE)
+"""One slash is enough, as `Path` drops the second. One letter is a Windows drive."""
+
+
+def open_path(path: str | os.PathLike[str]) -> BinaryIO:
+    # Python opens the file, so FFmpeg never sees a name that it could take for a protocol.
+    name = os.fspath(path)
+    try:
+        return Path(path).open("rb")
+    except OSError as error:
+        if _URL.match(name):
+            raise InputError(f"cannot open {name[:200]}: URLs are not fetched; give a local file") from None
+        raise InputError(f"cannot open {name}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"cannot open {name!r}: {error}") from error
+
+
+@contextlib.contextmanager
+def naming(name: str | None) -> Iterator[None]:
+    """Start the message of any `InputError` with the name of the input, as a request may have several."""
+    try:
+        yield
+    except InputError as error:
+        if not name:
+            raise
+        raise InputError(f"{name}: {error}") from error.__cause__
 
 
 def read_chunks(file: IO[bytes]) -> Iterator[bytes]:

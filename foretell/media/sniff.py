@@ -1,5 +1,7 @@
 """What the first bytes of a container say about it."""
 
+import re
+
 from foretell.api.errors import InputError
 from foretell.media import mp4, ogg
 from foretell.media.reader import Reader
@@ -11,6 +13,29 @@ _DEMUXERS = {_EBML: "matroska", b"fLaC": "flac", b"caff": "caf", b"wvpk": "wv", 
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]", b"v=0\r", b"v=0\n")
 _PROBE_BYTES = 2048
 """FFmpeg's own probe waits for this many, so looking at them adds no delay."""
+_PICTURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WebP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM.{12}[\x0c-\x7c]\0\0\0",
+    "camera raw": rb"....ftypcrx |II\*\0....CR\x02|IIRO|IIU\0|FUJIFILMCCD-RAW",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "AVIF": rb"....ftyp(.{4}){0,8}avi[fs]",
+    "HEIC": rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)",
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "JPEG 2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
+    "PDF": rb"%PDF-",
+    "EPS": rb"%!PS|\xc5\xd0\xd3\xc6",
+    "SVG": rb"(\xef\xbb\xbf)?\s*(<[?!].*)?<svg[\s>]",
+    "PSD": rb"8BPS",
+    "ICO": rb"\0\0\x01\0[\x01-\x40]\0",
+    "Netpbm": rb"P[1-7]\s",
+    "OpenEXR": rb"v/1\x01",
+    "QOI": rb"qoif",
+    "DICOM": rb".{128}DICM",
+}
+"""The first match counts: some camera files are also TIFF, and AVIF is also HEIF."""
 
 
 def skip_id3(reader: Reader) -> None:
@@ -38,12 +63,22 @@ def demuxer_name(reader: Reader) -> str | None:
     if mp3_frames(reader):
         return "mp3"
     head = reader.peek(_PROBE_BYTES)
-    if head.startswith(_PLAYLISTS) or b"<MPD" in head:
+    if is_playlist(head):
         raise InputError("the input is not audio but a playlist, and the files or URLs in it are not opened")
     for marker, name in ((_CLUSTER, "WebM"), (ogg.MAGIC + b"\0", "Ogg"), (b"moof\0\0\0\x10mfhd", "MP4")):
         if marker in head:
             raise InputError(f"the first piece of this {name} stream is missing, and with it the header")
     return None
+
+
+def is_playlist(head: bytes) -> bool:
+    return head.startswith(_PLAYLISTS) or b"<MPD" in head
+
+
+def picture_format(head: bytes) -> str | None:
+    """The usual name of a still picture's format, whether or not it is one that is read."""
+    head = head[:_PROBE_BYTES]
+    return next((name for name, start in _PICTURES.items() if re.match(start, head, re.DOTALL)), None)
 
 
 def mp3_frames(reader: Reader) -> int:

@@ -20,7 +20,7 @@ from foretell.media.container import Opened, decode_container
 from foretell.media.convert import BLOCK_SECONDS, convert
 from foretell.media.frames import FrameBuffer
 from foretell.media.pcm import RAW_KINDS, Block, PcmDecoder, Samples, to_float
-from foretell.media.reader import FileReader, read_chunks
+from foretell.media.reader import FileReader, open_path, read_chunks
 from foretell.media.stream import decode_stream
 
 AudioSource = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any]
@@ -73,7 +73,7 @@ def open_audio(
             demuxer = None
             if isinstance(source, str | os.PathLike):
                 demuxer = _HEADERLESS.get(Path(source).suffix.lower())
-                source = stack.enter_context(_open_path(source))
+                source = stack.enter_context(open_path(source))
             elif isinstance(source, bytes | bytearray | memoryview):
                 source = io.BytesIO(source)
             elif isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
@@ -155,16 +155,6 @@ def _stop(decoder: Generator[object, None, None]) -> None:
     # A client's sending thread may be inside the generator. It is then closed when that thread lets go.
     with suppress(ValueError):
         decoder.close()
-
-
-def _open_path(path: str | os.PathLike[str]) -> BinaryIO:
-    # Python opens the file, so FFmpeg never sees a name that it could take for a protocol.
-    try:
-        return Path(path).open("rb")
-    except OSError as error:
-        raise InputError(f"cannot open {os.fspath(path)}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"cannot open {os.fspath(path)!r}: {error}") from error
 
 
 def _open_file(

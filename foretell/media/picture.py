@@ -1,0 +1,273 @@
+"""Turns a picture, in whatever form a user has it, into upright 8-bit RGB."""
+
+import contextlib
+import io
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from foretell.api.errors import InputError
+from foretell.media import sniff
+from foretell.media.reader import naming, open_path, read_chunks
+
+MAX_PIXELS = 120_000_000
+"""Above a phone's 108 megapixels, and below the 179 at which Pillow refuses by itself."""
+MAX_SIDE = 65_535
+"""JPEG's own limit. Each row has a cost of its own, so a long thin picture is dearer than its area."""
+MAX_FILE_BYTES = 1 << 29
+"""Room for `MAX_PIXELS` of uncompressed RGBA."""
+
+_FORMATS = ("JPEG", "PNG", "WebP", "GIF", "BMP", "TIFF")
+_USE_INSTEAD = f"use {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}"
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation."""
+_IGNORE_PILLOW = ("ignore", None, Warning, re.compile(r"PIL\."), 0)
+
+
+@dataclass(frozen=True)
+class RawFrame:
+    """Pixels as a camera gives them: three bytes each, in rows from the top, with no padding."""
+
+    data: bytes = field(repr=False)
+    width: int
+    height: int
+    layout: Literal["rgb", "bgr"] = "rgb"
+
+    def __post_init__(self) -> None:
+        for name in ("width", "height"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
+                raise InputError(f"a raw frame's {name} must be a positive integer, not {value!r}")
+        if self.layout not in ("rgb", "bgr"):
+            raise InputError(f"a raw frame's layout must be 'rgb' or 'bgr', not {self.layout!r}")
+        check_size(self.width, self.height, "raw frame")
+        if not isinstance(self.data, bytes):
+            raise InputError(f"a raw frame's data must be bytes, not {type(self.data).__name__}")
+        if len(self.data) != (size := 3 * self.width * self.height):
+            raise InputError(
+                f"a raw frame's data must be {size} bytes for width {self.width} and height {self.height}, "
+                f"not {len(self.data)}"
+            )
+
+
+PictureSource = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any] | RawFrame
+)
+
+
+def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
+    """A new upright RGB image. It has no metadata, so loading it again changes nothing.
+
+    An array is uint8 grey [h, w], RGB [h, w, 3] or RGBA [h, w, 4]. A fault raises `InputError`, which starts
+    with `name`, or else names the path.
+    """
+    if isinstance(source, str | os.PathLike):
+        name, source = name or os.fspath(source), _read_path(source, name)
+    with naming(name):
+        if isinstance(source, RawFrame):
+            size = source.width, source.height
+            return Image.frombytes("RGB", size, source.data, "raw", source.layout.upper())
+        if isinstance(source, np.ndarray):
+            return _to_rgb(_from_array(source))
+        if isinstance(source, bytes | bytearray | memoryview):
+            return _decode(_checked_bytes(source))
+        if isinstance(source, Image.Image):
+            with _pillow(source.format or "image"):
+                check_size(*source.size)
+                return _normalised(source)
+        raise InputError(
+            "a picture must be a path, bytes, a Pillow image, an array or a RawFrame, "
+            f"not {type(source).__name__}"
+        )
+
+
+def encode_picture(source: PictureSource) -> bytes | RawFrame:
+    """What a client sends. Nothing is compressed again, so the server sees the pixels of a local run."""
+    if isinstance(source, str | os.PathLike):
+        return _read_path(source, None)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _checked_bytes(source)
+    if isinstance(source, RawFrame):
+        return source
+    picture = load_picture(source)
+    return RawFrame(picture.tobytes(), picture.width, picture.height)
+
+
+def check_size(width: int, height: int, what: str = "picture") -> None:
+    if width < 1 or height < 1:
+        raise InputError(f"the {what} is empty: it has width {width} and height {height}")
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise InputError(
+            f"the {what} is too large: it has width {width} and height {height}, and the limit is "
+            f"{MAX_PIXELS:,} pixels, with {MAX_SIDE:,} on a side"
+        )
+
+
+def _check_length(count: int) -> None:
+    if count > MAX_FILE_BYTES:
+        raise InputError(f"the picture is too large: the limit for its file is {MAX_FILE_BYTES:,} bytes")
+
+
+def _checked_bytes(data: bytes | bytearray | memoryview) -> bytes:
+    _check_length(memoryview(data).nbytes)
+    return bytes(data)
+
+
+def _read_path(path: str | os.PathLike[str], name: str | None) -> bytes:
+    with naming(name):
+        file = open_path(path)
+    with file, naming(name or os.fspath(path)):
+        _check_length(os.fstat(file.fileno()).st_size)
+        content = io.BytesIO()
+        for chunk in read_chunks(file):  # A pipe has no size to check in advance.
+            content.write(chunk)
+            _check_length(content.tell())
+        return content.getvalue()
+
+
+def _from_array(array: NDArray[Any]) -> Image.Image:
+    if array.dtype != np.uint8:
+        raise InputError(f"an array of pixels must be uint8, not {array.dtype}")
+    if array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+        raise InputError(
+            f"an array of pixels must be [height, width], with or without a last axis of 3 (RGB) or "
+            f"4 (RGBA), not shape {array.shape}"
+        )
+    check_size(array.shape[1], array.shape[0])
+    return Image.fromarray(array)
+
+
+@contextlib.contextmanager
+def _pillow(kind: str) -> Iterator[None]:
+    """Silence Pillow's warnings, and turn its errors into ours."""
+    # `catch_warnings` swaps the whole list, and threads that overlap would put back each other's.
+    filters = cast(list[object], warnings.filters)
+    filters.insert(0, _IGNORE_PILLOW)
+    try:
+        yield
+    except InputError:
+        raise
+    except Image.DecompressionBombError as error:
+        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+        raise InputError(f"the picture is too large: the limit is {limit:,} pixels") from error
+    except MemoryError as error:
+        raise InputError("the picture is too large: there is not enough memory to decode it") from error
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"the picture is truncated or corrupt, or a kind of {kind} that is not supported: "
+            "its header cannot be read"
+        ) from error
+    except Exception as error:  # Pillow's parsers raise a dozen kinds on bad bytes.
+        raise InputError(f"the picture is truncated or corrupt: this {kind} cannot be decoded") from error
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(_IGNORE_PILLOW)
+
+
+def _decode(data: bytes) -> Image.Image:
+    if not data:
+        raise InputError("the picture is empty: it has no bytes")
+    kind = sniff.picture_format(data)
+    if kind is None:
+        raise InputError(f"the input is not a picture in a known format; {_USE_INSTEAD}")
+    if kind not in _FORMATS:
+        raise InputError(f"the picture's format is not supported: {kind}; {_USE_INSTEAD}")
+    with _pillow(kind):
+        image = Image.open(io.BytesIO(data), formats=[kind])
+        check_size(*image.size)
+        if kind == "PNG":
+            image.verify()  # Decoding skips the checksums of the pixels. This call uses the image up.
+            return _normalised(_open_png(data))
+        return _normalised(image)
+
+
+def _open_png(data: bytes) -> Image.Image:
+    """Pillow brings samples to 8 bits, but leaves the transparent colour (tRNS) at the file's depth."""
+    image = Image.open(io.BytesIO(data), formats=["PNG"])
+    key, packing = image.info.get("transparency"), image.tile[0].args
+    if key is not None and packing in ("L;2", "L;4"):
+        top = 3 if packing == "L;2" else 15
+        image.info["transparency"] = (key & top) * (255 // top)
+    elif key is not None and packing == "RGB;16B":
+        # Only high bytes are kept. Reading the file in the other byte order gives the low ones.
+        low = Image.open(io.BytesIO(data), formats=["PNG"])
+        low.tile = [low.tile[0]._replace(args="RGB;16L")]
+        high_key, low_key = np.array(np.divmod(key, 256), np.uint8)
+        clear = (np.asarray(low) == low_key).all(axis=2) & (np.asarray(image) == high_key).all(axis=2)
+        image.paste("white", mask=Image.fromarray(clear))
+        del image.info["transparency"]
+    return image
+
+
+def _normalised(image: Image.Image) -> Image.Image:
+    image.load()  # First, as Pillow turns a TIFF while loading it, and drops its orientation.
+    turn = None
+    with contextlib.suppress(Exception):  # Damaged metadata is common, and the pixels are still good.
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    picture = _to_rgb(image)
+    picture.info = {}
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        return Image.fromarray(_to_8_bits(image)).convert("RGB")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    if image.mode != "RGBA":
+        image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+    picture = Image.new("RGB", image.size, "white")
+    picture.paste(image, mask=image)
+    return picture
+
+
+def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
+    """Deep grey, which Pillow's own conversion would clip at 255."""
+    tags = getattr(image, "tag_v2", None)  # Pillow leaves a deep TIFF's depth, sign and polarity to us.
+    samples = np.asarray(image)
+    if tags and image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1:
+        samples = samples.view(np.uint32)
+    values = samples.astype(np.float32)
+    if image.mode.startswith("I;16"):
+        black, white = 0.0, 2.0 ** (tags[ExifTags.Base.BitsPerSample][0] if tags else 16) - 1
+    else:
+        black, white = _range(values, (1, 255, 65535) if image.mode == "F" else (255, 65535))
+    scale = 255 / (white - black)
+    with np.errstate(all="ignore"):
+        values *= scale
+        values -= black * scale
+    np.nan_to_num(values, copy=False).clip(0, 255, out=values)
+    grey = np.rint(values, out=values).astype(np.uint8)
+    if tags and tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
+        np.invert(grey, out=grey)
+    if "transparency" in image.info:
+        grey[samples == image.info["transparency"]] = 255
+    return grey
+
+
+def _range(values: NDArray[np.float32], whites: tuple[int, ...]) -> tuple[float, float]:
+    """Black and white for samples with no agreed scale: the first usual one that fits, or their own."""
+    finite = np.isfinite(values)
+    low = float(values.min(where=finite, initial=np.inf))
+    high = float(values.max(where=finite, initial=-np.inf))
+    for white in whites:
+        if low >= 0 and high <= white:
+            return 0, white
+        if white == 1 and 0 <= low < high < 64:  # Overshoot, which on the next scale would be all but black.
+            return 0, high
+    return (low, high) if low < high else (min(low, 0), max(high, 0))
