@@ -20,12 +20,12 @@ Task = Literal["transcribe", "translate"]
 Window = Literal["fit", "full"]
 
 
-def _check_choice(name: str, value: object, choices: object) -> None:
+def check_choice(name: str, value: object, choices: object) -> None:
     if value not in get_args(choices):
         raise OptionError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
 
 
-def _check_range(name: str, value: float, low: float, high: float) -> None:
+def check_range(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         raise OptionError(f"{name} must be between {low} and {high}, not {value!r}")
 
@@ -51,9 +51,9 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         if self.precision is not None:
-            _check_choice("precision", self.precision, Precision)
+            check_choice("precision", self.precision, Precision)
         if self.threads is not None:
-            _check_range("threads", self.threads, 1, 1024)
+            check_range("threads", self.threads, 1, 1024)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +69,9 @@ class AudioFormat:
     channels: int = 1
 
     def __post_init__(self) -> None:
-        _check_choice("encoding", self.encoding, Encoding)
-        _check_range("sample_rate", self.sample_rate, MIN_SAMPLE_RATE, MAX_SAMPLE_RATE)
-        _check_range("channels", self.channels, 1, MAX_CHANNELS)
+        check_choice("encoding", self.encoding, Encoding)
+        check_range("sample_rate", self.sample_rate, MIN_SAMPLE_RATE, MAX_SAMPLE_RATE)
+        check_range("channels", self.channels, 1, MAX_CHANNELS)
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,8 @@ class HotWord:
     """1 is the tuned strength. More recovers more, and puts the word in more places where it was not said."""
 
     def __post_init__(self) -> None:
-        _check_range("a hot word's length", len(self.text.strip()), 1, MAX_HOT_WORD_CHARACTERS)
-        _check_range("a hot word's weight", self.weight, 0, MAX_HOT_WORD_WEIGHT)
+        check_range("a hot word's length", len(self.text.strip()), 1, MAX_HOT_WORD_CHARACTERS)
+        check_range("a hot word's weight", self.weight, 0, MAX_HOT_WORD_WEIGHT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,15 +123,15 @@ class TranscribeOptions:
         if isinstance(self.languages, str):
             raise OptionError(f"languages must be a tuple of codes, such as ({self.languages!r},)")
         object.__setattr__(self, "languages", tuple(self.languages))
-        _check_choice("task", self.task, Task)
-        _check_choice("window", self.window, Window)
-        _check_range("endpoint_seconds", self.endpoint_seconds, 0.1, 10)
-        _check_range("seed", self.seed, 0, 2**32 - 1)
+        check_choice("task", self.task, Task)
+        check_choice("window", self.window, Window)
+        check_range("endpoint_seconds", self.endpoint_seconds, 0.1, 10)
+        check_range("seed", self.seed, 0, 2**32 - 1)
         if isinstance(self.hot_words, str) or not all(isinstance(word, HotWord) for word in self.hot_words):
             raise OptionError("hot_words must be a tuple of HotWord, such as (HotWord('Foretell'),)")
         object.__setattr__(self, "hot_words", tuple(self.hot_words))
-        _check_range("the number of hot words", len(self.hot_words), 0, MAX_HOT_WORDS)
+        check_range("the number of hot words", len(self.hot_words), 0, MAX_HOT_WORDS)
         if self.beam is not None:
-            _check_range("beam", self.beam, 1, MAX_BEAM)
-        _check_range("fusion_seconds", self.fusion_seconds, 0, 600)
-        _check_range("the prompt's length", len(self.prompt), 0, MAX_PROMPT_CHARACTERS)
+            check_range("beam", self.beam, 1, MAX_BEAM)
+        check_range("fusion_seconds", self.fusion_seconds, 0, 600)
+        check_range("the prompt's length", len(self.prompt), 0, MAX_PROMPT_CHARACTERS)

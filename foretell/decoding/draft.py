@@ -67,6 +67,7 @@ class Verdict:
     """The target's next token after every row, rejected ones too. On the path, the token that was emitted."""
     logits: Tensor
     hidden: Tensor
+    features: Tensor | None = None
 
 
 class Drafter(Protocol):

@@ -52,6 +52,16 @@ Job = Generator[Wait, None, T]
 """Work in short slices. Each yield is a point at which others may run and the job may be cancelled."""
 
 
+def complete(work: Generator[None, None, T]) -> T:
+    """Run work that only pauses, on this thread."""
+    while True:
+        try:
+            next(work)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+
+
 def when_free(pool: KVPool, reserve: Callable[[], T]) -> Job[T]:
     """Reserve KV memory for work that is already admitted, and so waits rather than fails."""
     yield AwaitMemory(pool, refused=False)  # or small requests could take every gap while a large one waits

@@ -80,7 +80,8 @@ class DecodeLoop:
             if output.features is not None:
                 g.features += [output.features[node] for node in nodes[:taken]]
             if g.drafter is not None:
-                verdict = Verdict(drafts[g], path, picks[own], logits[own], output.hidden[own])
+                features = None if output.features is None else output.features[own]
+                verdict = Verdict(drafts[g], path, picks[own], logits[own], output.hidden[own], features)
                 _report(verdict, g.drafter, g.ledger, bills[g])
 
     def _draft(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Activation = Literal["gelu", "swiglu"]
+Activation = Literal["gelu", "swiglu", "gelu_tanh"]
 """Under `swiglu` the weight is the gate's rows followed by the up projection's."""
 
 
@@ -47,6 +47,8 @@ class UnfusedLinear:
         y = self.matmul(x if self.norm is None else self.norm(x))
         if self.activation == "gelu":
             y = functional.gelu(y)
+        elif self.activation == "gelu_tanh":
+            y = functional.gelu(y, approximate="tanh")
         elif self.activation == "swiglu":
             gate, up = y.chunk(2, dim=1)
             y = functional.silu(gate) * up

@@ -1,6 +1,7 @@
 """What a frozen model made of each input, kept on disk so that it is computed once."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -30,6 +31,19 @@ class FeatureCache:
     @staticmethod
     def read(path: Path) -> Example:
         return load_file(path)
+
+    @classmethod
+    def write_all(cls, path: Path, examples: Iterable[Example]) -> None:
+        """Several examples of one input."""
+        cls.write(path, {f"{i}.{name}": t for i, example in enumerate(examples) for name, t in example.items()})
+
+    @classmethod
+    def read_all(cls, path: Path) -> list[Example]:
+        examples: dict[int, Example] = {}
+        for key, tensor in cls.read(path).items():
+            number, _, name = key.partition(".")
+            examples.setdefault(int(number), {})[name] = tensor
+        return [examples[number] for number in sorted(examples)]
 
 
 def digest(source: Path) -> str:

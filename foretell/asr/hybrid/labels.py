@@ -58,20 +58,11 @@ def label(engine: Engine, whisper: Whisper, sources: Sequence[Path], cache: Feat
                 recent.popleft().result()
         while len(running) > (_IN_FLIGHT if done < len(missing) else 0):
             finished, futures = running.popleft()
-            examples = filter(None, (future.result() for future in futures))
-            cache.write(finished, {f"{i}.{k}": v for i, e in enumerate(examples) for k, v in e.items()})
+            cache.write_all(finished, filter(None, (future.result() for future in futures)))
         if time.monotonic() - reported > _REPORT_SECONDS:
             logger.info("Read %d of %d new recordings", done, len(missing))
             reported = time.monotonic()
-    return [example for path in paths for example in _unpack(cache.read(path))]
-
-
-def _unpack(stored: Example) -> list[Example]:
-    examples: dict[int, Example] = {}
-    for key, tensor in stored.items():
-        number, _, name = key.partition(".")
-        examples.setdefault(int(number), {})[name] = tensor
-    return [examples[number] for number in sorted(examples)]
+    return [example for path in paths for example in cache.read_all(path)]
 
 
 def _label(whisper: Whisper, utterance: Utterance) -> Job[Example | None]:

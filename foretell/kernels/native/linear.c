@@ -8,7 +8,7 @@
 #define BLOCK_ROWS (8 * TILE_ROWS) /* rows that one thread quantises and keeps in its cache */
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
-enum { NO_ACTIVATION, GELU, SWIGLU };
+enum { NO_ACTIVATION, GELU, SWIGLU, GELU_TANH }; /* in the order of `Activation` */
 
 typedef struct {
     const char *weight;    /* [panels][depth / 4][PANEL][4]; under SWIGLU, gate and up vectors alternate */
@@ -83,6 +83,8 @@ INLINE vf gelu(vf x) {
     return gate(x, x * fmadd(slope, square, splat(1.5950158f * LOG2E)));
 }
 
+INLINE vf gelu_tanh(vf x) { return gate(x, x * fmadd(splat(7.1354816e-2f * LOG2E), x * x, splat(1.5957691f * LOG2E))); }
+
 INLINE void finish(const Layer *layer, long panel, const vi *sums, float scale, const float *residual, float *out) {
     vf y[TILE_VECS];
     UNROLL for (int v = 0; v < TILE_VECS; v++) {
@@ -93,6 +95,8 @@ INLINE void finish(const Layer *layer, long panel, const vi *sums, float scale, 
     int vecs = TILE_VECS;
     if (layer->activation == GELU) {
         UNROLL for (int v = 0; v < TILE_VECS; v++) y[v] = gelu(y[v]);
+    } else if (layer->activation == GELU_TANH) {
+        UNROLL for (int v = 0; v < TILE_VECS; v++) y[v] = gelu_tanh(y[v]);
     } else if (layer->activation == SWIGLU) {
         vecs /= 2;
         UNROLL for (int v = 0; v < TILE_VECS / 2; v++) y[v] = gate(y[2 * v], y[2 * v] * LOG2E) * y[2 * v + 1];

@@ -1,6 +1,7 @@
 """Weights packed for `linear.c`."""
 
 import ctypes
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -61,7 +62,7 @@ class NativeLinear:
             depth,
             len(rows) // panel,
             0 if norm is None else 2 if norm.bias is None else 1,
-            (None, "gelu", "swiglu").index(activation),
+            (None, *get_args(Activation)).index(activation),
             0.0 if norm is None else norm.eps,
         )
         self._address = ctypes.addressof(self._layer)

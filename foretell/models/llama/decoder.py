@@ -76,8 +76,8 @@ class _Block:
         self.qkv, self.out, self.up, self.down = (layer.pack(backend) for layer in weights[:4])
         self._head_gains = None if weights.head_gains is None else backend.place(weights.head_gains)
 
-    def attend(self, x: Tensor, factors: Tensor, cache: Tensor, batch: TreeBatch) -> Tensor:
-        """The block's first half, with its residual."""
+    def attend(self, x: Tensor, factors: Tensor, cache: Tensor, batch: TreeBatch) -> tuple[Tensor, Tensor]:
+        """The block's first half, with its residual, and its queries."""
         config, qkv = self._config, self.qkv(x)
         heads = qkv.view(batch.nodes, -1, config.head_size)  # queries, keys and values; a view of `qkv`
         if self._head_gains is not None:
@@ -85,7 +85,7 @@ class _Block:
             torch.mul(rms_norm(qk, (config.head_size,), None, config.eps), self._head_gains, out=qk)
         turn(qkv, factors)
         q, k, v = heads.split_with_sizes((config.heads, config.kv_heads, config.kv_heads), 1)
-        return self.out(self._backend.tree_attention(q, k, v, cache, batch), x)
+        return self.out(self._backend.tree_attention(q, k, v, cache, batch), x), q
 
 
 class _Probe:
@@ -104,7 +104,7 @@ class _Probe:
     def balance_block(self, weights: _Weights) -> _Weights:
         """Call for each block in turn."""
         block, x = _Block(weights, self._config, self._backend), self._x
-        attended = block.attend(x, self._factors, self._cache, self._batch)
+        attended, _ = block.attend(x, self._factors, self._cache, self._batch)
         gated = block.up(attended)
         self._x = block.down(gated, attended)
         up, down = balance_gated(balance_normed(weights.up, attended), weights.down, gated)
@@ -122,6 +122,8 @@ def _rope(config: LlamaConfig, positions: int, device: torch.device) -> Rope:
 class Llama:
     def __init__(self, checkpoint: Checkpoint, backend: Backend, kv_rows: int) -> None:
         self.config = config = LlamaConfig.read(checkpoint)
+        self.taps: Sequence[int] = ()
+        """The blocks whose outputs make a pass's `features`, as [nodes, taps, width]."""
         self.backend = backend
         self.pool = KVPool(backend, config.layers, config.kv_heads, config.head_size, kv_rows)
         self._rope = _rope(config, min(config.context, kv_rows), backend.device)
@@ -159,6 +161,29 @@ class Llama:
 
     def verify(self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch) -> Output:
         """The hidden states are those before the last norm."""
+        return self._forward(states, tokens, batch)[0]
+
+    def read(self, state: LlamaState, tokens: Sequence[int]) -> tuple[Output, Tensor]:
+        """Commit a piece of a prompt. Also returns the last block's queries, [tokens, heads, size]."""
+        cache, device = state.cache, self.backend.device
+        if cache.length + len(tokens) > cache.capacity:
+            raise ValueError("the tokens would overrun their stream's KV rows")
+        batch = TreeBatch([range(-1, len(tokens) - 1)], [cache.start], [cache.length], device)
+        result = self._forward([state], torch.tensor(tokens, dtype=torch.int32, device=device), batch)
+        cache.length += len(tokens)
+        return result
+
+    def attention(self, cache: KVCache, queries: Tensor) -> Tensor:
+        """[length]: the last block's mean attention to each row, from the newest rows' `queries`."""
+        keys = self.pool.layers[-1][0].narrow(1, cache.start, cache.length).float()
+        grouped = queries.float().unflatten(1, (len(keys), -1))
+        scores = torch.einsum("nkgd,kld->kgnl", grouped, keys) / self.config.head_size**0.5
+        later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(cache.length - len(queries) + 1)
+        return scores.masked_fill(later, -torch.inf).softmax(-1).mean((0, 1, 2))
+
+    def _forward(
+        self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch
+    ) -> tuple[Output, Tensor]:
         x = self.embed(tokens)
         for state, span in zip(states, batch.spans, strict=True):
             for position, rows in state.embeddings.items():
@@ -168,11 +193,13 @@ class Llama:
                 if first < end:
                     x[span.first + first : span.first + end] = rows[first - at : end - at]
 
-        factors = self._rope.factors(batch.positions)
-        for block, cache in zip(self._blocks, self.pool.layers, strict=True):
-            x = block.attend(x, factors, cache, batch)
+        factors, tapped = self._rope.factors(batch.positions), []
+        for layer, (block, cache) in enumerate(zip(self._blocks, self.pool.layers, strict=True)):
+            x, queries = block.attend(x, factors, cache, batch)
             x = block.down(block.up(x), x)
-        return Output(x)
+            if layer in self.taps:
+                tapped.append(x)
+        return Output(x, torch.stack(tapped, 1) if tapped else None), queries
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)

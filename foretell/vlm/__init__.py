@@ -1,0 +1,1 @@
+"""Answers about pictures: model families, prompts, caches and drafters."""

@@ -1,0 +1,1 @@
+"""The drafter that is trained on the target's hidden features."""
