@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 from collections.abc import Iterator
+from typing import Literal
 
 import av
 from av.container import InputContainer
@@ -16,6 +17,7 @@ NOT_AUDIO = (
     "the input is not audio in a known format, or its first piece is missing; "
     "raw samples need their encoding to be named"
 )
+NOT_VIDEO = "the input is not a video in a known format"
 
 _INDIRECT_FORMATS = frozenset(
     {"avisynth", "concat", "dash", "hls", "image2", "imf", "lavfi", "rtp", "rtsp", "sap", "sdp"}
@@ -84,7 +86,9 @@ class _File:
 
 
 @contextlib.contextmanager
-def open_container(reader: Reader, demuxer: str | None) -> Iterator[InputContainer]:
+def open_container(
+    reader: Reader, demuxer: str | None, kind: Literal["audio", "video"] = "audio"
+) -> Iterator[InputContainer]:
     """If reading fails, FFmpeg sees the end of the input, and the failure is raised on leaving."""
     options = dict(_confinement())
     if demuxer is not None:
@@ -105,12 +109,12 @@ def open_container(reader: Reader, demuxer: str | None) -> Iterator[InputContain
             )
         except av.FFmpegError as error:
             if demuxer is None:
-                raise InputError(NOT_AUDIO) from error
+                raise InputError(NOT_AUDIO if kind == "audio" else NOT_VIDEO) from error
             if reader.ended:
                 raise InputError(
-                    "the audio is truncated or empty: it ends without a whole header, index or first frame"
+                    f"the {kind} is truncated or empty: it ends without a whole header, index or first frame"
                 ) from error
-            raise InputError("the audio is corrupt: its header cannot be read") from error
+            raise InputError(f"the {kind} is corrupt: its header cannot be read") from error
         with container:
             yield container
     except InputError:

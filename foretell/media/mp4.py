@@ -58,7 +58,7 @@ def checked_bytes(reader: Reader) -> Iterator[bytes]:
             entries += _index_entries(box)
             # No codec spends much less than half a byte on an entry.
             if len(box) > _MAX_BOX_BYTES or entries > _FREE_ENTRIES + 2 * (reader.size or reader.position):
-                raise InputError("the audio is truncated or corrupt: its index lists more than it can hold")
+                raise InputError("the input is truncated or corrupt: its index lists more than it can hold")
             yield box
         elif reader.size is not None:
             reader.seek(end)
@@ -68,7 +68,7 @@ def checked_bytes(reader: Reader) -> Iterator[bytes]:
             ):
                 yield data
     if not indexed:
-        raise InputError("the audio is truncated: the index of this MP4 (its moov box) is missing")
+        raise InputError("the input is truncated: the index of this MP4 (its moov box) is missing")
 
 
 def _header(data: bytes | memoryview) -> tuple[bytes, int, int]:
@@ -107,6 +107,6 @@ def _index_entries(boxes: bytes) -> int:
         elif name == b"elst":
             edits = max(edits, count)
         elif name == b"cmov":
-            raise InputError("the audio's format is not supported: QuickTime with a compressed header")
+            raise InputError("the input's format is not supported: QuickTime with a compressed header")
     # Uncompressed audio is indexed by chunk, in packets of 160 samples or more. Any edit may repeat it all.
     return max(samples, chunks * chunk_samples // 160) * edits

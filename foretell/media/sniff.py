@@ -53,13 +53,8 @@ def demuxer_name(reader: Reader) -> str | None:
 
     A probe waits for kilobytes, which is seconds of speech in a good codec.
     """
-    head = reader.peek(12)
-    if head[:4] in _DEMUXERS:
-        return _DEMUXERS[head[:4]]
-    if ogg.starts_link(head):
-        return "ogg"
-    if mp4.is_mp4(head):
-        return "mov"
+    if name := signed_demuxer(reader.peek(12)):
+        return name
     if mp3_frames(reader):
         return "mp3"
     head = reader.peek(_PROBE_BYTES)
@@ -69,6 +64,14 @@ def demuxer_name(reader: Reader) -> str | None:
         if marker in head:
             raise InputError(f"the first piece of this {name} stream is missing, and with it the header")
     return None
+
+
+def signed_demuxer(head: bytes) -> str | None:
+    if head[:4] in _DEMUXERS:
+        return _DEMUXERS[head[:4]]
+    if ogg.starts_link(head):
+        return "ogg"
+    return "mov" if mp4.is_mp4(head) else None
 
 
 def is_playlist(head: bytes) -> bool:

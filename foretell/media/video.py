@@ -1,0 +1,276 @@
+"""Samples upright pictures from a video file, at intervals."""
+
+import contextlib
+import io
+import logging
+import os
+import struct
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import BinaryIO
+
+import av
+from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
+from av.stream import Discard, Disposition
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from foretell.api.errors import InputError, OptionError
+from foretell.media import mp4, sniff
+from foretell.media.ffmpeg import NOT_VIDEO, open_container
+from foretell.media.picture import MAX_PIXELS, check_size
+from foretell.media.reader import FileReader, naming, open_path
+
+logger = logging.getLogger(__name__)
+
+VideoSource = str | os.PathLike[str] | bytes
+
+_CONTAINERS = {"mov", "matroska", "avi", "asf", "flv", "ogg", "mpeg", "mpegts", "mxf", "nut", "rm", "dv"}
+_BARE_STREAMS = {"h264", "hevc", "obu", "m4v", "mpegvideo", "ivf", "yuv4mpegpipe"}
+"""These and the containers are listed because FFmpeg also finds video in still pictures and in text."""
+_HEAD_BYTES = 2048
+_TS_PACKET_BYTES = (188, 192, 204)
+_MAX_BAD_PACKETS = 50
+"""In a row: about two seconds."""
+_USUAL_RATE = Fraction(25)
+"""Frames a second, where nothing says."""
+_CLOCK_RESET_SECONDS = 1
+"""A longer step back in time is a join between recordings, not a frame out of order."""
+_ROUNDING_SECONDS = 1e-9
+"""In floats, 0.3 comes before three intervals of 0.1."""
+
+
+@dataclass(frozen=True)
+class TimedFrame:
+    """A picture that stands for the video from `seconds` to `end`, counted from its first frame."""
+
+    seconds: float
+    end: float
+    picture: Image.Image
+
+
+def is_video(source: VideoSource) -> bool:
+    """Judged by content. An MP4 or Matroska file too damaged to open counts, so `read_frames` can say why."""
+    with contextlib.suppress(InputError, OSError):
+        # Looking into a pipe would take bytes from whoever reads it next.
+        if isinstance(source, str | os.PathLike) and not Path(source).is_file():
+            return False
+        with _open_file(source) as file:
+            reader = FileReader(file)
+            demuxer = _demuxer(reader)
+            damaged = demuxer in ("mov", "matroska")
+            with contextlib.suppress(InputError), _open_video(reader, demuxer) as container:
+                damaged = False
+                _video_stream(container)
+                return True
+            return damaged
+    return False
+
+
+def read_frames(source: VideoSource, interval: float) -> Generator[TimedFrame, None, None]:
+    """The first frame, then the first at or after each multiple of `interval` seconds, decoded on demand.
+
+    Faults in the input raise `InputError` from the iterator, after the frames that precede them. The file
+    closes when the iterator ends, fails or is closed.
+    """
+    if not interval > 0:
+        raise OptionError(f"interval must be a positive number of seconds, not {interval}")
+    return _read_frames(source, interval)
+
+
+def _read_frames(source: VideoSource, interval: float) -> Generator[TimedFrame, None, None]:
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    with _open_file(source) as file, naming(name):
+        if not file.seekable():
+            raise InputError("a video must be a file, not a pipe")
+        reader = FileReader(file)
+        cut = sniff.declared_size(reader.peek(128)) > reader.size
+        with _open_video(reader, _demuxer(reader)) as container:
+            yield from _sample(_Track(container, reader, cut=cut), interval)
+
+
+def _sample(track: "_Track", interval: float) -> Iterator[TimedFrame]:
+    # Each picture is held back until the next is chosen, or the video stops, as that gives its end.
+    held, start, end, last_slot = None, 0.0, 0.0, -1.0
+    fault = None
+    try:
+        for seconds, until, frame in track.frames():
+            if (slot := (seconds + _ROUNDING_SECONDS) // interval) > last_slot:
+                picture = track.picture(frame)
+                if held is not None:
+                    yield TimedFrame(start, seconds, held)
+                held, start, last_slot = picture, seconds, slot
+            end = until
+    except InputError as error:
+        fault = error
+    if held is not None:
+        yield TimedFrame(start, end, held)
+    if fault is not None:
+        raise fault
+
+
+def _open_file(source: VideoSource) -> BinaryIO:
+    if isinstance(source, str | os.PathLike):
+        return open_path(source)
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise InputError(f"a video must be a path or bytes, not {type(source).__name__}")
+    return io.BytesIO(source)
+
+
+def _demuxer(reader: FileReader) -> str | None:
+    head = reader.peek(_HEAD_BYTES)
+    if not head:
+        raise InputError("the video is empty: it has no bytes")
+    if kind := sniff.picture_format(head):
+        raise InputError(f"the input is not a video but a picture ({kind})")
+    demuxer = sniff.signed_demuxer(head)
+    if demuxer is None and sniff.is_playlist(head):
+        raise InputError("the input is not a video but a playlist; the files or URLs in it are not opened")
+    return demuxer
+
+
+def _open_video(reader: FileReader, demuxer: str | None) -> contextlib.AbstractContextManager[InputContainer]:
+    """Opening decodes no picture: the confinement allows that only to the decoder that `_Track` limits."""
+    if demuxer == "mov":
+        mp4.check_file(reader)
+    return open_container(reader, demuxer, "video")
+
+
+def _format(container: InputContainer) -> str:
+    return container.format.name.partition(",")[0]
+
+
+def _video_stream(container: InputContainer) -> av.VideoStream:
+    """The default video track, or the first. Cover art is not one."""
+    streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
+    if not streams:
+        raise InputError("the input has no video track")
+    if _format(container) not in _CONTAINERS | _BARE_STREAMS:
+        raise InputError(NOT_VIDEO)
+    return next((s for s in streams if s.disposition & Disposition.default), streams[0])
+
+
+class _Track:
+    """Decodes the video track of an open container, and judges whether all of it was there."""
+
+    def __init__(self, container: InputContainer, reader: FileReader, *, cut: bool) -> None:
+        """`cut` says that the file is shorter than its header claims."""
+        self._stream = _video_stream(container)
+        self._codec = self._stream.codec_context
+        if self._codec is None:
+            raise InputError("the video's codec is not supported")
+        if self._codec.width and self._codec.height:
+            check_size(self._codec.width, self._codec.height, "video's frame")
+        # A header may lie or be absent, so the decoder checks too, before it allocates a frame.
+        self._codec.options = {"max_pixels": str(MAX_PIXELS)}
+        self._codec.thread_count = 1  # Frame threads each hold a frame, and take cores from the model.
+        for stream in container.streams:
+            if stream.index != self._stream.index:
+                stream.discard = Discard.all
+        self._container = container
+        self._reader = reader
+        self._cut = cut
+        self._reformatter = VideoReformatter()
+
+    def frames(self) -> Iterator[tuple[float, float, av.VideoFrame]]:
+        """Every frame, with its start and end on a clock that begins at 0 and never runs backwards."""
+        unit = self._stream.time_base or Fraction(0)
+        origin, start, end = None, Fraction(0), Fraction(0)
+        for frame in self._decode():
+            # AVI stores no presentation times, and FFmpeg's guesses follow the order of decoding.
+            ticks = frame.dts if _format(self._container) == "avi" else frame.pts
+            if ticks is None:
+                start = end
+            elif origin is None or ticks * unit - origin < start - _CLOCK_RESET_SECONDS:
+                origin, start = ticks * unit - end, end
+            else:
+                start = max(start, ticks * unit - origin)
+            rate = self._codec.framerate or self._stream.guessed_rate or _USUAL_RATE
+            end = start + (max(frame.duration or 0, 0) * unit or 1 / rate)
+            yield float(start), float(end), frame
+
+    def picture(self, frame: av.VideoFrame) -> Image.Image:
+        """The frame as a player shows it. Pixels are made square by stretching, which loses nothing."""
+        aspect = self._stream.sample_aspect_ratio or self._codec.sample_aspect_ratio or 1
+        width, height = round(frame.width * max(aspect, 1)), round(frame.height / min(aspect, 1))
+        check_size(width, height, "video's frame")
+        try:
+            rgb = self._reformatter.reformat(frame, width, height, "rgb24", threads=1)
+        except av.FFmpegError as error:
+            raise InputError(f"the video's colour format is not supported: {frame.format.name}") from error
+        picture = Image.fromarray(rgb.to_ndarray())
+        for turn in _turns(frame):
+            picture = picture.transpose(turn)
+        return picture
+
+    def _decode(self) -> Iterator[av.VideoFrame]:
+        count = bad_packets = 0
+        warned = False
+        for packet in self._demux():
+            try:
+                frames = self._codec.decode(packet)
+            except av.FFmpegError:
+                # Before the first frame there is no limit: a capture may start far from a key frame.
+                bad_packets += 1
+                if count and bad_packets > _MAX_BAD_PACKETS:
+                    break
+                continue
+            if frames and packet is not None:
+                if bad_packets and not warned:
+                    warned = True
+                    logger.warning("the video is damaged; frames that cannot be decoded are left out")
+                bad_packets = 0
+            count += len(frames)
+            yield from frames
+        if self._cut or self._ends_early():
+            raise InputError("the video is truncated: part of it is missing")
+        if not count:
+            raise InputError(
+                f"the video is empty, corrupt or too large: it has no frame of at most {MAX_PIXELS:,} pixels "
+                "that can be decoded"
+            )
+        if bad_packets:
+            raise InputError("the video is truncated or corrupt: the rest of it cannot be decoded")
+
+    def _demux(self) -> Iterator["av.Packet[av.VideoStream] | None"]:
+        fault = None
+        try:
+            for packet in self._container.demux(self._stream):
+                if packet.is_corrupt and self._reader.ended and _format(self._container) != "mpegts":
+                    self._cut = True  # The file ends inside this frame, and a decoder would invent the rest.
+                elif packet.size:
+                    yield packet
+        except av.FFmpegError as error:
+            fault = error
+        except IndexError:
+            pass  # PyAV may raise this after the last packet, if a track appeared in mid-file.
+        yield None  # Drains the codec.
+        if fault is not None and not self._reader.ended:
+            raise InputError(f"the video is corrupt: {fault.strerror}") from fault
+        self._cut |= fault is not None
+
+    def _ends_early(self) -> bool:
+        """FFmpeg takes these for a normal end."""
+        size, index = self._reader.size, self._stream.index_entries
+        if _format(self._container) == "mpegts":
+            return all(size % packet_bytes for packet_bytes in _TS_PACKET_BYTES)
+        return _format(self._container) == "mov" and len(index) > 0 and index[-1].pos + index[-1].size > size
+
+
+def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
+    """The display matrix to the nearest quarter turn. `frame.rotation` would lose a mirror image."""
+    # `frame.side_data` makes a reference cycle, in which frames would pile up until the next collection.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if matrix is None:
+        return []
+    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))  # (x, y) is shown at (ax + cy, bx + dy).
+    sideways = abs(b) > abs(a)
+    steps = {
+        Image.Transpose.TRANSPOSE: sideways,
+        Image.Transpose.FLIP_LEFT_RIGHT: (c if sideways else a) < 0,
+        Image.Transpose.FLIP_TOP_BOTTOM: (b if sideways else d) < 0,
+    }
+    return [turn for turn, needed in steps.items() if needed]
