@@ -1,6 +1,7 @@
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,18 @@ def data():
     if folder or os.environ.get("CI"):
         pytest.fail(f"FORETELL_DATA={folder!r} does not name the folder of test recordings")
     pytest.skip("set FORETELL_DATA to the folder of test recordings")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steady_costs():
+    """Drafts are sized by the clock. In this process they get fixed costs, so that passes can be counted."""
+    from foretell.decoding import loop
+
+    steady = loop.PassCost((1, 4, 8, 16, 32), (0.010, 0.0105, 0.012, 0.014, 0.022))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "PassCost", SimpleNamespace(measure=lambda run: run(2) or steady))
+        patch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: 0.0))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Questions about pictures: their options, what goes into a stream, and what comes out."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from foretell.api.errors import InputError, OptionError
@@ -86,6 +87,16 @@ class Message:
         for part in self.parts:
             if isinstance(part, str):
                 _check_text(part)
+
+    @classmethod
+    def about(cls, pictures: Picture | list[Picture] | tuple[Picture, ...], prompt: str) -> "Message":
+        """A user's question about one picture or several. Here a string among `pictures` is a path."""
+        listed = pictures if isinstance(pictures, list | tuple) else [pictures]
+        if not listed:
+            raise InputError("there is no picture to describe")
+        if not isinstance(prompt, str):
+            raise InputError(f"a prompt must be a string, not {type(prompt).__name__}")
+        return cls("user", (*(Path(p) if isinstance(p, str) else p for p in listed), prompt))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from foretell.asr.whisper.recognizer import WhisperRecognizer
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2.config import MODEL_TYPES
-from foretell.training.weights import Weights, fingerprint
+from foretell.training.weights import fitting_weights
 
 
 class Loaded(NamedTuple):
@@ -43,7 +43,7 @@ def load_recognizer(checkpoint: Checkpoint, backend: Backend, options: ModelOpti
     if kind == "whisper":
         whisper, drafter = _load_whisper(checkpoint, backend, options.drafter)
         return Loaded(WhisperRecognizer(whisper, fusion), drafter, helpers)
-    weights = _trained(checkpoint, trained.KIND, trained.SHIPPED, options.head)
+    weights = fitting_weights(checkpoint, trained.KIND, trained.SHIPPED, options.head)
     context = "label context" if weights else "no label context: no trained head fits this checkpoint"
     return Loaded(CtcRecognizer(checkpoint, backend, weights, fusion), "", (context, *helpers))
 
@@ -52,7 +52,7 @@ def _load_whisper(checkpoint: Checkpoint, backend: Backend, drafter: str | None)
     is_file = drafter is not None and (
         Path(drafter).expanduser().is_file() or drafter.endswith(".safetensors")
     )
-    weights = _trained(checkpoint, decoder.KIND, decoder.SHIPPED, drafter if is_file else None)
+    weights = fitting_weights(checkpoint, decoder.KIND, decoder.SHIPPED, drafter if is_file else None)
     whisper = Whisper(checkpoint, backend)
     if weights is not None:
         whisper.fast = decoder.FastDecoder(weights, checkpoint, backend, Spelling(whisper.vocabulary))
@@ -63,14 +63,3 @@ def _load_whisper(checkpoint: Checkpoint, backend: Backend, drafter: str | None)
     if not whisper.vocabulary.spells_like(whisper.small.vocabulary):
         raise ModelError(f"{drafter} cannot draft for {checkpoint.name}: their vocabularies differ")
     return whisper, drafter
-
-
-def _trained(checkpoint: Checkpoint, kind: str, shipped: Path, own: str | None) -> Weights | None:
-    """The user's file, which must fit the checkpoint, or else the package's, if it does."""
-    weights = Weights.load(shipped if own is None else Path(own).expanduser(), kind)
-    if weights.fingerprint == fingerprint(checkpoint):
-        return weights
-    if own is not None:
-        model = weights.about.get("model", "another model")
-        raise ModelError(f"{own} was trained for {model}, and {checkpoint.name} has other weights")
-    return None

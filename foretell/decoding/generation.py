@@ -27,6 +27,8 @@ class Generation:
     end_tokens: Collection[int] = ()
     should_stop: Callable[[list[int]], bool] | None = None
     """Sees the output after each token, so that where it stops does not depend on the drafts."""
+    on_output: Callable[[], None] | None = None
+    """Called after each pass that added tokens."""
     vet: Callable[[Tensor], bool] | None = None
     """Sees the hidden state at the prompt's first token, and returns False if the rest was a wrong guess."""
     drafter: Drafter | None = None
@@ -70,4 +72,6 @@ class Generation:
             if self.ended or stopped or len(self.output) == self.max_tokens:
                 self.finished = True
                 break
+        if self.on_output is not None:
+            self.on_output()
         return len(self.output) - before

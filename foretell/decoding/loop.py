@@ -90,6 +90,7 @@ class DecodeLoop:
         """Each generation's draft and its cost. `required` counts the nodes that the pass carries anyway."""
         if not any(g.drafter for g in generations):
             return {g: Draft() for g in generations}, {}
+        cost = self.cost.after(sum(g.state.cache.length for g in generations) / len(generations))
         offers, seconds = {}, {}
         for g in generations:
             began = time.perf_counter()
@@ -103,10 +104,10 @@ class DecodeLoop:
         }
         if sized := {g: offer for g, offer in offers.items() if g not in drafts}:
             carried = required + sum(map(len, drafts.values()))
-            drafts.update(zip(sized, choose(list(sized.values()), self.cost, carried), strict=True))
+            drafts.update(zip(sized, choose(list(sized.values()), cost, carried), strict=True))
 
         extra = sum(map(len, drafts.values()))
-        plain, drafted = self.cost(np.array([required, required + extra])).tolist()
+        plain, drafted = cost(np.array([required, required + extra])).tolist()
         per_node, share = (drafted - plain) / max(extra, 1), plain / len(generations)
         return drafts, {g: _Bill(seconds[g] + per_node * len(drafts[g]), share) for g in generations}
 
@@ -167,15 +168,23 @@ def verify(target: Target[Any], rows: Sequence[Row]) -> tuple[TreeBatch, Tensor,
     return batch, tokens, target.verify([state for state, _, _ in rows], tokens, batch)
 
 
-def measure_cost(target: Target[Any], state: State) -> PassCost:
-    """Time passes of several sizes on a spare state, which also warms the model up."""
+def measure_cost(target: Target[Any], state: State, context: int = 0) -> PassCost:
+    """Time passes of several sizes on a spare state, which also warms the model up.
+
+    With a `context`, they are timed again after that many rows, and the cost follows the streams' lengths.
+    """
 
     def run(nodes: int) -> None:
         batch, _, output = verify(target, [(state, [0] * nodes, Draft())])
         picks, _ = target.backend.pick_tokens(target.logits(output.hidden), batch, [Sampling()])
         picks.tolist()  # waits for the device
 
-    return PassCost.measure(run)
+    cost = PassCost.measure(run)
+    if not context:
+        return cost
+    target.pool.tensor.narrow(3, state.cache.start, context).zero_()
+    state.cache.length = context
+    return cost.growing(PassCost.measure(run), context)
 
 
 def _layout(target: Target[Any], rows: Sequence[Row]) -> TreeBatch:

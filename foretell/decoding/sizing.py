@@ -13,7 +13,7 @@ from foretell.decoding.draft import ROOT, Draft
 MAX_NODES = 96
 """The most draft nodes of one stream in one pass."""
 
-_MEASURED = (1, 2, 4, 8, 16, 32)
+_MEASURED = (1, 2, 4, 8, 12, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class PassCost:
 
     nodes: Sequence[int]
     seconds: Sequence[float]
+    growth: Sequence[float] = ()
+    """What each cached row adds to those, where contexts are long enough for it to matter."""
 
     @classmethod
     def measure(cls, run: Callable[[int], object]) -> "PassCost":
@@ -33,6 +35,16 @@ class PassCost:
                 run(nodes)
                 best[index] = min(best[index], time.perf_counter() - began)
         return cls(_MEASURED, np.minimum.accumulate(best[::-1])[::-1].tolist())
+
+    def growing(self, later: "PassCost", rows: int) -> "PassCost":
+        """This cost, rising so as to be `later` after `rows` cached rows."""
+        added = np.maximum.accumulate(np.subtract(later.seconds, self.seconds).clip(0))
+        return PassCost(self.nodes, self.seconds, (added / rows).tolist())
+
+    def after(self, rows: float) -> "PassCost":
+        if not self.growth:
+            return self
+        return PassCost(self.nodes, [s + g * rows for s, g in zip(self.seconds, self.growth, strict=True)])
 
     def at(self, nodes: int) -> float:
         """On the line through the measured sizes on either side, or through the last two."""

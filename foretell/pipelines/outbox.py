@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -59,8 +59,9 @@ class Outbox(Generic[T]):
         """Cancel this work if the stream closes."""
         with self._changed:
             self._watched.add(future)
-            if self._closed:
-                future.cancel()
+            closed = self._closed
+        if closed:
+            future.cancel()
         future.add_done_callback(self._on_done)
 
     def post(self, key: object, item: T) -> None:
@@ -85,9 +86,10 @@ class Outbox(Generic[T]):
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            for future in list(self._watched):
-                future.cancel()
+            watched = list(self._watched)
             self._changed.notify_all()
+        for future in watched:  # outside the lock, since their callbacks take others
+            future.cancel()
 
     def take(self) -> T | None:
         """The next result, or None at the end."""
@@ -109,3 +111,35 @@ class Outbox(Generic[T]):
         with self._changed:
             self._watched.discard(future)
             self._changed.notify_all()
+
+
+class Stream(Generic[T]):
+    """Iterate to the end, or close it. `close` is safe from any thread, and cancels the stream's work."""
+
+    def __init__(self, outbox: Outbox[T]) -> None:
+        self._outbox = outbox
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            event = self._outbox.take()
+        except BaseException:
+            self.close()
+            raise
+        if event is None:
+            raise StopIteration
+        return event
+
+    def close(self) -> None:
+        self._outbox.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from typing import Self
 
 import numpy as np
 
@@ -12,14 +11,12 @@ from foretell.api.errors import InputError
 from foretell.api.events import Done, Event, Flush, Flushed, Stats
 from foretell.api.options import SAMPLE_RATE
 from foretell.pipelines.channel import Channel
-from foretell.pipelines.outbox import ClosedError, Outbox
+from foretell.pipelines.outbox import ClosedError, Outbox, Stream
 
 _IN_FLIGHT = 4  # utterances being decoded or waiting to be read; with it, memory does not grow with length
 
 
-class EventStream:
-    """Iterate to the end, or close it. `close` is safe from any thread, and cancels the stream's work."""
-
+class EventStream(Stream[Event]):
     def __init__(
         self,
         audio: Iterator[np.ndarray | Flush],
@@ -27,35 +24,10 @@ class EventStream:
         live: bool,
         start: int,
     ) -> None:
-        self._outbox: Outbox[Event] = Outbox(_IN_FLIGHT)
+        super().__init__(Outbox(_IN_FLIGHT))
         # The reader holds no reference to this object, so dropping it closes the stream.
         reader = _Reader(self._outbox, open_channel, live, start)
         threading.Thread(target=reader.run, args=(audio,), name="foretell-stream", daemon=True).start()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Event:
-        try:
-            event = self._outbox.take()
-        except BaseException:
-            self.close()
-            raise
-        if event is None:
-            raise StopIteration
-        return event
-
-    def close(self) -> None:
-        self._outbox.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        self.close()
 
 
 class _Reader:

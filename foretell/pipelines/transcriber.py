@@ -3,8 +3,8 @@
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import BinaryIO, Self
+from dataclasses import replace
+from typing import BinaryIO
 
 import numpy as np
 
@@ -14,46 +14,24 @@ from foretell.api.options import SAMPLE_RATE, AudioFormat, ModelOptions, Transcr
 from foretell.asr.loading import Loaded, load_recognizer
 from foretell.asr.vad import FRAME, VoiceDetector
 from foretell.asr.whisper.model import DEFAULT_MODEL
-from foretell.decoding.engine import Engine, Job
-from foretell.kernels import Backend, select_backend
+from foretell.kernels import Backend
 from foretell.media.source import open_audio
 from foretell.media.stream import decode_stream
 from foretell.models.checkpoint import Checkpoint
 from foretell.pipelines.channel import Channel
 from foretell.pipelines.outbox import Outbox
+from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.speech_stream import EventStream
 
 
-@dataclass(frozen=True)
-class ModelInfo:
-    """What `ModelOptions` resolved to."""
-
-    model: str
-    precision: str
-    device: str
-    backend: str
-    threads: int
-    drafter: str
-    """What `draft="auto"` uses. Empty for a CTC model."""
-    helpers: tuple[str, ...]
-    """Other trained parts that are loaded."""
-
-
-class Transcriber:
+class Transcriber(Pipeline):
     """A loaded, warm speech model. Many threads may use it at once, and their streams share its batches."""
 
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
-        backend = select_backend(options.device, options.precision, options.threads)
-        checkpoint = Checkpoint(options.model or DEFAULT_MODEL)
-        self._engine = Engine()
-        try:
-            loaded = self._engine.submit(_load(checkpoint, backend, options)).result()
-        except BaseException:
-            self.close()
-            raise
+        super().__init__(options, DEFAULT_MODEL)
+        loaded = self._load(lambda checkpoint, backend: _load(checkpoint, backend, options))
         self._recognizer = loaded.recognizer
-        where = (backend.precision, str(backend.device), backend.name, backend.threads)
-        self.info = ModelInfo(checkpoint.name, *where, loaded.drafter, loaded.helpers)
+        self.info = self._info(loaded.drafter, loaded.helpers)
 
     def transcribe(
         self,
@@ -96,20 +74,7 @@ class Transcriber:
         audio = decode_stream(chunks, audio_format, split_channels=options.split_channels)
         return EventStream(audio, open_channel, live, start)
 
-    def close(self) -> None:
-        """Stop the model's thread. Streams that still need it end with `UnavailableError`."""
-        self._engine.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-def _load(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> Job[Loaded]:
-    # On the engine's thread, because torch keeps a team of threads for each thread that calls it.
-    backend.claim_threads()
+def _load(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> Loaded:
     VoiceDetector()(np.zeros(FRAME, dtype=np.float32))
-    yield None
     return load_recognizer(checkpoint, backend, options)

@@ -35,7 +35,9 @@ class FeatureCache:
     @classmethod
     def write_all(cls, path: Path, examples: Iterable[Example]) -> None:
         """Several examples of one input."""
-        cls.write(path, {f"{i}.{name}": t for i, example in enumerate(examples) for name, t in example.items()})
+        cls.write(
+            path, {f"{i}.{name}": t for i, example in enumerate(examples) for name, t in example.items()}
+        )
 
     @classmethod
     def read_all(cls, path: Path) -> list[Example]:

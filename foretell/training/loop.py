@@ -10,9 +10,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
 
 from foretell.api.errors import ModelError
 from foretell.training.files import write_atomically
+from foretell.training.muon import Muon
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +38,9 @@ def fit(
     decay: float,
     seed: int,
     state: Path,
+    orthogonal: Sequence[Tensor] = (),
 ) -> None:
-    """AdamW, with a rate that rises and then falls in straight lines.
+    """AdamW, with a rate that rises and then falls in straight lines. `orthogonal` matrices get Muon.
 
     `loss(step)` must depend on the step and torch's generator alone, which is seeded for each step: a resumed
     run then ends with the weights of an unbroken one. The name of `state` must change with the data and the
@@ -45,53 +48,58 @@ def fit(
     """
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
-        {"params": [p for p in trained if p.dim() > 1], "weight_decay": decay},
+        {"params": [p for p in trained if p.dim() > 1 and p not in set(orthogonal)], "weight_decay": decay},
         {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=rate, betas=(0.9, 0.98), fused=True)
-    first = _restore(model, optimizer, state) if state.exists() else 0
+    optimizers: dict[str, Optimizer] = {"adam": AdamW(groups, lr=rate, betas=(0.9, 0.98), fused=True)}
+    if orthogonal:
+        optimizers["muon"] = Muon(orthogonal, rate, decay)
+    first = _restore(model, optimizers, state) if state.exists() else 0
     model.train()
     saved, losses = time.monotonic(), []
     for step in range(first, steps):
         torch.manual_seed(seed << 32 | step)
-        for group in optimizer.param_groups:
+        for group in (group for optimizer in optimizers.values() for group in optimizer.param_groups):
             group["lr"] = rate * min((step + 1) / (_WARM_UP * steps), (1 - step / steps) / (1 - _WARM_UP), 1)
         value = loss(step)
         losses.append(value.item())
         if not math.isfinite(losses[-1]):
             raise ModelError(f"training diverged at step {step}")
-        optimizer.zero_grad()
+        model.zero_grad()
         value.backward()  # type: ignore[no-untyped-call]
         nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
+        for optimizer in optimizers.values():
+            optimizer.step()
         if time.monotonic() - saved > _SAVE_SECONDS or step + 1 == steps:
-            _store(model, optimizer, step + 1, state)
+            _store(model, optimizers, step + 1, state)
             logger.info("Step %d of %d, loss %.3f", step + 1, steps, sum(losses) / len(losses))
             saved, losses = time.monotonic(), []
     model.eval()
 
 
-def _store(model: nn.Module, optimizer: torch.optim.Optimizer, step: int, path: Path) -> None:
+def _store(model: nn.Module, optimizers: dict[str, Optimizer], step: int, path: Path) -> None:
     tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    for index, moments in optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in moments.items()}
+    for kind, optimizer in optimizers.items():
+        for index, moments in optimizer.state_dict()["state"].items():
+            tensors |= {f"{kind}.{index}.{name}": tensor for name, tensor in moments.items()}
     tensors["step"] = torch.tensor(step)
     write_atomically(path, save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}))
 
 
-def _restore(model: nn.Module, optimizer: torch.optim.Optimizer, path: Path) -> int:
+def _restore(model: nn.Module, optimizers: dict[str, Optimizer], path: Path) -> int:
     tensors = load_file(path)
     step = int(tensors.pop("step"))
     weights: dict[str, Tensor] = {}
-    moments: dict[int, dict[str, Tensor]] = {}
+    moments: dict[str, dict[int, dict[str, Tensor]]] = {kind: {} for kind in optimizers}
     for key, tensor in tensors.items():
         part, _, name = key.partition(".")
         if part == "model":
             weights[name] = tensor
         else:
             index, _, name = name.partition(".")
-            moments.setdefault(int(index), {})[name] = tensor
+            moments[part].setdefault(int(index), {})[name] = tensor
     model.load_state_dict(weights)
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+    for kind, optimizer in optimizers.items():
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments[kind]})
     logger.info("Resuming from step %d", step)
     return step

@@ -78,3 +78,14 @@ def fingerprint(checkpoint: Checkpoint) -> str:
         name = matrices[index * (len(matrices) - 1) // (_SAMPLED_TENSORS - 1)]
         digest.update(checkpoint[name].flatten()[:_SAMPLED_VALUES].half().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def fitting_weights(checkpoint: Checkpoint, kind: str, shipped: Path, own: str | None) -> Weights | None:
+    """The user's file, which must fit the checkpoint, or else the package's, if it does."""
+    weights = Weights.load(shipped if own is None else Path(own).expanduser(), kind)
+    if weights.fingerprint == fingerprint(checkpoint):
+        return weights
+    if own is not None:
+        model = weights.about.get("model", "another model")
+        raise ModelError(f"{own} was trained for {model}, and {checkpoint.name} has other weights")
+    return None

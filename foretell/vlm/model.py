@@ -72,4 +72,6 @@ class VisionLanguageModel:
 def reusable(prompt: Prompt, keys: Sequence[object]) -> int:
     """How many rows of a cache that holds `keys` may stand for the start of `prompt`."""
     pairs = zip(prompt.keys[: -1 - ASKING], keys, strict=False)
-    return next((row for row, (a, b) in enumerate(pairs) if a != b), min(len(keys), len(prompt.keys[: -1 - ASKING])))
+    return next(
+        (row for row, (a, b) in enumerate(pairs) if a != b), min(len(keys), len(prompt.keys[: -1 - ASKING]))
+    )

@@ -13,7 +13,6 @@ from foretell.asr.hybrid.examples import Dataset
 from foretell.asr.hybrid.labels import label
 from foretell.asr.hybrid.spelling import Spelling
 from foretell.asr.hybrid.student import Student
-from foretell.asr.recordings import find_recordings
 from foretell.asr.whisper.model import DEFAULT_MODEL, Whisper
 from foretell.asr.whisper.window import POSITION_SAMPLES
 from foretell.decoding.engine import Engine, Job
@@ -21,6 +20,7 @@ from foretell.kernels import Backend, select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.whisper.decoder import read_head
 from foretell.training.cache import FeatureCache
+from foretell.training.files import find_inputs
 from foretell.training.loop import fit, schedule
 from foretell.training.run import Run
 from foretell.training.weights import Weights, fingerprint
@@ -34,7 +34,7 @@ _LEAST_SHARE = 0.05  # of the utterances, for the decoder to draft in a language
 
 def train(run: Run) -> dict[str, Any]:
     """Write the weights to `run.output`, and return what was measured on utterances kept out of training."""
-    sources = find_recordings(run.data)
+    sources = find_inputs(run.data, "recordings")
     checkpoint = Checkpoint(run.model.model or DEFAULT_MODEL)
     backend = select_backend(run.model.device, run.model.precision, run.model.threads)
     identity = fingerprint(checkpoint)

@@ -16,6 +16,7 @@
 #define LANES 16
 #define TILE_ROWS 6
 #define TILE_VECS 4
+#define LOCALITY 2 /* prefetch to L2: a panel this wide outgrows L1 */
 #define SIMD(name) _mm512_##name
 typedef __m512i raw;
 #if defined(__AVX512VNNI__)
@@ -25,6 +26,7 @@ typedef __m512i raw;
 #define LANES 8
 #define TILE_ROWS 4
 #define TILE_VECS 2
+#define LOCALITY 3
 #define SIMD(name) _mm256_##name
 typedef __m256i raw;
 #if defined(__AVXVNNI__)
@@ -121,7 +123,8 @@ INLINE void tile_of(int rows, int bytes, const char *a, long stride, const char 
         vi columns[TILE_VECS];
         UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load_int(b + v * sizeof(vi));
         if (bytes) {
-            UNROLL for (int line = 0; line < PANEL / 16; line++) __builtin_prefetch(ahead + line * pace / (PANEL / 16));
+            UNROLL for (int line = 0; line < PANEL / 16; line++)
+                __builtin_prefetch(ahead + line * pace / (PANEL / 16), 0, LOCALITY);
         }
         UNROLL for (int r = 0; r < rows; r++) {
             int32_t group;

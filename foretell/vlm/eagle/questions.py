@@ -84,7 +84,7 @@ _COMPARE = (
 
 def draw_questions(generator: random.Random, pictures: int) -> list[str]:
     """Several of each kind. Short answers are cheap, so they are asked for too."""
-    counts = ((_DESCRIBE, 3), (_ENUMERATE, 2), (_REASON, 3), (_WRITE, 1), (_BRIEF, 2))
+    counts = ((_DESCRIBE, 2), (_ENUMERATE, 1), (_REASON, 2), (_WRITE, 1), (_BRIEF, 1))
     drawn = [question for kind, count in counts for question in generator.sample(kind, count)]
     if pictures > 1:
         drawn[::3] = generator.sample(_COMPARE, len(drawn[::3]))

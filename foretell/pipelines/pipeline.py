@@ -1,0 +1,63 @@
+"""What every pipeline has: a model, on a thread of its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+from foretell.api.options import ModelOptions
+from foretell.decoding.engine import Engine, Job
+from foretell.kernels import Backend, select_backend
+from foretell.models.checkpoint import Checkpoint
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What `ModelOptions` resolved to."""
+
+    model: str
+    precision: str
+    device: str
+    backend: str
+    threads: int
+    drafter: str
+    """What `draft="auto"` uses. Empty for a CTC model."""
+    helpers: tuple[str, ...]
+    """Other trained parts that are loaded."""
+
+
+class Pipeline:
+    def __init__(self, options: ModelOptions, default_model: str) -> None:
+        self._backend = select_backend(options.device, options.precision, options.threads)
+        self._checkpoint = Checkpoint(options.model or default_model)
+        self._engine = Engine()
+
+    def _load(self, load: Callable[[Checkpoint, Backend], T]) -> T:
+        """On the engine's thread, because torch keeps a team of threads for each thread that calls it."""
+
+        def job() -> Job[T]:
+            self._backend.claim_threads()
+            yield None
+            return load(self._checkpoint, self._backend)
+
+        try:
+            return self._engine.submit(job()).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def _info(self, drafter: str, helpers: tuple[str, ...] = ()) -> ModelInfo:
+        backend = self._backend
+        where = (backend.precision, str(backend.device), backend.name, backend.threads)
+        return ModelInfo(self._checkpoint.name, *where, drafter, helpers)
+
+    def close(self) -> None:
+        """Stop the model's thread. Streams that still need it end with `UnavailableError`."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
