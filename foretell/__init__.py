@@ -18,30 +18,54 @@ from foretell.api.errors import (
 from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Segment, Stats, Transcript, Word
 from foretell.api.extras import require_server_extra
 from foretell.api.options import AudioFormat, HotWord, ModelOptions, TranscribeOptions
+from foretell.api.vision import (
+    Answer,
+    Cancel,
+    Delta,
+    DescribeOptions,
+    Frame,
+    Message,
+    Question,
+    Refused,
+    VideoInput,
+    VisionEvent,
+)
 
 __all__ = [
+    "Answer",
     "AsyncClient",
     "AudioFormat",
+    "Cancel",
     "Client",
+    "Delta",
+    "DescribeOptions",
+    "Describer",
     "Done",
     "Event",
     "Final",
     "Flush",
     "Flushed",
     "ForetellError",
+    "Frame",
     "HotWord",
     "InputError",
+    "Message",
     "ModelError",
     "ModelOptions",
     "OptionError",
     "OverloadedError",
     "Partial",
+    "Question",
+    "RawFrame",
+    "Refused",
     "Segment",
     "Stats",
     "TranscribeOptions",
     "Transcriber",
     "Transcript",
     "UnavailableError",
+    "VideoInput",
+    "VisionEvent",
     "Word",
 ]
 
@@ -52,18 +76,23 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _LAZY = {
     "AsyncClient": "foretell.client.aio",
     "Client": "foretell.client.blocking",
+    "Describer": "foretell.pipelines.describer",
+    "RawFrame": "foretell.media.picture",
     "Transcriber": "foretell.pipelines.transcriber",
 }
+_IN_PROCESS = {"Describer": "describing pictures", "Transcriber": "transcribing"}
 
 if TYPE_CHECKING:
     from foretell.client.aio import AsyncClient
     from foretell.client.blocking import Client
+    from foretell.media.picture import RawFrame
+    from foretell.pipelines.describer import Describer
     from foretell.pipelines.transcriber import Transcriber
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if name == "Transcriber":
-            require_server_extra("transcribing without a server")
+        if name in _IN_PROCESS:
+            require_server_extra(f"{_IN_PROCESS[name]} without a server")
         return getattr(importlib.import_module(_LAZY[name]), name)

@@ -1,10 +1,14 @@
-"""Accounting for callers that open audio themselves and hand its chunks to a stream."""
+"""Accounting for callers that open an input themselves and hand its content to a stream."""
 
 import dataclasses
+from typing import TypeVar
 
 from foretell.api.events import Stats, Transcript
+from foretell.api.vision import Answer
+
+_Result = TypeVar("_Result", Transcript, Answer)
 
 
-def charged(transcript: Transcript, opening_seconds: float) -> Transcript:
-    """Add the time that opening the audio took, which the stream never saw."""
-    return dataclasses.replace(transcript, stats=transcript.stats + Stats(seconds=opening_seconds))
+def charged(result: _Result, opening_seconds: float) -> _Result:
+    """Add the time that opening the input took, which the stream never saw."""
+    return dataclasses.replace(result, stats=result.stats + Stats(seconds=opening_seconds))

@@ -1,14 +1,33 @@
-"""The text of each `--format`."""
+"""The text of each `--format`: what the commands share, and that of transcripts."""
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Literal
 
-from foretell.api.events import Final, Transcript
+from foretell.api.events import Final, Segment, Transcript
 from foretell.api.options import TranscribeOptions
 from foretell.cli.terminal import escape_json, plain
 
 Format = Literal["text", "json", "srt", "vtt"]
+
+
+def json_line(fields: dict[str, object]) -> str:
+    return escape_json(json.dumps(fields, ensure_ascii=False)) + "\n"
+
+
+class Cues:
+    """A subtitle file's text. Its header waits for the first call, so an input that fails prints nothing."""
+
+    def __init__(self, kind: Literal["srt", "vtt"], *, tag_channels: bool = False) -> None:
+        from foretell.media.subtitles import SubtitleWriter
+
+        self._writer = SubtitleWriter(kind, tag_channels=tag_channels)
+        self._header = self._writer.header()
+
+    def add(self, segments: Iterable[Segment] = ()) -> str:
+        header, self._header = self._header, ""
+        return header + "".join(map(self._writer.cue, segments))
 
 
 class Output:
@@ -49,25 +68,18 @@ class _Json(Output):
         return self._line({"error": message})
 
     def _line(self, fields: dict[str, object]) -> str:
-        return escape_json(json.dumps({"file": self._name, **fields}, ensure_ascii=False)) + "\n"
+        return json_line({"file": self._name, **fields})
 
 
 class _Subtitles(Output):
     def __init__(self, kind: Literal["srt", "vtt"], options: TranscribeOptions) -> None:
-        from foretell.media.subtitles import SubtitleWriter
-
-        self._writer = SubtitleWriter(kind, tag_channels=options.split_channels)
-        self._header = self._writer.header()
+        self._cues = Cues(kind, tag_channels=options.split_channels)
 
     def final(self, final: Final) -> str:
-        return self._take_header() + "".join(map(self._writer.cue, final.segments))
+        return self._cues.add(final.segments)
 
     def end(self, transcript: Transcript) -> str:
-        return self._take_header()
-
-    def _take_header(self) -> str:
-        header, self._header = self._header, ""
-        return header
+        return self._cues.add()
 
 
 def create(kind: Format, name: str, options: TranscribeOptions, *, several: bool) -> Output:

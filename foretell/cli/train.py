@@ -27,6 +27,10 @@ def _train(recipe: str, plan: Run, lail: str | None) -> Mapping[str, object]:
         from foretell.asr.hybrid.recipe import train as train_hybrid
 
         return train_hybrid(plan)
+    if recipe == "eagle":
+        from foretell.vlm.eagle.recipe import train as train_eagle
+
+        return train_eagle(plan)
     from foretell.asr.ctc.recipe import train as train_label_context
 
     return train_label_context(plan, lail)

@@ -1,9 +1,7 @@
 """`foretell transcribe`."""
 
 import contextlib
-import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -15,18 +13,15 @@ from foretell.api.errors import ForetellError, OptionError
 from foretell.api.events import Event, Final, Transcript
 from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
 from foretell.api.timing import charged
-from foretell.cli import output, terminal
+from foretell.cli import batch, output, terminal
 from foretell.cli.display import Display
 from foretell.media.microphone import open_microphone
 from foretell.media.source import Audio, open_audio, paced
-from foretell.services.notices import describe
 
 if TYPE_CHECKING:
     from foretell import Client, Transcriber
 
-_STDIN = "-"
 _MICROPHONE = "microphone"
-_BROKEN_PIPE = 141  # as a shell reports a death by SIGPIPE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,31 +39,13 @@ class Job:
             raise OptionError("give one or more files, - for standard input, or --mic alone")
         if self.microphone and (self.audio_format != AudioFormat() or self.options.split_channels):
             raise OptionError("--encoding and --split-channels do not apply to --mic")
-        if self.files.count(_STDIN) > 1:
-            raise OptionError("standard input can be read only once")
-        if len(self.files) > 1 and self.output_format in ("srt", "vtt"):
-            raise OptionError(
-                f"--format {self.output_format} takes one input, since subtitles cannot be joined:"
-                " run the command once for each file, or use --format json"
-            )
+        batch.check(self.files, self.output_format)
 
 
 def run(job: Job, model: ModelOptions | str) -> int:
     """Transcribe with a model in this process, or at a server's address. Return the exit status."""
-    engine: Client | Transcriber
-    if isinstance(model, str):
-        engine = foretell.Client(model)
-    else:
-        engine = foretell.Transcriber(model)
-        terminal.say(describe(engine.info))
-    with engine:
-        try:
-            succeeded = [_transcribe(engine, job, name) for name in job.files or [_MICROPHONE]]
-        except BrokenPipeError:
-            # Python flushes standard output again as it exits, and would complain.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return _BROKEN_PIPE
-    return 0 if all(succeeded) else 1
+    with batch.open_engine(model, lambda options: foretell.Transcriber(options)) as engine:
+        return batch.exit_status(_transcribe(engine, job, name) for name in job.files or [_MICROPHONE])
 
 
 def _transcribe(engine: "Client | Transcriber", job: Job, name: str) -> bool:
@@ -87,22 +64,17 @@ def _transcribe(engine: "Client | Transcriber", job: Job, name: str) -> bool:
             stack.callback(events.close)
             display = stack.enter_context(Display(name, audio.duration, live=job.live))
             transcript = Transcript.from_events(_shown(events, out, display))
-    except OptionError:
-        raise  # It would fail every other input too.
     except ForetellError as error:
-        message = str(error)
-        terminal.error(terminal.plain(message if f" {name}:" in message else f"{name}: {message}"))
-        _write(out.error(message))
+        batch.write(out.error(batch.report(name, error)))
         return False
-    _write(out.end(charged(transcript, opening)))
+    batch.write(out.end(charged(transcript, opening)))
     return True
 
 
 def _open(job: Job, name: str) -> Audio:
     if job.microphone:
         return open_microphone()
-    # Unbuffered: Python aborts at exit if another thread is waiting inside `sys.stdin`.
-    source = os.fdopen(0, "rb", buffering=0, closefd=False) if name == _STDIN else name
+    source = batch.standard_input() if name == batch.STDIN else name
     return open_audio(source, job.audio_format, split_channels=job.options.split_channels)
 
 
@@ -111,13 +83,9 @@ def _shown(events: Iterable[Event], out: output.Output, display: Display) -> Ite
         display.note(event)
         if isinstance(event, Final) and event.text:
             display.clear()
-            _write(out.final(event))
+            batch.write(out.final(event))
         display.draw()
         yield event
-
-
-def _write(text: str) -> None:
-    print(text, end="", flush=True)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,11 @@ from foretell.api.options import ModelOptions
 
 LOOPBACK = "127.0.0.1"
 
-APPLICATIONS = {"asr": "foretell.services.asr"}
+APPLICATIONS = {"asr": "foretell.services.asr", "vlm": "foretell.services.vlm"}
 """Each application's module by its name. The module has `ROUTES` and `build(ModelOptions)`."""
+
+LOADED = ("model", "drafter", "head", "language_model")
+"""The fields of `ModelOptions` that name something to load."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +25,8 @@ class ServerOptions:
     """0 picks a free port."""
     http_port: int = 8000
     """0 picks a free port."""
-    model: ModelOptions = field(default_factory=ModelOptions)
+    model: ModelOptions | dict[str, ModelOptions] = field(default_factory=ModelOptions)
+    """For every application, or for each by its name. One that is left out takes the defaults."""
 
     def __post_init__(self) -> None:
         for port in (self.grpc_port, self.http_port):
@@ -30,6 +34,14 @@ class ServerOptions:
                 raise OptionError(f"a port must be between 0 and 65535, not {port}")
         if self.grpc_port == self.http_port != 0:
             raise OptionError(f"gRPC and HTTP cannot share port {self.grpc_port}")
+        if isinstance(self.model, dict):
+            if stray := self.model.keys() - self.applications.keys():
+                raise OptionError(f"there are model options for {min(stray)!r}, which is not being served")
+        elif len(self.applications) > 1 and any(getattr(self.model, name) for name in LOADED):
+            raise OptionError("applications cannot share a model: give ModelOptions for each, by its name")
+
+    def model_of(self, application: str) -> ModelOptions:
+        return self.model.get(application, ModelOptions()) if isinstance(self.model, dict) else self.model
 
 
 def select_applications(names: list[str]) -> dict[str, str]:

@@ -46,10 +46,10 @@ def _deploy(options: ServerOptions, folder: Path, proxy_ports: tuple[int, int]) 
         logging_config=logging_config,
     )
     # Serve's proxy routes gRPC only to applications that have an HTTP prefix.
-    targets = [
-        serve.RunTarget(importlib.import_module(path).build(options.model), name, f"/{name}", logging_config)
-        for name, path in options.applications.items()
-    ]
+    targets = []
+    for name, path in options.applications.items():
+        application = importlib.import_module(path).build(options.model_of(name))
+        targets.append(serve.RunTarget(application, name, f"/{name}", logging_config))
     serve.run_many([*targets, serve.RunTarget(edge.build(options, grpc_port), "edge", None, logging_config)])
 
 
@@ -66,7 +66,8 @@ def _stop_with_launcher(folder: Path) -> None:
 def main() -> None:
     plan = json.loads(sys.argv[1])
     folder = Path(plan["folder"])
-    options = ServerOptions(**{**plan["options"], "model": ModelOptions(**plan["options"]["model"])})
+    models = {name: ModelOptions(**fields) for name, fields in plan["options"]["model"].items()}
+    options = ServerOptions(**{**plan["options"], "model": models})
     processes.adopt_orphans()
     watcher = threading.Thread(target=_stop_with_launcher, args=(folder,), daemon=True)
     watcher.start()

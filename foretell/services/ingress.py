@@ -1,11 +1,12 @@
 """The replica's end of the tunnel: admission, and a thread for each call so that handlers may block."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
@@ -20,6 +21,15 @@ _OK = Status(StatusCode.OK, "")
 _MAX_QUEUED_REPLIES = 64
 
 _Request = TypeVar("_Request", bound=Message)
+_Event = TypeVar("_Event", covariant=True)
+
+
+class Stream(Protocol[_Event]):
+    """A pipeline's events. Any thread may close it."""
+
+    def __iter__(self) -> Iterator[_Event]: ...
+
+    def close(self) -> None: ...
 
 
 class Call:
@@ -31,7 +41,7 @@ class Call:
         self._changed = threading.Condition()
         self._wake = asyncio.Event()
         self._replies = Replies()
-        self._closed = False
+        self._opened = self._closed = False
         self._on_close: list[Callable[[], object]] = []
         self._cancel_read: Callable[[], object] = lambda: None
 
@@ -47,10 +57,34 @@ class Call:
             if batch.last:
                 return
 
+    def request(self, message_type: type[_Request]) -> _Request:
+        """The only message of a call whose input is not a stream."""
+        request = next(self.requests(message_type), None)
+        if request is None:
+            raise InputError("the call has no request")
+        return request
+
+    def configured(self, message_type: type[_Request]) -> tuple[_Request, Iterator[_Request]]:
+        """A stream's first message, which holds its `config`, and the rest."""
+        requests = self.requests(message_type)
+        first = next(requests, None)
+        if first is None or not first.HasField("config"):
+            raise InputError("the first message of a stream must be its config")
+        return first, requests
+
+    def relay(self, events: Stream[_Event], encode: Callable[[_Event], Message]) -> None:
+        """Open the call and send `events`. Their work is cancelled if the client goes away."""
+        with contextlib.closing(events):
+            self.on_close(events.close)
+            self.open()
+            for event in events:
+                self.send(encode(event))
+
     def open(self) -> None:
-        """Tell the client that its request is good, before there is anything to send."""
+        """Tell the client that its request is good, before there is anything to send. Once is enough."""
         with self._changed:
-            self._replies.opened = True
+            if not self._opened:
+                self._opened = self._replies.opened = True
         self._loop.call_soon_threadsafe(self._wake.set)
 
     def send(self, message: Message) -> None:
@@ -96,13 +130,13 @@ class Call:
         self._wake.clear()
         with self._changed:
             replies, self._replies = self._replies, Replies()
-            self._changed.notify()
+            self._changed.notify_all()
         return replies
 
     def _close(self) -> None:
         with self._changed:
             self._closed = True
-            self._changed.notify()
+            self._changed.notify_all()
         self._cancel_read()
         for stop in self._on_close:
             self._loop.run_in_executor(None, stop)

@@ -24,7 +24,7 @@ from foretell.api import errors
 from foretell.api.errors import UnavailableError
 from foretell.api.options import ModelOptions
 from foretell.services import environment, notices, ports, processes
-from foretell.services.config import LOOPBACK, ServerOptions, join_address
+from foretell.services.config import LOADED, LOOPBACK, ServerOptions, join_address
 
 logger = logging.getLogger(__name__)
 
@@ -85,12 +85,12 @@ def launch(options: ServerOptions, stop: threading.Event | None = None) -> Itera
         ip = ports.resolve(options.host)
         wanted = [(ip, options.grpc_port), (ip, options.http_port), (LOOPBACK, 0), (LOOPBACK, 0)]
         grpc_port, http_port, *proxy_ports = _reserve(wanted, stack)
-        model = _anchored(options.model)
+        model = {name: _anchored(options.model_of(name)) for name in options.applications}
         options = dataclasses.replace(options, host=ip, grpc_port=grpc_port, http_port=http_port, model=model)
         if not ipaddress.ip_address(ip).is_loopback:
             logger.warning(
                 "%s is not a loopback address, and there are no API keys and no TLS: anyone who can reach"
-                " ports %d and %d can use this server, and audio and text travel unencrypted",
+                " ports %d and %d can use this server, and requests and replies travel unencrypted",
                 *(ip, grpc_port, http_port),
             )
 
@@ -123,7 +123,7 @@ def launch(options: ServerOptions, stop: threading.Event | None = None) -> Itera
 def _anchored(options: ModelOptions) -> ModelOptions:
     """Make paths absolute: Ray's processes have another home, and it promises no working directory."""
     paths: dict[str, Any] = {}
-    for field in ("model", "drafter", "head", "language_model"):
+    for field in LOADED:
         # Not `Path.expanduser`, which raises for an unknown user: the loader reports what is missing.
         if (name := getattr(options, field)) is not None:
             path = os.path.expanduser(name)  # noqa: PTH111

@@ -10,13 +10,20 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from foretell.api.errors import ForetellError
 
 logger = logging.getLogger(__name__)
 
 PATH_VARIABLE = "FORETELL_NOTICES"
+
+
+class _Pipeline(Protocol):
+    info: Any
+
+
+PipelineT = TypeVar("PipelineT", bound=_Pipeline)
 
 
 @dataclass(frozen=True)

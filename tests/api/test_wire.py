@@ -25,23 +25,16 @@ from foretell import (
     UnavailableError,
     Word,
 )
-from foretell.api import wire
 from foretell.api.offsets import SampleCounter
 from foretell.api.status import Status
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1 import stats_pb2
+from foretell.api.wire import speech as wire
+from tests.api.strategies import count, number, sent, several, stats, text
 
-text, number, count = st.text(max_size=8), st.floats(0, 1e9), st.integers(0, 2**31)
 span = {"start": number, "end": number, "channel": count}
 
 
-def several(strategy):
-    return st.lists(strategy, max_size=3).map(tuple)
-
-
-stats = st.builds(
-    Stats, tokens=count, passes=count, decode_seconds=number, seconds=number, lossy=several(text)
-)
 result = {
     "text": text,
     "segments": several(st.builds(Segment, text=text, language=text, confidence=number, **span)),
@@ -74,10 +67,6 @@ options = st.builds(
 formats = st.builds(
     AudioFormat, encoding=..., sample_rate=st.integers(1000, 768000), channels=st.integers(1, 32)
 )
-
-
-def sent(message):
-    return type(message).FromString(message.SerializeToString())
 
 
 @given(events)

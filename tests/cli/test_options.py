@@ -7,7 +7,7 @@ import pytest
 from foretell import HotWord, ModelOptions, OptionError, TranscribeOptions
 from foretell.cli import serve, transcribe
 from foretell.cli.hot_words import parse_hot_word, read_hot_words
-from foretell.services.config import ServerOptions
+from foretell.services.config import ServerOptions, select_applications
 
 REMOTE = ("transcribe", "--server", "127.0.0.1:1")
 
@@ -24,7 +24,7 @@ def calls(monkeypatch, tmp_path):
 def test_the_defaults_are_those_of_python(invoke, calls):
     invoke("transcribe", "a")
     invoke("serve")
-    assert calls == [(TranscribeOptions(), ModelOptions()), ServerOptions()]
+    assert calls == [(TranscribeOptions(), ModelOptions()), ServerOptions(model={"asr": ModelOptions()})]
     assert (calls[1].host, calls[1].grpc_port, calls[1].http_port) == ("127.0.0.1", 50051, 8000)
 
 
@@ -50,7 +50,26 @@ def test_what_must_be_loaded_belongs_to_the_process(invoke, calls, tmp_path, dra
     invoke("transcribe", "a", *flags)
     invoke("serve", *flags)
     expected = ModelOptions(model="a/model", drafter=drafter, language_model="an/lm", head="head")
-    assert calls == [(TranscribeOptions(draft="auto"), expected), ServerOptions(model=expected)]
+    assert calls == [(TranscribeOptions(draft="auto"), expected), ServerOptions(model={"asr": expected})]
+
+
+def test_each_application_gets_its_own_model(invoke, calls):
+    flags = "--model vlm=a=b --model asr=c --draft vlm=./d --lm e --head f --threads 1"
+    invoke("serve", "asr", "vlm", *flags.split())
+    invoke("serve", "vlm", "--model", "size=2")
+    both, alone = calls
+    assert both.model_of("asr") == ModelOptions(model="c", language_model="e", head="f", threads=1)
+    assert both.model_of("vlm") == ModelOptions(model="a=b", drafter="./d", threads=1)
+    assert (list(alone.applications), alone.model_of("vlm")) == (["vlm"], ModelOptions(model="size=2"))
+
+
+def test_in_python_too_applications_share_hardware_but_no_model():
+    both = select_applications(["asr", "vlm"])
+    assert ServerOptions(applications=both, model=ModelOptions(threads=1)).model_of("vlm").threads == 1
+    with pytest.raises(OptionError, match="cannot share"):
+        ServerOptions(applications=both, model=ModelOptions(model="m"))
+    with pytest.raises(OptionError, match="not being served"):
+        ServerOptions(model={"vlm": ModelOptions()})
 
 
 @pytest.mark.parametrize(
@@ -77,7 +96,14 @@ def test_what_must_be_loaded_belongs_to_the_process(invoke, calls, tmp_path, dra
         (["transcribe", "a", "--draft", "hybird"], "'hybird' is not a file.*hybrid"),
         (["serve", "--draft", "hybird"], "'hybird' is not a file"),
         (["serve", "--draft", "none"], "each request"),
-        (["serve", "asr", "ocr"], "there is no application 'ocr'; choose from asr"),
+        (["serve", "asr", "ocr"], "there is no application 'ocr'; choose from asr, vlm"),
+        (["serve", "asr", "vlm", "--model", "m"], "--model asr=m or --model vlm=m"),
+        (["serve", "asr", "vlm", "--draft", "a/b"], "--draft asr=a/b or --draft vlm=a/b"),
+        (["serve", "--model", "vlm=m"], "vlm, which is not being served"),
+        (["serve", "vlm", "--model", "m", "--model", "vlm=n"], "twice"),
+        (["serve", "vlm", "--model", "vlm="], "no value"),
+        (["serve", "vlm", "--draft", "eagle"], "each request"),
+        (["serve", "vlm", "--lm", "m"], "apply to asr"),
     ],
 )
 def test_bad_options_are_one_line(invoke, calls, arguments, cause):
@@ -139,7 +165,7 @@ def test_version(invoke):
     assert re.fullmatch(r"foretell \d+\.\d+\.\d+\n", invoke("--version").stdout)
 
 
-@pytest.mark.parametrize("command", ["transcribe", "serve", "train", "load"])
+@pytest.mark.parametrize("command", ["transcribe", "describe", "serve", "train", "load"])
 def test_every_command_has_help(invoke, command):
     assert command in invoke("--help").stdout
     assert invoke(command, "--help").stdout.startswith(f"Usage: foretell {command}")

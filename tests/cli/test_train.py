@@ -10,7 +10,11 @@ import pytest
 from foretell import InputError, ModelOptions
 from foretell.training.run import Run
 
-MODULES = {"hybrid": "foretell.asr.hybrid.recipe", "label-context": "foretell.asr.ctc.recipe"}
+MODULES = {
+    "hybrid": "foretell.asr.hybrid.recipe",
+    "label-context": "foretell.asr.ctc.recipe",
+    "eagle": "foretell.vlm.eagle.recipe",
+}
 
 
 @pytest.fixture
@@ -22,7 +26,8 @@ def train(invoke, monkeypatch, tmp_path):
     return train
 
 
-def test_progress_and_the_result_go_to_their_own_streams(train, tmp_path):
+@pytest.mark.parametrize("name", ["hybrid", "eagle"])
+def test_progress_and_the_result_go_to_their_own_streams(train, tmp_path, name):
     runs = []
 
     def recipe(run):
@@ -31,7 +36,7 @@ def test_progress_and_the_result_go_to_their_own_streams(train, tmp_path):
         return {"tokens_per_pass": 3.5}
 
     flags = ("--model", "m", "--device", "cpu", "--threads", 1, "--epochs", 2, "--seed", 3, "--credit", "Us")
-    result = train("hybrid", recipe, *flags, "--work", tmp_path / "work")
+    result = train(name, recipe, *flags, "--work", tmp_path / "work")
     assert (result.returncode, result.stderr) == (0, "Step 1 of 2\n")
     assert json.loads(result.stdout) == {"tokens_per_pass": 3.5}
     model = ModelOptions(model="m", device="cpu", threads=1)

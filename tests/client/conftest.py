@@ -1,15 +1,20 @@
-"""A plain gRPC server that records what it is sent."""
+"""Plain gRPC servers that record what they are sent."""
 
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
-from foretell import Done, Flushed, Stats
-from foretell.api import wire
+from foretell import Delta, Done, Flushed, Frame, InputError, Question, Refused, Stats
 from foretell.api.status import KIND_KEY
-from foretell.api.v1 import speech_pb2_grpc
+from foretell.api.v1 import speech_pb2_grpc, vision_pb2, vision_pb2_grpc
+from foretell.api.wire import MAX_MESSAGE_BYTES, OPEN_KEY, vision
+from foretell.api.wire import speech as wire
+from foretell.media.picture import load_picture
+from foretell.media.wire import decode_input, decode_messages
+from tests.answers import answer
 
 
 class Recorder(speech_pb2_grpc.SpeechServiceServicer):
@@ -33,7 +38,7 @@ class Recorder(speech_pb2_grpc.SpeechServiceServicer):
             code, kind, details = fault
             context.set_trailing_metadata(((KIND_KEY, kind),))
             context.abort(code, details)
-        context.send_initial_metadata(((wire.OPEN_KEY, "1"),))
+        context.send_initial_metadata(((OPEN_KEY, "1"),))
         if fault == "deaf":
             ended.wait()
         for request in requests:
@@ -46,11 +51,51 @@ class Recorder(speech_pb2_grpc.SpeechServiceServicer):
         yield from map(wire.encode_event, [*self.replies, Done(duration=0, stats=Stats())])
 
 
+class Viewer(vision_pb2_grpc.VisionServiceServicer):
+    """Acknowledges frames only when a question says `take`."""
+
+    def __init__(self):
+        self.inputs = queue.SimpleQueue()
+        self.ended = threading.Event()
+
+    def Chat(self, request, context):
+        self.messages, self.options = decode_messages(request), vision.decode_options(request.options)
+        context.send_initial_metadata(((OPEN_KEY, "1"),))
+        yield from map(vision.encode_chat_event, [Delta(text="A cat."), answer("A cat.")])
+
+    def Watch(self, requests, context):
+        context.add_callback(self.ended.set)
+        self.config = next(requests).config
+        context.send_initial_metadata(((OPEN_KEY, "1"),))
+        for item in map(decode_input, requests):
+            self.inputs.put(item)
+            if isinstance(item, Frame):
+                frame = item
+            elif item == Question("take"):
+                yield vision_pb2.WatchResponse(taken={})
+            elif isinstance(item, Question):
+                try:
+                    event = answer(str(load_picture(frame.picture).size), time=frame.time)
+                except InputError as error:
+                    event = Refused(error=str(error), time=frame.time)
+                yield vision.encode_watch_event(event)
+
+
 @pytest.fixture
 def peer():
-    recorder = Recorder()
-    server = grpc.server(ThreadPoolExecutor(4))
-    speech_pb2_grpc.add_SpeechServiceServicer_to_server(recorder, server)
+    yield from serve(Recorder(), speech_pb2_grpc.add_SpeechServiceServicer_to_server)
+
+
+@pytest.fixture
+def viewer():
+    yield from serve(Viewer(), vision_pb2_grpc.add_VisionServiceServicer_to_server)
+
+
+def serve(recorder, add):
+    server = grpc.server(
+        ThreadPoolExecutor(4), options=[("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
+    )
+    add(recorder, server)
     recorder.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     yield recorder

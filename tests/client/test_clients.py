@@ -24,9 +24,8 @@ from foretell import (
     TranscribeOptions,
     UnavailableError,
 )
-from foretell.api import wire
-from foretell.api.offsets import SampleCounter
-from foretell.client.outbox import MESSAGE_BYTES, Outbox, pieces
+from foretell.api.wire import speech as wire
+from foretell.client.speech import MESSAGE_BYTES, SpeechExchange
 
 PCM = AudioFormat(encoding="s16le")
 DONE = Done(duration=0, stats=Stats())
@@ -91,14 +90,14 @@ def test_a_tiny_chunk_does_not_wait_for_the_next(peer, collect):
 
 
 def test_queued_chunks_leave_as_one_message():
-    outbox = Outbox(SampleCounter(PCM, 0))
+    exchange = SpeechExchange(PCM, TranscribeOptions(), live=True, start_sample=0)
     for chunk in [b"a"] * 100 + [Flush(), b"b"]:
-        for piece in pieces(chunk):
-            outbox.put(piece)
-    assert outbox.take().audio.data == b"a" * 100
-    assert outbox.take().HasField("flush")
-    assert outbox.take().audio.start_sample == 50
-    assert not outbox
+        for piece in exchange.pieces(chunk):
+            exchange.put(piece)
+    assert exchange.take().audio.data == b"a" * 100
+    assert exchange.take().HasField("flush")
+    assert exchange.take().audio.start_sample == 50
+    assert not exchange.ready
 
 
 def test_the_callers_own_exception_comes_out_unchanged(peer, collect):
@@ -195,14 +194,15 @@ def test_an_async_stream_can_be_stopped_from_another_task(peer, how):
     asyncio.run(run())
 
 
-def test_only_a_replica_or_a_transcriber_imports_torch():
+def test_only_a_replica_or_a_pipeline_imports_torch():
     code = """
 import sys, foretell, foretell.cli.main
-assert not {"grpc", "numpy"} & set(sys.modules)
+assert not {"grpc", "numpy", "PIL"} & set(sys.modules)
 import foretell.cli.load, foretell.cli.train, foretell.cli.transcribe, foretell.services.launcher
-foretell.Client, foretell.AsyncClient
+import foretell.cli.describe
+foretell.Client, foretell.AsyncClient, foretell.RawFrame
 assert not {"torch", "ray"} & set(sys.modules)
-import foretell.services.asr, foretell.services.driver, foretell.services.edge
+import foretell.services.asr, foretell.services.driver, foretell.services.edge, foretell.services.vlm
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests.answers import encoded, noise
 from tests.services.harness import MODEL, ROOT, need_programs
 from tests.speech import SAMPLE, SENTENCES, spoken
 
@@ -112,7 +113,12 @@ def test_the_wheel_holds_the_kernels_sources_the_weights_the_types_and_the_licen
 def test_the_wheel_transcribes(wheel, tmp_path):
     programs = install(tmp_path, wheel, "server")
     assert_transcribes(programs, tmp_path)
-    run(programs / "python", "-c", "import foretell.services.asr, foretell.services.edge", cwd=tmp_path)
+    run(
+        programs / "python",
+        "-c",
+        "import foretell.services.asr, foretell.services.edge, foretell.services.vlm; foretell.Describer",
+        cwd=tmp_path,
+    )
 
 
 def test_an_install_from_a_git_url_transcribes(tmp_path):
@@ -157,8 +163,12 @@ def test_the_base_install_is_a_client_without_torch_or_ray(wheel, server, tmp_pa
     assert subtitles.startswith("1\n00:00:00,")
     assert spoken(subtitles) == spoken(*SENTENCES)
 
+    (tmp_path / "a.png").write_bytes(encoded(noise(8, 8)))
+    describe = (programs / "foretell", "describe", "a.png", "--max-tokens", "4")
+    assert run(*describe, "--server", server.grpc_address, cwd=tmp_path).stdout.strip()
+
     train = (programs / "foretell", "train", "hybrid", "--data", tmp_path, "--output", "out")
-    for needs_extra in (command, (programs / "foretell", "serve"), train):
+    for needs_extra in (command, describe, (programs / "foretell", "serve"), train):
         result = run(*needs_extra, cwd=tmp_path, check=False)
         (line,) = result.stderr.splitlines()
         assert (result.returncode, "foretell[server]" in line) == (1, True)

@@ -1,10 +1,12 @@
 """Real servers for the tests of the services, the CLI and the package."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -14,20 +16,31 @@ import pytest
 from foretell import ModelOptions
 from foretell.services.config import APPLICATIONS, ServerOptions
 from foretell.services.launcher import launch
+from tests.tiny_vlm import write_tiny_vlm
 
 ROOT = Path(__file__).resolve().parents[2]
 # fp32, in which equal input must give equal text however it is batched.
 MODEL = ModelOptions(model="openai/whisper-tiny", precision="fp32", device="cpu")
 FORETELL = (sys.executable, "-m", "foretell")
 
-_SERVER = pytest.StashKey()
+_SERVER, _VISION = pytest.StashKey(), pytest.StashKey()
+
+
+def vision_model(config):
+    """The options of the shared server's `vlm`, which has tiny random weights."""
+    if _VISION not in config.stash:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        config.stash[_VISION] = dataclasses.replace(MODEL, model=write_tiny_vlm(folder.name), threads=1)
+    return config.stash[_VISION]
 
 
 def shared_server(config):
-    """One server for the whole run, whichever folder's tests ask first. It runs two applications."""
+    """One server for the whole run, whichever folder's tests ask first. It runs every application."""
     if _SERVER not in config.stash:
         applications = {**APPLICATIONS, "echo": "tests.services.echo_app"}
-        options = ServerOptions(applications=applications, grpc_port=0, http_port=0, model=MODEL)
+        models = {"asr": MODEL, "vlm": vision_model(config)}
+        options = ServerOptions(applications=applications, grpc_port=0, http_port=0, model=models)
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
         with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):

@@ -1,4 +1,4 @@
-"""The public ports of a real server that runs two applications, through stock gRPC and HTTP clients."""
+"""The public ports of a real server that runs several applications, through stock gRPC and HTTP clients."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ from tests.services.echo_app import MAX_CALLS
 from tests.services.harness import eventually
 from tests.speech import SAMPLE, SENTENCES, cut, spoken
 
-SPEECH = "foretell.v1.SpeechService"
+SPEECH, VISION = "foretell.v1.SpeechService", "foretell.v1.VisionService"
 
 
 @pytest.fixture
@@ -127,8 +127,8 @@ def test_bytes_that_are_no_message_are_refused(channel):
 
 
 def test_health_and_reflection(server, channel):
-    assert healthz(server) == (200, {SPEECH: True, "test.Echo": True})
-    assert [health(channel, name) for name in ("", SPEECH, "test.Echo")] == ["SERVING"] * 3
+    assert healthz(server) == (200, {SPEECH: True, VISION: True, "test.Echo": True})
+    assert [health(channel, name) for name in ("", SPEECH, VISION, "test.Echo")] == ["SERVING"] * 4
     with pytest.raises(grpc.RpcError) as raised:
         health(channel, "no.Such")
     assert raised.value.code() is StatusCode.NOT_FOUND
@@ -136,7 +136,7 @@ def test_health_and_reflection(server, channel):
     assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
 
     database = ProtoReflectionDescriptorDatabase(channel)
-    assert {SPEECH, "grpc.health.v1.Health"} <= set(database.get_services())
+    assert {SPEECH, VISION, "grpc.health.v1.Health"} <= set(database.get_services())
     assert database.FindFileContainingSymbol(SPEECH).name == "foretell/v1/speech.proto"
 
 
@@ -168,7 +168,7 @@ def test_a_dead_replica_is_unavailable_until_it_is_replaced(server, channel):
         assert is_admitted(bystander)
         assert failure(echo(channel, [], "Die")).code() is StatusCode.UNAVAILABLE
         assert failure(bystander).code() is StatusCode.UNAVAILABLE
-    assert healthz(server) == (503, {SPEECH: True, "test.Echo": False})
+    assert healthz(server) == (503, {SPEECH: True, VISION: True, "test.Echo": False})
     assert health(channel, SPEECH) == "SERVING"
     eventually(lambda: healthz(server)[0] == 200)
     assert [reply.value for reply in echo(channel, [b"back"])] == [b"back"]

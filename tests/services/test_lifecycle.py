@@ -188,7 +188,7 @@ def test_every_model_option_is_handed_on_with_its_path_anchored(monkeypatch, tmp
     options = ServerOptions(grpc_port=0, http_port=0, model=model)
     with pytest.raises(UnavailableError, match="far enough"), launcher.launch(options):
         pass
-    assert ModelOptions(**plans[0]["options"]["model"]) == ModelOptions(
+    assert ModelOptions(**plans[0]["options"]["model"]["asr"]) == ModelOptions(
         model="a/hub-name", drafter=str(drafter), head=str(head), language_model=str(lm)
     )
 

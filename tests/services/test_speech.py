@@ -25,9 +25,9 @@ from foretell import (
     Partial,
     TranscribeOptions,
 )
-from foretell.api import wire
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
+from foretell.api.wire import speech as wire
 from foretell.services.asr import MAX_STREAMS
 from tests.services.harness import MODEL, eventually
 from tests.speech import PCM, SAMPLE, SENTENCES, cut, load, pcm, spoken

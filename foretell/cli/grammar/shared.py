@@ -1,20 +1,22 @@
 """Options that several commands take."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 from foretell.api.errors import OptionError
-from foretell.api.options import Precision
+from foretell.api.options import ModelOptions, Precision
+from foretell.api.vision import VisionDraft
+from foretell.cli.output import Format
 
-DRAFTS = ("auto", "none", "hypothesis", "hybrid")
-"""What a request may ask for. Any other `--draft` is something for the process to load."""
+DRAFTS = {"asr": ("auto", "none", "hypothesis", "hybrid"), "vlm": get_args(VisionDraft)}
+"""What a request to each application may ask for. Any other `--draft` is for the process to load."""
 
-Model = Annotated[
-    str | None,
-    typer.Option(help="Whisper or wav2vec2, by hub name or folder. [default: openai/whisper-base]"),
-]
+_FLAGS = {"language_model": "lm"}
+
+Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use this server's model.")]
+OutputFormat = Annotated[Format, typer.Option("--format", help="What to print.")]
 Bits = Annotated[Precision | None, typer.Option(help="[default: int8 on a CPU, bf16 on CUDA]")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N. [default: auto]")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads for the model. [default: one a core]")]
@@ -37,10 +39,35 @@ def languages(codes: str | None) -> tuple[str, ...]:
     return () if codes is None else tuple(code.strip() for code in codes.split(","))
 
 
-def check_drafter(name: str) -> None:
+def check_drafter(application: str, name: str) -> None:
     """A mistyped name should not be looked for on the hub."""
     if "/" not in name and not os.path.lexists(name):
-        raise OptionError(
-            f"--draft {name!r} is not a file, a folder or a hub name such as openai/whisper-tiny,"
-            f" nor one of a request's {', '.join(DRAFTS)}"
+        kinds = (
+            "a file, a folder or a hub name such as openai/whisper-tiny" if application == "asr" else "a file"
         )
+        raise OptionError(
+            f"--draft {name!r} is not {kinds}, nor one of a request's {', '.join(DRAFTS[application])}"
+        )
+
+
+def choose_model(
+    application: str, server: str | None, draft: str, **flags: Any
+) -> tuple[ModelOptions | str, Any]:
+    """The model to load from `flags`, or else the server's address; and the `draft` of a request."""
+    own, drafts = given(**flags), DRAFTS[application]
+    if server is not None:
+        if own:
+            name = next(iter(own))
+            raise OptionError(
+                f"--{_FLAGS.get(name, name)} cannot be used with --server: give it to `foretell serve`"
+            )
+        if draft not in drafts:
+            raise OptionError(
+                f"with --server, --draft is one of {', '.join(drafts)}, not {draft!r}:"
+                " give a file or a model to `foretell serve`"
+            )
+        return server, draft
+    if draft in drafts:
+        return ModelOptions(**own), draft
+    check_drafter(application, draft)
+    return ModelOptions(**own, drafter=draft), "auto"

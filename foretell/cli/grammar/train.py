@@ -10,18 +10,23 @@ from foretell.api.extras import require_server_extra
 from foretell.api.options import ModelOptions
 from foretell.cli.grammar.shared import Device, Threads, given
 
-Recipe = Literal["hybrid", "label-context"]
+Recipe = Literal["hybrid", "label-context", "eagle"]
 
 
 def train(
     recipe: Annotated[
         Recipe,
         typer.Argument(
-            metavar="NAME", help="hybrid, a drafter for Whisper; or label-context, a head for a CTC model."
+            metavar="NAME",
+            help="hybrid, a drafter for Whisper; label-context, a head for a CTC model;"
+            " or eagle, a drafter for a vision-language model.",
         ),
     ],
     data: Annotated[
-        Path, typer.Option(metavar="FOLDER", help="Recordings; for label-context, with manifest.jsonl.")
+        Path,
+        typer.Option(
+            metavar="FOLDER", help="Recordings (for label-context, with manifest.jsonl) or pictures."
+        ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The weights to write.")],
     model: Annotated[

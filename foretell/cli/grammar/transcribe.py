@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from foretell.api.errors import OptionError
-from foretell.api.options import AudioFormat, Encoding, ModelOptions, Task, TranscribeOptions, Window
+from foretell.api.options import AudioFormat, Encoding, Task, TranscribeOptions, Window
 from foretell.cli.grammar.shared import (
     DRAFTS,
     Bits,
@@ -14,17 +14,17 @@ from foretell.cli.grammar.shared import (
     Head,
     Language,
     LanguageModel,
-    Model,
+    OutputFormat,
+    Server,
     Threads,
-    check_drafter,
+    choose_model,
     given,
     languages,
 )
 from foretell.cli.hot_words import parse_hot_word, read_hot_words
-from foretell.cli.output import Format
 
 _DEFAULT = TranscribeOptions()
-_FLAGS = {"language_model": "lm"}
+_DRAFTS = ", ".join(DRAFTS["asr"])
 
 
 def transcribe(
@@ -32,7 +32,7 @@ def transcribe(
         list[str] | None, typer.Argument(metavar="FILE", help="Audio or video files; - is standard input.")
     ] = None,
     mic: Annotated[bool, typer.Option("--mic", help="Caption the microphone until Ctrl-C.")] = False,
-    output_format: Annotated[Format, typer.Option("--format", help="What to print.")] = "text",
+    output_format: OutputFormat = "text",
     language: Language = None,
     task: Annotated[Task, typer.Option(help="translate writes English.")] = _DEFAULT.task,
     prompt: Annotated[str, typer.Option(help="Names, spellings or a style for the model to follow.")] = "",
@@ -65,11 +65,14 @@ def transcribe(
     sample_rate: Annotated[int | None, typer.Option(help="Of raw samples. [default: 16000]")] = None,
     channels: Annotated[int | None, typer.Option(help="Of raw samples. [default: 1]")] = None,
     draft: Annotated[
-        str, typer.Option(help=f"{', '.join(DRAFTS)}, a file from `foretell train`, or a smaller Whisper.")
+        str, typer.Option(help=f"{_DRAFTS}, a file from `foretell train`, or a smaller Whisper.")
     ] = _DEFAULT.draft,
     seed: Annotated[int, typer.Option(help="Seeds the retry after a repetition loop.")] = _DEFAULT.seed,
-    server: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use this server's model.")] = None,
-    model: Model = None,
+    server: Server = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Whisper or wav2vec2, by hub name or folder. [default: openai/whisper-base]"),
+    ] = None,
     lm: LanguageModel = None,
     head: Head = None,
     precision: Bits = None,
@@ -77,22 +80,8 @@ def transcribe(
     threads: Threads = None,
 ) -> None:
     """Turn speech into text."""
-    own = given(
-        model=model, language_model=lm, head=head, precision=precision, device=device, threads=threads
-    )
-    if server is not None and own:
-        name = next(iter(own))
-        raise OptionError(
-            f"--{_FLAGS.get(name, name)} cannot be used with --server: give it to `foretell serve`"
-        )
-    if draft not in DRAFTS:
-        if server is not None:
-            raise OptionError(
-                f"with --server, --draft is one of {', '.join(DRAFTS)}, not {draft!r}:"
-                " give a file or a model to `foretell serve`"
-            )
-        check_drafter(draft)
-        own["drafter"], draft = draft, "auto"
+    hardware = given(precision=precision, device=device, threads=threads)
+    engine, draft = choose_model("asr", server, draft, model=model, language_model=lm, head=head, **hardware)
     raw = given(sample_rate=sample_rate, channels=channels)
     if raw and encoding == "container":
         raise OptionError("--sample-rate and --channels describe raw samples, and need --encoding")
@@ -125,4 +114,4 @@ def transcribe(
         realtime=realtime,
         output_format=output_format,
     )
-    raise typer.Exit(run(job, ModelOptions(**own) if server is None else server))
+    raise typer.Exit(run(job, engine))

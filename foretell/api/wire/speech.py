@@ -1,19 +1,14 @@
-"""Options and events to `foretell.v1` messages and back."""
+"""The messages of `SpeechService`."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from foretell.api.errors import OptionError
-from foretell.api.events import Done, Event, Final, Flushed, Partial, Segment, Stats, Transcript, Word
+from foretell.api.events import Done, Event, Final, Flushed, Partial, Segment, Transcript, Word
 from foretell.api.options import AudioFormat, Encoding, HotWord, Task, TranscribeOptions, Window
 from foretell.api.v1 import speech_pb2 as pb
-from foretell.api.v1 import stats_pb2
+from foretell.api.wire.shared import choice, decode_stats, encode_stats, fields, present
 
-MAX_MESSAGE_BYTES = 32 << 20
-"""The largest message that either side accepts."""
-
-OPEN_KEY = "foretell-open"
-"""The response header that tells a client that its stream was admitted and its config is good."""
+SERVICE = pb.DESCRIPTOR.services_by_name["SpeechService"].full_name
 
 _ENCODINGS: dict[Encoding, pb.Encoding.ValueType] = {
     "container": pb.ENCODING_CONTAINER,
@@ -26,26 +21,6 @@ _TASKS: dict[Task, pb.Task.ValueType] = {"transcribe": pb.TASK_TRANSCRIBE, "tran
 _WINDOWS: dict[Window, pb.Window.ValueType] = {"fit": pb.WINDOW_FIT, "full": pb.WINDOW_FULL}
 _LIVE = {True: pb.STREAM_MODE_LIVE, False: pb.STREAM_MODE_FILE}
 
-_Choice = TypeVar("_Choice")
-
-
-def _choice(name: str, number: int, numbers: Mapping[_Choice, int], default: _Choice) -> _Choice:
-    if number == 0:
-        return default
-    for choice, candidate in numbers.items():
-        if candidate == number:
-            return choice
-    raise OptionError(f"this server does not know {name} number {number}")
-
-
-def _fields(message: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(message, name) for name in names}
-
-
-def _present(message: Any, *names: str) -> dict[str, Any]:
-    """Of fields whose zero means something, those that were set. The others keep their Python defaults."""
-    return _fields(message, *filter(message.HasField, names))
-
 
 def encode_format(audio_format: AudioFormat) -> pb.AudioFormat:
     return pb.AudioFormat(**{**vars(audio_format), "encoding": _ENCODINGS[audio_format.encoding]})
@@ -54,7 +29,7 @@ def encode_format(audio_format: AudioFormat) -> pb.AudioFormat:
 def decode_format(message: pb.AudioFormat) -> AudioFormat:
     default = AudioFormat()
     return AudioFormat(
-        encoding=_choice("encoding", message.encoding, _ENCODINGS, default.encoding),
+        encoding=choice("encoding", message.encoding, _ENCODINGS, default.encoding),
         sample_rate=message.sample_rate or default.sample_rate,
         channels=message.channels or default.channels,
     )
@@ -73,13 +48,13 @@ def decode_options(message: pb.TranscribeOptions) -> TranscribeOptions:
     default = TranscribeOptions()
     return TranscribeOptions(
         languages=tuple(message.languages),
-        task=_choice("task", message.task, _TASKS, default.task),
-        window=_choice("window", message.window, _WINDOWS, default.window),
+        task=choice("task", message.task, _TASKS, default.task),
+        window=choice("window", message.window, _WINDOWS, default.window),
         endpoint_seconds=message.endpoint_seconds or default.endpoint_seconds,
         draft=message.draft or default.draft,
-        hot_words=tuple(HotWord(word.text, **_present(word, "weight")) for word in message.hot_words),
-        **_present(message, "retry", "beam", "fusion_seconds", "label_context"),
-        **_fields(message, "prompt", "words", "split_channels", "seed"),
+        hot_words=tuple(HotWord(word.text, **present(word, "weight")) for word in message.hot_words),
+        **present(message, "retry", "beam", "fusion_seconds", "label_context"),
+        **fields(message, "prompt", "words", "split_channels", "seed"),
     )
 
 
@@ -97,16 +72,7 @@ def encode_config(
 
 
 def decode_live(message: pb.StreamConfig) -> bool:
-    return _choice("stream mode", message.mode, _LIVE, True)
-
-
-def encode_stats(stats: Stats) -> stats_pb2.Stats:
-    return stats_pb2.Stats(**vars(stats))
-
-
-def decode_stats(message: stats_pb2.Stats) -> Stats:
-    counts = _fields(message, "tokens", "passes", "decode_seconds", "seconds")
-    return Stats(lossy=tuple(message.lossy), **counts)
+    return choice("stream mode", message.mode, _LIVE, True)
 
 
 def _encode_result(result: Final | Transcript) -> dict[str, Any]:
@@ -122,8 +88,8 @@ def _decode_result(message: pb.Final | pb.TranscribeResponse) -> dict[str, Any]:
     span = ("start", "end", "confidence", "channel")
     return {
         "text": message.text,
-        "segments": tuple(Segment(**_fields(s, "text", "language", *span)) for s in message.segments),
-        "words": tuple(Word(**_fields(word, "word", *span)) for word in message.words),
+        "segments": tuple(Segment(**fields(s, "text", "language", *span)) for s in message.segments),
+        "words": tuple(Word(**fields(word, "word", *span)) for word in message.words),
         "stats": decode_stats(message.stats),
     }
 
@@ -145,9 +111,9 @@ def decode_event(message: pb.StreamTranscribeResponse) -> Event | None:
     """None is an event that a newer server has and this version lacks."""
     match message.WhichOneof("event"):
         case "partial":
-            return Partial(**_fields(message.partial, "settled", "tentative", "start", "end", "channel"))
+            return Partial(**fields(message.partial, "settled", "tentative", "start", "end", "channel"))
         case "final":
-            own = _fields(message.final, "language", "start", "end", "confidence", "channel")
+            own = fields(message.final, "language", "start", "end", "confidence", "channel")
             return Final(**own, **_decode_result(message.final))
         case "flushed":
             return Flushed(time=message.flushed.time)

@@ -1,0 +1,7 @@
+"""Options and events to `foretell.v1` messages and back, with a module for each service."""
+
+MAX_MESSAGE_BYTES = 32 << 20
+"""The largest message that either side accepts."""
+
+OPEN_KEY = "foretell-open"
+"""The response header that tells a client that its stream was admitted and its config is good."""

@@ -1,0 +1,156 @@
+"""`foretell describe`."""
+
+import contextlib
+import dataclasses
+import io
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import foretell
+from foretell.api.errors import ForetellError, InputError, OptionError
+from foretell.api.options import ModelOptions
+from foretell.api.timing import charged
+from foretell.api.vision import (
+    DEFAULT_PROMPT,
+    Answer,
+    Delta,
+    DescribeOptions,
+    Frame,
+    Message,
+    Question,
+    Refused,
+    VideoInput,
+)
+from foretell.cli import answers, batch
+from foretell.cli.output import Format
+from foretell.media.picture import MAX_FILE_BYTES, load_picture
+from foretell.media.reader import open_path, read_chunks
+from foretell.media.video import is_video, read_frames
+
+if TYPE_CHECKING:
+    from foretell import Client, Describer
+
+CAPTION_PROMPT = "Describe this image in one sentence."
+CAPTION_TOKENS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    files: tuple[str, ...]
+    together: bool
+    prompt: str | None
+    """None leaves it to the kind of input, as it does for `max_tokens`."""
+    max_tokens: int | None
+    options: DescribeOptions
+    every: float
+    output_format: Format
+
+    def __post_init__(self) -> None:
+        batch.check(self.files, self.output_format)
+        if not 0 < self.every < math.inf:
+            raise OptionError(f"--every must be a positive number of seconds, not {self.every}")
+        try:
+            Question(self.request(video=False)[0])
+        except InputError as error:
+            raise OptionError(str(error)) from None
+
+    def request(self, *, video: bool) -> tuple[str, DescribeOptions]:
+        """The prompt and the options. Unless told otherwise, a video gets captions as short as subtitles."""
+        if self.prompt is None and video:
+            prompt, tokens = CAPTION_PROMPT, CAPTION_TOKENS
+        else:
+            prompt, tokens = DEFAULT_PROMPT if self.prompt is None else self.prompt, self.options.max_tokens
+        tokens = tokens if self.max_tokens is None else self.max_tokens
+        return prompt, dataclasses.replace(self.options, max_tokens=tokens)
+
+
+def run(job: Job, model: ModelOptions | str) -> int:
+    """Answer with a model in this process, or at a server's address. Return the exit status."""
+    groups = [job.files] if job.together else [(name,) for name in job.files]
+    with batch.open_engine(model, lambda options: foretell.Describer(options)) as engine:
+        return batch.exit_status(_describe(engine, job, names, several=len(groups) > 1) for names in groups)
+
+
+def _describe(engine: "Client | Describer", job: Job, names: Sequence[str], *, several: bool) -> bool:
+    out = answers.create(job.output_format, names, several=several)
+    try:
+        started = time.perf_counter()
+        sources = [_source(name) for name in names]
+        videos = [name for name, source in zip(names, sources, strict=True) if is_video(source)]
+        opening = time.perf_counter() - started
+        if not videos:
+            _answer(engine, job, sources, out, opening)
+        elif len(sources) == 1:
+            _caption(engine, job, sources[0], out, opening)
+        else:
+            raise InputError(f"{videos[0]}: it is a video, and --together takes pictures")
+    except ForetellError as error:
+        # First, as standard error may be the same terminal, and an answer's line may be unfinished.
+        if not isinstance(error, OptionError):
+            batch.write(out.end(str(error)))
+        batch.report(next((name for name in names if f"{name}:" in str(error)), ", ".join(names)), error)
+        return False
+    batch.write(out.end())
+    return True
+
+
+def _source(name: str) -> Path | bytes:
+    """A pipe is read to its end, since telling a picture from a video takes a second look."""
+    if os.path.isfile(name):  # noqa: PTH113 (`Path.is_file` raises for a name that is too long)
+        return Path(name)
+    content = io.BytesIO()
+    with batch.standard_input() if name == batch.STDIN else open_path(name) as file:
+        for chunk in read_chunks(file):
+            content.write(chunk)
+            if content.tell() > MAX_FILE_BYTES:
+                raise InputError(f"{name}: a pipe may bring at most {MAX_FILE_BYTES >> 20} MiB; give a file")
+    return content.getvalue()
+
+
+def _answer(
+    engine: "Client | Describer",
+    job: Job,
+    pictures: list[Path | bytes],
+    out: answers.Output,
+    opening: float,
+) -> None:
+    if job.output_format in ("srt", "vtt"):
+        load_picture(pictures[0])  # What is neither has a more useful error.
+        raise InputError(f"it is a picture, and --format {job.output_format} needs a video")
+    prompt, options = job.request(video=False)
+    with engine.chat([Message.about(pictures, prompt)], options) as events:
+        for event in events:
+            if isinstance(event, Delta):
+                batch.write(out.delta(event.text))
+            elif isinstance(event, Answer):
+                batch.write(out.answer(charged(event, opening)))
+
+
+def _caption(
+    engine: "Client | Describer", job: Job, video: Path | bytes, out: answers.Output, opening: float
+) -> None:
+    prompt, options = job.request(video=True)
+    # By each frame's time: the end of its span, and the seconds that decoding it took.
+    unanswered: dict[float, tuple[float, float]] = {}
+
+    def inputs() -> Iterator[VideoInput]:
+        yield Question(prompt, repeat=True)
+        began = time.perf_counter() - opening
+        with contextlib.closing(read_frames(video, job.every)) as frames:
+            for frame in frames:
+                unanswered[frame.seconds] = frame.end, time.perf_counter() - began
+                yield Frame(frame.picture, frame.seconds)
+                began = time.perf_counter()
+
+    with engine.watch(inputs(), options, live=False) as events:
+        for event in events:
+            if isinstance(event, Refused):
+                raise InputError(f"at {event.time:g} s: {event.error}")
+            if isinstance(event, Answer):
+                end, decoding = unanswered.pop(event.time)
+                batch.write(out.caption(charged(event, decoding), end))

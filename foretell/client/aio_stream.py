@@ -1,0 +1,184 @@
+"""Runs an exchange on an event loop."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, Self
+
+import grpc
+
+from foretell.api.errors import ForetellError
+from foretell.api.events import Done
+from foretell.client.channel import is_open, to_error
+from foretell.client.exchange import EventT, Exchange
+
+Inputs = AsyncIterable[object] | Iterable[object]
+
+
+class AsyncRemoteStream(AsyncIterator[EventT]):
+    """A stream's events. Close it, or use `async with`, if you may stop before the end."""
+
+    def __init__(
+        self, channel: grpc.aio.Channel, address: str, exchange: Exchange[EventT], inputs: Inputs = ()
+    ) -> None:
+        self._channel = channel
+        self._address = address
+        self._exchange = exchange
+        self._inputs = inputs
+        self._filled = asyncio.Event()
+        self._drained = asyncio.Event()
+        self._closed = False
+        self._failure: Exception | None = None
+        self._call: Any = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __anext__(self) -> EventT:
+        try:
+            await self._open()
+            while not self._closed and (reply := await self._read()) is not None:
+                event = self._exchange.receive(reply)
+                self._filled.set()
+                if event is not None and not (isinstance(event, Done) and self._failure):
+                    return event
+            if self._failure and not self._closed:
+                raise self._failure
+            raise StopAsyncIteration
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        """Cancel the stream. Any task may call this, more than once."""
+        self._closed = True
+        if self._call is not None:
+            self._call.cancel()
+        for task in self._tasks:
+            task.cancel()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._open()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _open(self) -> None:
+        if self._call is not None or self._closed:
+            return
+        opening = await self._run(self._exchange.opening)
+        if self._closed:
+            return
+        self._call = self._exchange.start(self._channel)
+        self._tasks.append(asyncio.create_task(self._send(opening)))
+        if is_open(await self._call.initial_metadata()):
+            self._tasks.append(asyncio.create_task(self._pull()))
+        elif not self._closed:
+            raise await self._error()
+
+    async def _run(self, work: Callable[..., Any], *arguments: object) -> Any:
+        return await asyncio.to_thread(work, *arguments) if self._exchange.slow else work(*arguments)
+
+    async def _read(self) -> Any:
+        try:
+            message = await self._call.read()
+            return None if message is grpc.aio.EOF else message
+        except grpc.aio.AioRpcError:
+            pass
+        except asyncio.CancelledError:
+            # gRPC raises this for a cancelled call too. Only the task's own cancellation must go on.
+            task = asyncio.current_task()
+            if task is None or task.cancelling():
+                raise
+        if self._closed:
+            return None
+        raise self._failure or await self._error()
+
+    async def _error(self) -> ForetellError:
+        call = self._call
+        error = to_error(
+            await call.code(), await call.details(), await call.trailing_metadata(), self._address
+        )
+        return self._exchange.explain(error)
+
+    def _fail(self, error: Exception) -> None:
+        if not self._call.done():
+            self._failure = self._failure or error
+        if not isinstance(error, self._exchange.deferred):
+            self._call.cancel()
+
+    async def _pull(self) -> None:
+        exchange = self._exchange
+        try:
+            async with contextlib.aclosing(_iterate(self._inputs)) as inputs:
+                async for item in inputs:
+                    for piece in await self._run(exchange.pieces, item):
+                        exchange.put(piece)
+                        self._filled.set()
+                        while exchange.full:
+                            self._drained.clear()
+                            await self._drained.wait()
+        except Exception as error:
+            self._fail(error)
+        exchange.input_ended = True
+        self._filled.set()
+
+    async def _send(self, opening: object) -> None:
+        exchange = self._exchange
+        # A write fails only when the call has ended, and the reader reports why.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await self._call.write(opening)
+            while exchange.ready or not exchange.input_ended:
+                if not exchange.ready:
+                    self._filled.clear()
+                    await self._filled.wait()
+                    continue
+                taken = exchange.take()
+                self._drained.set()
+                try:
+                    request = await self._run(exchange.encode, taken)
+                except Exception as error:
+                    self._fail(error)
+                    break
+                await self._call.write(request)
+            await self._call.done_writing()
+
+
+async def _iterate(inputs: Inputs) -> AsyncGenerator[object, None]:
+    if isinstance(inputs, AsyncIterable):
+        async for item in inputs:
+            yield item
+    elif isinstance(inputs, Sequence):
+        for item in inputs:
+            yield item
+    else:
+        # Any other iterator may block for as long as it likes. It gets its own thread, which unlike an
+        # executor's cannot starve other streams or keep the program from exiting.
+        wanted: SimpleQueue[Future[Any] | None] = SimpleQueue()
+        Thread(target=_fetch, args=(iter(inputs), wanted), name="foretell-inputs", daemon=True).start()
+        try:
+            while True:
+                future: Future[Any] = Future()
+                wanted.put(future)
+                if (item := await asyncio.wrap_future(future)) is _END:
+                    return
+                yield item
+        finally:
+            wanted.put(None)
+
+
+_END = object()
+
+
+def _fetch(inputs: Any, wanted: "SimpleQueue[Future[Any] | None]") -> None:
+    while (future := wanted.get()) and future.set_running_or_notify_cancel():
+        try:
+            future.set_result(next(inputs, _END))
+        except Exception as error:
+            future.set_exception(error)

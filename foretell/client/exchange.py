@@ -1,0 +1,71 @@
+"""One call's messages, apart from how they travel, so that both clients run the same protocol."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable
+from operator import methodcaller
+from typing import Any, ClassVar, Generic, TypeVar
+
+from google.protobuf.message import Message
+
+from foretell.api.errors import ForetellError
+
+EventT = TypeVar("EventT")
+
+
+class Exchange(ABC, Generic[EventT]):
+    """An input is cut into `pieces`, and each is `put`. The sender calls `take` and then `encode`.
+
+    It has no lock. `opening`, `pieces` and `encode` may run beside the other methods, which take turns.
+    """
+
+    method: ClassVar[str]
+    """Its path. On the wire every shape of call is a stream of messages each way."""
+    reply: ClassVar[type[Message]]
+    slow: ClassVar[bool] = False
+    """`opening`, `pieces` and `encode` may block, and must stay off an event loop."""
+    deferred: ClassVar[type[Exception]] = Exception
+    """As in process, such an error in the inputs comes after the results of the inputs before it."""
+
+    def __init__(self) -> None:
+        self._queue: deque[Any] = deque()
+        self.input_ended = False
+
+    @abstractmethod
+    def opening(self) -> Message:
+        """The first message."""
+
+    @abstractmethod
+    def receive(self, reply: Any) -> EventT | None:
+        """None is a reply that is not for the caller."""
+
+    def explain(self, error: ForetellError) -> ForetellError:
+        """The error to raise for one that ended the call."""
+        return error
+
+    def pieces(self, item: Any) -> Iterable[Any]:
+        return (item,)
+
+    def put(self, piece: Any) -> None:
+        self._queue.append(piece)
+
+    @property
+    def full(self) -> bool:
+        """No more input should be pulled."""
+        return bool(self._queue)
+
+    @property
+    def ready(self) -> bool:
+        """There is something to `take`. Once the input has ended, that is true of all that is left."""
+        return bool(self._queue)
+
+    def take(self) -> Any:
+        return self._queue.popleft()
+
+    def encode(self, taken: Any) -> Any:
+        return taken
+
+    def start(self, channel: Any, *requests: object) -> Any:
+        """Begin the call, on a blocking channel with its requests or on an asyncio one without."""
+        serialize = methodcaller("SerializeToString")
+        return channel.stream_stream(self.method, serialize, self.reply.FromString)(*requests)

@@ -1,0 +1,54 @@
+"""The vision-language application: `foretell.v1.VisionService` on a `Describer`."""
+
+from collections.abc import Iterator
+
+from ray import serve
+
+import foretell
+from foretell.api.options import ModelOptions
+from foretell.api.v1 import vision_pb2 as pb
+from foretell.api.vision import Frame, VideoInput
+from foretell.api.wire import vision as wire
+from foretell.api.wire.shared import present
+from foretell.media.wire import decode_input, decode_messages
+from foretell.services import replica
+from foretell.services.ingress import Call, Ingress
+from foretell.services.tunnel import Route
+
+MAX_CALLS = 16
+"""Calls that one replica takes at a time."""
+
+ROUTES = (
+    Route(service=wire.SERVICE, stubs=pb.__name__, patient={"Watch": pb.WatchRequest.FRAME_FIELD_NUMBER}),
+)
+
+
+class VisionLanguage(Ingress):
+    def __init__(self, options: ModelOptions) -> None:
+        handlers = {f"/{wire.SERVICE}/Chat": self._chat, f"/{wire.SERVICE}/Watch": self._watch}
+        super().__init__(handlers, MAX_CALLS)
+        self._describer = replica.load("vlm", lambda: foretell.Describer(options))
+
+    def _chat(self, call: Call) -> None:
+        request = call.request(pb.ChatRequest)
+        events = self._describer.chat(decode_messages(request), wire.decode_options(request.options))
+        call.relay(events, wire.encode_chat_event)
+
+    def _watch(self, call: Call) -> None:
+        first, requests = call.configured(pb.WatchRequest)
+        config = first.config
+        inputs = _inputs(requests, call, acknowledge=config.acknowledge)
+        events = self._describer.watch(inputs, wire.decode_options(config.options), **present(config, "live"))
+        call.relay(events, wire.encode_watch_event)
+
+
+def _inputs(requests: Iterator[pb.WatchRequest], call: Call, *, acknowledge: bool) -> Iterator[VideoInput]:
+    call.open()  # This thread may run before the handler's, and no reply may precede the headers.
+    for item in map(decode_input, requests):
+        if acknowledge and isinstance(item, Frame):
+            call.send(pb.WatchResponse(taken=pb.Taken()))
+        yield item
+
+
+def build(options: ModelOptions) -> serve.Application:
+    return replica.bind(VisionLanguage, options, MAX_CALLS)
