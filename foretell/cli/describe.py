@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 CAPTION_PROMPT = "Describe this image in one sentence."
 CAPTION_TOKENS = 64
+SENTENCE_ENDS = (". ", ".\n")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,14 +60,21 @@ class Job:
         except InputError as error:
             raise OptionError(str(error)) from None
 
+    @property
+    def one_sentence(self) -> bool:
+        """Small models run on when asked for one sentence, so a caption that nothing else limits is cut."""
+        return self.prompt is None and self.max_tokens is None and not self.options.stop
+
     def request(self, *, video: bool) -> tuple[str, DescribeOptions]:
         """The prompt and the options. Unless told otherwise, a video gets captions as short as subtitles."""
-        if self.prompt is None and video:
-            prompt, tokens = CAPTION_PROMPT, CAPTION_TOKENS
-        else:
-            prompt, tokens = DEFAULT_PROMPT if self.prompt is None else self.prompt, self.options.max_tokens
-        tokens = tokens if self.max_tokens is None else self.max_tokens
-        return prompt, dataclasses.replace(self.options, max_tokens=tokens)
+        prompt, options = DEFAULT_PROMPT if self.prompt is None else self.prompt, self.options
+        if video and self.prompt is None:
+            prompt = CAPTION_PROMPT
+        if video and self.one_sentence:
+            options = dataclasses.replace(options, max_tokens=CAPTION_TOKENS, stop=SENTENCE_ENDS)
+        if self.max_tokens is not None:
+            options = dataclasses.replace(options, max_tokens=self.max_tokens)
+        return prompt, options
 
 
 def run(job: Job, model: ModelOptions | str) -> int:
@@ -152,5 +160,7 @@ def _caption(
             if isinstance(event, Refused):
                 raise InputError(f"at {event.time:g} s: {event.error}")
             if isinstance(event, Answer):
+                if job.one_sentence and event.finish == "stop":
+                    event = dataclasses.replace(event, text=event.text + ".")
                 end, decoding = unanswered.pop(event.time)
                 batch.write(out.caption(charged(event, decoding), end))

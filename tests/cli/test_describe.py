@@ -24,6 +24,7 @@ class FakeDescriber(contextlib.nullcontext):
     def __init__(self):
         super().__init__(self)
         self.deltas = ["A ", "cat."]
+        self.finish = "end"
         self.asked = []
 
     def __call__(self, model):
@@ -41,7 +42,7 @@ class FakeDescriber(contextlib.nullcontext):
             if isinstance(text, Exception):
                 raise text
             yield Delta(text=text)
-        yield answer("".join(self.deltas))
+        yield dataclasses.replace(answer("".join(self.deltas)), finish=self.finish)
 
     def watch(self, inputs, options, *, live):
         assert not live
@@ -145,16 +146,22 @@ def test_text_is_printed_as_it_is_written(invoke, fake):
 
 
 @pytest.mark.parametrize(
-    ("flags", "prompt", "tokens"),
+    ("flags", "prompt", "options"),
     [
-        ((), "Describe this image in one sentence.", 64),
-        (("--max-tokens", 9), "Describe this image in one sentence.", 9),
-        (("--prompt", "Who?"), "Who?", 256),
+        ((), "Describe this image in one sentence.", {"max_tokens": 64, "stop": (". ", ".\n")}),
+        (("--max-tokens", 9), "Describe this image in one sentence.", {"max_tokens": 9}),
+        (("--prompt", "Who?"), "Who?", {}),
     ],
 )
-def test_a_video_gets_short_captions_unless_told_otherwise(invoke, fake, flags, prompt, tokens):
+def test_a_video_gets_short_captions_unless_told_otherwise(invoke, fake, flags, prompt, options):
     invoke("describe", "clip.png", *flags)
-    assert fake.asked == [(prompt, DescribeOptions(max_tokens=tokens))]
+    assert fake.asked == [(prompt, DescribeOptions(**options))]
+
+
+def test_a_caption_that_is_cut_keeps_its_full_stop(invoke, fake):
+    fake.deltas, fake.finish = ["A cat"], "stop"
+    assert invoke("describe", "clip.png", "--every", 9).stdout.endswith("] A cat.\n")
+    assert invoke("describe", "clip.png", "--every", 9, "--stop", "!").stdout.endswith("] A cat\n")
 
 
 @pytest.mark.parametrize(

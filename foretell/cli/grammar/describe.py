@@ -23,9 +23,7 @@ def describe(
     every: Annotated[
         float, typer.Option(metavar="SECONDS", help="The time between a video's captions.")
     ] = 2.0,
-    max_tokens: Annotated[
-        int | None, typer.Option(help="[default: 256; for video without --prompt, 64]")
-    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="[default: 256; for video, one sentence]")] = None,
     tiles: Annotated[
         int | None,
         typer.Option(help="The most tiles for a picture. [default: 1 on a CPU, the model's on CUDA]"),
