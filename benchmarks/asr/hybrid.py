@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from benchmarks.asr import intervals
+from benchmarks import intervals
 from benchmarks.asr.corpus import Clip
 from benchmarks.asr.files import Side, race
 from foretell import Stats, TranscribeOptions, Transcriber

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.asr import intervals
+from benchmarks import intervals
 from benchmarks.asr.corpus import Clip, count_errors
 from benchmarks.asr.rare import RareWords
 from foretell import ModelOptions, TranscribeOptions, Transcriber, Transcript

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jiwer
 
-from benchmarks.asr import intervals
+from benchmarks import intervals
 from benchmarks.asr.corpus import Clip, normalize
 from foretell import HotWord
 

@@ -1,10 +1,11 @@
 """Questions about pictures: their options, what goes into a stream, and what comes out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from foretell.api.errors import InputError, OptionError
+from foretell.api.errors import InputError, OptionError, UnavailableError
 from foretell.api.events import Stats
 from foretell.api.options import MAX_PROMPT_CHARACTERS, check_choice, check_range
 
@@ -169,6 +170,14 @@ class Refused:
 
 VideoInput = Frame | Question | Cancel
 VisionEvent = Delta | Answer | Refused
+
+
+def answer_of(events: Iterable[Delta | Answer]) -> Answer:
+    """Read a conversation's stream to its end."""
+    for event in list(events):
+        if isinstance(event, Answer):
+            return event
+    raise UnavailableError("the stream stopped before the end of the answer")
 
 
 def _check_text(text: str) -> None:

@@ -55,7 +55,6 @@ class Boost:
 
     def step(self, state: State, token: int) -> tuple[State, float]:
         """The next state, and the change in the hypothesis's score."""
-        ends = [(*state[cut:], token) for cut in range(len(state) + 1)]
+        ends = ((*state[cut:], token) for cut in range(len(state) + 1))
         after = next((end for end in ends if end in self._advances), ())
-        reward = max(self._rewards.get(end, 0.0) for end in ends)
-        return after, reward + self._advances[after] - self._advances[state]
+        return after, self.completed(state, token)[1] + self._advances[after] - self._advances[state]

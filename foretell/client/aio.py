@@ -19,11 +19,12 @@ from foretell.api.vision import (
     Picture,
     VideoInput,
     VisionEvent,
+    answer_of,
 )
 from foretell.client.aio_stream import AsyncRemoteStream
 from foretell.client.channel import DEFAULT_ADDRESS, channel_options
 from foretell.client.speech import SpeechExchange
-from foretell.client.vision import ChatExchange, LiveWatchExchange, WatchExchange, answer_of
+from foretell.client.vision import ChatExchange, LiveWatchExchange, WatchExchange
 
 if TYPE_CHECKING:
     from foretell.media.source import AudioSource

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from foretell.api.errors import ForetellError, InputError, UnavailableError
+from foretell.api.errors import ForetellError, InputError
 from foretell.api.timing import charged
 from foretell.api.v1 import vision_pb2 as pb
 from foretell.api.vision import (
@@ -28,13 +28,6 @@ from foretell.media.wire import encode_chat, encode_input
 _MAX_WAITING = 16
 """Inputs of a live stream. It takes questions to fill this, since frames replace each other."""
 _REMEMBERED_FAULTS = 256
-
-
-def answer_of(events: Iterable[Delta | Answer]) -> Answer:
-    for event in list(events):
-        if isinstance(event, Answer):
-            return event
-    raise UnavailableError("the stream stopped before the end of the answer")
 
 
 class ChatExchange(Exchange[Delta | Answer]):

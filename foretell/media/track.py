@@ -85,6 +85,8 @@ class Track:
             if not self._reader.ended:
                 raise self._corrupt(error) from error
             self._bad_packets += 1
+        except IndexError:
+            pass  # PyAV may raise this after the last packet, if a track appeared in mid-file.
         yield None  # Drains the codec.
 
     def _note_damage(self, packet: "av.Packet[av.AudioStream]", error: av.FFmpegError) -> None:

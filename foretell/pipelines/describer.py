@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 
-from foretell.api.errors import InputError, OptionError, UnavailableError
+from foretell.api.errors import InputError, OptionError
 from foretell.api.options import ModelOptions
 from foretell.api.vision import (
     DEFAULT_PROMPT,
@@ -15,6 +15,7 @@ from foretell.api.vision import (
     Picture,
     VideoInput,
     VisionEvent,
+    answer_of,
 )
 from foretell.decoding.engine import Meter
 from foretell.kernels import Backend
@@ -63,10 +64,7 @@ class Describer(Pipeline):
     ) -> Answer:
         """One question about one picture or several. Here a string among `pictures` is a path."""
         with self.chat([Message.about(pictures, prompt)], options) as events:
-            for event in events:
-                if isinstance(event, Answer):
-                    return event
-        raise UnavailableError("the stream stopped before the end of the answer")
+            return answer_of(events)
 
     def chat(
         self, messages: Sequence[Message], options: DescribeOptions = DescribeOptions()

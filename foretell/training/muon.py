@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foretell.training.precision import matmul_type
 
-_MOMENTUM, _ITERATIONS = 0.9, 5
+_MOMENTUM, _ITERATIONS = 0.9, 4
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)  # drives every singular value towards 1
 _ADAM_SIZE = 0.2  # the root mean square of AdamW's steps, so that the two can share a rate
 

@@ -64,7 +64,7 @@ class Answerer:
         """Call on the engine's thread. `weights` is asked for the drafter's once the model has loaded."""
         self.model = model = VisionLanguageModel(checkpoint, backend, KV_ROWS)
         decoder, trained = model.decoder, weights()
-        self.network = trained and Network(trained, checkpoint, decoder)
+        self.network = None if trained is None else Network(trained, checkpoint, decoder)
         self.context = min(decoder.config.context, decoder.config.window or KV_ROWS, KV_ROWS)
         self.looks = Looks(model.family, CACHED_TILES)
         self.prefixes = PrefixCache(decoder.pool, CACHED_ROWS)

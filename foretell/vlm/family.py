@@ -6,7 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL.Image import Image
+from tokenizers import Tokenizer
 from torch import Tensor
+
+from foretell.api.errors import ModelError
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,12 @@ class Turn(NamedTuple):
 
 class Special(NamedTuple):
     name: str
+
+    def token(self, tokenizer: Tokenizer) -> int:
+        number: int | None = tokenizer.token_to_id(self.name)
+        if number is None:
+            raise ModelError(f"the model's tokenizer has no token {self.name}")
+        return number
 
 
 class Slot(NamedTuple):

@@ -7,7 +7,6 @@ from itertools import groupby
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from foretell.api.errors import ModelError
 from foretell.vlm.family import Piece, Slot, Special
 
 
@@ -22,24 +21,17 @@ class Prompt:
     @classmethod
     def assemble(cls, pieces: Sequence[Piece], tokenizer: Tokenizer, placeholder: Special) -> "Prompt":
         """The tokenizer must be set to treat the names of special tokens as text."""
-
-        def number(special: Special) -> int:
-            token: int | None = tokenizer.token_to_id(special.name)
-            if token is None:
-                raise ModelError(f"the model's tokenizer has no token {special.name}")
-            return token
-
         prompt = cls([], {}, [])
         for kind, run in groupby(pieces, type):
             # Neighbouring strings are tokenised as one, as a rendered template would be.
             for piece in ["".join(map(str, run))] if issubclass(kind, str) else run:
                 if isinstance(piece, Slot):
                     rows = prompt.embeddings[len(prompt.tokens)] = piece.sight.embeddings[piece.tile]
-                    prompt.tokens.extend([number(placeholder)] * len(rows))
+                    prompt.tokens.extend([placeholder.token(tokenizer)] * len(rows))
                     prompt.keys.extend([(piece.sight.key, piece.tile)] * len(rows))
                     continue
                 if isinstance(piece, Special):
-                    tokens = [number(piece)]
+                    tokens = [piece.token(tokenizer)]
                 else:
                     tokens = tokenizer.encode(piece, add_special_tokens=False).ids
                 prompt.tokens.extend(tokens)

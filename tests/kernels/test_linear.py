@@ -33,7 +33,7 @@ def error(actual, expected):
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
 
 
-@pytest.mark.parametrize("activation", [None, "gelu", "swiglu"])
+@pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh", "swiglu"])
 @pytest.mark.parametrize("norm", [None, "layer", "rms"])
 def test_int8_is_close_to_fp32(backend, norm, activation):
     for rows, (inputs, outputs) in itertools.product([1, 7, 107], [(100, 202), (512, 128)]):
@@ -84,10 +84,12 @@ def test_zeros_give_the_bias_and_minus_infinity_survives(backend):
 
 
 @pytest.mark.parametrize("architecture", ["native", "haswell"])
-def test_the_fused_gelu_matches_erf(architecture):
+@pytest.mark.parametrize("form", ["gelu", "gelu_tanh"])
+def test_the_fused_gelu_matches_torch_s(architecture, form):
     x = torch.linspace(-30, 30, 4096)
-    linear = NativeBackend(load_library(architecture), 1).linear(torch.zeros(4096, 64), x, None, "gelu")
-    torch.testing.assert_close(linear(torch.zeros(1, 64))[0], torch.nn.functional.gelu(x), atol=5e-5, rtol=0)
+    linear = NativeBackend(load_library(architecture), 1).linear(torch.zeros(4096, 64), x, None, form)
+    expected = EXACT.linear(torch.zeros(4096, 64), x, None, form)(torch.zeros(1, 64))
+    torch.testing.assert_close(linear(torch.zeros(1, 64)), expected, atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("x", [torch.zeros(2, 63), torch.zeros(2, 64).half(), torch.zeros(64, 2).T])

@@ -3,14 +3,18 @@
 import pytest
 import torch
 
+from foretell.decoding.engine import complete
 from foretell.kernels import Sampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama
 from foretell.models.whisper.config import WhisperConfig
 from foretell.models.whisper.decoder import WhisperDecoder
+from foretell.vlm.family import Sight, Turn
+from foretell.vlm.model import VisionLanguageModel
 from tests.kernels.cases import randn
 from tests.kernels.decoding import decode
 from tests.tiny_llama import write_tiny_llama
+from tests.tiny_vlm import picture, write_tiny_vlm
 
 
 def whisper(folder, backend):
@@ -36,7 +40,17 @@ def llama(folder, backend):
     return model, [model.reserve(60), model.reserve(24)], [list(range(40)), [5]]
 
 
-MODELS = [whisper, llama]
+def vlm(folder, backend):
+    model = VisionLanguageModel(Checkpoint(write_tiny_vlm(folder)), backend, 200)
+    model.decoder.pool.tensor.fill_(torch.nan)
+    sight = Sight(b"", [complete(model.family.encode(picture(0, 64, 64)))], 0)
+    prompts = [model.prompt([Turn("user", parts)]) for parts in ([sight], ["?"])]
+    states = [model.decoder.reserve(len(prompt.tokens) + 22) for prompt in prompts]
+    states[0].embeddings.update(prompts[0].embeddings)
+    return model.decoder, states, [prompt.tokens for prompt in prompts]
+
+
+MODELS = [whisper, llama, vlm]
 """Each takes a scratch folder and a back end, and returns a target, two fresh states and their prompts."""
 
 

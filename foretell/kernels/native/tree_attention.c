@@ -15,18 +15,30 @@ typedef struct {
     float *out;             /* [nodes][heads * size] */
 } Call;
 
-/* The dot products of one query with LANES keys, of which only the first `valid` are read. */
-INLINE vf score_block(const float *q, const uint16_t *keys, long size, long valid) {
-    vf sums[LANES];
-    UNROLL for (int j = 0; j < LANES; j++) sums[j] = splat(0);
-    for (long d = 0; d < size; d += LANES) {
-        vf query = load(q + d);
-        UNROLL for (int j = 0; j < LANES; j++)
-            sums[j] = fmadd(query, load_half(keys + MIN(j, valid - 1) * size + d), sums[j]);
-    }
-    UNROLL for (int width = LANES / 2; width; width /= 2)
+INLINE vf fold(vf *sums, int count) {
+    UNROLL for (int width = count / 2; width; width /= 2)
         UNROLL for (int j = 0; j < width; j++) sums[j] = pair_sums(sums[2 * j], sums[2 * j + 1]);
     return sums[0];
+}
+
+/* The dot products of each query with LANES keys, of which only the first `valid` are read. */
+INLINE void score_block(int rows, const float **q, const uint16_t *keys, long size, long valid, vf *dots) {
+    vf parts[TILE_ROWS][LANES / TILE_VECS];
+    for (int part = 0; part < LANES / TILE_VECS; part++) {
+        vf sums[TILE_ROWS][TILE_VECS];
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < TILE_VECS; j++) sums[r][j] = splat(0);
+        for (long d = 0; d < size; d += LANES) {
+            vf key[TILE_VECS];
+            UNROLL for (int j = 0; j < TILE_VECS; j++)
+                key[j] = load_half(keys + MIN(part * TILE_VECS + j, valid - 1) * size + d);
+            UNROLL for (int r = 0; r < rows; r++) {
+                vf query = load(q[r] + d);
+                UNROLL for (int j = 0; j < TILE_VECS; j++) sums[r][j] = fmadd(query, key[j], sums[r][j]);
+            }
+        }
+        UNROLL for (int r = 0; r < rows; r++) parts[r][part] = fold(sums[r], TILE_VECS);
+    }
+    UNROLL for (int r = 0; r < rows; r++) dots[r] = fold(parts[r], LANES / TILE_VECS);
 }
 
 INLINE void weigh_values(int rows, const float *weights, long pitch, const uint16_t *values, long length, long size,
@@ -85,11 +97,10 @@ INLINE void attend_with_size(const Call *call, long task, long size) {
                 __builtin_prefetch(keys + (j + 2 * LANES) * size + line);
                 __builtin_prefetch(values + j * size + line, 0, 2);
             }
-            for (int r = 0; r < rows; r++) {
-                vf dots = j + LANES <= length ? score_block(q[r], keys + j * size, size, LANES)
-                                              : score_block(q[r], keys + j * size, size, length - j);
-                store(scores + r * pitch + j, fmadd(dots, splat(1 / sqrtf(size)), load(bias + j)));
-            }
+            vf dots[TILE_ROWS];
+            WITH_CONSTANT(ROWS, rows, TILE_ROWS, score_block(ROWS, q, keys + j * size, size, length - j, dots));
+            for (int r = 0; r < rows; r++)
+                store(scores + r * pitch + j, fmadd(dots[r], splat(1 / sqrtf(size)), load(bias + j)));
         }
         for (int r = 0; r < rows; r++, query++) {
             float *row = scores + r * pitch;

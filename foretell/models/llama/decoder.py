@@ -176,7 +176,7 @@ class Llama:
     def attention(self, cache: KVCache, queries: Tensor) -> Tensor:
         """[length]: the last block's mean attention to each row, from the newest rows' `queries`."""
         keys = self.pool.layers[-1][0].narrow(1, cache.start, cache.length).float()
-        grouped = queries.float().unflatten(1, (len(keys), -1))
+        grouped = torch.unflatten(queries.float(), 1, (len(keys), -1))
         scores = torch.einsum("nkgd,kld->kgnl", grouped, keys) / self.config.head_size**0.5
         later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(cache.length - len(queries) + 1)
         return scores.masked_fill(later, -torch.inf).softmax(-1).mean((0, 1, 2))

@@ -44,7 +44,7 @@ class Compressor(nn.Module):
         if operator == "resampler":
             scores = self.queries @ functional.rms_norm(grids, grids.shape[-1:]).mT
             return (scores.softmax(-1) @ grids).flatten(0, 1)
-        grids = grids.mT.unflatten(2, (side, side))
+        grids = torch.unflatten(grids.mT, 2, (side, side))
         if operator == "prune":
             grids = grids[:, :, ::2, ::2]
         elif operator == "pool":

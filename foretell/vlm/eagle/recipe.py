@@ -27,7 +27,7 @@ from foretell.vlm.model import DEFAULT_MODEL, VisionLanguageModel
 
 logger = logging.getLogger(__name__)
 
-EPOCHS, _BATCH, _RATE, _DECAY = 3, 24, 3e-3, 0.1
+EPOCHS, _BATCH, _RATE, _DECAY = 3, 28, 3e-3, 0.1
 _HELD_OUT, _MOST_HELD_OUT = 0.015, 60
 _TRAINED_TOKENS, _DRAFTED_TOKENS = 4096, 8192  # the head is the target's, so it can name untrained tokens too
 _MOMENT_ANSWERS = 200
@@ -93,4 +93,4 @@ def _label(
     sources = find_inputs(run.data, "pictures")
     backend.claim_threads()
     model = VisionLanguageModel(checkpoint, backend, labels.KV_ROWS)
-    return labels.label(model, sources, cache), model.tokenizer.token_to_id(model.family.placeholder.name)
+    return labels.label(model, sources, cache), model.family.placeholder.token(model.tokenizer)

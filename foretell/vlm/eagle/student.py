@@ -21,7 +21,7 @@ from foretell.vlm.eagle.examples import Lesson
 from foretell.vlm.eagle.network import output_head
 from foretell.vlm.eagle.shape import EPS, HEAD_SIZE, Shape
 
-_SHARES = (1.0, 0.6, 0.35, 0.2)  # of the roots, those that go on to each depth: the likeliest to get there
+_SHARES = (1.0, 0.5, 0.25, 0.12)  # of the roots, those that go on to each depth: the likeliest to get there
 _FEATURE_WEIGHT, _AHEAD_WEIGHT, _AHEAD_EVERY = 1.0, 0.3, 10
 _ROUND = 64  # rows; a CPU compiles a bf16 matmul for each shape that it meets
 _POSITIONS = 8192
@@ -89,6 +89,7 @@ class Student(nn.Module):
         """Choose the tokens that it can guess."""
         head, bias = output_head(checkpoint, vocabulary, self.mean.cpu(), self.deviation.cpu())
         columns = torch.full((len(self.embeddings),), -1).index_copy_(0, vocabulary, torch.arange(len(head)))
+        head = head.to(matmul_type(self.mean.device))
         parts = {"vocabulary": vocabulary.clone(), "head": head, "head_bias": bias, "columns": columns}
         for name, tensor in parts.items():
             self.register_buffer(name, tensor.to(self.mean.device), persistent=name == "vocabulary")
@@ -109,7 +110,7 @@ class Student(nn.Module):
             errors = functional.smooth_l1_loss(step.guesses.float(), hidden[step.places], reduction="sum")
             total += _FEATURE_WEIGHT * errors / width
             for ahead in range(1, len(self.guess) if depth == 0 else 0):
-                roots = step.places[step.places + ahead <= batch.last][ahead::_AHEAD_EVERY]
+                roots = step.places[step.places + ahead <= batch.last[step.places]][ahead::_AHEAD_EVERY]
                 _, logprobs = self._predict(step.states[roots], ahead)
                 taught = batch.likeliest[roots + ahead], batch.chances[roots + ahead]
                 total += _AHEAD_WEIGHT * self.surprise(logprobs, *taught).sum()
@@ -129,12 +130,15 @@ class Student(nn.Module):
 
     def rows(self, lessons: Sequence[Lesson]) -> tuple[Tensor, ...]:
         """Each lesson's rows as the layer takes them, but for the last, which has nothing left to predict."""
-        features = (
-            torch.cat([lesson.features[:-1] for lesson in lessons]).sub_(self.mean).div_(self.deviation)
-        )
-        tokens = torch.cat([lesson.tokens[:-1] for lesson in lessons])
-        x = _apply(self.enter, torch.cat([features, self.embeddings[tokens]], 1))
-        return x.float().split([len(lesson.tokens) - 1 for lesson in lessons])  # type: ignore[no-untyped-call, no-any-return]
+        lengths, width = [len(lesson.tokens) - 1 for lesson in lessons], len(self.mean)
+        sizes = [*lengths, -sum(lengths) % _ROUND]
+        inputs = self.mean.new_empty(sum(sizes), self.enter.in_features, dtype=matmul_type(self.mean.device))
+        *parts, padding = torch.split(inputs, sizes)
+        padding.zero_()
+        for lesson, part in zip(lessons, parts, strict=True):
+            part[:, :width] = (lesson.features[:-1] - self.mean).div_(self.deviation)
+            part[:, width:] = self.embeddings[lesson.tokens[:-1]]
+        return torch.split(_apply(self.enter, inputs).float(), sizes)[:-1]
 
     def unroll(
         self, lessons: Sequence[Lesson], operators: Sequence[DraftVisual], shares: Sequence[float]
@@ -152,9 +156,10 @@ class Student(nn.Module):
         )
         x, positions = torch.cat(contexts), torch.cat(numbers)
         q, *context = self._project(x, positions)
-        q, x, positions, at = q[at], x[at], positions[at], at.to(device)
+        roots = torch.arange(_rounded(len(at)) if self.training else len(at))
+        q, x, positions = (part[at[roots]] for part in (q, x, positions))
+        roots, at = roots.to(device), at.to(device)
 
-        roots = torch.arange(len(at), device=device)
         branch: list[tuple[Tensor, Tensor]] = []  # the keys and values of each root's drafted rows
         luck = torch.zeros(len(roots), device=device)
         for depth, share in enumerate([*shares[1:], 0.0]):
@@ -169,7 +174,7 @@ class Student(nn.Module):
             columns = self.columns[written]
             luck += step.logprobs.detach().gather(1, columns.clamp_min(0)[:, None])[:, 0]
             luck[(columns < 0) | (step.places == batch.last[roots])] = -torch.inf
-            count = min(int(share * len(at)), int(luck.isfinite().sum()))
+            count = _rounded(min(int(share * len(at)), int(luck.isfinite().sum())))
             if not count:
                 return
             kept = luck.topk(count).indices.sort().values
@@ -196,13 +201,13 @@ def _attend(
     lengths = [end - start for start, end in zip(starts, ends, strict=True)]
     counts = [int(((at >= start) & (at < end)).sum()) for start, end in zip(starts, ends, strict=True)]
     own = torch.cat([q[:, :, :0], *((q * keys).sum(2, keepdim=True) for keys, _ in branch)], 2)
-    parts = (*(x.split(counts) for x in (q, own, at)), *(x.split(lengths) for x in context))  # type: ignore[no-untyped-call]
+    parts = (*(torch.split(x, counts) for x in (q, own, at)), *(torch.split(x, lengths) for x in context))
     mixed, left = [], []
     for start, queries, own_scores, last, keys, values in zip(starts, *parts, strict=True):
         later = torch.arange(start, start + len(keys), device=q.device) > last[:, None]
         scores = (queries.transpose(0, 1) @ keys.permute(1, 2, 0)).masked_fill_(later, -torch.inf)
         weights = torch.cat([scores, own_scores.transpose(0, 1)], 2).softmax(2)
-        seen, drafted = weights.split([len(keys), len(branch)], 2)
+        seen, drafted = torch.split(weights, [len(keys), len(branch)], 2)
         mixed.append((seen @ values.transpose(0, 1)).transpose(0, 1))
         left.append(drafted.transpose(0, 1))
     out, weights = torch.cat(mixed), torch.cat(left)
@@ -217,8 +222,14 @@ def _apply(layer: nn.Module, x: Tensor) -> Tensor:
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     dtype = matmul_type(x.device)
-    padded = functional.pad(x.to(dtype), (0, 0, 0, -len(x) % _ROUND))
-    return functional.linear(padded, weight.to(dtype), bias.to(dtype))[: len(x)]
+    if missing := -len(x) % _ROUND:
+        return _multiply(functional.pad(x.to(dtype), (0, 0, 0, missing)), weight, bias)[: len(x)]
+    return functional.linear(x.to(dtype), weight.to(dtype), bias.to(dtype))
+
+
+def _rounded(count: int) -> int:
+    """Leaving a few of many rows out is cheaper than padding them."""
+    return count - count % _ROUND if count > 4 * _ROUND else count
 
 
 def _norm(x: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
-"""Bootstrap intervals over clips."""
+"""Bootstrap intervals over clips or pictures."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 Counts = Sequence[tuple[float, float]]
-"""Each clip's numerator and denominator, such as errors and words."""
+"""Each input's numerator and denominator, such as errors and words."""
 
 
 def _draws(counts: Counts) -> np.ndarray:

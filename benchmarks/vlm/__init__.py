@@ -1,0 +1,1 @@
+"""Benchmarks of answers about pictures and video."""

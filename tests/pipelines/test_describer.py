@@ -1,0 +1,195 @@
+"""Conversations about pictures, on a tiny model."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+from foretell import (
+    Answer,
+    DescribeOptions,
+    Describer,
+    InputError,
+    Message,
+    ModelOptions,
+    OptionError,
+    RawFrame,
+    UnavailableError,
+)
+from foretell.vlm import answerer
+from foretell.vlm.caches import PrefixCache
+from foretell.vlm.looks import Looks
+from tests.tiny_vlm import picture
+
+SHORT = DescribeOptions(max_tokens=24)
+
+
+def forget(describer, rows=answerer.CACHED_ROWS, tiles=answerer.CACHED_TILES):
+    inner = describer._answerer
+    inner.prefixes, inner.looks = (
+        PrefixCache(inner.model.decoder.pool, rows),
+        Looks(inner.model.family, tiles),
+    )
+
+
+def test_every_form_of_a_picture_gets_the_same_answer_and_another_picture_does_not(describer, tmp_path):
+    pixels, file = picture(0), io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    (path := tmp_path / "a.png").write_bytes(file.getvalue())
+    raw = RawFrame(pixels.tobytes(), 120, 90), RawFrame(pixels[..., ::-1].tobytes(), 120, 90, "bgr")
+    forms = (pixels, Image.fromarray(pixels), file.getvalue(), path, str(path), [path], *raw)
+    assert len({describer.describe(form, options=SHORT).text for form in forms}) == 1
+    others = (picture(1), RawFrame(pixels.tobytes(), 120, 90, "bgr"), RawFrame(pixels.tobytes(), 90, 120))
+    assert len({describer.describe(form, options=SHORT).text for form in (pixels, *others)}) == 4
+
+
+def test_deltas_add_up_to_the_answer(describer):
+    *deltas, answer = describer.chat([Message("user", "No picture here.")], replace(SHORT, draft="none"))
+    assert len(deltas) > 10
+    assert "".join(delta.text for delta in deltas) == answer.text
+    assert (answer.finish, answer.stats.tokens, answer.stats.passes, answer.stats.lossy) == (
+        "length",
+        24,
+        24,
+        (),
+    )
+    assert 0 < answer.stats.decode_seconds < answer.stats.seconds
+
+
+def test_a_stop_string_ends_the_answer_before_it(describer):
+    whole = describer.describe(picture(0), options=SHORT).text
+    stopped = describer.describe(picture(0), options=replace(SHORT, stop=("!", whole[9:13])))
+    assert (stopped.text, stopped.finish) == (whole[: whole.index(whole[9:13])].rstrip(), "stop")
+
+
+def test_a_seed_repeats_its_sample_whatever_is_drafted(describer):
+    options = replace(SHORT, temperature=1.0, top_k=20, top_p=0.95)
+    texts = [
+        describer.describe(picture(0), options=replace(options, seed=seed, draft=draft)).text
+        for seed, draft in ((1, "none"), (1, "auto"), (2, "auto"))
+    ]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_caches_save_work_and_change_no_answer(describer):
+    first = Message("user", (picture(0), picture(1), "Which is nicer?"))
+    conversations = [
+        ([first], {}),
+        ([first, Message("assistant", "The first."), Message("user", (picture(2), "And this?"))], {}),
+        ([Message("user", (picture(0), picture(2), "Which is nicer?"))], {}),
+        ([first], {"keep_visual": 0.5}),
+        ([first], {"tiles": 5}),
+        ([first], {}),
+    ]
+    warm = [list(describer.chat(turns, replace(SHORT, **changes)))[-1] for turns, changes in conversations]
+    assert [answer.encoded_tiles for answer in warm] == [2, 1, 0, 0, 10, 0]
+    assert [answer.cached_tokens > 16 for answer in warm] == [False, True, True, False, False, True]
+    for (turns, changes), answer in zip(conversations, warm, strict=True):
+        forget(describer)
+        assert list(describer.chat(turns, replace(SHORT, **changes)))[-1].text == answer.text
+
+
+def test_the_caches_keep_to_their_bounds(describer):
+    forget(describer, rows=200, tiles=3)
+    for seed in range(6):
+        describer.describe(picture(seed), options=SHORT)
+        assert 0 < describer._answerer.prefixes.used <= 200
+    newest, oldest = (describer.describe(picture(seed), options=SHORT) for seed in (5, 0))
+    assert (newest.encoded_tiles, oldest.encoded_tiles, oldest.cached_tokens) == (0, 1, 0)
+
+
+def test_answers_at_once_are_those_alone_and_encode_a_shared_picture_once(describer):
+    def ask(number):
+        return describer.describe(picture(number % 2), f"Question {number}?", SHORT)
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(ask, range(8)))
+    assert sum(answer.encoded_tiles for answer in together) == 2
+    forget(describer)
+    assert [ask(number).text for number in range(8)] == [answer.text for answer in together]
+
+
+def test_keep_visual_shortens_the_prompt_and_is_named(describer):
+    whole, quarter = (
+        describer.describe(picture(0), options=replace(SHORT, tiles=5, keep_visual=k)) for k in (1, 0.25)
+    )
+    assert whole.prompt_tokens - quarter.prompt_tokens == 5 * 12
+    assert (whole.stats.lossy, quarter.stats.lossy) == ((), ("keep_visual",))
+
+
+def test_an_answer_ends_with_the_context(describer):
+    answer = describer.describe(picture(0), "a" * 960, DescribeOptions(max_tokens=500))
+    assert (answer.finish, answer.prompt_tokens + answer.stats.tokens) == ("length", 1024)
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ([], "must end with a message from the user"),
+        ([Message("assistant", "Hi")], "must end with a message from the user"),
+        (["Hi"], "sequence of Message"),
+        ([Message("user", "a" * 1100)], "1,119 tokens, and the model's context is 1,024"),
+        ([Message("user", "a" * 20_000)], "20,000 characters"),
+        ([Message("user", (picture(0),) * 129)], "over 128 tiles"),
+        ([Message("user", (picture(0), b"GIF89a"))], "picture 2: .*corrupt"),
+        ([Message("user", (picture(0), 5))], "picture 2: .*not int"),
+    ],
+)
+def test_a_bad_conversation_is_refused_before_any_work(describer, monkeypatch, messages, message):
+    monkeypatch.setattr(describer._engine, "submit", pytest.fail)
+    with pytest.raises(InputError, match=message):
+        describer.chat(messages)
+
+
+def test_a_missing_file_and_a_url_are_refused_by_name(describer, tmp_path):
+    with pytest.raises(InputError, match=r"gone\.jpg"):
+        describer.describe(str(tmp_path / "gone.jpg"))
+    with pytest.raises(InputError, match="URLs are not fetched"):
+        describer.describe("https://pictures.invalid/a.jpg")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_tokens": 0},
+        {"max_tokens": 1.5},
+        {"tiles": 0},
+        {"keep_visual": 0},
+        {"keep_visual": float("nan")},
+        {"temperature": -1},
+        {"top_p": 1.5},
+        {"stop": "."},
+        {"stop": ("",)},
+        {"draft": "hybrid"},
+        {"draft_visual": "all"},
+        {"min_change": 2},
+    ],
+)
+def test_a_bad_option_is_named(changes):
+    with pytest.raises(OptionError, match=next(iter(changes))):
+        DescribeOptions(**changes)
+
+
+def test_without_a_trained_drafter_it_says_so(describer):
+    assert describer.info.drafter.startswith("model-free")
+    with pytest.raises(OptionError, match="foretell train eagle"):
+        describer.describe(picture(0), options=DescribeOptions(draft="eagle"))
+    with pytest.raises(OptionError, match="for speech recognition"):
+        Describer(ModelOptions(language_model="any"))
+
+
+def test_closing_a_stream_stops_its_work(describer, passes):
+    with describer.chat([Message("user", "Go on.")], DescribeOptions(max_tokens=900, draft="none")) as events:
+        passes.release(5)
+        next(events)
+    passes.release(100)  # too few for both answers
+    assert isinstance(describer.describe(picture(0), options=SHORT), Answer)
+    assert describer._answerer.model.decoder.pool.used == 0
+
+
+def test_a_closed_describer_refuses(describer):
+    describer.close()
+    with pytest.raises(UnavailableError):
+        describer.describe(picture(0))

@@ -1,0 +1,152 @@
+"""The trained drafter and its recipe, on a tiny model."""
+
+from dataclasses import asdict
+from typing import get_args
+
+import pytest
+import torch
+from PIL import Image
+
+from foretell import DescribeOptions, Describer, ModelError, ModelOptions, OptionError
+from foretell.api.vision import DraftVisual
+from foretell.decoding.draft import ROOT, Draft, Verdict
+from foretell.decoding.engine import complete
+from foretell.kernels import select_backend
+from foretell.models.checkpoint import Checkpoint
+from foretell.training.run import Run
+from foretell.training.weights import Weights
+from foretell.vlm.eagle import drafter, labels, recipe, student
+from foretell.vlm.eagle.compressor import OPERATORS
+from foretell.vlm.eagle.examples import Lesson
+from foretell.vlm.eagle.network import Network
+from foretell.vlm.eagle.shape import Shape
+from foretell.vlm.family import Sight, Turn
+from foretell.vlm.model import Reading, VisionLanguageModel
+from tests.tiny_vlm import picture, write_tiny_vlm
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny_vlm(tmp_path_factory.mktemp("vlm"))
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    (data := tmp_path_factory.mktemp("run") / "data").mkdir()
+    for seed in range(5):
+        Image.fromarray(picture(seed)).save(data / f"{seed}.png")
+    (data / "broken.jpg").write_bytes(b"\xff\xd8\xff")
+    model = ModelOptions(model=tiny, precision="fp32", device="cpu", threads=1)
+    run = Run(
+        data=data,
+        output=data.parent / "out",
+        work=data.parent / "work",
+        model=model,
+        epochs=40,
+        credit="Ours",
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(labels, "_LENGTHS", (24,))
+        return run, recipe.train(run)
+
+
+@pytest.fixture(scope="module")
+def describer(tiny, trained):
+    options = ModelOptions(
+        model=tiny, drafter=str(trained[0].output), precision="fp32", device="cpu", threads=1
+    )
+    with Describer(options) as loaded:
+        yield loaded
+
+
+def test_a_drafter_is_trained_from_pictures_alone_and_a_second_run_finds_it_done(trained, monkeypatch):
+    run, result = trained
+    assert (result["pictures"], result["tokens"], result["held_out_tokens"]) == (4, 4 * 7 * 24, 7 * 24)
+    assert result["among_four_guesses"] > 2 * 4 / 27  # twice what chance gives, among 27 tokens
+    weights = Weights.load(run.output, "eagle")
+    assert weights.about["data"] == "Ours"
+    monkeypatch.setattr(labels, "_ask", pytest.fail)
+    monkeypatch.setattr(student.Student, "loss", pytest.fail)
+    assert recipe.train(run) == result
+    torch.testing.assert_close(Weights.load(run.output, "eagle").tensors, weights.tensors)
+
+
+def test_a_folder_with_too_few_pictures_is_refused(tiny, tmp_path):
+    run = Run(data=tmp_path, output=tmp_path / "out", work=tmp_path / "work", model=ModelOptions(model=tiny))
+    with pytest.raises(OptionError, match="holds no pictures"):
+        recipe.train(run)
+    (tmp_path / "a.jpg").write_text("not one")
+    with pytest.raises(OptionError, match="under two pictures"):
+        recipe.train(run)
+
+
+@pytest.mark.parametrize("visual", get_args(DraftVisual))
+@pytest.mark.parametrize(
+    "setting", [{}, {"tiles": 5, "keep_visual": 0.1, "temperature": 0.7}], ids=["whole", "thinned"]
+)
+def test_every_view_of_the_pictures_saves_passes_and_changes_nothing(describer, visual, setting):
+    plain, *drafted = (
+        describer.describe(
+            [picture(8), picture(9)],
+            "Why?",
+            DescribeOptions(max_tokens=40, draft=d, draft_visual=visual, **setting),
+        )
+        for d in ("none", "eagle", "flash", "auto")
+    )
+    assert {answer.text for answer in drafted} == {plain.text}
+    assert max(answer.stats.passes for answer in drafted) < plain.stats.passes
+
+
+def test_a_drafter_for_other_weights_is_refused_and_so_is_a_damaged_one(trained, tiny, tmp_path):
+    with pytest.raises(ModelError, match="has other weights"):
+        Describer(ModelOptions(model=write_tiny_vlm(tmp_path, seed=1), drafter=str(trained[0].output)))
+    weights = Weights.load(trained[0].output, "eagle")
+    del weights.tensors["carry.weight"]
+    weights.save(tmp_path / "damaged")
+    with pytest.raises(ModelError, match="whole drafter"):
+        Describer(ModelOptions(model=tiny, drafter=str(tmp_path / "damaged")))
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+@torch.no_grad()
+def test_drafting_computes_what_training_did_at_every_depth(tiny, operator, monkeypatch):
+    monkeypatch.setattr(student, "matmul_type", lambda device: torch.float32)
+    for name, value in {"_FLOOR": 0, "_EXPAND": 0, "_WORTH_A_STEP": 0, "_DEPTH": 4}.items():
+        monkeypatch.setattr(drafter, name, value)
+    torch.manual_seed(0)
+    checkpoint = Checkpoint(tiny)
+    model = VisionLanguageModel(checkpoint, select_backend("cpu", "fp32", 1), 256)
+    vocabulary = torch.tensor(model.tokenizer.encode("abcdefghijklmnopqrstuvwxyz").ids)
+    learner = student.Student(
+        Shape(64, 2, 64, 2, 1), checkpoint, vocabulary, torch.randn(256), torch.rand(256) + 1
+    )
+    for parameter in learner.eval().parameters():
+        parameter.normal_(std=0.15)
+    network = Network(
+        Weights("eagle", "", asdict(learner.shape), {}, learner.state_dict()), checkpoint, model.decoder
+    )
+
+    prompt = model.prompt([Turn("user", [Sight(b"", torch.randn(3, 16, 128), 2), "Why?"])])
+    tiles = {first: len(rows) for first, rows in prompt.embeddings.items()}
+    features, attention = complete(model.read(model.decoder.reserve(200), prompt))
+    # The drafter is given the prompt but for two tokens, which then come as a pass's accepted ones.
+    ours = drafter.EagleDrafter(
+        network, prompt.tokens[:-2], tiles, Reading(features[:-2], attention), 200, operator
+    )
+    ours.observe(Verdict(Draft(), [0, 2], [], None, None, features[[-2, 0, -1]]))
+    draft = ours.propose(prompt.tokens, 96)
+
+    nodes = [len(draft) - 1]
+    while draft.parents[nodes[0]] != ROOT:
+        nodes.insert(0, draft.parents[nodes[0]])
+    branch = torch.tensor([draft.tokens[node] for node in nodes])
+    unseen = torch.randn(len(nodes), 256)  # the target's features along the branch, which must not leak in
+    rows = torch.cat([torch.nn.functional.rms_norm(features, [128]).flatten(1), unseen])
+    tokens = torch.cat([torch.tensor(prompt.tokens[1:]), branch])
+    lesson = Lesson(rows, tokens, tiles, attention, branch[:, None], torch.ones(len(nodes), 1))
+    steps = list(learner.unroll([lesson], [operator], [1] * 4))
+    expected = [
+        step.logprobs[0, learner.columns[token]].exp().item()
+        for step, token in zip(steps, branch, strict=True)
+    ]
+    assert [draft.odds[node] for node in nodes] == pytest.approx(expected, rel=2e-3)

@@ -1,0 +1,57 @@
+"""The small parts of an answer: its text, its caches, and the choice of visual tokens."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from foretell.vlm.caches import Recent
+from foretell.vlm.diversity import keep_diverse
+from foretell.vlm.text import Writer
+
+BYTES = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+BYTES.pre_tokenizer, BYTES.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+ALPHABET = "ab é猫\n"
+
+
+@given(
+    st.text(ALPHABET, max_size=30),
+    st.lists(st.text(ALPHABET, min_size=1, max_size=3), max_size=3),
+    st.randoms(),
+)
+def test_the_pieces_add_up_to_the_text_before_the_first_stop_string(text, stops, random):
+    writer, pieces = Writer(BYTES, stops), []
+    for token in BYTES.encode(text).ids:
+        if writer.add(token):
+            break
+        if random.random() < 0.5:
+            pieces.append(writer.take())
+    text = text.lstrip()
+    seen = next((text[:n] for n in range(len(text) + 1) if any(stop in text[:n] for stop in stops)), text)
+    cut = min((seen.find(stop) for stop in stops if stop in seen), default=None)
+    assert "".join(pieces) + writer.take(last=True) == seen[:cut].rstrip()
+    assert writer.stopped == (cut is not None)
+
+
+def test_the_least_recently_used_values_make_room():
+    recent = Recent(5)
+    for key, size in (("a", 2), ("b", 2), ("a", 1), ("c", 2), ("huge", 6)):
+        recent.put(key, key.upper(), size)
+    assert (recent.get("b"), recent.get("huge"), recent.used) == ("B", None, 5)
+    recent.put("d", "D", 3)
+    assert recent.keys() == ["b", "d"]
+
+
+@pytest.mark.parametrize(("share", "count"), [(0.25, 5), (0.5, 10), (1e-9, 1), (0.999, 20)])
+def test_a_share_of_the_tokens_is_kept_in_order(share, count):
+    rows = torch.randn(20, 8, generator=torch.Generator().manual_seed(0))
+    kept = keep_diverse(rows.split(10), share)
+    numbers = [rows.tolist().index(row) for tile in kept for row in tile.tolist()]
+    assert len(kept) == 2
+    assert (numbers, len(numbers)) == (sorted(set(numbers)), count)
+
+
+def test_rare_tokens_are_kept_before_the_copies_of_a_common_one():
+    sky, things = torch.eye(4)[:1].repeat(13, 1), torch.eye(4)[1:]
+    assert torch.equal(torch.cat(keep_diverse([sky, things], 0.25)), torch.eye(4))
