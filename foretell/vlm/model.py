@@ -1,6 +1,6 @@
 """A vision-language checkpoint: its family's vision side on the shared decoder."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -69,9 +69,11 @@ class VisionLanguageModel:
         return Reading(torch.cat(parts), self.decoder.attention(cache, queries[-ASKING:]))
 
 
-def reusable(prompt: Prompt, keys: Sequence[object]) -> int:
-    """How many rows of a cache that holds `keys` may stand for the start of `prompt`."""
-    pairs = zip(prompt.keys[: -1 - ASKING], keys, strict=False)
-    return next(
-        (row for row, (a, b) in enumerate(pairs) if a != b), min(len(keys), len(prompt.keys[: -1 - ASKING]))
-    )
+def reusable(prompt: Prompt, keys: Sequence[Hashable]) -> int:
+    """How many rows of a cache that holds `keys` may stand for the start of `prompt`.
+
+    Part of a message never does, or a client could find another's words by trying one token at a time.
+    """
+    same = next((row for row, (a, b) in enumerate(zip(prompt.keys, keys, strict=False)) if a != b), None)
+    rows = len(keys) if same is None else max(row for row in prompt.breaks if row <= same)
+    return max(min(rows, len(prompt.keys) - 1 - ASKING), 0)

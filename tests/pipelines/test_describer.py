@@ -91,6 +91,13 @@ def test_caches_save_work_and_change_no_answer(describer):
         assert list(describer.chat(turns, replace(SHORT, **changes)))[-1].text == answer.text
 
 
+def test_the_cache_does_not_show_how_much_of_a_message_was_guessed(describer):
+    secret = "My long-winded password is swordfish."
+    *_, first = describer.chat([Message("user", secret)], SHORT)
+    guesses = [list(describer.chat([Message("user", secret[:n] + "?")], SHORT))[-1] for n in (20, 30, 36)]
+    assert [answer.cached_tokens for answer in (first, *guesses)] == [0] * 4
+
+
 def test_the_caches_keep_to_their_bounds(describer):
     forget(describer, rows=200, tiles=3)
     for seed in range(6):

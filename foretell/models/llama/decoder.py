@@ -179,7 +179,7 @@ class Llama:
         grouped = torch.unflatten(queries.float(), 1, (len(keys), -1))
         scores = torch.einsum("nkgd,kld->kgnl", grouped, keys) / self.config.head_size**0.5
         later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(cache.length - len(queries) + 1)
-        return scores.masked_fill(later, -torch.inf).softmax(-1).mean((0, 1, 2))
+        return torch.softmax(scores.masked_fill(later, -torch.inf), -1).mean((0, 1, 2))
 
     def _forward(
         self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch
