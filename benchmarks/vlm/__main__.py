@@ -51,7 +51,8 @@ def main() -> None:
                 peers: dict[str, speed.Peer] = {"transformers": Transformers(arguments.model, threads).ask}
                 if arguments.llama_cpp:
                     peers["llama.cpp"] = stack.enter_context(llama_cpp(*arguments.llama_cpp, threads)).ask
-                peers["transformers"](photos[0].path, "Hello", 3)
+                for peer in peers.values():
+                    peer(photos[0].path, "Hello", 3)
                 describer.describe(photos[0].path, options=replace(options, max_tokens=3))
                 speed.race(describer, photos, options, peers, arguments.few)
         if "video" in suites:
@@ -61,8 +62,7 @@ def main() -> None:
             tiled = [[photo.path] for photo in spread(photos, arguments.few)]
             several = replace(options, tiles=arguments.tiles)
             compression.compare(describer, f"{arguments.tiles} tiles", tiled, PROMPTS["description"], several)
-            frames = [frame for path in videos for frame in video.changed_frames(path)]
-            runs = [frames[first : first + 4] for first in range(0, len(frames) - 3, 4)][: arguments.few // 2]
+            runs = [frames[:4] for path in videos if len(frames := video.changed_frames(path)) >= 4]
             compression.compare(describer, "4 frames", runs, "Describe these frames in detail.", options)
         if "curve" in suites:
             quality.curve(describer, photos, options, arguments.tiles)

@@ -9,6 +9,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ class Transformers:
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
         inputs = self._processor(text=text, images=[Image.open(path).convert("RGB")], return_tensors="pt")
+        if inputs["pixel_values"].shape[1] != 1:
+            raise RuntimeError("transformers cut the picture into more than one tile")
         output = self._model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=clock)
         torch.set_num_threads(before)
         answer = self._processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
@@ -89,7 +92,7 @@ def llama_cpp(program: Path, model: Path, projector: Path, threads: int) -> Iter
         port = probe.getsockname()[1]
     command = [program, "-m", model, "--mmproj", projector, "-t", str(threads), "-c", "1024", "-np", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--offline", "--no-webui", "--cache-ram", "0"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             peer = LlamaCpp(port)
             while True:
@@ -98,7 +101,8 @@ def llama_cpp(program: Path, model: Path, projector: Path, threads: int) -> Iter
                     break
                 except OSError:
                     if server.poll() is not None:
-                        raise RuntimeError(f"{program} ended with status {server.returncode}") from None
+                        log.seek(0)
+                        raise RuntimeError(f"{program} ended:\n{log.read()}") from None
                     time.sleep(0.2)
             yield peer
         finally:

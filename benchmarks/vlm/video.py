@@ -17,12 +17,12 @@ _PROMPTS = {"a description": "Describe this image.", "one sentence": "Describe t
 
 def changed_frames(path: Path) -> list[Image]:
     """Frames at least a second apart, each clearly unlike the last one taken."""
-    taken, last = [], None
+    taken, last, when = [], None, 0.0
     for frame in read_frames(path, 1.0):
         cells = np.array(frame.picture.resize((32, 32), Resampling.BOX), dtype=int)
-        if last is None or np.abs(cells - last).max() > 255 * _CHANGED:
+        if last is None or (frame.time - when >= 1 and np.abs(cells - last).max() > 255 * _CHANGED):
             taken.append(frame.picture)
-            last = cells
+            last, when = cells, frame.time
     return taken
 
 
@@ -38,7 +38,7 @@ def drafting(describer: Describer, paths: Sequence[Path], options: DescribeOptio
     videos = [changed_frames(path) for path in paths]
     for title, prompt in _PROMPTS.items():
         watched, alone, plain = list[Run](), list[Run](), list[Run]()
-        repeats = 0
+        fresh = list[Run]()
         for frames in videos:
             answers = _watch(describer, frames, prompt, options)
             for frame, before, answer in zip(frames[1:], answers, answers[1:], strict=False):
@@ -46,9 +46,10 @@ def drafting(describer: Describer, paths: Sequence[Path], options: DescribeOptio
                 watched.append(Run(answer.text, stats.tokens, stats.passes, stats.decode_seconds, 0))
                 alone.append(ask(describer, [frame], prompt, options))
                 plain.append(ask(describer, [frame], prompt, replace(options, draft="none")))
-                repeats += answer.text == before.text
-        print(f"Video, {title}: {len(watched)} changed frames, of which {repeats} got the answer before")
+                fresh += watched[-1:] if answer.text != before.text else []
+        print(f"Video, {title}: {len(watched)} changed frames")
         print(f"  in a stream: {acceptance(watched)} tokens a pass, {speed(watched, plain)}")
+        print(f"  the {len(fresh)} whose answer differs from the last: {acceptance(fresh)} tokens a pass")
         print(f"  each alone:  {acceptance(alone)} tokens a pass, {speed(alone, plain)}")
 
 

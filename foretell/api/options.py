@@ -1,6 +1,7 @@
 """Frozen, validated options."""
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal, get_args
 
 from foretell.api.errors import OptionError
@@ -26,7 +27,7 @@ def check_choice(name: str, value: object, choices: object) -> None:
 
 
 def check_range(name: str, value: float, low: float, high: float) -> None:
-    if not low <= value <= high:
+    if not isinstance(value, Real) or not low <= value <= high:
         raise OptionError(f"{name} must be between {low} and {high}, not {value!r}")
 
 

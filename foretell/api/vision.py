@@ -54,13 +54,14 @@ class DescribeOptions:
         if self.tiles is not None:
             check_range("tiles", self.tiles, 1, 64)
         for name in ("keep_visual", "top_p"):
-            if not 0 < getattr(self, name) <= 1:
-                raise OptionError(f"{name} must be above 0 and at most 1, not {getattr(self, name)!r}")
+            check_range(name, getattr(self, name), 0, 1)
+            if getattr(self, name) == 0:
+                raise OptionError(f"{name} must be above 0")
         if self.temperature != 0:
             check_range("a temperature other than 0", self.temperature, 1e-6, 100)
         check_range("top_k", self.top_k, 0, 2**31 - 1)
         check_range("seed", self.seed, 0, 2**32 - 1)
-        if isinstance(self.stop, str) or not all(isinstance(stop, str) for stop in self.stop):
+        if not isinstance(self.stop, tuple | list) or not all(isinstance(stop, str) for stop in self.stop):
             raise OptionError("stop must be a tuple of strings, such as ('.',)")
         object.__setattr__(self, "stop", tuple(self.stop))
         check_range("the number of stop strings", len(self.stop), 0, MAX_STOPS)
@@ -95,8 +96,7 @@ class Message:
         listed = pictures if isinstance(pictures, list | tuple) else [pictures]
         if not listed:
             raise InputError("there is no picture to describe")
-        if not isinstance(prompt, str):
-            raise InputError(f"a prompt must be a string, not {type(prompt).__name__}")
+        _check_text(prompt)
         return cls("user", (*(Path(p) if isinstance(p, str) else p for p in listed), prompt))
 
 
@@ -120,8 +120,8 @@ class Question:
     """After each answer, ask again as soon as there is a newer frame."""
 
     def __post_init__(self) -> None:
-        check_range("a question's length", len(self.text), 0, MAX_PROMPT_CHARACTERS)
         _check_text(self.text)
+        check_range("a question's length", len(self.text), 0, MAX_PROMPT_CHARACTERS)
         check_range("a question's id", self.id, 0, 2**32 - 1)
 
 
@@ -180,7 +180,9 @@ def answer_of(events: Iterable[Delta | Answer]) -> Answer:
     raise UnavailableError("the stream stopped before the end of the answer")
 
 
-def _check_text(text: str) -> None:
+def _check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"a prompt must be a string, not {type(text).__name__}")
     try:
         text.encode()
     except UnicodeEncodeError as error:

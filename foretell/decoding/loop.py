@@ -78,7 +78,7 @@ class DecodeLoop:
             taken = g.extend([picks[node] for node in nodes], [logprobs[node] for node in nodes])
             g.state.cache.length += taken
             if output.features is not None:
-                g.features += [output.features[node] for node in nodes[:taken]]
+                g.features += output.features[nodes[:taken]].unbind()  # a copy, not the whole pass's
             if g.drafter is not None:
                 features = None if output.features is None else output.features[own]
                 verdict = Verdict(drafts[g], path, picks[own], logits[own], output.hidden[own], features)

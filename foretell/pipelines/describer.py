@@ -103,7 +103,7 @@ class Describer(Pipeline):
     def _turns(
         self, messages: Sequence[Message], options: DescribeOptions
     ) -> list[tuple[str, list[str | Look]]]:
-        if not all(isinstance(message, Message) for message in messages):
+        if not isinstance(messages, Sequence) or not all(isinstance(m, Message) for m in messages):
             raise InputError("a conversation must be a sequence of Message")
         if not messages or messages[-1].role != "user":
             raise InputError("a conversation must end with a message from the user")

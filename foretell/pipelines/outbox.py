@@ -33,10 +33,10 @@ class Outbox(Generic[T]):
         with self._changed:
             return all(future.done() for future in self._queue)
 
-    def wait_for_room(self) -> None:
+    def wait_for_room(self, capacity: int | None = None) -> None:
         """This is the back-pressure: a reader that waits here takes no more input."""
         with self._changed:
-            self._changed.wait_for(lambda: len(self._queue) < self._capacity or self._closed)
+            self._changed.wait_for(lambda: len(self._queue) < (capacity or self._capacity) or self._closed)
             if self._closed:
                 raise ClosedError
 

@@ -21,7 +21,8 @@ class Reply:
         self._request, self._emit, self._question, self._time = request, emit, question, time
         self._text: list[str] = []
         self._ended = False
-        self._lock = threading.Lock()  # a pass may still be running when the answer is cancelled
+        # A pass may still be running when the answer is cancelled, even by the collector inside `_say`.
+        self._lock = threading.RLock()
         self.future = engine.submit(answerer.answer(request, self._say), request.meter)
         """Cancelling it ends the answer with the text so far."""
 

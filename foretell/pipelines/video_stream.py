@@ -62,13 +62,14 @@ class Watcher:
         closing: Future[None] = Future()
         closing.add_done_callback(lambda _: self._stop())
         self._outbox.watch(closing)
-        for work in (partial(self._read, inputs, live), self._dispatch):
+        for work in (partial(self._read, inputs, live), partial(self._dispatch, live)):
             threading.Thread(target=work, name="foretell-video", daemon=True).start()
 
     def _read(self, inputs: Iterable[VideoInput], live: bool) -> None:
         try:
             for item in inputs:
-                self._outbox.wait_for_room()
+                if isinstance(item, Question):  # nothing else adds to the events without bound
+                    self._outbox.wait_for_room()
                 with self._changed:
                     if isinstance(item, Frame) and not live:
                         self._changed.wait_for(lambda: self._idle or self._stopped)
@@ -129,9 +130,9 @@ class Watcher:
     def _idle(self) -> bool:
         return not self._busy and not self._ready
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, live: bool) -> None:
         try:
-            while (work := self._next()) is not None:
+            while (work := self._next(live)) is not None:
                 self._begin(*work)
         except BaseException as error:
             self._stop(None if isinstance(error, ClosedError) else error)
@@ -141,17 +142,21 @@ class Watcher:
                     self._outbox.put(Refused(error="the video ended with no frame", question=ask.question.id))
             self._outbox.finish(self._error)
 
-    def _next(self) -> tuple[_Ask, Frame] | None:
-        self._outbox.wait_for_room()
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._stopped or (self._ended and self._idle))
-            if self._stopped or not self._ready:
-                return None
-            ask = self._ready[0]
-            frame, ask.frame, ask.asked = ask.frame, None, True
-            assert frame is not None
-            self._busy.add(ask)
-            return ask, frame
+    def _next(self, live: bool) -> tuple[_Ask, Frame] | None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._ready or self._stopped or (self._ended and self._idle))
+                if self._stopped or not self._ready:
+                    return None
+                ask = min(self._ready, key=lambda ask: ask.asked)
+            # A slow reader of a live video gets fewer answers, and not older ones.
+            self._outbox.wait_for_room(1 if live and ask.asked else None)
+            with self._changed:
+                if ask in self._ready:
+                    frame, ask.frame, ask.asked = ask.frame, None, True
+                    assert frame is not None
+                    self._busy.add(ask)
+                    return ask, frame
 
     def _begin(self, ask: _Ask, frame: Frame) -> None:
         began, question = time.perf_counter(), ask.question

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from PIL import Image
 
 from foretell.api.errors import InputError
 from foretell.api.vision import DescribeOptions, Finish
-from foretell.decoding.engine import Decode, Job, Meter, when_free
+from foretell.decoding.engine import Decode, Job, Meter, complete, when_free
 from foretell.decoding.generation import Generation
 from foretell.decoding.loop import DecodeLoop, measure_cost
 from foretell.kernels import Backend, Sampling
@@ -73,6 +74,7 @@ class Answerer:
         state = decoder.reserve(rows)
         self._loop = DecodeLoop(decoder, measure_cost(decoder, state, rows - _SPARE_ROWS))
         decoder.release(state)
+        complete(model.family.encode(model.family.cut(Image.new("RGB", (2, 2)), 1).pixels[0]))  # to warm it
 
     def budget(self, options: DescribeOptions) -> int:
         """Tiles for each picture."""
@@ -94,6 +96,8 @@ class Answerer:
             )
         if request.looks and request.options.keep_visual < 1:
             request.meter.lossy.add("keep_visual")
+        if request.looks and self.budget(request.options) < self.model.family.most_tiles:
+            request.meter.lossy.add("tiles")
 
     def answer(self, request: Request, say: Callable[[str], None]) -> Job[Finish]:
         """`say` gets each pass's new text."""

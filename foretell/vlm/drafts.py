@@ -20,10 +20,10 @@ _CREDIT = 3.0  # passes. Two early misses should not pause a drafter that is kno
 
 
 def check_draft(options: DescribeOptions, network: Network | None) -> None:
-    if network is None and options.draft in ("eagle", "flash"):
+    if network is None and (options.draft in ("eagle", "flash") or options.draft_visual != "gate"):
+        asked = f"draft {options.draft!r}" if options.draft_visual == "gate" else "draft_visual"
         raise OptionError(
-            f"draft {options.draft!r} needs a trained drafter, and none fits this model; "
-            "`foretell train eagle` makes one"
+            f"{asked} needs a trained drafter, and none fits this model; `foretell train eagle` makes one"
         )
 
 

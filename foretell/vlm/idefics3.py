@@ -33,6 +33,8 @@ class Idefics3:
         # Idefics3 opens with its tokenizer's first token, and SmolVLM with its template's.
         start = checkpoint.json("tokenizer_config.json")["bos_token"]
         self._start = Special(start if isinstance(start, str) else start["content"])
+        # Older checkpoints have no tokens for the tiles' labels, and read them as text.
+        self._specials = {token["content"] for token in checkpoint.json("tokenizer.json")["added_tokens"]}
         self.most_tiles = math.ceil(self._longest / self._tower.size) ** 2 + 1
         self.tile_tokens = (self._tower.side // self._shuffle) ** 2
 
@@ -65,19 +67,21 @@ class Idefics3:
         for role, parts in turns:
             pieces.append(role.capitalize() + (":" if isinstance(parts[0], Sight) else ": "))
             for part in parts:
-                pieces += [part] if isinstance(part, str) else _picture(part)
+                pieces += [part] if isinstance(part, str) else self._picture(part)
             pieces += [Special("<end_of_utterance>"), "\n"]
         return [*pieces, "Assistant:"]
 
+    def _picture(self, sight: Sight) -> Iterator[Piece]:
+        whole = len(sight.embeddings) - 1
+        for tile in range(whole):
+            row, column = divmod(tile, sight.columns)
+            yield from (_EDGE, self._label(f"<row_{row + 1}_col_{column + 1}>"), Slot(sight, tile))
+            if column + 1 == sight.columns:
+                yield "\n\n" if tile + 1 == whole else "\n"
+        yield from (_EDGE, self._label("<global-img>"), Slot(sight, whole), _EDGE)
 
-def _picture(sight: Sight) -> Iterator[Piece]:
-    whole = len(sight.embeddings) - 1
-    for tile in range(whole):
-        row, column = divmod(tile, sight.columns)
-        yield from (_EDGE, Special(f"<row_{row + 1}_col_{column + 1}>"), Slot(sight, tile))
-        if column + 1 == sight.columns:
-            yield "\n\n" if tile + 1 == whole else "\n"
-    yield from (_EDGE, Special("<global-img>"), Slot(sight, whole), _EDGE)
+    def _label(self, name: str) -> Piece:
+        return Special(name) if name in self._specials else name
 
 
 def _fit(size: tuple[int, int], longest: int) -> tuple[int, int]:

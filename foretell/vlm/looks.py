@@ -17,6 +17,8 @@ from foretell.vlm.caches import Recent
 from foretell.vlm.diversity import keep_diverse
 from foretell.vlm.family import Family, Sight, Tiles
 
+_DECODING = 2  # pictures at a time, since the largest take a gigabyte each
+
 
 class Look:
     """Any answer that needs the picture carries its encoding on, so none repeats another's work."""
@@ -62,6 +64,8 @@ class Looks:
         self._family = family
         self._recent = Recent[bytes, Look](tiles)
         self._lock = threading.Lock()
+        self.decoding = threading.Semaphore(_DECODING)
+        """Hold it while a decoded picture is in memory."""
 
     def key(self, content: bytes | RawFrame, budget: int) -> bytes:
         if isinstance(content, bytes):
@@ -84,4 +88,7 @@ class Looks:
         with naming(None if isinstance(source, os.PathLike) else name):  # a path's errors have its name
             content = encode_picture(source)
         key = self.key(content, budget)
-        return self.find(key) or self.add(key, load_picture(content, name), budget)
+        if (look := self.find(key)) is not None:
+            return look
+        with self.decoding:
+            return self.add(key, load_picture(content, name), budget)

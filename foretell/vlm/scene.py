@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from PIL.Image import Resampling
+from PIL.Image import Image, Resampling
 
 from foretell.api.vision import Picture
 from foretell.media.picture import encode_picture, load_picture
@@ -31,7 +31,11 @@ class Scene:
         key = self._looks.key(content, self._budget)
         if last is not None and last.look.key == key:
             return last.look, False
-        picture = load_picture(content)
+        with self._looks.decoding:
+            return self._compare(key, load_picture(content))
+
+    def _compare(self, key: bytes, picture: Image) -> tuple[Look, bool]:
+        last = self._last
         cells = np.array(picture.resize((_CELLS, _CELLS), Resampling.BOX), dtype=np.int16)
         comparable = last is not None and self._min_change and last.size == picture.size
         if last is not None and comparable and np.abs(cells - last.cells).max() <= 255 * self._min_change:

@@ -120,10 +120,11 @@ def test_answers_at_once_are_those_alone_and_encode_a_shared_picture_once(descri
 
 def test_keep_visual_shortens_the_prompt_and_is_named(describer):
     whole, quarter = (
-        describer.describe(picture(0), options=replace(SHORT, tiles=5, keep_visual=k)) for k in (1, 0.25)
+        describer.describe(picture(0), options=replace(SHORT, tiles=64, keep_visual=k)) for k in (1, 0.25)
     )
-    assert whole.prompt_tokens - quarter.prompt_tokens == 5 * 12
+    assert whole.prompt_tokens - quarter.prompt_tokens == whole.encoded_tiles * 12 > 12
     assert (whole.stats.lossy, quarter.stats.lossy) == ((), ("keep_visual",))
+    assert describer.describe(picture(0), options=SHORT).stats.lossy == ("tiles",)
 
 
 def test_an_answer_ends_with_the_context(describer):
@@ -137,6 +138,7 @@ def test_an_answer_ends_with_the_context(describer):
         ([], "must end with a message from the user"),
         ([Message("assistant", "Hi")], "must end with a message from the user"),
         (["Hi"], "sequence of Message"),
+        (Message("user", "Hi"), "sequence of Message"),
         ([Message("user", "a" * 1100)], "1,119 tokens, and the model's context is 1,024"),
         ([Message("user", "a" * 20_000)], "20,000 characters"),
         ([Message("user", (picture(0),) * 129)], "over 128 tiles"),
@@ -169,6 +171,8 @@ def test_a_missing_file_and_a_url_are_refused_by_name(describer, tmp_path):
         {"top_p": 1.5},
         {"stop": "."},
         {"stop": ("",)},
+        {"stop": None},
+        {"keep_visual": "0.5"},
         {"draft": "hybrid"},
         {"draft_visual": "all"},
         {"min_change": 2},
@@ -183,6 +187,8 @@ def test_without_a_trained_drafter_it_says_so(describer):
     assert describer.info.drafter.startswith("model-free")
     with pytest.raises(OptionError, match="foretell train eagle"):
         describer.describe(picture(0), options=DescribeOptions(draft="eagle"))
+    with pytest.raises(OptionError, match="draft_visual needs"):
+        describer.describe(picture(0), options=DescribeOptions(draft_visual="pool"))
     with pytest.raises(OptionError, match="for speech recognition"):
         Describer(ModelOptions(language_model="any"))
 

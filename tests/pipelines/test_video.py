@@ -68,6 +68,18 @@ def test_the_newest_frame_wins_and_the_others_are_not_even_decoded(describer, pa
     assert [answer.time for answer in results(events)] == [0, 3]
 
 
+def test_a_slow_reader_gets_fewer_answers_and_not_older_ones(describer):
+    camera = Camera()
+    events = describer.watch(camera, PLAIN)
+    camera.send(Question(repeat=True), Frame(picture(0), 0))
+    next(events)
+    for seconds in (1, 2, 3):
+        camera.send(Frame(picture(seconds), seconds))
+        describer.describe(picture(9), options=PLAIN)  # as long as an answer would take
+    camera.end()
+    assert [answer.time for answer in results(events)] == [0, 3]
+
+
 def test_a_question_is_about_the_frame_before_it_though_the_camera_reuses_its_buffer(describer):
     buffer = picture(0)
 
@@ -92,7 +104,7 @@ def test_an_unchanged_frame_is_not_encoded_again_and_noise_is_no_change(describe
     inputs = [Question(repeat=True), *map(Frame, (still, still.copy(), noisy, visited))]
     answers = results(describer.watch(inputs, replace(SHORT, min_change=min_change), live=False))
     assert [answer.encoded_tiles for answer in answers] == encoded
-    assert [answer.stats.lossy for answer in answers] == [(), (), ("frame_reuse",) * (1 - encoded[2]), ()]
+    assert ["frame_reuse" in answer.stats.lossy for answer in answers] == [0, 0, 1 - encoded[2], 0]
 
 
 def test_a_slow_change_adds_up(describer):

@@ -134,7 +134,8 @@ def test_drafting_computes_what_training_did_at_every_depth(tiny, operator, monk
         network, prompt.tokens[:-2], tiles, Reading(features[:-2], attention), 200, operator
     )
     ours.observe(Verdict(Draft(), [0, 2], [], None, None, features[[-2, 0, -1]]))
-    draft = ours.propose(prompt.tokens, 96)
+    draft, again = ours.propose(prompt.tokens, 96), ours.propose(prompt.tokens, 96)
+    assert again.tokens == draft.tokens
 
     nodes = [len(draft) - 1]
     while draft.parents[nodes[0]] != ROOT:

@@ -76,11 +76,13 @@ class EagleDrafter:
 
     def _catch_up(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Cache a row for each token accepted since the last draft. Returns the newest's state and qkv."""
-        features = self._unread[0] if len(self._unread) == 1 else torch.cat(self._unread)
-        x = self._network.enter(features, list(tokens[-len(features) :]))
-        self._unread, self._length = [], self._length + len(x)
-        qkv = self._write(x)[-1:]
-        return self._finish(x[-1:], qkv, [-1]), qkv
+        if self._unread:  # empty when a failed pass is repeated
+            features = self._unread[0] if len(self._unread) == 1 else torch.cat(self._unread)
+            x = self._network.enter(features, list(tokens[-len(features) :]))
+            self._unread, self._length = [], self._length + len(x)
+            qkv = self._write(x)[-1:]
+            self._newest = self._finish(x[-1:], qkv, [-1]), qkv
+        return self._newest
 
     def _write(self, x: Tensor) -> Tensor:
         """Cache `x` as the newest rows. With one layer, only the row that is drafted from needs attention."""
