@@ -27,7 +27,7 @@ from foretell.vlm.model import DEFAULT_MODEL, VisionLanguageModel
 
 logger = logging.getLogger(__name__)
 
-EPOCHS, _BATCH, _RATE, _DECAY = 3, 28, 3e-3, 0.1
+EPOCHS, _BATCH, _RATE, _DECAY = 2, 28, 3e-3, 0.1
 _HELD_OUT, _MOST_HELD_OUT = 0.015, 60
 _TRAINED_TOKENS, _DRAFTED_TOKENS = 4096, 8192  # the head is the target's, so it can name untrained tokens too
 _MOMENT_ANSWERS = 200
