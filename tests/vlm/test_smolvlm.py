@@ -20,7 +20,7 @@ QUESTION = "Describe this image."
 def processor():
     from transformers import AutoProcessor
 
-    return AutoProcessor.from_pretrained(Checkpoint(DEFAULT_MODEL).folder)
+    return AutoProcessor.from_pretrained(Checkpoint(DEFAULT_MODEL).folder, backend="pil")
 
 
 @pytest.fixture(scope="module")
