@@ -7,6 +7,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
+from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.errors import (
     ForetellError,
     InputError,
@@ -36,7 +37,11 @@ __all__ = [
     "AsyncClient",
     "AudioFormat",
     "Cancel",
+    "Chunk",
     "Client",
+    "ControlLoop",
+    "ControlOptions",
+    "Controller",
     "Delta",
     "DescribeOptions",
     "Describer",
@@ -52,6 +57,7 @@ __all__ = [
     "Message",
     "ModelError",
     "ModelOptions",
+    "Observation",
     "OptionError",
     "OverloadedError",
     "Partial",
@@ -60,6 +66,7 @@ __all__ = [
     "Refused",
     "Segment",
     "Stats",
+    "Tick",
     "TranscribeOptions",
     "Transcriber",
     "Transcript",
@@ -76,16 +83,25 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _LAZY = {
     "AsyncClient": "foretell.client.aio",
     "Client": "foretell.client.blocking",
+    "ControlLoop": "foretell.client.loop",
+    "Controller": "foretell.pipelines.controller",
+    "Tick": "foretell.client.loop",
     "Describer": "foretell.pipelines.describer",
     "RawFrame": "foretell.media.picture",
     "Transcriber": "foretell.pipelines.transcriber",
 }
-_IN_PROCESS = {"Describer": "describing pictures", "Transcriber": "transcribing"}
+_IN_PROCESS = {
+    "Controller": "controlling a robot",
+    "Describer": "describing pictures",
+    "Transcriber": "transcribing",
+}
 
 if TYPE_CHECKING:
     from foretell.client.aio import AsyncClient
     from foretell.client.blocking import Client
+    from foretell.client.loop import ControlLoop, Tick
     from foretell.media.picture import RawFrame
+    from foretell.pipelines.controller import Controller
     from foretell.pipelines.describer import Describer
     from foretell.pipelines.transcriber import Transcriber
 else:

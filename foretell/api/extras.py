@@ -16,3 +16,10 @@ def require_server_extra(purpose: str, *more_modules: str) -> None:
                 f"{purpose} needs {module}: install the extra foretell[server]"
                 " (in a checkout, pip install '.[server]')"
             )
+
+
+def require_sim_extra(purpose: str, module: str = "metaworld") -> None:
+    if find_spec(module) is None:
+        raise UnavailableError(
+            f"{purpose} needs {module}: install the extra foretell[sim] (in a checkout, pip install '.[sim]')"
+        )

@@ -31,6 +31,14 @@ def _train(recipe: str, plan: Run, lail: str | None) -> Mapping[str, object]:
         from foretell.vlm.eagle.recipe import train as train_eagle
 
         return train_eagle(plan)
+    if recipe == "policy":
+        from foretell.vla.small.recipe import train as train_policy
+
+        return train_policy(plan)
+    if recipe == "ceed":
+        from foretell.vla.small.ceed import train as train_ceed
+
+        return train_ceed(plan)
     from foretell.asr.ctc.recipe import train as train_label_context
 
     return train_label_context(plan, lail)

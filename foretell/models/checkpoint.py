@@ -1,6 +1,7 @@
 """A checkpoint's files, from a folder or the Hugging Face hub. Only JSON and safetensors are ever read."""
 
 import json
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ class Checkpoint:
         folder = Path(name).expanduser()
         self.folder = folder if folder.is_dir() else _fetch(name)
         self.config = self.json("config.json")
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).exists()
 
     def json(self, file: str) -> dict[str, Any]:
         try:
@@ -54,7 +58,7 @@ class Checkpoint:
 
     @cached_property
     def _shards(self) -> dict[str, str]:
-        if (self.folder / _INDEX).exists():
+        if self.has(_INDEX):
             return dict(self.json(_INDEX)["weight_map"])
         with self._open("model.safetensors") as file:
             return dict.fromkeys(file.keys(), "model.safetensors")
@@ -66,6 +70,20 @@ class Checkpoint:
             raise ModelError(f"{self.name} has no {file}; weights in other formats are not loaded") from error
         except (OSError, SafetensorError) as error:
             raise ModelError(f"cannot read {file} of {self.name}: {error}") from error
+
+
+class Assembled(Checkpoint):
+    """A configuration and tensors that were put together in code. It has no files."""
+
+    def __init__(self, name: str, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        self.name, self.config, self._tensors = name, config, tensors
+        self._shards = dict.fromkeys(tensors, "")
+
+    def has(self, file: str) -> bool:
+        return False
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._tensors[key] if key in self else super().__getitem__(key)
 
 
 def _fetch(name: str) -> Path:

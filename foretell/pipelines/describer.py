@@ -46,7 +46,8 @@ class Describer(Pipeline):
             raise OptionError("a label-context head and a language model are for speech recognition")
         super().__init__(options, DEFAULT_MODEL)
 
-        def load(checkpoint: Checkpoint, backend: Backend) -> Answerer:
+        def load(name: str, backend: Backend) -> Answerer:
+            checkpoint = Checkpoint(name)
             return Answerer(
                 checkpoint, backend, lambda: fitting_weights(checkpoint, KIND, SHIPPED, options.drafter)
             )

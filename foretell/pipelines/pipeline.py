@@ -7,7 +7,6 @@ from typing import Self, TypeVar
 from foretell.api.options import ModelOptions
 from foretell.decoding.engine import Engine, Job
 from foretell.kernels import Backend, select_backend
-from foretell.models.checkpoint import Checkpoint
 
 T = TypeVar("T")
 
@@ -30,16 +29,16 @@ class ModelInfo:
 class Pipeline:
     def __init__(self, options: ModelOptions, default_model: str) -> None:
         self._backend = select_backend(options.device, options.precision, options.threads)
-        self._checkpoint = Checkpoint(options.model or default_model)
+        self._name = options.model or default_model
         self._engine = Engine()
 
-    def _load(self, load: Callable[[Checkpoint, Backend], T]) -> T:
+    def _load(self, load: Callable[[str, Backend], T]) -> T:
         """On the engine's thread, because torch keeps a team of threads for each thread that calls it."""
 
         def job() -> Job[T]:
             self._backend.claim_threads()
             yield None
-            return load(self._checkpoint, self._backend)
+            return load(self._name, self._backend)
 
         try:
             return self._engine.submit(job()).result()
@@ -50,7 +49,7 @@ class Pipeline:
     def _info(self, drafter: str, helpers: tuple[str, ...] = ()) -> ModelInfo:
         backend = self._backend
         where = (backend.precision, str(backend.device), backend.name, backend.threads)
-        return ModelInfo(self._checkpoint.name, *where, drafter, helpers)
+        return ModelInfo(self._name, *where, drafter, helpers)
 
     def close(self) -> None:
         """Stop the model's thread. Streams that still need it end with `UnavailableError`."""

@@ -29,7 +29,7 @@ class Transcriber(Pipeline):
 
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
         super().__init__(options, DEFAULT_MODEL)
-        loaded = self._load(lambda checkpoint, backend: _load(checkpoint, backend, options))
+        loaded = self._load(lambda name, backend: _load(Checkpoint(name), backend, options))
         self._recognizer = loaded.recognizer
         self.info = self._info(loaded.drafter, loaded.helpers)
 

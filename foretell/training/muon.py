@@ -27,9 +27,11 @@ class Muon(torch.optim.Optimizer):
             if not (state := self.state[matrix]):
                 state["momentum"] = torch.zeros_like(matrix)
             momentum = state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM)
-            update = _orthogonalise(matrix.grad.lerp(momentum, _MOMENTUM))
+            update = _orthogonalise(matrix.grad.lerp(momentum, _MOMENTUM).flatten(1))
             matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.sub_(update, alpha=group["lr"] * _ADAM_SIZE * max(matrix.shape) ** 0.5)
+            matrix.sub_(
+                update.reshape(matrix.shape), alpha=group["lr"] * _ADAM_SIZE * max(update.shape) ** 0.5
+            )
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:

@@ -2,20 +2,17 @@
 
 from typing import NamedTuple
 
-import numpy as np
-from PIL.Image import Image, Resampling
+from PIL.Image import Image
 
 from foretell.api.vision import Picture
+from foretell.media.change import Thumbnail
 from foretell.media.picture import encode_picture, load_picture
 from foretell.vlm.looks import Look, Looks
-
-_CELLS = 32  # along each edge. A cell's mean is free of sensor noise, and still moves with a small object.
 
 
 class _Reference(NamedTuple):
     look: Look
-    size: tuple[int, int]
-    cells: np.ndarray
+    thumbnail: Thumbnail
 
 
 class Scene:
@@ -35,11 +32,9 @@ class Scene:
             return self._compare(key, load_picture(content))
 
     def _compare(self, key: bytes, picture: Image) -> tuple[Look, bool]:
-        last = self._last
-        cells = np.array(picture.resize((_CELLS, _CELLS), Resampling.BOX), dtype=np.int16)
-        comparable = last is not None and self._min_change and last.size == picture.size
-        if last is not None and comparable and np.abs(cells - last.cells).max() <= 255 * self._min_change:
+        last, thumbnail = self._last, Thumbnail(picture)
+        if last is not None and self._min_change and thumbnail.resembles(last.thumbnail, self._min_change):
             return last.look, True
         look = self._looks.find(key) or self._looks.add(key, picture, self._budget)
-        self._last = _Reference(look, picture.size, cells)
+        self._last = _Reference(look, thumbnail)
         return look, False

@@ -60,13 +60,13 @@ def train(run: Run, lail: str | None = None) -> dict[str, Any]:
     backend.claim_threads()
     model, identity = Wav2Vec2(checkpoint, backend), fingerprint(checkpoint)
     alphabet = Alphabet(checkpoint, model.labels)
-    rows = read_manifest(run.data, alphabet)
+    rows = read_manifest(run.folder, alphabet)
     torch.manual_seed(run.seed)
     teacher = [lail_loss.Lail(lail, LabelContext.FEATURES)] if lail else []
 
     transcribed = [row for row in rows if row.audio and row.labels]
     if len(transcribed) < 2:
-        raise OptionError(f"{run.data} has under two recordings with transcripts")
+        raise OptionError(f"{run.folder} has under two recordings with transcripts")
     held_out = min(int(_HELD_OUT * len(transcribed)) + 1, _MOST_HELD_OUT)
 
     untranscribed = [row for row in rows if not row.labels]
@@ -77,7 +77,7 @@ def train(run: Run, lail: str | None = None) -> dict[str, Any]:
     cache = FeatureCache(state.with_suffix(".features"))
     tested, taught = (hear(encoder, part, cache) for part in (transcribed[:held_out], transcribed[held_out:]))
     if not taught:
-        raise OptionError(f"none of the recordings of {run.data} that are for training can be read")
+        raise OptionError(f"none of the recordings of {run.folder} that are for training can be read")
     torch.set_num_threads(backend.threads)
 
     # A head learns to trust a language model too much if that has seen its transcripts.

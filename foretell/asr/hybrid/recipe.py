@@ -34,7 +34,7 @@ _LEAST_SHARE = 0.05  # of the utterances, for the decoder to draft in a language
 
 def train(run: Run) -> dict[str, Any]:
     """Write the weights to `run.output`, and return what was measured on utterances kept out of training."""
-    sources = find_inputs(run.data, "recordings")
+    sources = find_inputs(run.folder, "recordings")
     checkpoint = Checkpoint(run.model.model or DEFAULT_MODEL)
     backend = select_backend(run.model.device, run.model.precision, run.model.threads)
     identity = fingerprint(checkpoint)
@@ -46,7 +46,7 @@ def train(run: Run) -> dict[str, Any]:
         engine.close()
     dataset = Dataset(examples, Spelling(whisper.vocabulary))
     if len(dataset) < 2:
-        raise OptionError(f"{run.data} has under two utterances of clear speech in a script with spaces")
+        raise OptionError(f"{run.folder} has under two utterances of clear speech in a script with spaces")
     held_out = min(int(_HELD_OUT * len(dataset)) + 1, _MOST_HELD_OUT)
     hours = sum(len(example["audio"]) for example in examples) * POSITION_SAMPLES / 16_000 / 3600
     logger.info("Training on %d utterances, %.1f hours", len(dataset), hours)

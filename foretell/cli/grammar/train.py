@@ -10,7 +10,7 @@ from foretell.api.extras import require_server_extra
 from foretell.api.options import ModelOptions
 from foretell.cli.grammar.shared import Device, Threads, given
 
-Recipe = Literal["hybrid", "label-context", "eagle"]
+Recipe = Literal["hybrid", "label-context", "eagle", "policy", "ceed"]
 
 
 def train(
@@ -19,16 +19,19 @@ def train(
         typer.Argument(
             metavar="NAME",
             help="hybrid, a drafter for Whisper; label-context, a head for a CTC model;"
-            " or eagle, a drafter for a vision-language model.",
-        ),
-    ],
-    data: Annotated[
-        Path,
-        typer.Option(
-            metavar="FOLDER", help="Recordings (for label-context, with manifest.jsonl) or pictures."
+            " eagle, a drafter for a vision-language model; policy, a robot's policy;"
+            " or ceed, a policy distilled for early exit.",
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The weights to write.")],
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Recordings (for label-context, with manifest.jsonl), pictures or a LeRobot dataset."
+            " Without it, policy and ceed use Meta-World's experts.",
+        ),
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(help="The model to train for, by hub name or folder. [default: the recipe's]"),
@@ -49,7 +52,7 @@ def train(
         typer.Option(metavar="LANGUAGE_MODEL", help="For label-context: add this Llama-family model's loss."),
     ] = None,
 ) -> None:
-    """Train a small part on a frozen model."""
+    """Train a small part on a frozen model, or a robot's policy."""
     if lail is not None and recipe != "label-context":
         raise OptionError(f"--lail applies to label-context, not to {recipe}")
     require_server_extra("`foretell train`")

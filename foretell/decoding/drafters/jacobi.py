@@ -45,6 +45,10 @@ class JacobiDrafter:
             node = draft.add(token, node, self._hits[kind] / self._trials[kind])
         return draft
 
+    def guesses(self, positions: range) -> list[int]:
+        """The present iterate, which is not verified."""
+        return [self._guesses[position][0] for position in positions]
+
     def observe(self, verdict: Verdict) -> None:
         chain, self._chain = self._chain, []
         for (token, kind), row in zip(chain, verdict.path, strict=False):

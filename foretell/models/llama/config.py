@@ -100,6 +100,6 @@ def _window(config: dict[str, Any]) -> int | None:
 
 def _end_tokens(checkpoint: Checkpoint, config: dict[str, Any]) -> tuple[int, ...]:
     ends = config.get("eos_token_id")
-    if (checkpoint.folder / "generation_config.json").exists():
+    if checkpoint.has("generation_config.json"):
         ends = checkpoint.json("generation_config.json").get("eos_token_id", ends)
     return (ends,) if isinstance(ends, int) else tuple(ends or ())

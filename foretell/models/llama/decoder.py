@@ -26,6 +26,8 @@ class LlamaState:
     cache: KVCache
     embeddings: dict[int, Tensor] = field(default_factory=dict)
     """By first position, [length, width] inputs that replace tokens of the prompt, such as a picture's."""
+    offsets: Tensor | None = None
+    """[positions, width], added to the inputs: learned positions, besides the rotary ones."""
 
 
 class _Weights(NamedTuple):
@@ -192,6 +194,9 @@ class Llama:
                 first, end = max(at, 0), min(at + len(rows), span.nodes)
                 if first < end:
                     x[span.first + first : span.first + end] = rows[first - at : end - at]
+            if state.offsets is not None:
+                own = slice(span.first, span.first + span.nodes)
+                x[own] += state.offsets.index_select(0, batch.positions[own])
 
         factors, tapped = self._rope.factors(batch.positions), []
         for layer, (block, cache) in enumerate(zip(self._blocks, self.pool.layers, strict=True)):

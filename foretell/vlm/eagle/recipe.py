@@ -40,7 +40,7 @@ def train(run: Run) -> dict[str, Any]:
     identity = fingerprint(checkpoint)
     pictures, placeholder = _label(run, checkpoint, backend, FeatureCache(run.work / f"{KIND}-1-{identity}"))
     if len(pictures) < 2:
-        raise OptionError(f"{run.data} has under two pictures that can be read")
+        raise OptionError(f"{run.folder} has under two pictures that can be read")
     kept_out = min(int(_HELD_OUT * len(pictures)) + 1, _MOST_HELD_OUT)
     held_out, dataset = Dataset(pictures[:kept_out], placeholder), Dataset(pictures[kept_out:], placeholder)
     logger.info("Training on %d answers, %d tokens", len(dataset), dataset.tokens)
@@ -90,7 +90,7 @@ def _label(
     run: Run, checkpoint: Checkpoint, backend: Backend, cache: FeatureCache
 ) -> tuple[list[list[Example]], int]:
     """Each picture's answers, and the token that stands for a visual embedding."""
-    sources = find_inputs(run.data, "pictures")
+    sources = find_inputs(run.folder, "pictures")
     backend.claim_threads()
     model = VisionLanguageModel(checkpoint, backend, labels.KV_ROWS)
     return labels.label(model, sources, cache), model.family.placeholder.token(model.tokenizer)

@@ -1,0 +1,147 @@
+"""A robot's side of a control stream: a fixed-rate loop that asks ahead."""
+
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+from foretell.api.control import Action, Chunk, ControlOptions, Observation
+from foretell.api.errors import InputError, UnavailableError
+from foretell.api.options import check_range
+
+_RECENT = 8  # replies whose slowest says how many actions to force
+
+
+class Chunks(Protocol):
+    def __iter__(self) -> Iterator[Chunk]: ...
+
+    def close(self) -> None: ...
+
+
+class Controls(Protocol):
+    """A `Controller` or a `Client`."""
+
+    def control(self, observations: Iterable[Observation], options: ControlOptions = ...) -> Chunks: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tick:
+    step: int
+    """The actions given out before this tick."""
+    action: Action | None
+    """None means that the loop has run dry. Hold the robot still: the step does not advance."""
+    chunk: Chunk | None = None
+    """The reply that came since the last tick, if one did."""
+    latency: float = 0.0
+    """Seconds from that reply's observation to its arrival."""
+
+
+class ControlLoop:
+    """Iterate over it, and carry out each tick's action. One loop is one episode.
+
+    `observe` is called between ticks, when half of a chunk is left. The loop sets the observation's `step`
+    and `scheduled`, and its `deadline` if it has none. `rate` is ticks a second; None waits for each reply, as
+    a paused simulator can. Where chunks overlap, the older has the weight `blend`.
+    """
+
+    def __init__(
+        self,
+        policy: Controls,
+        observe: Callable[[], Observation],
+        rate: float | None,
+        options: ControlOptions = ControlOptions(),
+        *,
+        blend: float = 0.3,
+    ) -> None:
+        if rate is not None:
+            check_range("rate", rate, 0.01, 10_000)
+        check_range("blend", blend, 0, 1)
+        self._observe, self._rate, self._blend = observe, rate, blend
+        self._plan: deque[Action] = deque()
+        self._step = self._horizon = 0
+        self._latencies: deque[float] = deque(maxlen=_RECENT)
+        self._requests: queue.SimpleQueue[Observation | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[tuple[Chunk, float] | Exception] = queue.SimpleQueue()
+        self._chunks = policy.control(iter(self._requests.get, None), options)
+        self._ticks = self._run()
+        threading.Thread(target=self._receive, name="foretell-loop", daemon=True).start()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Tick:
+        """Raises `InputError` if an observation is refused, and the stream's error if it fails."""
+        return next(self._ticks)
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self._chunks.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _receive(self) -> None:
+        try:
+            for chunk in self._chunks:
+                self._replies.put((chunk, time.monotonic()))
+            raise UnavailableError("the control stream has ended")
+        except Exception as error:
+            self._replies.put(error)
+
+    def _run(self) -> Generator[Tick, None, None]:
+        asked, due = None, -math.inf
+        try:
+            while True:
+                if asked is None and len(self._plan) <= self._horizon // 2:
+                    asked = self._ask()
+                if self._rate is not None:
+                    # A tick that is a whole period late starts the count afresh, so that no burst follows.
+                    now, period = time.monotonic(), 1 / self._rate
+                    due = due + period if due + 2 * period > now else now
+                    time.sleep(max(due - now, 0))
+                chunk, latency = None, 0.0
+                if (asked is not None and self._rate is None) or not self._replies.empty():
+                    if isinstance(reply := self._replies.get(), Exception):
+                        raise reply
+                    assert asked is not None
+                    chunk, latency, asked = reply[0], reply[1] - asked, None
+                    self._latencies.append(latency)
+                    self._merge(chunk)
+                step, action = self._step, self._plan.popleft() if self._plan else None
+                self._step += action is not None
+                yield Tick(step=step, action=action, chunk=chunk, latency=latency)
+        finally:
+            self.close()
+
+    def _ask(self) -> float:
+        observation, asked = self._observe(), time.monotonic()
+        if not isinstance(observation, Observation):
+            raise InputError(f"observe must return an Observation, not {type(observation).__name__}")
+        forced, deadline = 0, observation.deadline
+        if self._rate is not None and self._plan:
+            forced = int(max(self._latencies) * self._rate)
+            deadline = deadline or len(self._plan) / self._rate
+        scheduled = list(self._plan)[:forced]
+        self._requests.put(replace(observation, step=self._step, scheduled=scheduled, deadline=deadline))
+        return asked
+
+    def _merge(self, chunk: Chunk) -> None:
+        if chunk.status == "refused":
+            raise InputError(chunk.error)
+        self._horizon = max(self._horizon, len(chunk.actions))
+        plan, passed = self._plan, self._step - chunk.step
+        for index, new in enumerate(chunk.actions[passed:]):
+            if index == len(plan):
+                plan.append(new)
+            else:
+                plan[index] = tuple(
+                    value if d in chunk.grippers else value + self._blend * (old - value)
+                    for d, (old, value) in enumerate(zip(plan[index], new, strict=True))
+                )

@@ -1,0 +1,106 @@
+"""A policy's episodes in the simulator."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from foretell.api.control import Action, ControlOptions, Observation
+from foretell.api.errors import InputError
+from foretell.api.events import Stats
+from foretell.client.loop import ControlLoop, Controls
+from foretell.sim.scene import Scene
+from foretell.sim.tasks import CAMERA, GRIPPER, MOST_STEPS, RATE, TASKS
+
+_ROLLOUT = 0  # the experts' seeds have 1 here
+_THINGS = {task: number // 2 for number, task in enumerate(TASKS)}
+
+
+@dataclass
+class Episode:
+    task: str
+    seed: int
+    success: bool = False
+    actions: list[Action] = field(default_factory=list)
+    """One for each step of the simulator, the dry ones too."""
+    dry_steps: int = 0
+    """After the first action, the steps at which the robot had none, and held still."""
+    missed_deadlines: int = 0
+    latencies: list[float] = field(default_factory=list)
+    """For each chunk."""
+    seconds: float = 0.0
+    """On the clock, from the first action to the last."""
+    stats: Stats = field(default_factory=Stats)
+
+
+def rollouts(
+    policy: Controls,
+    tasks: Sequence[str],
+    episodes: int,
+    seed: int,
+    options: ControlOptions,
+    *,
+    realtime: bool = False,
+    film: Callable[[Iterator[np.ndarray]], None] | None = None,
+) -> Iterator[Episode]:
+    """The tasks take turns. With `realtime` the simulator does not wait for the policy.
+
+    `film` gets each episode's pictures, which are drawn afterwards so that they cost the robot no time.
+    """
+    with ExitStack() as stack:
+        scenes = {task: stack.enter_context(closing(Scene(task))) for task in dict.fromkeys(tasks[:episodes])}
+        for number in range(episodes):
+            episode = Episode(tasks[number % len(tasks)], seed + number // len(tasks))
+            scene = scenes[episode.task]
+            _reset(scene, episode)
+            _run(policy, scene, episode, number, options, realtime)
+            if film is not None:
+                film(_replay(scene, episode))
+            yield episode
+
+
+def _reset(scene: Scene, episode: Episode) -> None:
+    """With the same seed, both tasks of a pair start alike."""
+    scene.reset(np.random.default_rng([_ROLLOUT, _THINGS[episode.task], episode.seed]))
+
+
+def _run(
+    policy: Controls, scene: Scene, episode: Episode, number: int, options: ControlOptions, realtime: bool
+) -> None:
+    def observe() -> Observation:
+        return Observation({CAMERA: scene.picture()}, scene.instruction, scene.state.tolist(), episode=number)
+
+    actions, began = episode.actions, 0.0
+    with ControlLoop(policy, observe, RATE if realtime else None, options) as loop:
+        for tick in loop:
+            if tick.chunk is not None:
+                episode.stats += tick.chunk.stats
+                episode.latencies.append(tick.latency)
+                episode.missed_deadlines += tick.chunk.status != "complete"
+            if tick.action is None and not actions:
+                continue
+            if tick.action is not None and len(tick.action) != GRIPPER + 1:
+                raise InputError(
+                    f"the policy's actions have {len(tick.action)} values, and this robot's have 4"
+                )
+            began = began or time.perf_counter()
+            episode.dry_steps += tick.action is None
+            actions.append(tick.action or (0.0, 0.0, 0.0, actions[-1][GRIPPER]))
+            episode.success = scene.step(actions[-1])
+            if episode.success or len(actions) == MOST_STEPS:
+                break
+    episode.seconds = time.perf_counter() - began
+
+
+FILM_SIDE, FILM_EVERY = 320, 4
+
+
+def _replay(scene: Scene, episode: Episode) -> Iterator[np.ndarray]:
+    _reset(scene, episode)
+    for step, action in enumerate(episode.actions):
+        if step % FILM_EVERY == 0:
+            yield scene.picture(FILM_SIDE)
+        scene.step(action)
+    yield scene.picture(FILM_SIDE)

@@ -1,0 +1,93 @@
+"""One task's simulator and camera."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from foretell.api.errors import UnavailableError
+from foretell.sim.tasks import FIXTURES, TASKS
+
+SIDE = 96
+
+_VIEW = {"lookat": (0.0, 0.72, 0.13), "distance": 0.95, "azimuth": 140.0, "elevation": -28.0}
+
+
+class Scene:
+    """Use it on one thread, which owns its graphics context."""
+
+    def __init__(self, task: str) -> None:
+        if sys.platform == "linux":  # read at import; these work with or without a display
+            os.environ.setdefault("MUJOCO_GL", "egl")
+            os.environ.setdefault("EGL_PLATFORM", "surfaceless")
+            os.environ.setdefault("LP_NUM_THREADS", "0")  # so small a picture is drawn faster by one thread
+        try:
+            import mujoco
+            from metaworld.env_dict import ALL_V3_ENVIRONMENTS
+            from metaworld.policies import ENV_POLICY_MAP
+        except (ImportError, AttributeError) as error:
+            raise _no_graphics(error) from error
+        self.instruction, self._fixture = TASKS[task], FIXTURES[task.partition("-")[0]]
+        self._mujoco, self._expert = mujoco, ENV_POLICY_MAP[f"{task}-v3"]()
+        self._env = env = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
+        env._set_task_called, env._freeze_rand_vec, env._partially_observable = True, True, False
+        env.model.vis.quality.shadowsize = env.model.vis.quality.offsamples = 0
+        self._camera, self._shown = mujoco.MjvCamera(), mujoco.MjvOption()
+        for name, value in _VIEW.items():
+            setattr(self._camera, name, value)
+        self._shown.sitegroup[:] = 0  # the goal's marker would show which task it is
+        self._renderers: dict[int, Any] = {}
+        self._truth = np.empty(0)
+
+    def reset(self, generator: np.random.Generator) -> None:
+        env, fixture = self._env, self._fixture
+        env._last_rand_vec = generator.uniform(fixture.low, fixture.high)
+        env.reset()
+        env.data.joint(fixture.joint).qpos = fixture.start
+        self._mujoco.mj_forward(env.model, env.data)
+        self._truth = env._get_obs()
+
+    @property
+    def state(self) -> np.ndarray:
+        """The hand's position and the gripper's opening, and nothing about the object or the goal."""
+        return self._truth[:4].copy()
+
+    def step(self, action: Sequence[float] | np.ndarray) -> bool:
+        """Whether the task is done."""
+        self._truth, _, _, _, info = self._env.step(np.asarray(action, dtype=np.float32))
+        return bool(info["success"])
+
+    def expert_action(self) -> np.ndarray:
+        """That of Meta-World's scripted expert, which knows where everything is."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that its actions will be clipped
+            return np.asarray(self._expert.get_action(self._truth.copy())).clip(-1, 1)
+
+    def picture(self, side: int = SIDE) -> np.ndarray:
+        """uint8 [side, side, 3]"""
+        if side not in self._renderers:
+            try:
+                self._renderers[side] = self._mujoco.Renderer(self._env.model, side, side)
+            except Exception as error:  # each graphics library has errors of its own
+                raise _no_graphics(error) from error
+        renderer = self._renderers[side]
+        renderer.update_scene(self._env.data, self._camera, self._shown)
+        renderer.scene.flags[self._mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        return np.asarray(renderer.render())
+
+    def close(self) -> None:
+        for renderer in self._renderers.values():
+            with contextlib.suppress(AttributeError):
+                renderer.render()  # makes its context current; closing frees names in whichever one is
+            renderer.close()
+        self._renderers.clear()
+
+
+def _no_graphics(error: Exception) -> UnavailableError:
+    return UnavailableError(
+        f"the simulator cannot draw ({error}); on Debian or Ubuntu, install libegl1, libgl1 and libgl1-mesa-dri"
+    )

@@ -1,0 +1,1 @@
+"""Policies that write a robot's actions as tokens."""

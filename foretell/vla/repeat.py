@@ -1,0 +1,20 @@
+"""The drafter that Jacobi iteration has to beat: it guesses that the robot goes on as it is."""
+
+from collections.abc import Sequence
+
+from foretell.decoding.draft import ROOT, Draft, Verdict
+
+
+class RepeatDrafter:
+    def __init__(self, action: Sequence[int], first: int) -> None:
+        """`action` is the one before the chunk, whose first token is at position `first`."""
+        self._action, self._first = list(action), first
+
+    def propose(self, tokens: Sequence[int], limit: int) -> Draft:
+        draft, last = Draft(), [*self._action, *tokens[self._first :]][-len(self._action) :]
+        for node in range(limit):
+            draft.add(last[node % len(last)], ROOT + node, 0.5)
+        return draft
+
+    def observe(self, verdict: Verdict) -> None:
+        """The output itself says all that this drafter needs."""

@@ -1,0 +1,1 @@
+"""Foretell's own policy: a small convolutional network and decoder, trained from nothing."""
