@@ -5,12 +5,17 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from foretell.api.control import ControlDraft
 from foretell.api.errors import OptionError
 from foretell.api.options import ModelOptions, Precision
 from foretell.api.vision import VisionDraft
 from foretell.cli.output import Format
 
-DRAFTS = {"asr": ("auto", "none", "hypothesis", "hybrid"), "vlm": get_args(VisionDraft)}
+DRAFTS = {
+    "asr": ("auto", "none", "hypothesis", "hybrid"),
+    "vlm": get_args(VisionDraft),
+    "vla": get_args(ControlDraft),
+}
 """What a request to each application may ask for. Any other `--draft` is for the process to load."""
 
 _FLAGS = {"language_model": "lm"}
@@ -41,6 +46,11 @@ def languages(codes: str | None) -> tuple[str, ...]:
 
 def check_drafter(application: str, name: str) -> None:
     """A mistyped name should not be looked for on the hub."""
+    if application == "vla":
+        raise OptionError(
+            f"--draft {name!r} is not one of a request's {', '.join(DRAFTS[application])},"
+            " and a policy takes no drafter file"
+        )
     if "/" not in name and not os.path.lexists(name):
         kinds = (
             "a file, a folder or a hub name such as openai/whisper-tiny" if application == "asr" else "a file"
