@@ -44,8 +44,8 @@ class ControlLoop:
     """Iterate over it, and carry out each tick's action. One loop is one episode.
 
     `observe` is called between ticks, when half of a chunk is left. The loop sets the observation's `step`
-    and `scheduled`, and its `deadline` if it has none. `rate` is ticks a second; None waits for each reply, as
-    a paused simulator can. Where chunks overlap, the older has the weight `blend`.
+    and `scheduled`, and its `deadline` if it has none. `rate` is ticks a second; None waits for each reply,
+    as a paused simulator can. Where chunks overlap, the older has the weight `blend`.
     """
 
     def __init__(

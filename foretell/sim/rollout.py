@@ -14,6 +14,8 @@ from foretell.client.loop import ControlLoop, Controls
 from foretell.sim.scene import Scene
 from foretell.sim.tasks import CAMERA, GRIPPER, MOST_STEPS, RATE, TASKS
 
+FILM_SIDE, FILM_EVERY = 320, 4
+
 _ROLLOUT = 0  # the experts' seeds have 1 here
 _THINGS = {task: number // 2 for number, task in enumerate(TASKS)}
 
@@ -52,10 +54,10 @@ def rollouts(
     with ExitStack() as stack:
         scenes = {task: stack.enter_context(closing(Scene(task))) for task in dict.fromkeys(tasks[:episodes])}
         for number in range(episodes):
-            episode = Episode(tasks[number % len(tasks)], seed + number // len(tasks))
-            scene = scenes[episode.task]
-            _reset(scene, episode)
-            _run(policy, scene, episode, number, options, realtime)
+            scene = scenes[tasks[number % len(tasks)]]
+            episode = play(
+                policy, scene, seed + number // len(tasks), options, realtime=realtime, number=number
+            )
             if film is not None:
                 film(_replay(scene, episode))
             yield episode
@@ -66,9 +68,17 @@ def _reset(scene: Scene, episode: Episode) -> None:
     scene.reset(np.random.default_rng([_ROLLOUT, _THINGS[episode.task], episode.seed]))
 
 
-def _run(
-    policy: Controls, scene: Scene, episode: Episode, number: int, options: ControlOptions, realtime: bool
-) -> None:
+def play(
+    policy: Controls,
+    scene: Scene,
+    seed: int,
+    options: ControlOptions,
+    *,
+    realtime: bool = False,
+    number: int = 0,
+) -> Episode:
+    _reset(scene, episode := Episode(scene.task, seed))
+
     def observe() -> Observation:
         return Observation({CAMERA: scene.picture()}, scene.instruction, scene.state.tolist(), episode=number)
 
@@ -92,9 +102,7 @@ def _run(
             if episode.success or len(actions) == MOST_STEPS:
                 break
     episode.seconds = time.perf_counter() - began
-
-
-FILM_SIDE, FILM_EVERY = 320, 4
+    return episode
 
 
 def _replay(scene: Scene, episode: Episode) -> Iterator[np.ndarray]:

@@ -31,7 +31,8 @@ class Scene:
             from metaworld.policies import ENV_POLICY_MAP
         except (ImportError, AttributeError) as error:
             raise _no_graphics(error) from error
-        self.instruction, self._fixture = TASKS[task], FIXTURES[task.partition("-")[0]]
+        self.task, self.instruction = task, TASKS[task]
+        self._fixture = FIXTURES[task.partition("-")[0]]
         self._mujoco, self._expert = mujoco, ENV_POLICY_MAP[f"{task}-v3"]()
         self._env = env = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
         env._set_task_called, env._freeze_rand_vec, env._partially_observable = True, True, False
@@ -89,5 +90,5 @@ class Scene:
 
 def _no_graphics(error: Exception) -> UnavailableError:
     return UnavailableError(
-        f"the simulator cannot draw ({error}); on Debian or Ubuntu, install libegl1, libgl1 and libgl1-mesa-dri"
+        f"the simulator cannot draw ({error}); on Debian, install libegl1, libgl1 and libgl1-mesa-dri"
     )

@@ -1,7 +1,7 @@
 """Six of Meta-World's tasks, changed so that the two of a pair differ in the instruction alone.
 
 In the stock tasks a drawer that is to be opened starts shut, which gives the task away. Here both tasks of a
-pair start part-way, with the object placed at random within one range. The tests of success are the stock ones.
+pair start part-way, with the object placed at random within one range. Success is judged as in stock.
 """
 
 from typing import NamedTuple

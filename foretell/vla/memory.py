@@ -41,7 +41,7 @@ class Plan:
     def is_reusable(
         self, observation: Observation, seen: Sequence[Thumbnail], space: ActionSpace, options: ControlOptions
     ) -> bool:
-        """FlashVLA's gate on the last two actions. Its second test, on past token sets, is on the pictures."""
+        """FlashVLA's gate on the last two actions. The pictures stand in for its test of past tokens."""
         last = np.concatenate([self.earlier, self.tokens])[-2:]
         if self.reuses >= options.max_reuses or len(last) < 2:
             return False

@@ -25,7 +25,7 @@ from foretell.vla.small.shape import KIND
 
 EPOCHS, _BATCH, _RATE = 2, 64, 4e-4
 _NEXT_TOKEN_WEIGHT = 0.2  # the paper's omega
-_NEAR = 12.0  # its delta: the mean bins within which the teacher's chunk is the label, and not the demonstrated one
+_NEAR = 12.0  # its delta: within so many bins of the demonstration, the teacher's chunk is the label
 
 
 def train(run: Run) -> dict[str, Any]:

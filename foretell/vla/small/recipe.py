@@ -86,5 +86,5 @@ def _prompt(network: Network, batch: Batch, *, thin: bool) -> Tensor:
 
 
 def _corrupt(tokens: Tensor) -> Tensor:
-    """A policy that can copy its last action stops looking. VLA-0 masks its action text for the same reason."""
+    """A policy that can copy its last action stops looking. VLA-0 masks its action text likewise."""
     return torch.where(torch.rand_like(tokens, dtype=torch.float32) < _REPLACED, tokens.roll(1, 0), tokens)
