@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 import grpc
 
+from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.events import Event, Flush, Transcript
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.timing import charged
@@ -21,8 +22,9 @@ from foretell.api.vision import (
     VisionEvent,
     answer_of,
 )
-from foretell.client.aio_stream import AsyncRemoteStream
+from foretell.client.aio_stream import AsyncEagerStream, AsyncRemoteStream
 from foretell.client.channel import DEFAULT_ADDRESS, channel_options
+from foretell.client.control import ActExchange, ControlExchange
 from foretell.client.speech import SpeechExchange
 from foretell.client.vision import ChatExchange, LiveWatchExchange, WatchExchange
 
@@ -91,6 +93,22 @@ class AsyncClient:
         """Answer questions about frames. With `live`, a frame that a newer one overtakes is not sent."""
         exchange = LiveWatchExchange(options) if live else WatchExchange(options)
         return AsyncRemoteStream(self._channel, self.address, exchange, inputs)
+
+    async def act(self, observation: Observation, options: ControlOptions = ControlOptions()) -> Chunk:
+        """One observation by itself. A bad one raises, where a stream would give a refused chunk."""
+        async with AsyncRemoteStream(
+            self._channel, self.address, ActExchange(observation, options)
+        ) as chunks:
+            (chunk,) = [chunk async for chunk in chunks]
+        return chunk
+
+    def control(
+        self,
+        observations: AsyncIterable[Observation] | Iterable[Observation],
+        options: ControlOptions = ControlOptions(),
+    ) -> AsyncRemoteStream[Chunk]:
+        """One chunk for each observation. The newest wins."""
+        return AsyncEagerStream(self._channel, self.address, ControlExchange(options), observations)
 
     async def close(self) -> None:
         await self._channel.close()

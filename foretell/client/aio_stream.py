@@ -13,7 +13,7 @@ import grpc
 from foretell.api.errors import ForetellError
 from foretell.api.events import Done
 from foretell.client.channel import is_open, to_error
-from foretell.client.exchange import EventT, Exchange
+from foretell.client.exchange import EagerExchange, EventT, Exchange
 
 Inputs = AsyncIterable[object] | Iterable[object]
 
@@ -38,11 +38,8 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
     async def __anext__(self) -> EventT:
         try:
             await self._open()
-            while not self._closed and (reply := await self._read()) is not None:
-                event = self._exchange.receive(reply)
-                self._filled.set()
-                if event is not None and not (isinstance(event, Done) and self._failure):
-                    return event
+            if (event := await self._next_event()) is not None:
+                return event
             if self._failure and not self._closed:
                 raise self._failure
             raise StopAsyncIteration
@@ -78,9 +75,21 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
         self._call = self._exchange.start(self._channel)
         self._tasks.append(asyncio.create_task(self._send(opening)))
         if is_open(await self._call.initial_metadata()):
-            self._tasks.append(asyncio.create_task(self._pull()))
+            self._begin()
         elif not self._closed:
             raise await self._error()
+
+    def _begin(self) -> None:
+        """The server has admitted the call."""
+        self._tasks.append(asyncio.create_task(self._pull()))
+
+    async def _next_event(self) -> EventT | None:
+        while not self._closed and (reply := await self._read()) is not None:
+            event = self._exchange.receive(reply)
+            self._filled.set()
+            if event is not None and not (isinstance(event, Done) and self._failure):
+                return event
+        return None
 
     async def _run(self, work: Callable[..., Any], *arguments: object) -> Any:
         return await asyncio.to_thread(work, *arguments) if self._exchange.slow else work(*arguments)
@@ -148,6 +157,43 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
                     break
                 await self._call.write(request)
             await self._call.done_writing()
+
+
+class AsyncEagerStream(AsyncRemoteStream[EventT]):
+    """Receives in a task of its own, so that sending never waits for the caller to read."""
+
+    def __init__(
+        self, channel: grpc.aio.Channel, address: str, exchange: EagerExchange[EventT], inputs: Inputs
+    ) -> None:
+        super().__init__(channel, address, exchange, inputs)
+        self._unread = exchange.unread
+        self._received = False
+
+    async def close(self) -> None:
+        await super().close()
+        self._filled.set()
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._tasks.append(asyncio.create_task(self._receive()))
+
+    async def _receive(self) -> None:
+        try:
+            await super()._next_event()
+        except Exception as error:
+            self._failure = self._failure or error
+            self._call.cancel()
+        self._received = True
+        self._filled.set()
+
+    async def _next_event(self) -> EventT | None:
+        while not (self._unread or self._received or self._closed):
+            self._filled.clear()
+            await self._filled.wait()
+        if self._closed or not self._unread:
+            return None
+        self._drained.set()
+        return self._unread.popleft()
 
 
 async def _iterate(inputs: Inputs) -> AsyncGenerator[object, None]:

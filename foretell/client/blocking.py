@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 import grpc
 
+from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.events import Event, Flush, Transcript
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.timing import charged
@@ -20,8 +21,9 @@ from foretell.api.vision import (
     VisionEvent,
     answer_of,
 )
-from foretell.client.blocking_stream import RemoteStream
+from foretell.client.blocking_stream import EagerStream, RemoteStream
 from foretell.client.channel import DEFAULT_ADDRESS, channel_options
+from foretell.client.control import ActExchange, ControlExchange
 from foretell.client.speech import SpeechExchange
 from foretell.client.vision import ChatExchange, LiveWatchExchange, WatchExchange
 
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class Client:
-    """A thread-safe connection to a Foretell server, with the methods of `Transcriber` and `Describer`."""
+    """A thread-safe connection to a Foretell server, with the methods of the in-process pipelines."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
         self.address = address
@@ -92,6 +94,18 @@ class Client:
         """
         exchange = LiveWatchExchange(options) if live else WatchExchange(options)
         return RemoteStream(self._channel, self.address, exchange, inputs)
+
+    def act(self, observation: Observation, options: ControlOptions = ControlOptions()) -> Chunk:
+        """One observation by itself. A bad one raises, where a stream would give a refused chunk."""
+        with RemoteStream(self._channel, self.address, ActExchange(observation, options)) as chunks:
+            (chunk,) = chunks
+        return chunk
+
+    def control(
+        self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
+    ) -> RemoteStream[Chunk]:
+        """One chunk for each observation. They are read on another thread, and the newest wins."""
+        return EagerStream(self._channel, self.address, ControlExchange(options), observations)
 
     def close(self) -> None:
         self._channel.close()

@@ -10,7 +10,7 @@ import grpc
 from foretell.api.errors import ForetellError
 from foretell.api.events import Done
 from foretell.client.channel import is_open, to_error
-from foretell.client.exchange import EventT, Exchange
+from foretell.client.exchange import EagerExchange, EventT, Exchange
 
 
 class RemoteStream(Iterator[EventT]):
@@ -38,16 +38,8 @@ class RemoteStream(Iterator[EventT]):
         threading.Thread(target=self._pull, args=(inputs,), name="foretell-inputs", daemon=True).start()
 
     def __next__(self) -> EventT:
-        with contextlib.suppress(grpc.RpcError):
-            while not self._closed:
-                reply = next(self._call, None)
-                if reply is None:
-                    break
-                with self._changed:
-                    event = self._exchange.receive(reply)
-                    self._changed.notify_all()
-                if event is not None and not (isinstance(event, Done) and self._failure):
-                    return event
+        if (event := self._next_event()) is not None:
+            return event
         if self._closed or (self._failure is None and self._call.code() is grpc.StatusCode.OK):
             raise StopIteration
         error = self._failure or self._error()
@@ -65,6 +57,20 @@ class RemoteStream(Iterator[EventT]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _next_event(self) -> EventT | None:
+        """None once the call has ended, however it did."""
+        with contextlib.suppress(grpc.RpcError):
+            while not self._closed:
+                reply = next(self._call, None)
+                if reply is None:
+                    break
+                with self._changed:
+                    event = self._exchange.receive(reply)
+                    self._changed.notify_all()
+                if event is not None and not (isinstance(event, Done) and self._failure):
+                    return event
+        return None
 
     def _error(self) -> ForetellError:
         error = to_error(
@@ -118,3 +124,34 @@ class RemoteStream(Iterator[EventT]):
                 yield exchange.encode(taken)
         except Exception as error:  # gRPC would log it, and report only that the call was cancelled.
             self._fail(error)
+
+
+class EagerStream(RemoteStream[EventT]):
+    """Receives on a thread of its own, so that sending never waits for the caller to read."""
+
+    def __init__(
+        self, channel: grpc.Channel, address: str, exchange: EagerExchange[EventT], inputs: Iterable[object]
+    ) -> None:
+        super().__init__(channel, address, exchange, inputs)
+        self._unread = exchange.unread
+        self._received = False
+        threading.Thread(target=self._receive, name="foretell-replies", daemon=True).start()
+
+    def _receive(self) -> None:
+        try:
+            super()._next_event()
+        except Exception as error:
+            self._failure = self._failure or error
+            self._call.cancel()
+        with self._changed:
+            self._received = True
+            self._changed.notify_all()
+
+    def _next_event(self) -> EventT | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._unread or self._received or self._closed)
+            if self._closed or not self._unread:
+                return None
+            if self._exchange.full:
+                self._changed.notify_all()
+            return self._unread.popleft()

@@ -69,3 +69,14 @@ class Exchange(ABC, Generic[EventT]):
         """Begin the call, on a blocking channel with its requests or on an asyncio one without."""
         serialize = methodcaller("SerializeToString")
         return channel.stream_stream(self.method, serialize, self.reply.FromString)(*requests)
+
+
+class EagerExchange(Exchange[EventT]):
+    """Its replies are received as they come, whether or not the caller is reading.
+
+    `receive` returns None. It and `put` add events to `unread`, which `full` must bound.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unread: deque[EventT] = deque()

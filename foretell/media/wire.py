@@ -1,4 +1,4 @@
-"""The requests of `VisionService`, to messages and back.
+"""The requests that hold pictures, of `VisionService` and `ControlService`, to messages and back.
 
 Only bytes and pixels come out of a message, so nothing that a client sends can be taken for a path.
 """
@@ -7,14 +7,18 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from google.protobuf.message import Message as Request
+
+from foretell.api.control import ControlOptions, Observation
 from foretell.api.errors import InputError
-from foretell.api.v1 import picture_pb2
+from foretell.api.v1 import control_pb2, picture_pb2
 from foretell.api.v1 import vision_pb2 as pb
 from foretell.api.vision import Cancel, DescribeOptions, Frame, Message, Picture, Question, Role, VideoInput
-from foretell.api.wire import MAX_MESSAGE_BYTES
+from foretell.api.wire import MAX_MESSAGE_BYTES, control
 from foretell.api.wire.shared import choice, fields, present
 from foretell.api.wire.vision import encode_options
 from foretell.media.picture import RawFrame, encode_picture, load_picture
+from foretell.media.reader import naming
 
 _LAYOUTS: dict[Literal["rgb", "bgr"], picture_pb2.PixelLayout.ValueType] = {
     "rgb": picture_pb2.PIXEL_LAYOUT_RGB,
@@ -74,6 +78,48 @@ def decode_input(request: pb.WatchRequest) -> VideoInput:
     raise InputError("after its config, each message of a stream must be a frame, a question or a cancel")
 
 
+def encode_act(observation: Observation, options: ControlOptions) -> control_pb2.ActRequest:
+    request = control_pb2.ActRequest(options=control.encode_options(options))
+    _fill_observation(request, observation)
+    return request
+
+
+def encode_observation(observation: Observation) -> control_pb2.ControlRequest:
+    request = control_pb2.ControlRequest()
+    _fill_observation(request, observation)
+    return request
+
+
+def decode_observation(message: control_pb2.Observation) -> Observation:
+    images = {}
+    for name in sorted(message.images):  # A map has no order.
+        with naming(f"images[{name!r}]"):
+            images[name] = _decode_picture(message.images[name])
+    return Observation(
+        images,
+        state=tuple(message.state),
+        scheduled=control.decode_actions(message.scheduled),
+        **fields(message, "instruction", "episode", "step"),
+        **present(message, "deadline"),
+    )
+
+
+def _fill_observation(
+    request: control_pb2.ActRequest | control_pb2.ControlRequest, observation: Observation
+) -> None:
+    if not isinstance(observation, Observation):
+        raise InputError(f"a policy takes an Observation, not {type(observation).__name__}")
+    plain = fields(observation, "instruction", "state", "episode", "step", "deadline")
+    message = request.observation
+    message.CopyFrom(
+        control_pb2.Observation(scheduled=control.encode_actions(observation.scheduled), **plain)
+    )
+    for name, picture in observation.images.items():
+        with naming(f"images[{name!r}]"):
+            _fill(message.images[name], picture)
+    _fit(request, message.images.values(), "observation")
+
+
 def _decode_part(part: pb.Part) -> str | bytes | RawFrame:
     match part.WhichOneof("content"):
         case "text":
@@ -102,9 +148,7 @@ def _fill(message: picture_pb2.Picture, picture: Picture) -> picture_pb2.Picture
     return message
 
 
-def _fit(
-    request: pb.ChatRequest | pb.WatchRequest, pictures: Iterable[picture_pb2.Picture], what: str
-) -> None:
+def _fit(request: Request, pictures: Iterable[picture_pb2.Picture], what: str) -> None:
     """A phone's photograph, once decoded, is over the limit. As a PNG it has the same pixels and may fit."""
     unpacked = [picture for picture in pictures if picture.HasField("raw")]
     while (size := request.ByteSize()) > MAX_MESSAGE_BYTES:

@@ -8,7 +8,11 @@ from foretell.api.options import ModelOptions
 
 LOOPBACK = "127.0.0.1"
 
-APPLICATIONS = {"asr": "foretell.services.asr", "vlm": "foretell.services.vlm"}
+APPLICATIONS = {
+    "asr": "foretell.services.asr",
+    "vlm": "foretell.services.vlm",
+    "vla": "foretell.services.vla",
+}
 """Each application's module by its name. The module has `ROUTES` and `build(ModelOptions)`."""
 
 LOADED = ("model", "drafter", "head", "language_model")

@@ -203,6 +203,7 @@ import foretell.cli.describe
 foretell.Client, foretell.AsyncClient, foretell.RawFrame
 assert not {"torch", "ray"} & set(sys.modules)
 import foretell.services.asr, foretell.services.driver, foretell.services.edge, foretell.services.vlm
+import foretell.services.vla
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

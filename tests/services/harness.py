@@ -16,6 +16,7 @@ import pytest
 from foretell import ModelOptions
 from foretell.services.config import APPLICATIONS, ServerOptions
 from foretell.services.launcher import launch
+from tests.tiny_policy import write_tiny_policy
 from tests.tiny_vlm import write_tiny_vlm
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,23 +24,32 @@ ROOT = Path(__file__).resolve().parents[2]
 MODEL = ModelOptions(model="openai/whisper-tiny", precision="fp32", device="cpu")
 FORETELL = (sys.executable, "-m", "foretell")
 
-_SERVER, _VISION = pytest.StashKey(), pytest.StashKey()
+_SERVER, _VISION, _POLICY = pytest.StashKey(), pytest.StashKey(), pytest.StashKey()
 
 
 def vision_model(config):
     """The options of the shared server's `vlm`, which has tiny random weights."""
-    if _VISION not in config.stash:
+    return _tiny_model(config, _VISION, write_tiny_vlm)
+
+
+def policy_model(config):
+    """The same for its `vla`."""
+    return _tiny_model(config, _POLICY, lambda folder: write_tiny_policy(Path(folder, "tiny.safetensors")))
+
+
+def _tiny_model(config, key, write):
+    if key not in config.stash:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
-        config.stash[_VISION] = dataclasses.replace(MODEL, model=write_tiny_vlm(folder.name), threads=1)
-    return config.stash[_VISION]
+        config.stash[key] = dataclasses.replace(MODEL, model=write(folder.name), threads=1)
+    return config.stash[key]
 
 
 def shared_server(config):
     """One server for the whole run, whichever folder's tests ask first. It runs every application."""
     if _SERVER not in config.stash:
         applications = {**APPLICATIONS, "echo": "tests.services.echo_app"}
-        models = {"asr": MODEL, "vlm": vision_model(config)}
+        models = {"asr": MODEL, "vlm": vision_model(config), "vla": policy_model(config)}
         options = ServerOptions(applications=applications, grpc_port=0, http_port=0, model=models)
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from foretell.api.errors import OptionError
 from foretell.api.v1 import vision_pb2 as pb
 from foretell.api.vision import Answer, Delta, DescribeOptions, Finish, Refused, VisionEvent
-from foretell.api.wire.shared import choice, decode_stats, encode_stats, fields, present
+from foretell.api.wire.shared import choice, decode_stats, encode_fields, encode_stats, fields, present
 
 SERVICE = pb.DESCRIPTOR.services_by_name["VisionService"].full_name
 
@@ -18,10 +17,7 @@ _FINISHES: dict[Finish, pb.Finish.ValueType] = {
 
 
 def encode_options(options: DescribeOptions) -> pb.DescribeOptions:
-    try:
-        return pb.DescribeOptions(**vars(options))
-    except (TypeError, ValueError) as error:
-        raise OptionError(f"the options cannot be sent: {error}") from None
+    return encode_fields(pb.DescribeOptions, options)
 
 
 def decode_options(message: pb.DescribeOptions) -> DescribeOptions:

@@ -21,7 +21,7 @@ from foretell.services.config import APPLICATIONS, ServerOptions, select_applica
 
 def serve(
     applications: Annotated[
-        list[str] | None, typer.Argument(metavar="NAME", help="asr, vlm or both. [default: asr]")
+        list[str] | None, typer.Argument(metavar="NAME", help="Any of asr, vlm and vla. [default: asr]")
     ] = None,
     host: Annotated[str, typer.Option(help="The address of both ports.")] = "127.0.0.1",
     grpc_port: Annotated[int, typer.Option(help="0 picks a free port.")] = 50051,
@@ -30,7 +30,7 @@ def serve(
         list[str] | None,
         typer.Option(
             metavar="[NAME=]MODEL",
-            help="A hub name or a folder. With several applications, vlm=MODEL. Repeatable.",
+            help="A hub name, a folder or a policy's file. With several applications, vlm=MODEL. Repeatable.",
         ),
     ] = None,
     draft: Annotated[
@@ -54,9 +54,10 @@ def serve(
     models, drafters = _assign("--model", model, names), _assign("--draft", draft, names)
     for name, drafter in drafters.items():
         if drafter in DRAFTS[name]:
-            raise OptionError(
-                f"--draft {drafter} is for each request to choose; a server takes a file or a model"
+            instead = (
+                "a policy takes no drafter file" if name == "vla" else "a server takes a file or a model"
             )
+            raise OptionError(f"--draft {drafter} is for each request to choose; {instead}")
         check_drafter(name, drafter)
     speech = given(language_model=lm, head=head)
     if speech and "asr" not in names:

@@ -1,0 +1,64 @@
+"""The robot application: `foretell.v1.ControlService` on a `Controller`."""
+
+from collections.abc import Iterator
+
+from ray import serve
+
+import foretell
+from foretell.api.control import Chunk, Observation
+from foretell.api.errors import InputError, OptionError
+from foretell.api.options import ModelOptions
+from foretell.api.v1 import control_pb2 as pb
+from foretell.api.wire import control as wire
+from foretell.media.wire import decode_observation
+from foretell.services import replica
+from foretell.services.ingress import Call, Ingress
+from foretell.services.tunnel import Route
+
+MAX_CALLS = 16
+"""Calls that one replica takes at a time."""
+
+ROUTES = (Route(service=wire.SERVICE, stubs=pb.__name__),)  # No observation waits to be batched.
+
+
+class Control(Ingress):
+    def __init__(self, options: ModelOptions) -> None:
+        handlers = {f"/{wire.SERVICE}/Act": self._act, f"/{wire.SERVICE}/Control": self._control}
+        super().__init__(handlers, MAX_CALLS)
+        self._controller = replica.load("vla", lambda: foretell.Controller(options))
+
+    def _act(self, call: Call) -> None:
+        request = call.request(pb.ActRequest)
+        options = wire.decode_options(request.options)
+        chunk = self._controller.act(decode_observation(request.observation), options)
+        response = pb.ActResponse(chunk=wire.encode_chunk(chunk))
+        call.open()  # Only now, so that the headers can share the reply's trip through the proxy.
+        call.send(response)
+
+    def _control(self, call: Call) -> None:
+        first, requests = call.configured(pb.ControlRequest)
+        options = wire.decode_options(first.config.options)
+        call.relay(self._controller.control(_observations(requests, call), options), _response)
+
+
+def _observations(requests: Iterator[pb.ControlRequest], call: Call) -> Iterator[Observation]:
+    call.open()  # This thread may run before the handler's, and no reply may precede the headers.
+    for request in requests:
+        if not request.HasField("observation"):
+            raise InputError("after its config, each message of a stream must be an observation")
+        message = request.observation
+        try:
+            observation = decode_observation(message)
+        except (InputError, OptionError) as error:
+            refusal = Chunk(episode=message.episode, step=message.step, status="refused", error=str(error))
+            call.send(_response(refusal))
+        else:
+            yield observation
+
+
+def _response(chunk: Chunk) -> pb.ControlResponse:
+    return pb.ControlResponse(chunk=wire.encode_chunk(chunk))
+
+
+def build(options: ModelOptions) -> serve.Application:
+    return replica.bind(Control, options, MAX_CALLS)
