@@ -165,7 +165,7 @@ def test_version(invoke):
     assert re.fullmatch(r"foretell \d+\.\d+\.\d+\n", invoke("--version").stdout)
 
 
-@pytest.mark.parametrize("command", ["transcribe", "describe", "serve", "train", "load"])
+@pytest.mark.parametrize("command", ["transcribe", "describe", "rollout", "replay", "serve", "train", "load"])
 def test_every_command_has_help(invoke, command):
     assert command in invoke("--help").stdout
     assert invoke(command, "--help").stdout.startswith(f"Usage: foretell {command}")
