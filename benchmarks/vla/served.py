@@ -27,9 +27,8 @@ def measure(address: str, seeds: range) -> None:
 
     with Client(address) as client:
         (paused,) = episodes.run({"": Mode(Altered(client, record))}, seeds).values()
-        print(
-            f"Paused: {episodes.success(paused, paused)}; {_latency([t for e in paused for t in e.latencies])}"
-        )
+        latencies = [seconds for episode in paused for seconds in episode.latencies]
+        print(f"Paused: {episodes.success(paused, paused)}; {_latency(latencies)}")
         live = {"": Mode(client, realtime=True)}
         _report("At 80 Hz", *episodes.run(live, seeds).values(), paused)
         with _crowd(address, recorded):

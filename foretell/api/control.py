@@ -3,9 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal
-
-import numpy as np
 
 from foretell.api.errors import InputError, OptionError
 from foretell.api.events import Stats
@@ -111,7 +110,7 @@ class Observation:
         object.__setattr__(self, "scheduled", tuple(map(tuple, rows)))
         for name in ("episode", "step"):
             value = getattr(self, name)
-            if not isinstance(value, int | np.integer) or not 0 <= value < 2**63:
+            if not isinstance(value, Integral) or not 0 <= int(value) < 2**63:
                 raise InputError(f"{name} must be a whole number from 0, not {value!r}")
             object.__setattr__(self, name, int(value))
         if self.deadline is not None and not (isinstance(self.deadline, int | float) and self.deadline > 0):
@@ -139,13 +138,22 @@ class Chunk:
     stats: Stats = field(default_factory=Stats)
 
 
+def check_observation(observation: object) -> None:
+    if not isinstance(observation, Observation):
+        raise InputError(f"a policy takes an Observation, not {type(observation).__name__}")
+
+
 def _copy(picture: Picture) -> Picture:
+    import numpy as np  # here, so that `import foretell` stays quick
+
     if isinstance(picture, bytearray | memoryview):
         return bytes(picture)
     return picture.copy() if isinstance(picture, np.ndarray) else picture
 
 
 def _numbers(name: str, values: object, most: tuple[int, ...]) -> list[Any]:
+    import numpy as np
+
     shape = "a list of numbers" if len(most) == 1 else "a list of actions of one size"
     try:
         array = np.asarray(values, dtype=np.float64)

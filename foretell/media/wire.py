@@ -9,7 +9,7 @@ from typing import Literal
 
 from google.protobuf.message import Message as Request
 
-from foretell.api.control import ControlOptions, Observation
+from foretell.api.control import ControlOptions, Observation, check_observation
 from foretell.api.errors import InputError
 from foretell.api.v1 import control_pb2, picture_pb2
 from foretell.api.v1 import vision_pb2 as pb
@@ -107,8 +107,7 @@ def decode_observation(message: control_pb2.Observation) -> Observation:
 def _fill_observation(
     request: control_pb2.ActRequest | control_pb2.ControlRequest, observation: Observation
 ) -> None:
-    if not isinstance(observation, Observation):
-        raise InputError(f"a policy takes an Observation, not {type(observation).__name__}")
+    check_observation(observation)
     plain = fields(observation, "instruction", "state", "episode", "step", "deadline")
     message = request.observation
     message.CopyFrom(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future
 
-from foretell.api.control import Chunk, Observation, Status
+from foretell.api.control import Chunk, Observation, Status, check_observation
 from foretell.api.errors import InputError, OptionError, OverloadedError
 from foretell.pipelines.outbox import ClosedError, Outbox
 from foretell.vla.session import Session
@@ -72,11 +72,6 @@ class ControlStream:
             self._changed.wait_for(lambda: self._waiting or self._ended)
             work, self._waiting = self._waiting, None
         return work
-
-
-def check_observation(observation: object) -> None:
-    if not isinstance(observation, Observation):
-        raise InputError(f"a policy takes an Observation, not {type(observation).__name__}")
 
 
 def _empty(observation: Observation, status: Status, error: str = "") -> Chunk:

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Iterable
 
-from foretell.api.control import Chunk, ControlOptions, Observation
+from foretell.api.control import Chunk, ControlOptions, Observation, check_observation
 from foretell.api.errors import OptionError
 from foretell.api.options import ModelOptions
 from foretell.kernels import Backend
-from foretell.pipelines.control_stream import ControlStream, check_observation
+from foretell.pipelines.control_stream import ControlStream
 from foretell.pipelines.outbox import Outbox, Stream
 from foretell.pipelines.pipeline import Pipeline
 from foretell.vla.loading import DEFAULT_MODEL, load_policy

@@ -1,6 +1,7 @@
 """One task's simulator and camera."""
 
 import contextlib
+import importlib
 import os
 import sys
 import warnings
@@ -25,6 +26,9 @@ class Scene:
             os.environ.setdefault("MUJOCO_GL", "egl")
             os.environ.setdefault("EGL_PLATFORM", "surfaceless")
             os.environ.setdefault("LP_NUM_THREADS", "0")  # so small a picture is drawn faster by one thread
+        if "torch" in sys.modules:  # which may import Triton later; that crashes once Mesa's LLVM is loaded
+            with contextlib.suppress(ImportError):
+                importlib.import_module("triton")
         try:
             import mujoco
             from metaworld.env_dict import ALL_V3_ENVIRONMENTS

@@ -38,7 +38,7 @@ class ActionSpace:
 
     def decode(self, tokens: Sequence[int]) -> np.ndarray:
         """[steps, size]"""
-        return self.values[np.arange(self.size), np.array(tokens, dtype=int).reshape(-1, self.size)]
+        return np.take_along_axis(self.values.T, np.array(tokens, dtype=int).reshape(-1, self.size), 0)
 
 
 class Robot:
@@ -66,9 +66,9 @@ class Robot:
     def tokens(self, actions: np.ndarray) -> list[int]:
         """The inverse of `actions`."""
         space, own = self.space, actions.copy()
-        for d in space.grippers if self._gripper_values else ():
+        for d, middle in zip(space.grippers, space.middles, strict=True) if self._gripper_values else ():
             low, high = (np.abs(actions[:, d] - value) for value in self._gripper_values)
-            own[:, d] = np.where(high < low, space.values[d, -1], space.values[d, 0])
+            own[:, d] = np.where(high < low, space.values[d, -1], 2 * middle - space.values[d, -1])
         return list(space.encode(own).flatten().tolist())
 
     def actions(self, tokens: Sequence[int]) -> np.ndarray:

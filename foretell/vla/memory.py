@@ -32,7 +32,7 @@ class Plan:
     def shifted(self, step: int, count: int) -> np.ndarray:
         """The tokens of `count` steps from `step` on. The last action fills what is beyond the plan."""
         first = min(step - self.observation.step, len(self.tokens))
-        return self.tokens[np.arange(first, first + count).clip(0, len(self.tokens) - 1)]
+        return self.tokens.take(np.arange(first, first + count), axis=0, mode="clip")
 
     def action_before(self, step: int) -> np.ndarray | None:
         passed = min(step - self.observation.step, len(self.actions))

@@ -41,8 +41,6 @@ def stand_in(monkeypatch, tmp_path):
 
 
 def test_an_episode_in_the_simulator(invoke, tmp_path, monkeypatch):
-    with contextlib.suppress(ImportError):
-        import triton  # noqa: F401 (a later test's import would crash on the LLVM that Mesa loads)
     monkeypatch.setattr("foretell.sim.rollout.MOST_STEPS", 12)
     policy, video = write_tiny_policy(tmp_path / "policy.safetensors"), tmp_path / "film.mp4"
     flags = "--episodes 1 --task window-close --seed 7 --early-exit 2 --threads 1 --format json"

@@ -23,6 +23,7 @@ from foretell.vla.small.shape import KIND
 logger = logging.getLogger(__name__)
 
 EPOCHS, _BATCH, _RATE, _DECAY = 12, 64, 4e-3, 0.05
+_LEAST_STEPS = 2000  # so that a few demonstrations get more epochs
 _REPLACED = 0.4  # of the action tokens that it reads, the share that are another moment's
 _BLURS = (2.0, 16.0)  # bins. Smooth labels teach it that near bins are near actions.
 _THIN_EVERY = 8  # steps, of which one has fewer visual tokens, as under `keep_visual`
@@ -41,7 +42,8 @@ def train(run: Run) -> dict[str, Any]:
     logger.info("Training on %d moments", len(examples.trained))
     torch.manual_seed(run.seed)
     network, labels = Network(shape).to(device), _labels().to(device)
-    batches = schedule(examples.trained, run.epochs or EPOCHS, _BATCH, run.seed)
+    epochs = run.epochs or max(EPOCHS, _LEAST_STEPS * _BATCH // len(examples.trained))
+    batches = schedule(examples.trained, epochs, _BATCH, run.seed)
 
     def loss(step: int) -> Tensor:
         batch = data.take(batches[step], device)
