@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OF ?= asr
 BUF_VERSION := 1.76.0
 BUF := .tools/node_modules/.bin/buf
 
@@ -30,7 +31,7 @@ proto: install
 	$(BIN)/python proto/generate.py
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks.asr $(ARGS)
+	$(BIN)/python -m benchmarks.$(OF) $(ARGS)
 
 # Keeps the versions that are locked already. ARGS=--upgrade moves them.
 lock:

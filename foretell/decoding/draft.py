@@ -25,6 +25,11 @@ class Draft:
     included. The children of a parent that is not listed count as chosen, not drawn.
     """
 
+    @classmethod
+    def chain(cls, tokens: list[int], odds: list[float]) -> "Draft":
+        """Each token follows the one before. The odds must be from 0 to 1."""
+        return cls(tokens, list(range(ROOT, len(tokens) + ROOT)), odds)
+
     def __len__(self) -> int:
         return len(self.tokens)
 

@@ -62,6 +62,8 @@ class Rule(ABC):
 
     def trim(self, draft: Draft, max_nodes: int, max_depth: int) -> Draft:
         """Cut a draft of fixed size by its shape alone. Looking at the drawn tokens' odds would bias q."""
+        if len(draft) <= min(max_nodes, max_depth):
+            return draft
         depths = {ROOT: 0}
         for node, parent in enumerate(draft.parents):
             depths[node] = depths[parent] + 1

@@ -23,17 +23,16 @@ class Experts:
 
     episodes: int
     """For each task."""
-    first: int = 0
     grippers = (GRIPPER,)
 
     @property
     def identity(self) -> str:
-        return f"metaworld-1-{self.first}-{self.episodes}"
+        return f"metaworld-1-0-{self.episodes}"
 
     def moments(self) -> Iterator[Moment]:
         for number, task in enumerate(TASKS):
             with closing(Scene(task)) as scene:
-                for seed in range(self.first, self.first + self.episodes):
+                for seed in range(self.episodes):
                     generator = np.random.default_rng([_TRAINING, number, seed])
                     yield from _episode(scene, generator, seed * len(TASKS) + number)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from foretell.decoding.draft import ROOT, Draft, Verdict
+from foretell.decoding.draft import Draft, Verdict
 
 
 class RepeatDrafter:
@@ -11,10 +11,8 @@ class RepeatDrafter:
         self._action, self._first = list(action), first
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
-        draft, last = Draft(), [*self._action, *tokens[self._first :]][-len(self._action) :]
-        for node in range(limit):
-            draft.add(last[node % len(last)], ROOT + node, 0.5)
-        return draft
+        last = [*self._action, *tokens[self._first :]][-len(self._action) :]
+        return Draft.chain([last[node % len(last)] for node in range(limit)], [0.5] * limit)
 
     def observe(self, verdict: Verdict) -> None:
         """The output itself says all that this drafter needs."""

@@ -59,7 +59,7 @@ class Writer:
         rows = torch.cat([before, visual, after])
         prompt = [0] * len(rows) + task.forced
         cache = (
-            yield from when_free(decoder.pool, lambda: decoder.reserve(len(prompt) + len(task.guess)))
+            yield from when_free(decoder.pool, lambda: decoder.reserve(len(prompt) + len(task.guess) - 1))
         ).cache
         offsets = self._policy.offsets
         state = LlamaState(cache, {0: rows}, None if offsets is None else torch.cat([0 * rows, offsets]))

@@ -6,13 +6,13 @@ as much of it as is worth verifying.
 """
 
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 
-from foretell.decoding.draft import ROOT, Draft, Verdict
+from foretell.decoding.draft import Draft, Verdict
 from foretell.decoding.drafters.growth import follow
 
 
-class _Guess(Enum):
+class _Guess(IntEnum):
     GIVEN = auto()
     FILLER = auto()
     CHANGED = auto()
@@ -37,13 +37,12 @@ class JacobiDrafter:
         self._position = 0
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
-        draft, node, token = Draft(), ROOT, tokens[-1]
+        token, odds = tokens[-1], {kind: hits / self._trials[kind] for kind, hits in self._hits.items()}
         self._position, self._chain = len(tokens), []
         for position in range(len(tokens), len(tokens) + min(self._block, limit)):
             token, kind = self._guesses.get(position, (token, _Guess.FILLER))
             self._chain.append((token, kind))
-            node = draft.add(token, node, self._hits[kind] / self._trials[kind])
-        return draft
+        return Draft.chain([token for token, _ in self._chain], [odds[kind] for _, kind in self._chain])
 
     def guesses(self, positions: range) -> list[int]:
         """The present iterate, which is not verified."""

@@ -22,9 +22,9 @@ from foretell.vla.small.shape import KIND
 
 logger = logging.getLogger(__name__)
 
-EPOCHS, _BATCH, _RATE, _DECAY = 12, 64, 4e-3, 0.05
+EPOCHS, _BATCH, _RATE, _DECAY = 10, 64, 4e-3, 0.05
 _LEAST_STEPS = 2000  # so that a few demonstrations get more epochs
-_REPLACED = 0.4  # of the action tokens that it reads, the share that are another moment's
+_REPLACED = 0.6  # of the action tokens that it reads, the share that are another moment's
 _BLURS = (2.0, 16.0)  # bins. Smooth labels teach it that near bins are near actions.
 _THIN_EVERY = 8  # steps, of which one has fewer visual tokens, as under `keep_visual`
 _GAIN = 0.1
