@@ -4,6 +4,7 @@ The student learns to give, from any of the teacher's Jacobi iterates, what it g
 paper states none of its constants, so these are ours. Only the decoder is trained.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -20,12 +21,14 @@ from foretell.training.weights import Weights
 from foretell.vla.loading import DEFAULT_MODEL, policy_file
 from foretell.vla.small.examples import Examples
 from foretell.vla.small.jacobi import assess, iterate
+from foretell.vla.small.network import token_loss
 from foretell.vla.small.policy import restore
 from foretell.vla.small.shape import KIND
 
-EPOCHS, _BATCH, _RATE = 2, 64, 4e-4
-_NEXT_TOKEN_WEIGHT = 0.2  # the paper's omega
-_NEAR = 12.0  # its delta: within so many bins of the demonstration, the teacher's chunk is the label
+EPOCHS, _BATCH, _RATE = 2, 64, 2e-4
+_MOST_MOMENTS = 10_000
+_NEXT_TOKEN_WEIGHT = 1.0  # the paper's omega
+_NEAR = 4.0  # its delta: within so many bins of the demonstration, the teacher's chunk is the label
 
 
 def train(run: Run) -> dict[str, Any]:
@@ -44,8 +47,9 @@ def train(run: Run) -> dict[str, Any]:
     data = examples.encode(shape)
     before = assess(network, data, examples.held_out)
 
-    prompts, iterates, passes = iterate(network, data, examples.trained)
-    fixed, shown = iterates[:, -1].long(), data.tokens[examples.trained]
+    moments = examples.trained[:: math.ceil(len(examples.trained) / _MOST_MOMENTS)]
+    prompts, iterates, passes = iterate(network, data, moments)
+    fixed, shown = iterates[:, -1].long(), data.tokens[moments]
     labels = torch.where(((fixed - shown).abs().float().mean(1) < _NEAR)[:, None], fixed, shown)
     batches = schedule(range(len(prompts)), run.epochs or EPOCHS, _BATCH, run.seed)
 
@@ -59,9 +63,7 @@ def train(run: Run) -> dict[str, Any]:
                 settled = network(prompt, fixed[rows].to(device))
         pair = (logits.flatten(0, 1).log_softmax(1) for logits in (guessed, settled))
         consistency = functional.kl_div(*pair, reduction="batchmean", log_target=True)
-        return consistency + _NEXT_TOKEN_WEIGHT * functional.cross_entropy(
-            taught.flatten(0, 1), label.flatten()
-        )
+        return consistency + _NEXT_TOKEN_WEIGHT * token_loss(taught, label)
 
     state = run.state("ceed", examples.identity, digest(path))
     fit(
