@@ -15,6 +15,7 @@ from foretell.sim.tasks import FIXTURES, TASKS
 
 SIDE = 96
 
+_HANDLE_HEIGHT = 6  # in Meta-World's observation
 _VIEW = {"lookat": (0.0, 0.72, 0.13), "distance": 0.95, "azimuth": 140.0, "elevation": -28.0}
 
 
@@ -37,7 +38,7 @@ class Scene:
             raise _no_graphics(error) from error
         self.task, self.instruction = task, TASKS[task]
         self._fixture = FIXTURES[task.partition("-")[0]]
-        self._mujoco, self._expert = mujoco, ENV_POLICY_MAP[f"{task}-v3"]()
+        self._mujoco, self._expert = mujoco, ENV_POLICY_MAP[f"{task}-v3"]()  # type: ignore[abstract]
         self._env = env = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
         env._set_task_called, env._freeze_rand_vec, env._partially_observable = True, True, False
         env.model.vis.quality.shadowsize = env.model.vis.quality.offsamples = 0
@@ -68,9 +69,11 @@ class Scene:
 
     def expert_action(self) -> np.ndarray:
         """That of Meta-World's scripted expert, which knows where everything is."""
+        truth = self._truth.copy()
+        truth[_HANDLE_HEIGHT] -= self._fixture.sink
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that its actions will be clipped
-            return np.asarray(self._expert.get_action(self._truth.copy())).clip(-1, 1)
+            return np.asarray(self._expert.get_action(truth)).clip(-1, 1)
 
     def picture(self, side: int = SIDE) -> np.ndarray:
         """uint8 [side, side, 3]"""

@@ -21,14 +21,13 @@ from foretell.training.weights import Weights
 from foretell.vla.loading import DEFAULT_MODEL, policy_file
 from foretell.vla.small.examples import Examples
 from foretell.vla.small.jacobi import assess, iterate
-from foretell.vla.small.network import token_loss
 from foretell.vla.small.policy import restore
 from foretell.vla.small.shape import KIND
 
-EPOCHS, _BATCH, _RATE = 2, 64, 2e-4
+EPOCHS, _BATCH, _RATE = 2, 64, 3e-4
 _MOST_MOMENTS = 10_000
-_NEXT_TOKEN_WEIGHT = 1.0  # the paper's omega
-_NEAR = 4.0  # its delta: within so many bins of the demonstration, the teacher's chunk is the label
+_NEXT_TOKEN_WEIGHT = 0.2  # the paper's omega
+_NEAR = 12.0  # its delta: within so many bins of the demonstration, the teacher's chunk is the label
 
 
 def train(run: Run) -> dict[str, Any]:
@@ -61,9 +60,11 @@ def train(run: Run) -> dict[str, Any]:
             guessed, taught = network(prompt, drawn.to(device)), network(prompt, label)
             with torch.no_grad():
                 settled = network(prompt, fixed[rows].to(device))
-        pair = (logits.flatten(0, 1).log_softmax(1) for logits in (guessed, settled))
-        consistency = functional.kl_div(*pair, reduction="batchmean", log_target=True)
-        return consistency + _NEXT_TOKEN_WEIGHT * token_loss(taught, label)
+        ours, goal = (logits.flatten(0, 1).log_softmax(1) for logits in (guessed, settled))
+        consistency = functional.kl_div(ours, goal, reduction="batchmean", log_target=True)
+        return consistency + _NEXT_TOKEN_WEIGHT * functional.cross_entropy(
+            taught.flatten(0, 1), label.flatten()
+        )
 
     state = run.state("ceed", examples.identity, digest(path))
     fit(

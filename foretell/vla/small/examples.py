@@ -54,7 +54,7 @@ class Examples:
             FeatureCache.write(path, _collect(source))
         self._tensors = FeatureCache.read(path)
         self._cameras, self._instructions = json.loads(self._tensors["names"].numpy().tobytes())
-        episodes = self._tensors["episodes"].unique(return_inverse=True)[1]
+        episodes = torch.unique(self._tensors["episodes"], return_inverse=True)[1]
         if episodes.max() < 1:
             raise OptionError(f"{run.data} has under two episodes")
         held_out = episodes % _HELD_OUT == 1

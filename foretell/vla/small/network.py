@@ -9,7 +9,6 @@ from foretell.vla.small.senses import Senses
 from foretell.vla.small.shape import EPS, HEAD_SIZE, THETA, Shape
 
 _WAVES = 3
-_BLURS = (2.0, 16.0)  # bins
 
 
 class Block(nn.Module):
@@ -64,15 +63,6 @@ class Network(nn.Module):
         """Those that suit Muon."""
         convolutions = [p for p in self.senses.convolutions.parameters() if p.dim() > 1]
         return [*self.blocks.parameters(), *convolutions, self.senses.project.weight]
-
-
-def token_loss(logits: Tensor, tokens: Tensor) -> Tensor:
-    """Each label is its bin and two blurs of it, which teach that near bins are near actions."""
-    bins = torch.arange(BINS, device=logits.device)
-    distances = (bins - bins[:, None]).float()
-    blurs = [(-0.5 * (distances / blur) ** 2).softmax(1) for blur in _BLURS]
-    labels = torch.stack([(distances == 0).float(), *blurs]).mean(0)
-    return functional.cross_entropy(logits.flatten(0, 1), labels[tokens.flatten()])
 
 
 def _norm(x: Tensor) -> Tensor:

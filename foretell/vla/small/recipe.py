@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from foretell.api.errors import OptionError
 from foretell.kernels import select_backend
@@ -13,9 +14,10 @@ from foretell.training.loop import fit, schedule
 from foretell.training.precision import matmul_type
 from foretell.training.run import Run
 from foretell.training.weights import Weights
+from foretell.vla.actions import BINS
 from foretell.vla.small.examples import Batch, Examples
 from foretell.vla.small.jacobi import assess
-from foretell.vla.small.network import Network, token_loss
+from foretell.vla.small.network import Network
 from foretell.vla.small.shape import KIND
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 EPOCHS, _BATCH, _RATE, _DECAY = 10, 64, 4e-3, 0.05
 _LEAST_STEPS = 2000  # so that a few demonstrations get more epochs
 _REPLACED = 0.6  # of the action tokens that it reads, the share that are another moment's
+_BLURS = (2.0, 16.0)  # bins. Smooth labels teach it that near bins are near actions.
 _THIN_EVERY = 8  # steps, of which one has fewer visual tokens, as under `keep_visual`
 _GAIN = 0.1
 
@@ -38,7 +41,7 @@ def train(run: Run) -> dict[str, Any]:
     data = examples.encode(shape)
     logger.info("Training on %d moments", len(examples.trained))
     torch.manual_seed(run.seed)
-    network = Network(shape).to(device)
+    network, labels = Network(shape).to(device), _labels().to(device)
     epochs = run.epochs or max(EPOCHS, _LEAST_STEPS * _BATCH // len(examples.trained))
     batches = schedule(examples.trained, epochs, _BATCH, run.seed)
 
@@ -46,7 +49,7 @@ def train(run: Run) -> dict[str, Any]:
         batch = data.take(batches[step], device)
         with torch.autocast(device.type, torch.bfloat16, matmul_type(device) is torch.bfloat16):
             logits = network(_prompt(network, batch, thin=step % _THIN_EVERY == 0), _corrupt(batch.tokens))
-        return token_loss(logits, batch.tokens)
+        return functional.cross_entropy(logits.flatten(0, 1), labels[batch.tokens.flatten()])
 
     state = run.state(KIND, examples.identity, shape)
     fit(
@@ -64,6 +67,13 @@ def train(run: Run) -> dict[str, Any]:
         run.output
     )
     return result
+
+
+def _labels() -> Tensor:
+    """[BINS, BINS]: for each bin, itself and two blurs of it."""
+    distances = (torch.arange(BINS) - torch.arange(BINS)[:, None]).float()
+    blurs = [(-0.5 * (distances / blur) ** 2).softmax(1) for blur in _BLURS]
+    return torch.stack([torch.eye(BINS), *blurs]).mean(0)
 
 
 def _prompt(network: Network, batch: Batch, *, thin: bool) -> Tensor:
