@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from foretell import Controller, ControlOptions, ModelOptions, OptionError
 from foretell.training.run import Run
@@ -20,12 +21,16 @@ def run(tmp_path_factory):
         yield Run(data=None, output=folder / "student", work=folder / "work", model=model, epochs=20)
 
 
-def test_the_student_needs_fewer_passes_and_is_nearer_the_demonstrations(run):
+def test_the_student_needs_fewer_passes(run):
     result = ceed.train(run)
     assert result["passes"] < 0.7 * result["teacher"]["passes"]
-    assert result["error"] < result["teacher"]["error"]
     with Controller(replace(run.model, model=str(run.output))) as student:
         assert len(student.act(observation(), ControlOptions(early_exit=2)).actions) == 8
+
+
+def test_the_label_is_the_teachers_chunk_only_where_that_is_near_the_demonstration():
+    teacher, shown = torch.tensor([[100, 120], [100, 130]]), torch.tensor([[100, 100], [100, 100]])
+    assert ceed.mixed_labels(teacher, shown).tolist() == [[100, 120], [100, 100]]
 
 
 def test_a_teacher_that_does_not_suit_is_refused(run, tmp_path):

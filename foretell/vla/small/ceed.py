@@ -48,8 +48,7 @@ def train(run: Run) -> dict[str, Any]:
 
     moments = examples.trained[:: math.ceil(len(examples.trained) / _MOST_MOMENTS)]
     prompts, iterates, passes = iterate(network, data, moments)
-    fixed, shown = iterates[:, -1].long(), data.tokens[moments]
-    labels = torch.where(((fixed - shown).abs().float().mean(1) < _NEAR)[:, None], fixed, shown)
+    labels = mixed_labels(fixed := iterates[:, -1].long(), data.tokens[moments])
     batches = schedule(range(len(prompts)), run.epochs or EPOCHS, _BATCH, run.seed)
 
     def loss(step: int) -> Tensor:
@@ -81,3 +80,9 @@ def train(run: Run) -> dict[str, Any]:
     about = {"model": name, "data": run.credit, "result": result}
     Weights(KIND, "", teacher.settings, about, network.state_dict()).save(run.output)
     return result
+
+
+def mixed_labels(teacher: Tensor, demonstrated: Tensor) -> Tensor:
+    """All are [moments, tokens]."""
+    near = (teacher - demonstrated).abs().float().mean(1, keepdim=True) < _NEAR
+    return torch.where(near, teacher, demonstrated)
