@@ -1,6 +1,6 @@
 """Paired episodes in the simulator: success, passes and time."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import intervals
-from foretell import ControlOptions, Observation
+from foretell import Chunk, ControlOptions, Observation
 from foretell.client.loop import Chunks, Controls
 from foretell.sim.rollout import Episode, play
 from foretell.sim.scene import Scene
@@ -42,11 +42,15 @@ class Stubborn:
 
     def control(
         self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
-    ) -> "Stubborn":
-        self._chunks = self.policy.control(observations, options)
-        return self
+    ) -> Chunks:
+        return _Repeats(self.policy.control(observations, options))
 
-    def __iter__(self):
+
+@dataclass
+class _Repeats:
+    _chunks: Chunks
+
+    def __iter__(self) -> Iterator[Chunk]:
         last = None
         for chunk in self._chunks:
             yield chunk if last is None else replace(chunk, actions=(last,) * len(chunk.actions))
