@@ -72,7 +72,7 @@ class LlamaCpp:
             return json.load(reply)
 
     def ask(self, path: Path, prompt: str, tokens: int) -> Run:
-        """The times are the server's own."""
+        """The times are the server's own. It reads even a single tile twice, so its first token is late."""
         url = "data:image/jpeg;base64," + base64.b64encode(path.read_bytes()).decode()
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": prompt}]
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": tokens}
@@ -80,8 +80,8 @@ class LlamaCpp:
             "/v1/chat/completions", body | {"temperature": 0, "top_k": 1, "cache_prompt": False}
         )
         timings, text = reply["timings"], reply["choices"][0]["message"]["content"]
-        if timings["prompt_n"] > 128:
-            raise RuntimeError(f"llama.cpp read {timings['prompt_n']} tokens, which is more than one tile")
+        if timings["prompt_n"] > 192:
+            raise RuntimeError(f"llama.cpp read {timings['prompt_n']} tokens, which is more than two tiles")
         count = timings["predicted_n"]
         return Run(text.strip(), count, count, timings["predicted_ms"] / 1000, timings["prompt_ms"] / 1000)
 
