@@ -20,9 +20,9 @@ def changed_frames(path: Path) -> list[Image]:
     taken, last, when = [], None, 0.0
     for frame in read_frames(path, 1.0):
         cells = np.array(frame.picture.resize((32, 32), Resampling.BOX), dtype=int)
-        if last is None or (frame.time - when >= 1 and np.abs(cells - last).max() > 255 * _CHANGED):
+        if last is None or (frame.seconds - when >= 1 and np.abs(cells - last).max() > 255 * _CHANGED):
             taken.append(frame.picture)
-            last, when = cells, frame.time
+            last, when = cells, frame.seconds
     return taken
 
 
