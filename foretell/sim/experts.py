@@ -27,7 +27,7 @@ class Experts:
 
     @property
     def identity(self) -> str:
-        return f"metaworld-1-{self.episodes}"
+        return f"metaworld-2-{self.episodes}"
 
     def moments(self) -> Iterator[Moment]:
         for number, task in enumerate(TASKS):

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from foretell.api.errors import UnavailableError
+from foretell.sim import lever
 from foretell.sim.tasks import FIXTURES, TASKS
 
 SIDE = 96
 
-_HANDLE_HEIGHT = 6  # in Meta-World's observation
+_HAND, _HANDLE = slice(0, 3), slice(4, 7)  # in Meta-World's observation
 _VIEW = {"lookat": (0.0, 0.72, 0.13), "distance": 0.95, "azimuth": 140.0, "elevation": -28.0}
 
 
@@ -47,11 +48,11 @@ class Scene:
             setattr(self._camera, name, value)
         self._shown.sitegroup[:] = 0  # the goal's marker would show which task it is
         self._renderers: dict[int, Any] = {}
-        self._truth = np.empty(0)
+        self._truth = self._place = np.empty(0)
 
     def reset(self, generator: np.random.Generator) -> None:
         env, fixture = self._env, self._fixture
-        env._last_rand_vec = generator.uniform(fixture.low, fixture.high)
+        env._last_rand_vec = self._place = generator.uniform(fixture.low, fixture.high)
         env.reset()
         env.data.joint(fixture.joint).qpos = fixture.start
         self._mujoco.mj_forward(env.model, env.data)
@@ -68,9 +69,13 @@ class Scene:
         return bool(info["success"])
 
     def expert_action(self) -> np.ndarray:
-        """That of Meta-World's scripted expert, which knows where everything is."""
+        """That of Meta-World's scripted expert, which knows where everything is, but see `lever.py`."""
         truth = self._truth.copy()
-        truth[_HANDLE_HEIGHT] -= self._fixture.sink
+        if self._fixture.lever:
+            push = lever.push(truth[_HAND], truth[_HANDLE], self._place, clockwise="close" in self.task)
+            if push is not None:
+                return push
+            truth[_HANDLE][2] -= lever.SINK
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that its actions will be clipped
             return np.asarray(self._expert.get_action(truth)).clip(-1, 1)

@@ -20,14 +20,14 @@ class Fixture(NamedTuple):
     """Where it may stand."""
     joint: str
     start: float
-    sink: float = 0.0
-    """How much lower the expert is told that the handle is. Where it pushes a faucet, a learner slips off."""
+    lever: bool = False
+    """Whether its handle turns about it."""
 
 
 FIXTURES = {
     "drawer": Fixture((-0.15, 0.85, 0.0), (0.15, 0.92, 0.0), "goal_slidey", -0.1),
     "window": Fixture((-0.15, 0.7, 0.2), (0.15, 0.9, 0.2), "window_slide", 0.1),
-    "faucet": Fixture((-0.15, 0.75, 0.0), (0.15, 0.85, 0.0), "knob_Joint_1", 0.0, sink=0.03),
+    "faucet": Fixture((-0.15, 0.75, 0.0), (0.15, 0.85, 0.0), "knob_Joint_1", 0.0, lever=True),
 }
 TASKS = {f"{thing}-{verb}": f"{verb} the {thing}" for thing in FIXTURES for verb in ("open", "close")}
 """Each task's instruction."""
