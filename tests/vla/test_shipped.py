@@ -5,11 +5,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from foretell import Controller, ControlOptions, ModelOptions
+from foretell import Controller, ControlOptions, ModelOptions, Observation
 from foretell.sim.experts import Experts
 from foretell.sim.rollout import rollouts
 from foretell.sim.scene import Scene
-from foretell.sim.tasks import TASKS
+from foretell.sim.tasks import CAMERA, TASKS
 
 
 def episodes(policy, count=6, **options):
@@ -33,6 +33,22 @@ def test_the_distilled_policy_does_them_in_two_passes():
         played = episodes(policy, early_exit=2)
     assert sum(episode.success for episode in played) >= 5
     assert passes(played) <= 2
+
+
+def test_it_closes_the_faucet_when_each_chunk_comes_three_steps_late():
+    def succeeds(seed):
+        scene.reset(np.random.default_rng(seed))
+        old = None
+        for _ in range(25):
+            seen = Observation({CAMERA: scene.picture()}, scene.instruction, scene.state.tolist())
+            new = policy.act(seen).actions
+            if any(map(scene.step, new[:4] if old is None else (*old[4:7], new[3]))):
+                return True
+            old = new
+        return False
+
+    with Controller(ModelOptions(device="cpu", threads=1)) as policy, closing(Scene("faucet-close")) as scene:
+        assert sum(map(succeeds, range(6))) >= 5
 
 
 @pytest.mark.parametrize("thing", ["drawer", "window", "faucet"])
