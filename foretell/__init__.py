@@ -19,6 +19,7 @@ from foretell.api.errors import (
 from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Segment, Stats, Transcript, Word
 from foretell.api.extras import require_server_extra
 from foretell.api.options import AudioFormat, HotWord, ModelOptions, TranscribeOptions
+from foretell.api.speak import Audio, Interrupt, Interrupted, SpeakEvent, SpeakInput, SpeakOptions, Spoken
 from foretell.api.vision import (
     Answer,
     Cancel,
@@ -35,6 +36,7 @@ from foretell.api.vision import (
 __all__ = [
     "Answer",
     "AsyncClient",
+    "Audio",
     "AudioFormat",
     "Cancel",
     "Chunk",
@@ -54,6 +56,8 @@ __all__ = [
     "Frame",
     "HotWord",
     "InputError",
+    "Interrupt",
+    "Interrupted",
     "Message",
     "ModelError",
     "ModelOptions",
@@ -65,6 +69,11 @@ __all__ = [
     "RawFrame",
     "Refused",
     "Segment",
+    "SpeakEvent",
+    "SpeakInput",
+    "SpeakOptions",
+    "Speaker",
+    "Spoken",
     "Stats",
     "Tick",
     "TranscribeOptions",
@@ -88,11 +97,13 @@ _LAZY = {
     "Tick": "foretell.client.loop",
     "Describer": "foretell.pipelines.describer",
     "RawFrame": "foretell.media.picture",
+    "Speaker": "foretell.pipelines.speaker",
     "Transcriber": "foretell.pipelines.transcriber",
 }
 _IN_PROCESS = {
     "Controller": "controlling a robot",
     "Describer": "describing pictures",
+    "Speaker": "speaking",
     "Transcriber": "transcribing",
 }
 
@@ -103,6 +114,7 @@ if TYPE_CHECKING:
     from foretell.media.picture import RawFrame
     from foretell.pipelines.controller import Controller
     from foretell.pipelines.describer import Describer
+    from foretell.pipelines.speaker import Speaker
     from foretell.pipelines.transcriber import Transcriber
 else:
 

@@ -8,18 +8,19 @@ from foretell.api.errors import UnavailableError
 _MODEL_STACK = ("torch", "onnxruntime", "huggingface_hub", "safetensors", "tokenizers")
 
 
-def require_server_extra(purpose: str, *more_modules: str) -> None:
-    """Check that the extra `server` is installed, without importing any of it."""
-    for module in (*_MODEL_STACK, *more_modules):
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Check that these modules of an extra are installed, without importing them."""
+    for module in modules:
         if find_spec(module) is None:
             raise UnavailableError(
-                f"{purpose} needs {module}: install the extra foretell[server]"
-                " (in a checkout, pip install '.[server]')"
+                f"{purpose} needs {module}: install the extra foretell[{extra}]"
+                f" (in a checkout, pip install '.[{extra}]')"
             )
 
 
+def require_server_extra(purpose: str, *more_modules: str) -> None:
+    require_extra("server", purpose, *_MODEL_STACK, *more_modules)
+
+
 def require_sim_extra(purpose: str, module: str = "metaworld") -> None:
-    if find_spec(module) is None:
-        raise UnavailableError(
-            f"{purpose} needs {module}: install the extra foretell[sim] (in a checkout, pip install '.[sim]')"
-        )
+    require_extra("sim", purpose, module)

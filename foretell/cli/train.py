@@ -39,6 +39,16 @@ def _train(recipe: str, plan: Run, lail: str | None) -> Mapping[str, object]:
         from foretell.vla.small.ceed import train as train_ceed
 
         return train_ceed(plan)
+    if recipe == "voice":
+        from foretell.tts.voice.recipe import train as train_voice
+
+        return train_voice(plan)
+    if recipe == "speech-drafter":
+        from foretell.pipelines.listener import listener
+        from foretell.tts.drafter.recipe import train as train_drafter
+
+        with listener(plan.model) as hear:
+            return train_drafter(plan, hear)
     from foretell.asr.ctc.recipe import train as train_label_context
 
     return train_label_context(plan, lail)

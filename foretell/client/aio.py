@@ -10,6 +10,7 @@ import grpc
 from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.events import Event, Flush, Transcript
 from foretell.api.options import AudioFormat, TranscribeOptions
+from foretell.api.speak import SpeakEvent, SpeakInput, SpeakOptions
 from foretell.api.timing import charged
 from foretell.api.vision import (
     DEFAULT_PROMPT,
@@ -27,6 +28,7 @@ from foretell.client.channel import DEFAULT_ADDRESS, channel_options
 from foretell.client.control import ActExchange, ControlExchange
 from foretell.client.speech import SpeechExchange
 from foretell.client.vision import ChatExchange, LiveWatchExchange, WatchExchange
+from foretell.client.voice import SpeakExchange
 
 if TYPE_CHECKING:
     from foretell.media.source import AudioSource
@@ -109,6 +111,15 @@ class AsyncClient:
     ) -> AsyncRemoteStream[Chunk]:
         """One chunk for each observation. The newest wins."""
         return AsyncEagerStream(self._channel, self.address, ControlExchange(options), observations)
+
+    def speak(
+        self,
+        text: str | AsyncIterable[SpeakInput] | Iterable[SpeakInput],
+        options: SpeakOptions = SpeakOptions(),
+    ) -> AsyncRemoteStream[SpeakEvent]:
+        """Say a whole text, or its pieces as they come."""
+        pieces = [text] if isinstance(text, str) else text
+        return AsyncRemoteStream(self._channel, self.address, SpeakExchange(options), pieces)
 
     async def close(self) -> None:
         await self._channel.close()

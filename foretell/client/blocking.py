@@ -9,6 +9,7 @@ import grpc
 from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.events import Event, Flush, Transcript
 from foretell.api.options import AudioFormat, TranscribeOptions
+from foretell.api.speak import SpeakEvent, SpeakInput, SpeakOptions
 from foretell.api.timing import charged
 from foretell.api.vision import (
     DEFAULT_PROMPT,
@@ -26,6 +27,7 @@ from foretell.client.channel import DEFAULT_ADDRESS, channel_options
 from foretell.client.control import ActExchange, ControlExchange
 from foretell.client.speech import SpeechExchange
 from foretell.client.vision import ChatExchange, LiveWatchExchange, WatchExchange
+from foretell.client.voice import SpeakExchange
 
 if TYPE_CHECKING:
     from foretell.media.source import AudioSource
@@ -106,6 +108,13 @@ class Client:
     ) -> RemoteStream[Chunk]:
         """One chunk for each observation. They are read on another thread, and the newest wins."""
         return EagerStream(self._channel, self.address, ControlExchange(options), observations)
+
+    def speak(
+        self, text: str | Iterable[SpeakInput], options: SpeakOptions = SpeakOptions()
+    ) -> RemoteStream[SpeakEvent]:
+        """Say a whole text, or its pieces, which are pulled on another thread."""
+        pieces = [text] if isinstance(text, str) else text
+        return RemoteStream(self._channel, self.address, SpeakExchange(options), pieces)
 
     def close(self) -> None:
         self._channel.close()

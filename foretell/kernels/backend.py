@@ -70,6 +70,9 @@ class Backend:
     ) -> tuple[Tensor, Tensor]:
         return acceptance.pick_tokens(logits, batch, samplings)
 
+    def draw(self, logits: Tensor, sampling: Sampling, key: int) -> tuple[int, Tensor]:
+        return rejection.draw(logits, sampling, key)
+
     def accept_exact(self, tokens: Tensor, picks: Tensor, batch: TreeBatch) -> Paths:
         return acceptance.accept_exact(tokens, picks, batch)
 

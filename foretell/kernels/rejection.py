@@ -36,6 +36,12 @@ Judge = Callable[[Trial], tuple[int | None, int]]
 """Returns the place among its siblings of the accepted child, if any, and the token to emit."""
 
 
+def draw(logits: Tensor, sampling: Sampling, key: int) -> tuple[int, Tensor]:
+    """For a drafter: a token from the one row of `logits`, and its q. `key` is 32 random bits."""
+    q = sampling.distribution(logits)[0]
+    return int(noise.gumbel(key, len(q), q.device).add_(q.log()).argmax()), q
+
+
 def accept_rejection(
     logits: Tensor, tokens: Tensor, batch: TreeBatch, samplings: Sequence[Sampling], proposals: Proposals
 ) -> Accepted:

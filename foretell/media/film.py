@@ -1,8 +1,6 @@
 """Writes pictures as an MP4 or GIF file."""
 
-import contextlib
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fractions import Fraction
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import numpy as np
 from av.container import OutputContainer
 from PIL import Image
 
-from foretell.api.errors import ForetellError, OptionError
+from foretell.media.target import check_writable, writing
 
 _FORMATS = {".mp4": "mp4", ".gif": "gif"}
 
@@ -20,23 +18,15 @@ class Film:
     """The path is checked at once, but a file that is there is not replaced until the first picture."""
 
     def __init__(self, path: Path, rate: Fraction) -> None:
-        if path.suffix.lower() not in _FORMATS:
-            raise OptionError(f"cannot write {path}: a video's name must end in {' or '.join(_FORMATS)}")
+        check_writable(path, _FORMATS)
         self._path, self._rate, self._format = path, rate, _FORMATS[path.suffix.lower()]
         self._output: tuple[OutputContainer, av.VideoStream] | None = None
         self._count = 0
-        existed = os.path.lexists(path)
-        try:
-            path.open("ab").close()
-            if not existed:
-                path.unlink()
-        except OSError as error:
-            raise OptionError(f"cannot write {path}: {error.strerror}") from error
 
     def add(self, pictures: Iterable[np.ndarray]) -> None:
         """Each is uint8 [height, width, 3], and all have the same even sizes."""
         for picture in pictures:
-            with self._writing():
+            with writing(self._path):
                 container, stream = self._output = self._output or self._open(*picture.shape[:2])
                 frame = _indexed(picture) if self._format == "gif" else av.VideoFrame.from_ndarray(picture)
                 frame.pts, frame.time_base = self._count, 1 / self._rate
@@ -46,7 +36,7 @@ class Film:
     def close(self) -> None:
         if self._output is not None:
             (container, stream), self._output = self._output, None
-            with self._writing(), container:
+            with writing(self._path), container:
                 container.mux(stream.encode(None))
 
     def _open(self, height: int, width: int) -> tuple[OutputContainer, av.VideoStream]:
@@ -62,13 +52,6 @@ class Film:
         stream.height, stream.width = height, width
         stream.codec_context.thread_count = 1  # Others would still be at work during the next episode.
         return container, stream
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, av.FFmpegError) as error:
-            raise ForetellError(f"cannot write {self._path}: {error.strerror}") from error
 
 
 def _indexed(picture: np.ndarray) -> av.VideoFrame:

@@ -14,14 +14,15 @@ from torch import Tensor
 from foretell.api.errors import ModelError
 
 _INDEX = "model.safetensors.index.json"
-_FILES = ["*.json", "merges.txt", "model.safetensors", "model-*-of-*.safetensors"]
+_FILES = ["*.json", "merges.txt", "chat_template.jinja", "model.safetensors", "model-*-of-*.safetensors"]
 
 
 class Checkpoint:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, vocabulary: bool = True) -> None:
+        """`vocabulary` says that a cached copy without a tokenizer's files is not complete."""
         self.name = name
         folder = Path(name).expanduser()
-        self.folder = folder if folder.is_dir() else _fetch(name)
+        self.folder = folder if folder.is_dir() else _fetch(name, vocabulary)
         self.config = self.json("config.json")
 
     def has(self, file: str) -> bool:
@@ -86,11 +87,11 @@ class Assembled(Checkpoint):
         return self._tensors[key] if key in self else super().__getitem__(key)
 
 
-def _fetch(name: str) -> Path:
+def _fetch(name: str, vocabulary: bool) -> Path:
     """A complete cached copy if there is one, so that a start needs no network. Otherwise a download."""
     try:
         folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
-        if _is_complete(folder):
+        if _is_complete(folder, vocabulary):
             return folder
     except (OSError, ValueError):
         pass
@@ -101,9 +102,11 @@ def _fetch(name: str) -> Path:
         raise ModelError(f"{name!r} is not a folder, and the hub did not supply it: {reason}") from error
 
 
-def _is_complete(folder: Path) -> bool:
+def _is_complete(folder: Path, vocabulary: bool) -> bool:
     weights = {"model.safetensors"}
     if (folder / _INDEX).exists():
         weights = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
     has_vocabulary = any((folder / file).exists() for file in ("tokenizer.json", "vocab.json"))
-    return has_vocabulary and all((folder / file).exists() for file in {"config.json", *weights})
+    return (has_vocabulary or not vocabulary) and all(
+        (folder / file).exists() for file in {"config.json", *weights}
+    )

@@ -12,6 +12,7 @@ APPLICATIONS = {
     "asr": "foretell.services.asr",
     "vlm": "foretell.services.vlm",
     "vla": "foretell.services.vla",
+    "tts": "foretell.services.tts",
 }
 """Each application's module by its name. The module has `ROUTES` and `build(ModelOptions)`."""
 

@@ -1,7 +1,7 @@
 """How the expert turns a faucet.
 
-Meta-World's own pushes above the handle, out of the zone in which it pushes, and so lifts and comes back again
-and again. A learner that acts two steps late then flies over the handle. This push is one smooth arc.
+Meta-World's own pushes above the handle, out of the zone in which it pushes, and so lifts and comes back over
+and over. A learner that acts two steps late then flies over the handle. This push is one smooth arc.
 """
 
 import numpy as np

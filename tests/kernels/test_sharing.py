@@ -9,11 +9,13 @@ from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama
 from foretell.models.whisper.config import WhisperConfig
 from foretell.models.whisper.decoder import WhisperDecoder
+from foretell.tts.loading import load_model
 from foretell.vlm.family import Sight, Turn
 from foretell.vlm.model import VisionLanguageModel
 from tests.kernels.cases import randn
 from tests.kernels.decoding import decode
 from tests.tiny_llama import write_tiny_llama
+from tests.tiny_speech import write_tiny_voice
 from tests.tiny_vlm import picture, write_tiny_vlm
 
 
@@ -50,7 +52,14 @@ def vlm(folder, backend):
     return model.decoder, states, [prompt.tokens for prompt in prompts]
 
 
-MODELS = [whisper, llama, vlm]
+def speech(folder, backend):
+    model = load_model(write_tiny_voice(folder, stop=-1.0).model, backend)
+    model.pool.tensor[:, :, :, :200].fill_(torch.nan)
+    prompts = [model.renumber(model.layout.prompt(phrase, None)) for phrase in ("the door is open", "seven")]
+    return model, [model.decoder.reserve(30) for _ in prompts], prompts
+
+
+MODELS = [whisper, llama, vlm, speech]
 """Each takes a scratch folder and a back end, and returns a target, two fresh states and their prompts."""
 
 

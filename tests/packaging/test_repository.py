@@ -41,9 +41,8 @@ def test_the_lock_pins_every_dependency_and_names_no_host_or_path():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for group in (project["dependencies"], *project["optional-dependencies"].values()):
         for requirement in map(Requirement, group):
-            assert all(
-                version in requirement.specifier for version in pins[canonicalize_name(requirement.name)]
-            )
+            if (name := canonicalize_name(requirement.name)) != project["name"]:
+                assert all(version in requirement.specifier for version in pins[name])
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip), ("1", pytest.fail)], ids=["local", "ci"])

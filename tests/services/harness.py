@@ -17,6 +17,7 @@ from foretell import ModelOptions
 from foretell.services.config import APPLICATIONS, ServerOptions
 from foretell.services.launcher import launch
 from tests.tiny_policy import write_tiny_policy
+from tests.tiny_speech import write_tiny_voice
 from tests.tiny_vlm import write_tiny_vlm
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 MODEL = ModelOptions(model="openai/whisper-tiny", precision="fp32", device="cpu")
 FORETELL = (sys.executable, "-m", "foretell")
 
-_SERVER, _VISION, _POLICY = pytest.StashKey(), pytest.StashKey(), pytest.StashKey()
+_SERVER, _VISION, _POLICY, _VOICE = (pytest.StashKey() for _ in range(4))
 
 
 def vision_model(config):
@@ -37,11 +38,17 @@ def policy_model(config):
     return _tiny_model(config, _POLICY, lambda folder: write_tiny_policy(Path(folder, "tiny.safetensors")))
 
 
+def voice_model(config):
+    """The same for its `tts`, with a drafter."""
+    return _tiny_model(config, _VOICE, write_tiny_voice)
+
+
 def _tiny_model(config, key, write):
     if key not in config.stash:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
-        config.stash[key] = dataclasses.replace(MODEL, model=write(folder.name), threads=1)
+        model = write(folder.name)
+        config.stash[key] = model if key is _VOICE else dataclasses.replace(MODEL, model=model, threads=1)
     return config.stash[key]
 
 
@@ -49,7 +56,12 @@ def shared_server(config):
     """One server for the whole run, whichever folder's tests ask first. It runs every application."""
     if _SERVER not in config.stash:
         applications = {**APPLICATIONS, "echo": "tests.services.echo_app"}
-        models = {"asr": MODEL, "vlm": vision_model(config), "vla": policy_model(config)}
+        models = {
+            "asr": MODEL,
+            "vlm": vision_model(config),
+            "vla": policy_model(config),
+            "tts": voice_model(config),
+        }
         options = ServerOptions(applications=applications, grpc_port=0, http_port=0, model=models)
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)

@@ -22,7 +22,8 @@ from tests.services.harness import eventually
 from tests.speech import SAMPLE, SENTENCES, cut, spoken
 
 SPEECH, VISION = "foretell.v1.SpeechService", "foretell.v1.VisionService"
-CONTROL = "foretell.v1.ControlService"
+SERVICES = (SPEECH, VISION, "foretell.v1.ControlService", "foretell.v1.VoiceService")
+WELL = dict.fromkeys(SERVICES, True)
 
 
 @pytest.fixture
@@ -128,8 +129,8 @@ def test_bytes_that_are_no_message_are_refused(channel):
 
 
 def test_health_and_reflection(server, channel):
-    assert healthz(server) == (200, {SPEECH: True, VISION: True, CONTROL: True, "test.Echo": True})
-    assert [health(channel, name) for name in ("", SPEECH, VISION, CONTROL, "test.Echo")] == ["SERVING"] * 5
+    assert healthz(server) == (200, {**WELL, "test.Echo": True})
+    assert {health(channel, name) for name in ("", *SERVICES, "test.Echo")} == {"SERVING"}
     with pytest.raises(grpc.RpcError) as raised:
         health(channel, "no.Such")
     assert raised.value.code() is StatusCode.NOT_FOUND
@@ -137,7 +138,7 @@ def test_health_and_reflection(server, channel):
     assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
 
     database = ProtoReflectionDescriptorDatabase(channel)
-    assert {SPEECH, VISION, CONTROL, "grpc.health.v1.Health"} <= set(database.get_services())
+    assert {*SERVICES, "grpc.health.v1.Health"} <= set(database.get_services())
     assert database.FindFileContainingSymbol(SPEECH).name == "foretell/v1/speech.proto"
 
 
@@ -169,7 +170,7 @@ def test_a_dead_replica_is_unavailable_until_it_is_replaced(server, channel):
         assert is_admitted(bystander)
         assert failure(echo(channel, [], "Die")).code() is StatusCode.UNAVAILABLE
         assert failure(bystander).code() is StatusCode.UNAVAILABLE
-    assert healthz(server) == (503, {SPEECH: True, VISION: True, CONTROL: True, "test.Echo": False})
+    assert healthz(server) == (503, {**WELL, "test.Echo": False})
     assert health(channel, SPEECH) == "SERVING"
     eventually(lambda: healthz(server)[0] == 200)
     assert [reply.value for reply in echo(channel, [b"back"])] == [b"back"]

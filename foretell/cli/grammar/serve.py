@@ -21,7 +21,7 @@ from foretell.services.config import APPLICATIONS, ServerOptions, select_applica
 
 def serve(
     applications: Annotated[
-        list[str] | None, typer.Argument(metavar="NAME", help="Any of asr, vlm and vla. [default: asr]")
+        list[str] | None, typer.Argument(metavar="NAME", help="Any of asr, vlm, vla and tts. [default: asr]")
     ] = None,
     host: Annotated[str, typer.Option(help="The address of both ports.")] = "127.0.0.1",
     grpc_port: Annotated[int, typer.Option(help="0 picks a free port.")] = 50051,

@@ -8,6 +8,7 @@ import typer
 from foretell.api.control import ControlDraft
 from foretell.api.errors import OptionError
 from foretell.api.options import ModelOptions, Precision
+from foretell.api.speak import SpeakDraft
 from foretell.api.vision import VisionDraft
 from foretell.cli.output import Format
 
@@ -15,6 +16,7 @@ DRAFTS = {
     "asr": ("auto", "none", "hypothesis", "hybrid"),
     "vlm": get_args(VisionDraft),
     "vla": get_args(ControlDraft),
+    "tts": get_args(SpeakDraft),
 }
 """What a request to each application may ask for. Any other `--draft` is for the process to load."""
 

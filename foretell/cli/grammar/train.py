@@ -10,7 +10,7 @@ from foretell.api.extras import require_server_extra
 from foretell.api.options import ModelOptions
 from foretell.cli.grammar.shared import Device, Threads, given
 
-Recipe = Literal["hybrid", "label-context", "eagle", "policy", "ceed"]
+Recipe = Literal["hybrid", "label-context", "eagle", "policy", "ceed", "voice", "speech-drafter"]
 
 
 def train(
@@ -20,7 +20,8 @@ def train(
             metavar="NAME",
             help="hybrid, a drafter for Whisper; label-context, a head for a CTC model;"
             " eagle, a drafter for a vision-language model; policy, a robot's policy;"
-            " or ceed, a policy distilled for early exit.",
+            " ceed, a policy distilled for early exit; voice, the demonstration voice;"
+            " or speech-drafter, a drafter and its groups for a speech generator.",
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The weights to write.")],
@@ -28,8 +29,8 @@ def train(
         Path | None,
         typer.Option(
             metavar="FOLDER",
-            help="Recordings (for label-context, with manifest.jsonl), pictures or a LeRobot dataset."
-            " Without it, policy and ceed use Meta-World's experts.",
+            help="Recordings (with manifest.jsonl for label-context), pictures, a LeRobot dataset or texts."
+            " Without it, policy and ceed use Meta-World's experts, and speech-drafter status reports.",
         ),
     ] = None,
     model: Annotated[
@@ -52,7 +53,7 @@ def train(
         typer.Option(metavar="LANGUAGE_MODEL", help="For label-context: add this Llama-family model's loss."),
     ] = None,
 ) -> None:
-    """Train a small part on a frozen model, or a robot's policy."""
+    """Train a small part on a frozen model, a robot's policy or a voice."""
     if lail is not None and recipe != "label-context":
         raise OptionError(f"--lail applies to label-context, not to {recipe}")
     require_server_extra("`foretell train`")

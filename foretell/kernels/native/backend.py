@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.kernels.acceptance import Sampling
+from foretell.kernels.acceptance import Accepted, Paths, Sampling
 from foretell.kernels.backend import Backend
 from foretell.kernels.batch import TreeBatch
+from foretell.kernels.groups import GroupTable, check_table
 from foretell.kernels.linear import Activation, Linear, Norm
+from foretell.kernels.native import sampling as sampler
 from foretell.kernels.native.linear import NativeLinear
+from foretell.kernels.rejection import Proposals, check_proposals
 
 
 class NativeBackend(Backend):
@@ -84,16 +87,75 @@ class NativeBackend(Backend):
     def pick_tokens(
         self, logits: Tensor, batch: TreeBatch, samplings: Sequence[Sampling]
     ) -> tuple[Tensor, Tensor]:
-        if any(sampling.temperature for sampling in samplings):
+        if not any(sampling.temperature for sampling in samplings):
+            return self._greedy(logits)
+        if not sampler.suits(samplings):
             return super().pick_tokens(logits, batch, samplings)
-        (rows, vocabulary), (stride, step) = logits.shape, logits.stride()
-        if logits.dtype is not torch.float32 or step != 1:
-            raise ValueError("logits must be fp32 rows of adjacent values")
+        sampler.sample(self._library, logits, picked := self._greedy(logits), batch, samplings)
+        return picked
+
+    def draw(self, logits: Tensor, sampling: Sampling, key: int) -> tuple[int, Tensor]:
+        if not sampler.suits([sampling]):
+            return super().draw(logits, sampling, key)
+        _check_logits(logits)
+        return sampler.draw(self._library, logits, sampling, key)
+
+    def accept_rejection(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        batch: TreeBatch,
+        samplings: Sequence[Sampling],
+        proposals: Proposals,
+    ) -> Accepted:
+        walked = self._walk(logits, tokens, batch, samplings, proposals, None)
+        return walked or super().accept_rejection(logits, tokens, batch, samplings, proposals)
+
+    def accept_groups(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        batch: TreeBatch,
+        samplings: Sequence[Sampling],
+        proposals: Proposals,
+        table: GroupTable,
+    ) -> Accepted:
+        check_table(table, logits, batch)
+        walked = self._walk(logits, tokens, batch, samplings, proposals, table)
+        return walked or super().accept_groups(logits, tokens, batch, samplings, proposals, table)
+
+    def _walk(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        batch: TreeBatch,
+        samplings: Sequence[Sampling],
+        proposals: Proposals,
+        table: GroupTable | None,
+    ) -> Accepted | None:
+        """None for what only the torch path does: trees, chosen drafts, and other truncations."""
+        if not (sampler.suits(samplings) and sampler.are_drawn_chains(batch, proposals)):
+            return None
+        check_proposals(logits, samplings, proposals)
+        picked = self._greedy(logits)
+        lengths = sampler.sample(
+            self._library, logits, picked, batch, samplings, tokens.tolist(), proposals, table
+        )
+        return Accepted(Paths.pack([range(length) for length in lengths], batch), *picked)
+
+    def _greedy(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        _check_logits(logits)
+        (rows, vocabulary), stride = logits.shape, logits.stride(0)
         tokens, logprobs = torch.empty(rows, dtype=torch.int32), torch.empty(rows, dtype=torch.float32)
         self._library.pick_greedy(
             logits.data_ptr(), stride, rows, vocabulary, tokens.data_ptr(), logprobs.data_ptr(), self.threads
         )
         return tokens, logprobs
+
+
+def _check_logits(logits: Tensor) -> None:
+    if logits.dtype is not torch.float32 or logits.stride(1) != 1 or not logits.numel():
+        raise ValueError("logits must be fp32 rows of adjacent values")
 
 
 def _row_stride(x: Tensor) -> int:

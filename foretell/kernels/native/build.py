@@ -31,6 +31,8 @@ _SIGNATURES = {
     "tree_attention": "plpplpllllplpppi",
     "dense_attention": "pppllllppi",
     "pick_greedy": "plllppi",
+    "draw": "pplpp",
+    "sample": "pllpppppppp",
 }
 
 

@@ -122,7 +122,10 @@ def _rope(config: LlamaConfig, positions: int, device: torch.device) -> Rope:
 
 
 class Llama:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, kv_rows: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, kv_rows: int, cuts: Sequence[Tensor] = ()
+    ) -> None:
+        """Each of `cuts` lists the tokens of one of `heads`. Without them, one head has all tokens."""
         self.config = config = LlamaConfig.read(checkpoint)
         self.taps: Sequence[int] = ()
         """The blocks whose outputs make a pass's `features`, as [nodes, taps, width]."""
@@ -137,8 +140,9 @@ class Llama:
             weights = _Weights.read(checkpoint, config, layer)
             self._blocks.append(_Block(probe.balance_block(weights) if probe else weights, config, backend))
         norm = Norm(checkpoint[f"{config.prefix}norm.weight"], None, config.eps)
-        head = Projection(checkpoint[config.head], norm=norm)
-        self._head = (probe.balance_head(head) if probe else head).pack(backend)
+        whole = checkpoint[config.head]
+        heads = [Projection(rows, norm=norm) for rows in [whole[cut] for cut in cuts] or [whole]]
+        self.heads = [(probe.balance_head(head) if probe else head).pack(backend) for head in heads]
 
     def reserve(self, rows: int) -> LlamaState:
         """Room for a prompt and its output. Rows beyond those let the last drafts branch."""
@@ -207,4 +211,4 @@ class Llama:
         return Output(x, torch.stack(tapped, 1) if tapped else None), queries
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden)
+        return self.heads[0](hidden)

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from foretell.api.errors import ModelError, OptionError
 from foretell.kernels import Backend
-from foretell.models.checkpoint import Assembled
 from foretell.models.llama import Llama
 from foretell.training.weights import Weights
 from foretell.vla.actions import ActionSpace
 from foretell.vla.policy import Encode, Prompt
 from foretell.vla.small.network import Network
-from foretell.vla.small.shape import EPS, HEAD_SIZE, SIDE, THETA, Shape, squash
+from foretell.vla.small.shape import SIDE, Shape, squash
 
 _KV_ROWS = 8192
 
@@ -34,7 +33,8 @@ class SmallPolicy:
         network.requires_grad_(False)
         self.name, self.cameras, self.state_size = name, tuple(shape.cameras), len(shape.state_mean)
         self.horizon = self.most_horizon = shape.horizon
-        self.decoder = Llama(_as_llama(name, shape, network), backend, _KV_ROWS)
+        checkpoint = network.blocks.as_checkpoint(name, network.embeddings(), network.head.weight, _KV_ROWS)
+        self.decoder = Llama(checkpoint, backend, _KV_ROWS)
         self.offsets: Tensor | None = backend.place(network.slots)
         self._senses = network.senses.to(backend.device)
 
@@ -58,34 +58,3 @@ class SmallPolicy:
             return Prompt(*(backend.place(part[0]) for part in parts))
 
         return encode
-
-
-def _as_llama(name: str, shape: Shape, network: Network) -> Assembled:
-    ones = torch.ones(shape.width)
-    tensors = {
-        "model.embed_tokens.weight": network.embeddings(),
-        "model.norm.weight": ones,
-        "lm_head.weight": network.head.weight,
-    }
-    for number, block in enumerate(network.blocks):
-        qkv, out, up, down = block.parameters()
-        parts = {
-            **{f"self_attn.{x}_proj": rows for x, rows in zip("qkvo", [*qkv.chunk(3), out], strict=True)},
-            **{
-                f"mlp.{x}_proj": rows
-                for x, rows in zip(("gate", "up", "down"), [*up.chunk(2), down], strict=True)
-            },
-            "input_layernorm": ones,
-            "post_attention_layernorm": ones,
-        }
-        tensors |= {f"model.layers.{number}.{part}.weight": rows for part, rows in parts.items()}
-    config = {
-        "model_type": "llama",
-        "hidden_size": shape.width,
-        "num_attention_heads": shape.width // HEAD_SIZE,
-        "num_hidden_layers": shape.layers,
-        "rms_norm_eps": EPS,
-        "rope_theta": THETA,
-        "max_position_embeddings": _KV_ROWS,
-    }
-    return Assembled(name, config, tensors)

@@ -19,7 +19,6 @@ SHIPPED = {
 SIDE, GRID = 96, 3
 """Along a picture's edge: its pixels, and its tokens."""
 HORIZON = 8
-HEAD_SIZE, EPS, THETA = 64, 1e-6, 1000.0
 
 _LISTED = 12  # instructions in an error
 

@@ -1,0 +1,25 @@
+"""A recognizer as the judge of generated speech."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from torch import Tensor
+
+from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
+from foretell.pipelines.transcriber import Transcriber
+
+
+@contextmanager
+def listener(options: ModelOptions) -> Iterator[Callable[[Tensor, int], str]]:
+    """From samples and their rate to text, by the default Whisper. It is loaded when it is first needed."""
+    load = cache(lambda: Transcriber(ModelOptions(device=options.device, threads=options.threads)))
+
+    def hear(samples: Tensor, rate: int) -> str:
+        return load().transcribe(samples.numpy(), TranscribeOptions(), AudioFormat(sample_rate=rate)).text
+
+    try:
+        yield hear
+    finally:
+        if load.cache_info().currsize:
+            load().close()

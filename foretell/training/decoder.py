@@ -1,0 +1,73 @@
+"""A small Llama decoder as it is trained, and the same weights as a checkpoint for the shared decoder."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from foretell.models.checkpoint import Assembled
+
+HEAD_SIZE, EPS, THETA = 64, 1e-6, 1000.0
+
+
+def norm(x: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], eps=EPS)
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
+        self.up, self.down = nn.Linear(width, 2 * inner, bias=False), nn.Linear(inner, width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        qkv = self.qkv(norm(x)).unflatten(2, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
+        q, k = qkv[:2] * cos + qkv[:2].roll(HEAD_SIZE // 2, -1) * sin
+        attended = functional.scaled_dot_product_attention(q, k, qkv[2], is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        gate, up = self.up(norm(x)).chunk(2, -1)
+        result: Tensor = x + self.down(functional.silu(gate) * up)
+        return result
+
+
+class Blocks(nn.ModuleList):
+    def __init__(self, width: int, inner: int, layers: int) -> None:
+        super().__init__(_Block(width, inner) for _ in range(layers))
+
+    def outputs(self, x: Tensor) -> Iterator[Tensor]:
+        """Of each block in turn, for [batch, length, width]."""
+        angles = torch.outer(torch.arange(x.shape[1]), THETA ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE))
+        cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
+        kind = (
+            torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+        )
+        for block in self:
+            x = block(x, cos.to(x.device, kind), sin.to(x.device, kind))
+            yield x
+
+    def as_checkpoint(self, name: str, embeddings: Tensor, head: Tensor, context: int) -> Assembled:
+        width = embeddings.shape[1]
+        ones = torch.ones(width)
+        tensors = {"model.embed_tokens.weight": embeddings, "model.norm.weight": ones, "lm_head.weight": head}
+        for number, block in enumerate(self):
+            qkv, out, up, down = block.parameters()
+            attention = zip("qkvo", [*qkv.chunk(3), out], strict=True)
+            mlp = zip(("gate", "up", "down"), [*up.chunk(2), down], strict=True)
+            parts = {
+                **{f"self_attn.{x}_proj": rows for x, rows in attention},
+                **{f"mlp.{x}_proj": rows for x, rows in mlp},
+                "input_layernorm": ones,
+                "post_attention_layernorm": ones,
+            }
+            tensors |= {f"model.layers.{number}.{part}.weight": rows for part, rows in parts.items()}
+        config = {
+            "model_type": "llama",
+            "hidden_size": width,
+            "num_attention_heads": width // HEAD_SIZE,
+            "num_hidden_layers": len(self),
+            "rms_norm_eps": EPS,
+            "rope_theta": THETA,
+            "max_position_embeddings": context,
+        }
+        return Assembled(name, config, tensors)

@@ -1,0 +1,1 @@
+"""Speech generation: text in, codec tokens from the shared decoder, audio out."""

@@ -1,0 +1,1 @@
+"""From frames of codes to sound, a few frames at a time."""

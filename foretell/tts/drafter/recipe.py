@@ -1,0 +1,72 @@
+"""`foretell train speech-drafter`: a drafter distilled from a speech model, and its groups' thresholds."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foretell.api.errors import OptionError
+from foretell.kernels import select_backend
+from foretell.training.loop import fit
+from foretell.training.run import Run
+from foretell.training.weights import Weights, fingerprint
+from foretell.tts.drafter.calibration import Hear, calibrate
+from foretell.tts.drafter.network import KIND
+from foretell.tts.drafter.samples import read_sentences, sample
+from foretell.tts.drafter.student import Lessons, Student
+from foretell.tts.drafts import Drafts
+from foretell.tts.loading import DEFAULT_MODEL, load_codec, load_model
+from foretell.tts.model import STOP
+from foretell.tts.synthesis import Synthesizer
+from foretell.tts.voice import reports
+
+REPORTS, EPOCHS, DEPTH, _BATCH, _RATE, _DECAY = 2000, 10, 4, 256, 4e-3, 0.02
+_WORTH = 0.1  # the least chance of reaching a drafted token at which it repays its cost
+_HELD_OUT = 40  # phrases, or a fifth of them
+
+
+def train(run: Run, hear: Hear) -> dict[str, Any]:
+    """Write the drafter to `run.output`, and return what was measured on phrases kept out of training."""
+    sentences = reports.take(REPORTS, 1) if run.data is None else read_sentences(run.data)
+    backend, name = (
+        select_backend(run.model.device, None, run.model.threads),
+        run.model.model or DEFAULT_MODEL,
+    )
+    backend.claim_threads()
+    with torch.no_grad():
+        model = load_model(name, backend)
+        codec, mark = load_codec(model.layout, backend), fingerprint(model.checkpoint)
+        examples = sample(
+            Synthesizer(model, codec, Drafts(model, None)), sentences, run.work / f"{KIND}-1-{mark}"
+        )
+    if not (kept := min(_HELD_OUT, len(examples) // 5)):
+        raise OptionError(f"the model can say {len(examples)} of the phrases, and training needs at least 5")
+    torch.set_num_threads(backend.threads)
+    lessons, held_out = Lessons(model, examples[kept:], DEPTH), Lessons(model, examples[:kept], DEPTH)
+    torch.manual_seed(run.seed)
+    student, slots = Student(model.decoder.config.width).to(backend.device), model.layout.slots
+
+    def loss(step: int) -> Tensor:
+        starts = lessons.starts[step % slots]
+        return lessons.compare(student, step % slots, starts[torch.randint(len(starts), (_BATCH,))])[0].mean()
+
+    steps = 1 + (run.epochs or EPOCHS) * sum(map(len, lessons.starts)) // (_BATCH * DEPTH)
+    state, matrices = run.state(KIND, mark, sentences, steps), [*student.parameters()]
+    fit(student, loss, steps=steps, rate=_RATE, decay=_DECAY, seed=run.seed, state=state, orthogonal=matrices)
+    backend.claim_threads()
+    with torch.no_grad():
+        passing = torch.stack(
+            [held_out.compare(student, *pair)[1] for pair in enumerate(held_out.starts)]
+        ).mean(0)
+        speech = [example["tokens"][example["tokens"] != STOP] for example in examples[:kept]]
+        groups = calibrate(model, codec, [tokens[: len(tokens) // slots * slots] for tokens in speech], hear)
+    result = {
+        "phrases": len(examples) - kept,
+        "exact_acceptance_by_depth": [round(chance, 3) for chance in passing.tolist()],
+        "group_size": groups.size,
+        "words_changed_by_swaps": groups.changed,
+    }
+    depth = max(int((passing.cumprod(0) > _WORTH).sum()), 1)
+    settings, about = {"depth": depth, "thresholds": groups.thresholds}, {"model": name, "data": run.credit}
+    Weights(KIND, mark, settings, about | {"result": result}, student.state_dict()).save(run.output)
+    return result

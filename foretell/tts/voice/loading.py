@@ -1,0 +1,63 @@
+"""A voice's file, as a checkpoint and its layout."""
+
+import re
+from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
+
+from foretell.api.errors import InputError, ModelError
+from foretell.models.checkpoint import Checkpoint
+from foretell.training.decoder import Blocks
+from foretell.training.weights import Weights
+from foretell.tts.layout import Layout, Said
+from foretell.tts.voice.shape import KIND, Shape, words_of
+
+_CONTEXT = 2048
+_TEMPERATURE = 0.3  # a voice trained on so little speech slurs at higher ones
+_NAMED = 5  # unknown words in an error
+
+
+@dataclass(kw_only=True)
+class VoiceLayout(Layout):
+    shape: Shape
+
+    def phrases(self, sentence: str) -> list[str]:
+        """It was trained on short phrases with no punctuation."""
+        shape, phrases = self.shape, []
+        if unknown := [*dict.fromkeys(word for word in words_of(sentence) if word not in shape.numbers)]:
+            raise InputError(
+                f"this demonstration voice cannot say {', '.join(map(repr, unknown[:_NAMED]))}"
+                f"{' and more' * (len(unknown) > _NAMED)}. It reads status reports, such as 'The left pump "
+                f"is at 47%', and knows only these words: {' '.join(shape.words)}"
+            )
+        for words in map(words_of, re.split(r"[.,!?;:]", sentence)):
+            parts = ceil(len(words) / shape.most_words)
+            phrases += [
+                " ".join(words[n * len(words) // parts : (n + 1) * len(words) // parts]) for n in range(parts)
+            ]
+        return phrases
+
+    def prompt(self, phrase: str, before: Said | None) -> list[int]:
+        return self.shape.spell(phrase.split())
+
+
+def read_voice(name: str, path: Path) -> tuple[Checkpoint, Layout]:
+    weights = Weights.load(path, KIND)
+    tensors = dict(weights.tensors)
+    try:
+        shape, embeddings, head = Shape(**weights.settings), tensors.pop("embeddings"), tensors.pop("head")
+        blocks = Blocks(shape.width, shape.inner, shape.layers).requires_grad_(False)
+        blocks.load_state_dict(tensors)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise ModelError(f"{name} does not hold a whole voice: {error}") from error
+    layout = VoiceLayout(
+        first_code=1,
+        size=shape.size,
+        slots=shape.slots,
+        stop=0,
+        codec=shape.codec,
+        temperature=_TEMPERATURE,
+        top_k=50,
+        shape=shape,
+    )
+    return blocks.as_checkpoint(name, embeddings, head, _CONTEXT), layout
