@@ -5,10 +5,11 @@ BIN := $(VENV)/bin
 OF ?= asr
 BUF_VERSION := 1.76.0
 BUF := .tools/node_modules/.bin/buf
+PEERS := tests/protocols/peers/requirements
 
 .PHONY: install test lint lint-proto demo proto bench lock
 
-install: $(VENV)/.has-dev
+install: $(VENV)/.has-dev $(VENV)/peers/.ready
 
 test: install
 	$(BIN)/python -m pytest $(ARGS)
@@ -37,6 +38,8 @@ bench: $(VENV)/.has-bench
 lock:
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --quiet \
 		--no-header --no-annotate --output-file constraints.txt $(ARGS)
+	$(BIN)/uv pip compile $(PEERS).in --universal --python-version 3.11 --quiet \
+		--no-header --no-annotate --output-file $(PEERS).txt $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Foretell needs Python 3.11 or later")'
@@ -45,6 +48,11 @@ $(BIN)/python:
 # The server extra and one other, at the locked versions.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[server,$*]'
+	@touch $@
+
+$(VENV)/peers/.ready: $(PEERS).txt | $(VENV)/.has-dev
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-compile --requirement $<
 	@touch $@
 
 $(BUF):

@@ -1,8 +1,10 @@
 """The bundled sample, and ways to stream it."""
 
 import functools
+import io
 import re
 import time
+import wave
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +31,7 @@ def load(model="openai/whisper-base", precision=None, language_model=None):
 @functools.cache
 def _load(model, precision, language_model):
     return Transcriber(
-        ModelOptions(model=model, precision=precision, device="cpu", language_model=language_model)
+        ModelOptions(model=model, precision=precision, device="cpu", threads=1, language_model=language_model)
     )
 
 
@@ -62,6 +64,14 @@ def to_pcm(*parts):
 def pcm(start=0.0, end=None):
     """The sample between two times, in the format `PCM`."""
     return to_pcm(samples(start, end))
+
+
+def wav(data):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(data)
+    return file.getvalue()
 
 
 def cut(data, size):

@@ -6,11 +6,16 @@ from foretell.api.options import AudioFormat
 _SAMPLE_BYTES = {"s16le": 2, "f32le": 4, "mulaw": 1, "alaw": 1}
 
 
+def frame_bytes(audio_format: AudioFormat) -> int:
+    """Of one sample of every channel. 0 in a container."""
+    return _SAMPLE_BYTES.get(audio_format.encoding, 0) * audio_format.channels
+
+
 class SampleCounter:
     """Follows a stream's position, so that the client can label chunks and the server can check them."""
 
     def __init__(self, audio_format: AudioFormat, start_sample: int) -> None:
-        self._frame_bytes = _SAMPLE_BYTES.get(audio_format.encoding, 0) * audio_format.channels
+        self._frame_bytes = frame_bytes(audio_format)
         self._start_sample = start_sample
         self._bytes = 0
 

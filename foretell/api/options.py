@@ -1,5 +1,6 @@
 """Frozen, validated options."""
 
+import re
 from dataclasses import dataclass
 from numbers import Real
 from typing import Literal, get_args
@@ -29,6 +30,11 @@ def check_choice(name: str, value: object, choices: object) -> None:
 def check_range(name: str, value: float, low: float, high: float) -> None:
     if not isinstance(value, Real) or not low <= value <= high:
         raise OptionError(f"{name} must be between {low} and {high}, not {value!r}")
+
+
+def check_stream_name(name: object) -> None:
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9._-]{1,64}", name)):
+        raise OptionError(f"a stream's name is 1 to 64 of A-Z, a-z, 0-9, '.', '_' and '-', not {name!r:.80}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,8 @@ class SpeakOptions:
     temperature: float | None = None
     """None is the model's own."""
     seed: int = 0
+    strict: bool = False
+    """Read all of the text first, and raise before any sound if some sentence would be refused."""
 
     def __post_init__(self) -> None:
         check_choice("draft", self.draft, SpeakDraft)

@@ -54,21 +54,33 @@ class _Text(Output):
 
 
 class _Json(Output):
-    def __init__(self, name: str, options: TranscribeOptions) -> None:
-        self._name = name
-        self._words = options.words
+    """One line. Its segments are written as they arrive, unless channels must first be put in order."""
+
+    def __init__(self, name: str, options: TranscribeOptions, live: bool) -> None:
+        self._head = json_line({"file": name}).removesuffix("}\n")
+        self._words, self._early, self._begun = options.words, live or not options.split_channels, False
+
+    def final(self, final: Final) -> str:
+        text = ""
+        for segment in final.segments if self._early else ():
+            text += ", " if self._begun else f'{self._head}, "segments": ['
+            text += json_line(dataclasses.asdict(segment)).rstrip()
+            self._begun = True
+        return text
 
     def end(self, transcript: Transcript) -> str:
         fields = dataclasses.asdict(transcript)
         if not self._words:
             del fields["words"]
-        return self._line(fields)
+        if self._begun:
+            del fields["segments"]
+        return self._rest(fields)
 
     def error(self, message: str) -> str:
-        return self._line({"error": message})
+        return self._rest({"error": message})
 
-    def _line(self, fields: dict[str, object]) -> str:
-        return json_line({"file": self._name, **fields})
+    def _rest(self, fields: dict[str, object]) -> str:
+        return f"{']' if self._begun else self._head}, {json_line(fields).removeprefix('{')}"
 
 
 class _Subtitles(Output):
@@ -82,8 +94,10 @@ class _Subtitles(Output):
         return self._cues.add()
 
 
-def create(kind: Format, name: str, options: TranscribeOptions, *, several: bool) -> Output:
+def create(
+    kind: Format, name: str, options: TranscribeOptions, *, several: bool, live: bool = False
+) -> Output:
     """With `several` inputs, lines of text start with their input's name, as grep's do."""
     if kind == "text":
         return _Text(name if several else None, options)
-    return _Json(name, options) if kind == "json" else _Subtitles(kind, options)
+    return _Json(name, options, live) if kind == "json" else _Subtitles(kind, options)

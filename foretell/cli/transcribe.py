@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import foretell
 from foretell.api.errors import ForetellError, OptionError
@@ -33,6 +33,7 @@ class Job:
     live: bool
     realtime: bool
     output_format: output.Format
+    stream_name: str | None = None
 
     def __post_init__(self) -> None:
         if self.microphone == bool(self.files):
@@ -49,7 +50,7 @@ def run(job: Job, model: ModelOptions | str) -> int:
 
 
 def _transcribe(engine: "Client | Transcriber", job: Job, name: str) -> bool:
-    out = output.create(job.output_format, name, job.options, several=len(job.files) > 1)
+    out = output.create(job.output_format, name, job.options, several=len(job.files) > 1, live=job.live)
     try:
         with contextlib.ExitStack() as stack:
             started = time.perf_counter()
@@ -60,7 +61,8 @@ def _transcribe(engine: "Client | Transcriber", job: Job, name: str) -> bool:
                 terminal.say("Listening. Ctrl-C ends.")
             else:
                 chunks = paced(audio, realtime=job.realtime) if job.live else audio.chunks
-            events = engine.stream(chunks, audio.format, job.options, live=job.live)
+            named: dict[str, Any] = {} if job.stream_name is None else {"name": job.stream_name}
+            events = engine.stream(chunks, audio.format, job.options, live=job.live, **named)
             stack.callback(events.close)
             display = stack.enter_context(Display(name, audio.duration, live=job.live))
             transcript = Transcript.from_events(_shown(events, out, display))

@@ -49,9 +49,10 @@ class AsyncClient:
         *,
         live: bool = True,
         start_sample: int = 0,
+        name: str | None = None,
     ) -> AsyncRemoteStream[Event]:
         """Transcribe `chunks`. The stream opens at `async with`, or else at its first event."""
-        exchange = SpeechExchange(audio_format, options, live=live, start_sample=start_sample)
+        exchange = SpeechExchange(audio_format, options, live=live, start_sample=start_sample, name=name)
         return AsyncRemoteStream(self._channel, self.address, exchange, chunks)
 
     async def transcribe(

@@ -48,12 +48,14 @@ class Client:
         *,
         live: bool = True,
         start_sample: int = 0,
+        name: str | None = None,
     ) -> RemoteStream[Event]:
         """Transcribe `chunks`, which are pulled on another thread.
 
         It returns once the server has admitted the stream. If it raises, no chunk has been taken.
+        Overlays can follow a stream that has a `name`.
         """
-        exchange = SpeechExchange(audio_format, options, live=live, start_sample=start_sample)
+        exchange = SpeechExchange(audio_format, options, live=live, start_sample=start_sample, name=name)
         return RemoteStream(self._channel, self.address, exchange, chunks)
 
     def transcribe(

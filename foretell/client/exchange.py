@@ -30,6 +30,7 @@ class Exchange(ABC, Generic[EventT]):
     def __init__(self) -> None:
         self._queue: deque[Any] = deque()
         self.input_ended = False
+        self.metadata: tuple[tuple[str, str], ...] = ()
 
     @abstractmethod
     def opening(self) -> Message:
@@ -68,7 +69,9 @@ class Exchange(ABC, Generic[EventT]):
     def start(self, channel: Any, *requests: object) -> Any:
         """Begin the call, on a blocking channel with its requests or on an asyncio one without."""
         serialize = methodcaller("SerializeToString")
-        return channel.stream_stream(self.method, serialize, self.reply.FromString)(*requests)
+        return channel.stream_stream(self.method, serialize, self.reply.FromString)(
+            *requests, metadata=self.metadata
+        )
 
 
 class EagerExchange(Exchange[EventT]):

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from foretell.api.errors import InputError
 from foretell.api.events import Event, Flush
 from foretell.api.offsets import SampleCounter
-from foretell.api.options import AudioFormat, TranscribeOptions
+from foretell.api.options import AudioFormat, TranscribeOptions, check_stream_name
 from foretell.api.v1 import speech_pb2 as pb
+from foretell.api.wire import NAME_KEY
 from foretell.api.wire import speech as wire
 from foretell.client.exchange import Exchange
 
@@ -22,9 +23,18 @@ class SpeechExchange(Exchange[Event]):
     deferred = InputError
 
     def __init__(
-        self, audio_format: AudioFormat, options: TranscribeOptions, *, live: bool, start_sample: int
+        self,
+        audio_format: AudioFormat,
+        options: TranscribeOptions,
+        *,
+        live: bool,
+        start_sample: int,
+        name: str | None = None,
     ) -> None:
         super().__init__()
+        if name is not None:
+            check_stream_name(name)
+            self.metadata = ((NAME_KEY, name),)
         self._config = wire.encode_config(audio_format, options, live=live, start_sample=start_sample)
         self._counter = SampleCounter(audio_format, start_sample)
         self._bytes = 0

@@ -34,6 +34,8 @@ class Controller(Pipeline):
         self._policy = self._load(load)
         self._writer = Writer(self._policy)
         self.info = self._info("jacobi")
+        self.cameras = self._policy.cameras
+        """Those that an observation must have. Empty if the policy takes one picture, of any name."""
 
     def act(self, observation: Observation, options: ControlOptions = ControlOptions()) -> Chunk:
         """One observation by itself. A bad one raises, where a stream would give a refused chunk."""

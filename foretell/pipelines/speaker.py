@@ -40,5 +40,5 @@ class Speaker(Pipeline):
         """Say a whole text, or its pieces, which are read on another thread."""
         outbox = Outbox[SpeakEvent](_UNREAD_EVENTS)
         stream = VoiceStream(self._engine, Voice(self._synthesizer, options), outbox)
-        stream.start(iter([text] if isinstance(text, str) else text))
+        stream.start(iter([text] if isinstance(text, str) else text), strict=options.strict)
         return Stream(outbox)

@@ -2,9 +2,10 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -52,12 +53,27 @@ class VoiceStream:
         self._error: BaseException | None = None
         self._level = 0.0
 
-    def start(self, inputs: Iterable[SpeakInput]) -> None:
+    def start(self, inputs: Iterable[SpeakInput], *, strict: bool = False) -> None:
+        inputs = self._vetted(inputs) if strict else inputs
         closing: Future[None] = Future()
         closing.add_done_callback(lambda _: self._stop())
         self._outbox.watch(closing)
         threading.Thread(target=self._read, args=(inputs,), name="foretell-text", daemon=True).start()
         threading.Thread(target=self._work, name="foretell-voice", daemon=True).start()
+
+    def _vetted(self, inputs: Iterable[SpeakInput]) -> Iterator[SpeakInput]:
+        splitter, sentences = Splitter(), list[str]()
+        for item in chain(inputs, [Flush()]):
+            check_input(item)
+            if isinstance(item, Interrupt):
+                raise InputError("a strict stream cannot be interrupted; close it instead")
+            sentences += splitter.flush() if isinstance(item, Flush) else splitter.push(item)
+            if len(sentences) > MAX_WAITING:
+                raise InputError(f"the text has over {MAX_WAITING} sentences; send it in parts")
+        for sentence in sentences:
+            self._voice.synthesizer.phrases(sentence)
+        for sentence in sentences:
+            yield from (sentence, Flush())
 
     def _read(self, inputs: Iterable[SpeakInput]) -> None:
         splitter = Splitter()

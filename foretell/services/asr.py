@@ -1,21 +1,19 @@
-"""The speech recognition application: `foretell.v1.SpeechService` on a `Transcriber`."""
+"""The speech recognition application: `foretell.v1.SpeechService` and Riva's service, on a `Transcriber`."""
 
-import time
 from collections.abc import Iterator
 
 from ray import serve
 
 import foretell
 from foretell.api.errors import InputError
-from foretell.api.events import Flush, Transcript
+from foretell.api.events import Flush
 from foretell.api.offsets import SampleCounter
 from foretell.api.options import ModelOptions
-from foretell.api.timing import charged
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.wire import speech as wire
-from foretell.media.source import open_audio
-from foretell.services import replica
+from foretell.services import replica, riva
 from foretell.services.ingress import Call, Ingress
+from foretell.services.recognition import Recognition
 from foretell.services.tunnel import Route
 
 MAX_STREAMS = 32
@@ -27,6 +25,7 @@ ROUTES = (
         stubs=pb.__name__,
         patient={"StreamTranscribe": pb.StreamTranscribeRequest.AUDIO_FIELD_NUMBER},
     ),
+    riva.ROUTE,
 )
 
 
@@ -34,37 +33,36 @@ class SpeechRecognition(Ingress):
     """The model lives in the ingress deployment: a second one would add an actor call to each message."""
 
     def __init__(self, options: ModelOptions) -> None:
+        transcriber = replica.load("asr", lambda: foretell.Transcriber(options))
+        about = replica.about("asr", transcriber.info)
+        self._recognition = Recognition(transcriber, about.model)
         handlers = {
             f"/{wire.SERVICE}/StreamTranscribe": self._stream_transcribe,
             f"/{wire.SERVICE}/Transcribe": self._transcribe,
+            **riva.Riva(self._recognition).handlers,
         }
-        super().__init__(handlers, MAX_STREAMS)
-        self._transcriber = replica.load("asr", lambda: foretell.Transcriber(options))
+        super().__init__(handlers, MAX_STREAMS, about)
 
     def _stream_transcribe(self, call: Call) -> None:
         first, requests = call.configured(pb.StreamTranscribeRequest)
         config = first.config
         audio_format = wire.decode_format(config.format)
-        events = self._transcriber.stream(
+        self._recognition.stream(
+            call,
             _chunks(requests, SampleCounter(audio_format, config.start_sample)),
             audio_format,
             wire.decode_options(config.options),
+            wire.encode_event,
             live=wire.decode_live(config),
             start_sample=config.start_sample,
         )
-        call.relay(events, wire.encode_event)
 
     def _transcribe(self, call: Call) -> None:
         request = call.request(pb.TranscribeRequest)
-        options = wire.decode_options(request.options)
-        audio_format = wire.decode_format(request.format)
-        # Not `Transcriber.transcribe`, which could not be stopped when the client goes away.
-        began = time.perf_counter()
-        with open_audio(request.audio, audio_format, split_channels=options.split_channels) as audio:
-            opening = time.perf_counter() - began
-            with self._transcriber.stream(audio.chunks, audio.format, options, live=False) as events:
-                call.on_close(events.close)
-                call.send(wire.encode_transcript(charged(Transcript.from_events(events), opening)))
+        audio_format, options = wire.decode_format(request.format), wire.decode_options(request.options)
+        call.send(
+            wire.encode_transcript(self._recognition.transcribe(call, request.audio, audio_format, options))
+        )
 
 
 def _chunks(

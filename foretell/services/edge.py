@@ -5,9 +5,12 @@ import socket
 
 from ray import serve
 
-from foretell.services import gateway, notices, ports
-from foretell.services.config import LOOPBACK, ServerOptions, join_address
+from foretell.client.aio import AsyncClient
+from foretell.services import notices, ports
+from foretell.services.config import APPLICATIONS, LOOPBACK, ServerOptions, join_address
 from foretell.services.front_door import FrontDoor
+from foretell.services.gateway import app as gateway
+from foretell.services.gateway.models import Models
 
 
 class Edge:
@@ -16,10 +19,13 @@ class Edge:
         with notices.fatal_errors():
             self._front_door = FrontDoor(routes, join_address(LOOPBACK, proxy_port))
             ip = ports.resolve(options.host)
-            await self._front_door.start(join_address(ip, options.grpc_port))
+            inner = await self._front_door.start(join_address(ip, options.grpc_port))
             listener = ports.bind(ip, options.http_port)
             listener.listen(socket.SOMAXCONN)
-            self._gateway = gateway.start(gateway.create_app(self._front_door.readiness), listener)
+            served = [name for name in options.applications if name in APPLICATIONS]
+            models = Models(served, AsyncClient(inner), self._front_door.about)
+            app = gateway.create(models, self._front_door.broadcast, self._front_door.readiness)
+            self._gateway = gateway.start(app, listener)
 
     async def check_health(self) -> None:
         """Serve replaces the replica if this raises."""

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
@@ -10,10 +11,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from foretell.api.errors import UnavailableError
-from foretell.api.wire import MAX_MESSAGE_BYTES
-from foretell.services import tunnel
+from foretell.api.wire import MAX_MESSAGE_BYTES, NAME_KEY
+from foretell.services import broadcast, tunnel
+from foretell.services.config import LOOPBACK, join_address
 from foretell.services.relay import Context, Relay, Upstream
-from foretell.services.tunnel import Route
+from foretell.services.tunnel import About, Route
 
 _PROBE_SECONDS = 2.0
 _WATCH_SECONDS = 2.0
@@ -38,6 +40,8 @@ class FrontDoor(grpc.GenericRpcHandler):
     def __init__(self, routes: Mapping[str, Sequence[Route]], proxy_address: str) -> None:
         """`routes` are keyed by application; `proxy_address` is that of Serve's gRPC proxy."""
         self._routes = {route.service: (name, route) for name in routes for route in routes[name]}
+        self._about: dict[str, About] = {}
+        self.broadcast = broadcast.Broadcast()
         self._channel = grpc.aio.insecure_channel(proxy_address, _PROXY_OPTIONS)
         self._carry: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
         self._carry = self._channel.stream_stream(tunnel.METHOD)
@@ -48,12 +52,15 @@ class FrontDoor(grpc.GenericRpcHandler):
         names = [*self._routes, health_pb2.DESCRIPTOR.services_by_name["Health"].full_name]
         reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], self._server)
 
-    async def start(self, address: str) -> None:
+    async def start(self, address: str) -> str:
+        """Returns a second address, on loopback, for the gateway."""
         try:
             self._server.add_insecure_port(address)
         except RuntimeError:
             raise UnavailableError(f"cannot listen on {address}: the port is in use") from None
+        inner = self._server.add_insecure_port(join_address(LOOPBACK, 0))
         await self._server.start()
+        return join_address(LOOPBACK, inner)
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         """On the wire every shape of call is a stream of messages each way, so one handler fits all."""
@@ -64,25 +71,33 @@ class FrontDoor(grpc.GenericRpcHandler):
         application, route = self._routes[service]
 
         async def relay(_: object, context: Context) -> None:
-            await Relay(context, self._dial(application, path), route.patient.get(method)).run()
+            name = dict(handler_call_details.invocation_metadata).get(NAME_KEY)
+            tap = partial(self.broadcast.publish, str(name)) if name and path == broadcast.METHOD else None
+            await Relay(context, self._dial(application, path), route.patient.get(method), tap).run()
 
         return grpc.stream_stream_rpc_method_handler(relay)
 
     async def readiness(self, service: str = "") -> dict[str, bool]:
         """For `service`, or for all, whether a replica answers. Replicas answer only once they are warm."""
-        services = [name for name in self._routes if service in ("", name)]
-        return dict(zip(services, await asyncio.gather(*map(self._probe, services)), strict=True))
+        services = {name: route[0] for name, route in self._routes.items() if service in ("", name)}
+        applications = [*{*services.values()}]
+        found = dict(zip(applications, await asyncio.gather(*map(self._probe, applications)), strict=True))
+        return {name: found[application] is not None for name, application in services.items()}
 
-    async def _probe(self, service: str) -> bool:
-        call = self._dial(self._routes[service][0], tunnel.PROBE, timeout=_PROBE_SECONDS)
+    async def about(self, application: str) -> About | None:
+        """As a replica last said. None if none has answered yet."""
+        return self._about.get(application) or await self._probe(application)
+
+    async def _probe(self, application: str) -> About | None:
+        call = self._dial(application, tunnel.PROBE, timeout=_PROBE_SECONDS)
         try:
-            await call.write(tunnel.Requests([service.encode()], last=True).pack())
-            statuses = [tunnel.Replies.unpack(data).status async for data in call]
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            return False
+            (replies,) = [tunnel.Replies.unpack(data) async for data in call]
+        except grpc.aio.AioRpcError:
+            return None
         finally:
             call.cancel()
-        return any(status and status.code is grpc.StatusCode.OK for status in statuses)
+        self._about[application] = About.unpack(replies.messages[0])
+        return self._about[application]
 
     def _dial(self, application: str, method: str, timeout: float | None = None) -> Upstream:
         metadata = (("application", application), (tunnel.METHOD_KEY, method))

@@ -13,7 +13,7 @@ from grpc import StatusCode
 
 from foretell.api.errors import ForetellError, InputError, OverloadedError, UnavailableError
 from foretell.api.status import Status
-from foretell.services.tunnel import METHOD_KEY, PROBE, Replies, Requests
+from foretell.services.tunnel import METHOD_KEY, PROBE, About, Replies, Requests
 
 logger = logging.getLogger(__name__)
 
@@ -64,21 +64,24 @@ class Call:
             raise InputError("the call has no request")
         return request
 
-    def configured(self, message_type: type[_Request]) -> tuple[_Request, Iterator[_Request]]:
-        """A stream's first message, which holds its `config`, and the rest."""
+    def configured(
+        self, message_type: type[_Request], field: str = "config"
+    ) -> tuple[_Request, Iterator[_Request]]:
+        """A stream's first message, which holds its config, and the rest."""
         requests = self.requests(message_type)
         first = next(requests, None)
-        if first is None or not first.HasField("config"):
-            raise InputError("the first message of a stream must be its config")
+        if first is None or not first.HasField(field):
+            raise InputError(f"the first message of a stream must be its {field}")
         return first, requests
 
-    def relay(self, events: Stream[_Event], encode: Callable[[_Event], Message]) -> None:
+    def relay(self, events: Stream[_Event], encode: Callable[[_Event], Message | None]) -> None:
         """Open the call and send `events`. Their work is cancelled if the client goes away."""
         with contextlib.closing(events):
             self.on_close(events.close)
             self.open()
             for event in events:
-                self.send(encode(event))
+                if (message := encode(event)) is not None:
+                    self.send(message)
 
     def open(self) -> None:
         """Tell the client that its request is good, before there is anything to send. Once is enough."""
@@ -148,8 +151,9 @@ Handler = Callable[[Call], None]
 class Ingress:
     """Base of every application's ingress deployment."""
 
-    def __init__(self, handlers: Mapping[str, Handler], max_calls: int) -> None:
+    def __init__(self, handlers: Mapping[str, Handler], max_calls: int, about: About) -> None:
         """`handlers` are keyed by method path, such as `/foretell.v1.SpeechService/Transcribe`."""
+        self._about = about
         self._handlers = handlers
         self._max_calls = max_calls
         self._slots = threading.BoundedSemaphore(max_calls)
@@ -158,9 +162,7 @@ class Ingress:
         """Serve finds this method, and passes `grpc_context`, by name."""
         method = dict(grpc_context.invocation_metadata()).get(METHOD_KEY, "")
         if method == PROBE:
-            service = Requests.unpack(await anext(batches)).messages[0].decode()
-            found = any(path.startswith(f"/{service}/") for path in self._handlers)
-            yield Replies(status=_OK if found else Status(StatusCode.NOT_FOUND, service))
+            yield Replies([self._about.pack()], status=_OK)
         elif method not in self._handlers:
             yield Replies(status=Status(StatusCode.UNIMPLEMENTED, "the service has no such method"))
         elif not self._slots.acquire(blocking=False):

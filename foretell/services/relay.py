@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -27,7 +28,14 @@ Upstream = grpc.aio.StreamStreamCall[bytes, bytes]
 
 
 class Relay:
-    def __init__(self, context: Context, upstream: Upstream, patient_field: int | None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        upstream: Upstream,
+        patient_field: int | None,
+        tap: Callable[[bytes], None] | None = None,
+    ) -> None:
+        self._tap = tap
         self._context = context
         self._upstream = upstream
         # A message starts with the tag of its first field: here, the field's number and "has a length".
@@ -123,5 +131,7 @@ class Relay:
             if replies.opened:
                 await self._context.send_initial_metadata(((OPEN_KEY, "1"),))
             for message in replies.messages:
+                if self._tap is not None:
+                    self._tap(message)
                 await self._context.write(message)
         self._client_reads.set()

@@ -2,13 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 from ray import serve
 
 from foretell.api.options import ModelOptions
 from foretell.services import notices
 from foretell.services.ingress import Ingress, deployment_options
+from foretell.services.tunnel import About
 
 logger = logging.getLogger(__name__)
 
@@ -30,3 +33,10 @@ def load(application: str, start: Callable[[], notices.PipelineT]) -> notices.Pi
         pipeline = start()
     logger.info("%s: %s", application, notices.describe(pipeline.info))
     return pipeline
+
+
+def about(application: str, info: Any, cameras: Sequence[str] = ()) -> About:
+    """Clients get the name of a model's folder, and not its path."""
+    return About(
+        application, Path(info.model).name if Path(info.model).is_absolute() else info.model, cameras
+    )

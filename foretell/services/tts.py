@@ -18,8 +18,9 @@ ROUTES = (Route(service=wire.SERVICE, stubs=pb.__name__),)  # Any piece of text 
 
 class SpeechGeneration(Ingress):
     def __init__(self, options: ModelOptions) -> None:
-        super().__init__({f"/{wire.SERVICE}/Speak": self._speak}, MAX_CALLS)
         self._speaker = replica.load("tts", lambda: foretell.Speaker(options))
+        about = replica.about("tts", self._speaker.info)
+        super().__init__({f"/{wire.SERVICE}/Speak": self._speak}, MAX_CALLS, about)
 
     def _speak(self, call: Call) -> None:
         first, requests = call.configured(pb.SpeakRequest)

@@ -6,7 +6,7 @@ for many. The end of the input and the final status also travel inside batches: 
 cancelled input look like a finished one, drops trailers, and puts tracebacks in its own statuses.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ METHOD = "/foretell.internal.Tunnel/Carry"
 METHOD_KEY = "foretell-method"
 """The header that holds the path of the public method."""
 PROBE = "probe"
-"""In place of a method: succeed if the replica has the service named in the one request message."""
+"""In place of a method: reply with the replica's `About`."""
 
 BATCH_BYTES = 512 << 10
 """A batch is closed once it holds this much."""
@@ -37,6 +37,22 @@ class Route:
     """The generated module that describes it, for reflection."""
     patient: Mapping[str, int] = field(default_factory=dict)
     """For a method, the request field (audio, say) whose messages may wait a moment to be batched."""
+
+
+@dataclass(frozen=True)
+class About:
+    """What the gateway's clients are told of an application's model."""
+
+    application: str
+    model: str
+    cameras: Sequence[str] = ()
+
+    def pack(self) -> bytes:
+        return bytes(msgpack.packb(vars(self)))
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "About":
+        return cls(**msgpack.unpackb(data))
 
 
 @dataclass(frozen=True)

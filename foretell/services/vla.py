@@ -24,8 +24,9 @@ ROUTES = (Route(service=wire.SERVICE, stubs=pb.__name__),)  # No observation wai
 class Control(Ingress):
     def __init__(self, options: ModelOptions) -> None:
         handlers = {f"/{wire.SERVICE}/Act": self._act, f"/{wire.SERVICE}/Control": self._control}
-        super().__init__(handlers, MAX_CALLS)
         self._controller = replica.load("vla", lambda: foretell.Controller(options))
+        about = replica.about("vla", self._controller.info, self._controller.cameras)
+        super().__init__(handlers, MAX_CALLS, about)
 
     def _act(self, call: Call) -> None:
         request = call.request(pb.ActRequest)

@@ -26,8 +26,8 @@ ROUTES = (
 class VisionLanguage(Ingress):
     def __init__(self, options: ModelOptions) -> None:
         handlers = {f"/{wire.SERVICE}/Chat": self._chat, f"/{wire.SERVICE}/Watch": self._watch}
-        super().__init__(handlers, MAX_CALLS)
         self._describer = replica.load("vlm", lambda: foretell.Describer(options))
+        super().__init__(handlers, MAX_CALLS, replica.about("vlm", self._describer.info))
 
     def _chat(self, call: Call) -> None:
         request = call.request(pb.ChatRequest)

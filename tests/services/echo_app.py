@@ -6,7 +6,7 @@ from google.protobuf import wrappers_pb2 as pb
 from ray import serve
 
 from foretell.services.ingress import Ingress, deployment_options
-from foretell.services.tunnel import Route
+from foretell.services.tunnel import About, Route
 
 MAX_CALLS = 8
 ROUTES = (
@@ -21,7 +21,7 @@ class Echo(Ingress):
             "/test.Echo/Fail": self.fail,
             "/test.Echo/Die": self.die,
         }
-        super().__init__(handlers, MAX_CALLS)
+        super().__init__(handlers, MAX_CALLS, About("echo", "none"))
 
     def repeat(self, call):
         call.open()

@@ -21,8 +21,9 @@ from tests.tiny_speech import write_tiny_voice
 from tests.tiny_vlm import write_tiny_vlm
 
 ROOT = Path(__file__).resolve().parents[2]
-# fp32, in which equal input must give equal text however it is batched.
-MODEL = ModelOptions(model="openai/whisper-tiny", precision="fp32", device="cpu")
+# fp32, in which equal input must give equal text however it is batched. One thread, since a team of
+# them stalls whenever a test takes a core.
+MODEL = ModelOptions(model="openai/whisper-tiny", precision="fp32", device="cpu", threads=1)
 FORETELL = (sys.executable, "-m", "foretell")
 
 _SERVER, _VISION, _POLICY, _VOICE = (pytest.StashKey() for _ in range(4))
@@ -48,7 +49,7 @@ def _tiny_model(config, key, write):
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         model = write(folder.name)
-        config.stash[key] = model if key is _VOICE else dataclasses.replace(MODEL, model=model, threads=1)
+        config.stash[key] = model if key is _VOICE else dataclasses.replace(MODEL, model=model)
     return config.stash[key]
 
 

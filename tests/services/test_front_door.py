@@ -22,7 +22,13 @@ from tests.services.harness import eventually
 from tests.speech import SAMPLE, SENTENCES, cut, spoken
 
 SPEECH, VISION = "foretell.v1.SpeechService", "foretell.v1.VisionService"
-SERVICES = (SPEECH, VISION, "foretell.v1.ControlService", "foretell.v1.VoiceService")
+SERVICES = (
+    SPEECH,
+    VISION,
+    "foretell.v1.ControlService",
+    "foretell.v1.VoiceService",
+    "nvidia.riva.asr.RivaSpeechRecognition",
+)
 WELL = dict.fromkeys(SERVICES, True)
 
 

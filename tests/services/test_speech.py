@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import io
 import queue
-import wave
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -30,7 +29,7 @@ from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
 from foretell.api.wire import speech as wire
 from foretell.services.asr import MAX_STREAMS
 from tests.services.harness import MODEL, eventually
-from tests.speech import PCM, SAMPLE, SENTENCES, cut, load, pcm, spoken
+from tests.speech import PCM, SAMPLE, SENTENCES, cut, load, pcm, spoken, wav
 
 FIRST = 3.6
 """Seconds that hold the first sentence and the pause after it."""
@@ -73,14 +72,6 @@ def finals(events):
 
 def words(events):
     return spoken(*(text for text, _, _ in finals(events)))
-
-
-def wav(data):
-    file = io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, 16000, 0, "NONE", ""))
-        writer.writeframes(data)
-    return file.getvalue()
 
 
 def stock(stub, chunks, audio_format=PCM):

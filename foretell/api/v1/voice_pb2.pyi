@@ -61,6 +61,7 @@ class SpeakOptions(_message.Message):
     ACCEPT_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     draft: _builtins.str
     """"auto" (the default) or "none"."""
     accept: _builtins.str
@@ -71,6 +72,10 @@ class SpeakOptions(_message.Message):
     """From 0.05 to 2. Unset is the model's own."""
     seed: _builtins.int
     """The same seed, options and text give the same speech."""
+    strict: _builtins.bool
+    """Read all of the text first, and end with INVALID_ARGUMENT before any audio if some sentence would
+    be refused.
+    """
     def __init__(
         self,
         *,
@@ -78,10 +83,11 @@ class SpeakOptions(_message.Message):
         accept: _builtins.str | None = ...,
         temperature: _builtins.float | None = ...,
         seed: _builtins.int = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_temperature", b"_temperature", "accept", b"accept", "temperature", b"temperature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_temperature", b"_temperature", "accept", b"accept", "draft", b"draft", "seed", b"seed", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_temperature", b"_temperature", "accept", b"accept", "draft", b"draft", "seed", b"seed", "strict", b"strict", "temperature", b"temperature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__accept: _TypeAlias = _typing.Literal["accept"]  # noqa: Y015
     _WhichOneofArgType__accept: _TypeAlias = _typing.Literal["_accept", b"_accept"]  # noqa: Y015

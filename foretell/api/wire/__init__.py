@@ -5,3 +5,6 @@ MAX_MESSAGE_BYTES = 32 << 20
 
 OPEN_KEY = "foretell-open"
 """The response header that tells a client that its stream was admitted and its config is good."""
+
+NAME_KEY = "foretell-name"
+"""The request header that names a speech stream, so that overlays can follow it."""

@@ -33,7 +33,9 @@ def encode_options(options: SpeakOptions) -> pb.SpeakOptions:
 
 def decode_options(message: pb.SpeakOptions) -> SpeakOptions:
     draft = fields(message, "draft") if message.draft else {}
-    return SpeakOptions(seed=message.seed, **draft, **present(message, "accept", "temperature"))
+    return SpeakOptions(
+        **fields(message, "seed", "strict"), **draft, **present(message, "accept", "temperature")
+    )
 
 
 def encode_input(item: SpeakInput) -> pb.SpeakRequest:

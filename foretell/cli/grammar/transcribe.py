@@ -69,6 +69,9 @@ def transcribe(
     ] = _DEFAULT.draft,
     seed: Annotated[int, typer.Option(help="Seeds the retry after a repetition loop.")] = _DEFAULT.seed,
     server: Server = None,
+    name: Annotated[
+        str | None, typer.Option(help="With --server, the stream name that overlays follow.")
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(help="Whisper or wav2vec2, by hub name or folder. [default: openai/whisper-base]"),
@@ -82,6 +85,8 @@ def transcribe(
     """Turn speech into text."""
     hardware = given(precision=precision, device=device, threads=threads)
     engine, draft = choose_model("asr", server, draft, model=model, language_model=lm, head=head, **hardware)
+    if name is not None and server is None:
+        raise OptionError("--name needs --server")
     raw = given(sample_rate=sample_rate, channels=channels)
     if raw and encoding == "container":
         raise OptionError("--sample-rate and --channels describe raw samples, and need --encoding")
@@ -113,5 +118,6 @@ def transcribe(
         live=live or realtime or mic,
         realtime=realtime,
         output_format=output_format,
+        stream_name=name,
     )
     raise typer.Exit(run(job, engine))

@@ -1,0 +1,38 @@
+"""Named speech streams, and those who follow their captions."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from foretell.api.events import Final, Partial
+from foretell.api.v1 import speech_pb2 as pb
+from foretell.api.wire import speech as wire
+
+METHOD = f"/{wire.SERVICE}/StreamTranscribe"
+
+_UNREAD = 64  # a follower that is further behind loses the oldest
+
+
+class Broadcast:
+    def __init__(self) -> None:
+        self._followers: dict[str, set[asyncio.Queue[Partial | Final]]] = {}
+
+    def publish(self, name: str, reply: bytes) -> None:
+        if name in self._followers:
+            event = wire.decode_event(pb.StreamTranscribeResponse.FromString(reply))
+            if isinstance(event, Partial | Final):
+                for queue in self._followers[name]:
+                    if queue.full():
+                        queue.get_nowait()
+                    queue.put_nowait(event)
+
+    @contextlib.contextmanager
+    def following(self, name: str) -> Iterator[asyncio.Queue[Partial | Final]]:
+        queue = asyncio.Queue[Partial | Final](_UNREAD)
+        self._followers.setdefault(name, set()).add(queue)
+        try:
+            yield queue
+        finally:
+            self._followers[name].remove(queue)
+            if not self._followers[name]:
+                del self._followers[name]

@@ -1,0 +1,302 @@
+"""OpenAI's API, through its own package."""
+
+import base64
+import json
+
+import numpy as np
+import openai
+import pytest
+import soxr
+from openai.types.audio import TranscriptionVerbose
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from foretell import AudioFormat, DescribeOptions, Flush, Message, TranscribeOptions
+from foretell.media.source import open_audio
+from foretell.media.subtitles import SubtitleWriter
+from tests.answers import encoded, noise
+from tests.speech import SAMPLE, cut, finals, pcm, samples, spoken, to_pcm, wav
+from tests.tiny_speech import sound
+
+CLIP = ("clip.wav", wav(pcm(end=3.5)))
+PICTURE = encoded(noise(8, 8))
+IMAGE = {
+    "type": "image_url",
+    "image_url": {"url": f"data:image/png;base64,{base64.b64encode(PICTURE).decode()}"},
+}
+MESSAGES = [{"role": "user", "content": [IMAGE, {"type": "text", "text": "What is it?"}]}]
+TEXT = "The door is open. Seven."
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    client = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(
+        base_url=f"http://{server.http_address}/v1", api_key="none", max_retries=0, http_client=client
+    ) as api:
+        yield api
+
+
+def refusal(call, *arguments, **fields):
+    with pytest.raises(openai.BadRequestError) as raised:
+        call(*arguments, **fields)
+    assert raised.value.type == "invalid_request_error"
+    return raised.value.body["message"]
+
+
+def test_every_format_has_the_same_text(api, own):
+    def ask(kind):
+        return api.audio.transcriptions.create(model="whisper-1", file=CLIP, response_format=kind)
+
+    expected = own.transcribe(CLIP[1])
+    assert ask("json").text + "\n" == ask("text") == expected.text + "\n"
+    for kind in ("srt", "vtt"):
+        writer = SubtitleWriter(kind)
+        assert ask(kind) == writer.header() + "".join(map(writer.cue, expected.segments))
+
+
+def test_verbose_json_is_whole_and_has_the_same_times(api, own):
+    expected = own.transcribe(SAMPLE, TranscribeOptions(words=True, languages=("en",), prompt="A journey."))
+    reply = api.audio.transcriptions.create(
+        model="whisper-1",
+        file=SAMPLE,
+        language="en",
+        prompt="A journey.",
+        temperature=0,
+        response_format="verbose_json",
+        timestamp_granularities=["word", "segment"],
+    )
+    reply = TranscriptionVerbose.model_validate(reply.to_dict())
+    assert (reply.text, reply.language, reply.duration) == (expected.text, "english", expected.duration)
+    assert [(w.word, w.start, w.end) for w in reply.words] == [
+        (w.word, w.start, w.end) for w in expected.words
+    ]
+    assert [(s.text, s.end) for s in reply.segments] == [(s.text, s.end) for s in expected.segments]
+
+
+def test_streamed_deltas_add_up_to_the_text(api):
+    file = ("two.wav", wav(pcm(end=7.8) + bytes(64000) + pcm(8)))
+    *deltas, done = api.audio.transcriptions.create(model="gpt-4o-transcribe", file=file, stream=True)
+    assert (len(deltas), done.type) == (2, "transcript.text.done")
+    assert "".join(event.delta for event in deltas) == done.text
+
+
+def test_a_translation_is_the_task_translate(api, own):
+    expected = own.transcribe(CLIP[1], TranscribeOptions(task="translate")).text
+    assert api.audio.translations.create(model="whisper-1", file=CLIP).text == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"temperature": 0.5}, "temperature"),
+        ({"response_format": "diarized_json"}, "response_format"),
+        ({"model": "gpt-4o-transcribe-diarize"}, "speakers"),
+        ({"include": ["logprobs"]}, "include"),
+        ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy"),
+        ({"timestamp_granularities": ["word"]}, "verbose_json"),
+        ({"language": "tlh"}, "tlh"),
+        ({"file": ("a.wav", b"not audio " * 100), "stream": True}, "not audio"),
+        ({"file": ("a.wav", b"")}, "empty"),
+    ],
+)
+def test_a_transcription_is_refused_by_name(api, fields, cause):
+    assert cause in refusal(api.audio.transcriptions.create, **{"model": "whisper-1", "file": CLIP, **fields})
+
+
+def test_chat_gives_the_same_answer_whole_and_streamed(api, own):
+    expected = own.describe(PICTURE, "What is it?", DescribeOptions(max_tokens=9, temperature=0.8, seed=3))
+    fields = {"model": "gpt-4o", "messages": MESSAGES, "max_tokens": 9, "temperature": 0.8, "seed": 3}
+    whole = ChatCompletion.model_validate(
+        api.chat.completions.create(**fields, n=1, presence_penalty=0).to_dict()
+    )
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected.text, "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (expected.prompt_tokens, 9)
+    streamed = api.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
+    *chunks, last = (ChatCompletionChunk.model_validate(chunk.to_dict()) for chunk in streamed)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
+    assert (chunks[0].choices[0].delta.role, last.usage.total_tokens) == (
+        "assistant",
+        whole.usage.total_tokens,
+    )
+
+
+def test_a_reply_can_be_sent_back_as_a_turn(api, own):
+    first = (
+        api.chat.completions.create(model="m", messages=MESSAGES, max_completion_tokens=4).choices[0].message
+    )
+    messages = [*MESSAGES, first, {"role": "user", "content": "Why?"}]
+    turns = [
+        Message("user", (PICTURE, "What is it?")),
+        Message("assistant", first.content),
+        Message("user", "Why?"),
+    ]
+    *_, expected = own.chat(turns, DescribeOptions(max_tokens=4))
+    assert (
+        api.chat.completions.create(model="m", messages=messages, max_tokens=4).choices[0].message.content
+        == expected.text
+    )
+
+
+def linked(url):
+    return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"n": 2}, "n: "),
+        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"messages": []}, "messages"),
+        (linked("picture.png"), "inline"),
+        (linked("data:image/png;base64,?"), "base64"),
+        ({**linked("data:image/png;base64,AAAA"), "stream": True}, "not a picture"),
+    ],
+)
+def test_a_chat_is_refused_by_name(api, fields, cause):
+    assert cause in refusal(api.chat.completions.create, **{"model": "m", "messages": MESSAGES, **fields})
+
+
+def test_speech_is_the_same_sound_in_every_format(api, own):
+    def say(**fields):
+        return api.audio.speech.create(model="tts-1", voice="alloy", input=TEXT, **fields).content
+
+    def heard(source, audio_format=None):
+        with open_audio(source, audio_format) as audio:
+            return np.frombuffer(b"".join(audio.chunks), "<f4")
+
+    events = list(own.speak(TEXT))
+    expected = heard(sound(events).astype(np.float32), AudioFormat(sample_rate=events[0].sample_rate))
+    for kind in ("wav", "flac"):
+        np.testing.assert_allclose(heard(say(response_format=kind)), expected, atol=1e-4)
+    assert len(raw := say(response_format="pcm")) / 48000 == pytest.approx(len(expected) / 16000, abs=0.01)
+    for fields in ({}, {"response_format": "opus"}, {"response_format": "aac"}):
+        assert len(heard(say(**fields))) == pytest.approx(len(expected), abs=4000)
+    lines = say(response_format="pcm", stream_format="sse").decode().split("\n\n")[:-1]
+    *deltas, done = (json.loads(line.removeprefix("data: ")) for line in lines)
+    assert (b"".join(base64.b64decode(e["audio"]) for e in deltas), done["type"]) == (
+        raw,
+        "speech.audio.done",
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"speed": 2}, "speed"),
+        ({"instructions": "Shout"}, "instructions"),
+        ({"input": " "}, "no text"),
+        ({"input": "Open the door. The zebra."}, "zebra"),
+    ],
+)
+def test_speech_is_refused_before_any_sound(api, fields, cause):
+    assert cause in refusal(api.audio.speech.create, **{"model": "m", "voice": "v", "input": TEXT, **fields})
+
+
+def test_models_are_listed_without_paths_and_found_by_openais_names(api):
+    names = [model.id for model in api.models.list()]
+    assert (len(names), names[0], names[2]) == (4, "openai/whisper-tiny", "tiny.safetensors")
+    assert [
+        api.models.retrieve(name).id for name in (names[0], "whisper-1", "gpt-4o", "gpt-4o-mini-tts")
+    ] == [names[0], names[0], names[1], names[3]]
+    with pytest.raises(openai.NotFoundError) as raised:
+        api.models.retrieve("other")
+    assert raised.value.code == "model_not_found"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        ("embeddings", b"{}", 404),
+        ("models", b"{}", 405),
+        ("chat/completions", b"{", 400),
+        ("chat/completions", b"[" * 5000, 400),
+        ("audio/speech", b'{"\\ud800": 1, "input": "a"}', 400),
+        ("audio/transcriptions", b"", 400),
+    ],
+    ids=range(6),
+)
+def test_every_error_has_openais_shape(http, path, body, status):
+    reply = http.post(f"/v1/{path}", content=body)
+    assert (reply.status_code, set(reply.json()["error"])) == (status, {"message", "type", "param", "code"})
+
+
+@pytest.fixture
+def realtime(api, server):
+    api = api.with_options(websocket_base_url=f"ws://{server.http_address}/v1")
+    with api.realtime.connect(
+        extra_query={"intent": "transcription"}, websocket_connection_options={"proxy": None}
+    ) as connection:
+        assert connection.recv().type == "session.created"
+        yield connection
+
+
+def at_24(start, end):
+    return to_pcm(soxr.resample(samples(start, end), 16000, 24000))
+
+
+def append(realtime, data):
+    for piece in cut(data, 4801):
+        realtime.input_audio_buffer.append(audio=base64.b64encode(piece).decode())
+
+
+def until(realtime, ending):
+    events = [realtime.recv()]
+    while not events[-1].type.endswith((ending, "error")):
+        events.append(realtime.recv())
+    return events
+
+
+def update(realtime, **fields):
+    realtime.session.update(session={"type": "transcription", "audio": {"input": fields}})
+    return realtime.recv()
+
+
+def test_realtime_ends_an_item_at_each_pause(realtime, own):
+    audio, options = at_24(0, 8.4), TranscribeOptions(languages=("en",), endpoint_seconds=0.35)
+    expected = finals(own.stream([audio], AudioFormat(encoding="s16le", sample_rate=24000), options))
+    detection = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 600, "silence_duration_ms": 350}
+    reply = update(realtime, transcription={"model": "whisper-1", "language": "en"}, turn_detection=detection)
+    assert reply.session.audio.input.turn_detection.prefix_padding_ms == 400
+    append(realtime, audio)
+    previous = None
+    for final in expected[:2]:
+        events = until(realtime, "completed")
+        started, stopped, committed, completed = (
+            event for event in events if not event.type.endswith("delta")
+        )
+        assert (completed.transcript, stopped.audio_end_ms) == (final.text, round(1000 * final.end))
+        assert ({event.item_id for event in events}, committed.previous_item_id) == (
+            {started.item_id},
+            previous,
+        )
+        previous = started.item_id
+
+
+def test_realtime_commits_clears_and_survives_bad_events(realtime, own):
+    assert update(realtime, turn_detection=None).session.audio.input.turn_detection is None
+    assert "tlh" in update(realtime, transcription={"language": "tlh"}).error.message
+    assert "noise_reduction" in update(realtime, noise_reduction={"type": "far_field"}).error.param
+    realtime.input_audio_buffer.commit(event_id="mine")
+    error = realtime.recv().error
+    assert (error.code, error.event_id) == ("input_audio_buffer_commit_empty", "mine")
+    realtime.input_audio_buffer.append(audio="?")
+    realtime.response.create()
+    assert [realtime.recv().error.param for _ in range(2)] == ["audio", "type"]
+
+    dropped, kept = at_24(8, 10), at_24(0, 8)
+    append(realtime, dropped)
+    realtime.input_audio_buffer.clear()
+    until(realtime, "cleared")
+    append(realtime, kept)
+    realtime.input_audio_buffer.commit()
+    *earlier, completed = until(realtime, "completed")
+    audio_format, options = AudioFormat(encoding="s16le", sample_rate=24000), TranscribeOptions()
+    expected = finals(own.stream([dropped, Flush(), kept], audio_format, options))[1:]
+    assert (completed.transcript, completed.usage.seconds) == (" ".join(f.text for f in expected), 8)
+    assert spoken("".join(e.delta for e in earlier if e.type.endswith("delta"))) == spoken(
+        completed.transcript
+    )
