@@ -1,13 +1,14 @@
-# Every target works with only Python 3.11+ and make. buf, which comes from npm, is the exception.
+# Every target works with only Python 3.11+ and make. The linters that come from npm are the exception.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OF ?= asr
 BUF_VERSION := 1.76.0
 BUF := .tools/node_modules/.bin/buf
+RELEASED := proto/released.binpb
 PEERS := tests/protocols/peers/requirements
 
-.PHONY: install test lint lint-proto demo proto bench lock
+.PHONY: install test lint lint-proto lint-deploy demo proto release-proto bench lock
 
 install: $(VENV)/.has-dev $(VENV)/peers/.ready
 
@@ -24,6 +25,16 @@ lint: install
 lint-proto: $(BUF)
 	$(BUF) lint
 	$(BUF) format --diff --exit-code
+	$(BUF) breaking --against $(RELEASED)
+
+lint-deploy: $(BUF)
+	for file in deploy/Dockerfile.*; do \
+		found=$$($(dir $(BUF))dockerfile-utils lint $$file) && test -z "$$found" || { echo "$$file $$found"; exit 1; }; \
+	done
+
+# Run this at each release. Later changes must then stay compatible with it.
+release-proto: $(BUF)
+	$(BUF) build --exclude-source-info --output $(RELEASED)
 
 demo: $(VENV)/.has-server
 	$(BIN)/python examples/demo.py
@@ -56,4 +67,4 @@ $(VENV)/peers/.ready: $(PEERS).txt | $(VENV)/.has-dev
 	@touch $@
 
 $(BUF):
-	npm install --silent --no-save --prefix .tools @bufbuild/buf@$(BUF_VERSION)
+	npm install --silent --no-save --prefix .tools @bufbuild/buf@$(BUF_VERSION) dockerfile-utils@0.16.3

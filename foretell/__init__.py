@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.errors import (
+    AuthenticationError,
     ForetellError,
+    IdleError,
     InputError,
     ModelError,
     OptionError,
@@ -38,6 +40,7 @@ __all__ = [
     "AsyncClient",
     "Audio",
     "AudioFormat",
+    "AuthenticationError",
     "Cancel",
     "Chunk",
     "Client",
@@ -55,6 +58,7 @@ __all__ = [
     "ForetellError",
     "Frame",
     "HotWord",
+    "IdleError",
     "InputError",
     "Interrupt",
     "Interrupted",

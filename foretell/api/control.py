@@ -14,7 +14,7 @@ from foretell.api.vision import Picture
 MAX_CAMERAS, MAX_VALUES, MAX_HORIZON = 8, 256, 64
 
 ControlDraft = Literal["auto", "none", "jacobi", "repeat"]
-Status = Literal["complete", "partial", "replaced", "expired", "refused"]
+Status = Literal["complete", "partial", "replaced", "expired", "refused", "lost"]
 Action = tuple[float, ...]
 
 
@@ -124,8 +124,9 @@ class Chunk:
     episode: int
     step: int
     status: Status
-    """`partial` was cut short by the deadline. The last three have no actions: a newer observation came
-    before this one was started, the deadline came before any new action, or see `error`."""
+    """`partial` was cut short by the deadline. The last four have no actions: a newer observation came
+    before this one was started, the deadline came before any new action, see `error`, or a client had no
+    server."""
     actions: tuple[Action, ...] = ()
     """Action `i` is for `step + i`."""
     forced: int = 0

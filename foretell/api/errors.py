@@ -23,3 +23,11 @@ class OverloadedError(ForetellError):
 
 class UnavailableError(ForetellError):
     """The server cannot be reached, does not run this pipeline, or is shutting down."""
+
+
+class AuthenticationError(ForetellError):
+    """The server needs an API key, and got none or a wrong one."""
+
+
+class IdleError(ForetellError):
+    """The server ended a call whose client had neither sent nor read for too long."""

@@ -5,7 +5,7 @@ Times are seconds from the start of the audio, computed from sample counts.
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from foretell.api.errors import UnavailableError
 
@@ -75,6 +75,8 @@ class Partial:
     start: float
     end: float
     channel: int = 0
+    lag: float = field(default=0.0, compare=False)
+    """Seconds since the audio at `end` was there to be read."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +94,8 @@ class Final:
     """Empty unless the request asked for words."""
     stats: Stats
     channel: int = 0
+    lag: float = field(default=0.0, compare=False)
+    """As a partial's. 0 unless the stream is live."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +113,13 @@ class Done:
     """The time at which the audio ended."""
     stats: Stats
     """For the whole stream."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Every final for the audio before `time` has been sent. The clients keep this to themselves."""
+
+    time: float
 
 
 Event = Partial | Final | Flushed | Done

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from grpc import StatusCode
 
 from foretell.api.errors import (
+    AuthenticationError,
     ForetellError,
+    IdleError,
     InputError,
     ModelError,
     OptionError,
@@ -25,6 +27,8 @@ _KINDS: dict[str, tuple[type[ForetellError], StatusCode]] = {
     "model": (ModelError, StatusCode.FAILED_PRECONDITION),
     "overloaded": (OverloadedError, StatusCode.RESOURCE_EXHAUSTED),
     "unavailable": (UnavailableError, StatusCode.UNAVAILABLE),
+    "authentication": (AuthenticationError, StatusCode.UNAUTHENTICATED),
+    "idle": (IdleError, StatusCode.DEADLINE_EXCEEDED),
 }
 
 

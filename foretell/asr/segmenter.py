@@ -13,6 +13,8 @@ FRAME_SECONDS = FRAME / SAMPLE_RATE
 _ONSET, _OFFSET = 0.5, 0.35  # speech starts above the first probability and lasts while above the second
 _SHORTEST = 4  # frames of speech; fewer are a click
 _SEARCH = round(8 / FRAME_SECONDS)  # how far back a forced cut may go
+_BLOCK = 16 * FRAME
+_QUIET = 30 * SAMPLE_RATE  # samples without an utterance after which the anchor moves on
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,12 @@ class Policy:
     padding: float
     """The most silence kept on each side."""
     longest: float
+    forgets: bool = False
+    """Start afresh at each anchor, so that a stream that resumes there is cut as the unbroken one is."""
 
     @classmethod
     def live(cls, endpoint: float) -> "Policy":
-        return cls(((12, endpoint), (20, min(endpoint, 0.15))), padding=0.4, longest=24)
+        return cls(((12, endpoint), (20, min(endpoint, 0.15))), padding=0.4, longest=24, forgets=True)
 
     @classmethod
     def file(cls, fitted: bool) -> "Policy":
@@ -88,11 +92,13 @@ class Segmenter:
         knots = np.array(policy.pauses)
         self._pauses = (np.interp(lengths, knots[:, 0], knots[:, 1]) / FRAME_SECONDS).tolist()
         self._padding = int(policy.padding / FRAME_SECONDS)
-        self._new_detector = detector
+        self._new_detector, self._forgets = detector, policy.forgets
         self._restart(start)
 
     def _restart(self, start: int) -> None:
         self._detect = self._new_detector()
+        self.anchor = start
+        """Where the last utterance ended, or a later place in a long silence."""
         self._start = start
         self._samples = np.zeros(0, dtype=np.float32)
         """From `_start` on: the open utterance, or the silence that may come to lead one."""
@@ -112,20 +118,24 @@ class Segmenter:
 
     def push(self, samples: np.ndarray) -> list[Utterance]:
         """The utterances that these samples complete."""
-        self._samples = np.concatenate([self._samples, samples])
-        fresh = self._samples[len(self._voiced) * FRAME : len(self._samples) // FRAME * FRAME]
-        return self._advance(fresh)
+        self._samples, utterances = np.concatenate([self._samples, samples]), []
+        while len(self._samples) >= (first := len(self._voiced) * FRAME) + FRAME:
+            # A few frames at a time, since the detector hears again those that follow a fresh start.
+            utterances += self._advance(
+                self._samples[first:][: min(len(self._samples) - first, _BLOCK) // FRAME * FRAME]
+            )
+        return utterances
 
     def flush(self) -> list[Utterance]:
         """End the open utterance at the last sample, and go on as a new stream would."""
         position, rest = self.position, self._samples[len(self._voiced) * FRAME :]
-        utterances = self._advance(np.pad(rest, (0, -len(rest) % FRAME)))
+        utterances = self._advance(np.pad(rest, (0, -len(rest) % FRAME)), last=True)
         utterances += self._cut(min(self._spoken + self._padding, len(self._voiced)))
         self._restart(position)
         return utterances
 
-    def _advance(self, frames: np.ndarray) -> list[Utterance]:
-        utterances = []
+    def _advance(self, frames: np.ndarray, *, last: bool = False) -> list[Utterance]:
+        utterances: list[Utterance] = []
         for probability in self._detect(frames).tolist() if len(frames) else ():
             speaking = bool(self._voiced) and self._voiced[-1]
             self._probabilities.append(probability)
@@ -133,13 +143,20 @@ class Segmenter:
             length = len(self._voiced)
             if self._voiced[-1]:
                 self._spoken = length
-            pause = length - self._spoken
+            pause, before = length - self._spoken, len(utterances)
             if not self._spoken:
                 self._cut(max(length - self._padding, 0))
             elif pause >= self._pauses[self._spoken]:
                 utterances += self._cut(self._spoken + min(self._padding, pause // 2))
             elif length + 1 >= len(self._pauses):
                 utterances += self._cut(self._head(length).quietest(length - _SEARCH, length - 1))
+            if len(utterances) > before or (not self._spoken and self._start - self.anchor >= _QUIET):
+                self.anchor = self._start
+                if self._forgets and not last:
+                    rest = self._samples
+                    self._restart(self._start)
+                    self._samples = rest
+                    break
         return utterances
 
     def _head(self, frames: int) -> Utterance:

@@ -11,7 +11,7 @@ from foretell.cli.grammar.describe import describe
 from foretell.cli.grammar.load import load
 from foretell.cli.grammar.replay import replay
 from foretell.cli.grammar.rollout import rollout
-from foretell.cli.grammar.serve import serve
+from foretell.cli.grammar.serve import node, serve
 from foretell.cli.grammar.speak import speak
 from foretell.cli.grammar.train import train
 from foretell.cli.grammar.transcribe import transcribe
@@ -19,7 +19,7 @@ from foretell.cli.grammar.transcribe import transcribe
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _command in (transcribe, describe, rollout, replay, speak, serve, train, load):
+for _command in (transcribe, describe, rollout, replay, speak, serve, node, train, load):
     app.command()(_command)
 
 

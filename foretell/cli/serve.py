@@ -1,27 +1,60 @@
-"""`foretell serve`."""
+"""`foretell serve` and `foretell node`."""
 
+import contextlib
 import signal
 import threading
+from collections.abc import Iterator
 
-from foretell.api.extras import require_server_extra
 from foretell.cli import terminal
-from foretell.services.config import ServerOptions
+from foretell.services.config import Cluster, Node, ServerOptions
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-def run(options: ServerOptions) -> None:
-    require_server_extra("`foretell serve`", "ray")
-    from foretell.services.launcher import Stopped, launch
+@contextlib.contextmanager
+def _signals() -> Iterator[tuple[threading.Event, threading.Event]]:
+    """Any signal sets the first event. All but a first SIGTERM set the second too, which means at once.
 
-    # A flag rather than an exception, which could land in the middle of clearing up.
-    stop = threading.Event()
+    They are flags rather than an exception, which could land in the middle of clearing up.
+    """
+    from foretell.services.launcher import Stopped
+
+    stop, hurry = threading.Event(), threading.Event()
+
+    def note(number: int, _: object) -> None:
+        if stop.is_set() or number != signal.SIGTERM:
+            hurry.set()
+        stop.set()
+
     for number in _STOP_SIGNALS:
         if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda *_: stop.set())
-    try:
-        with launch(options, stop) as server:
-            terminal.say(f"Ready: gRPC on {server.grpc_address}, HTTP on http://{server.http_address}")
-            server.wait(stop)
-    except Stopped:
-        pass
+            signal.signal(number, note)
+    with contextlib.suppress(Stopped):
+        yield stop, hurry
+
+
+def run(options: ServerOptions, cluster: Cluster | None = None) -> None:
+    from foretell.services.launcher import launch
+
+    with _signals() as (stop, hurry), launch(options, stop, cluster) as server:
+        secure = options.access.tls_certificate is not None
+        grpc, http = (
+            f"{'grpcs://' * secure}{server.grpc_address}",
+            f"http{'s' * secure}://{server.http_address}",
+        )
+        terminal.say(f"Ready: gRPC on {grpc}, HTTP on {http}")
+        server.wait(stop)
+        if cluster is not None:  # Nothing else would take the applications off it.
+            server.drain()
+        elif not hurry.is_set():
+            server.drain(hurry)
+
+
+def run_node(cluster: Cluster, node: Node) -> None:
+    from foretell.services.launcher import launch_node
+
+    with _signals() as (stop, hurry), launch_node(cluster, node, stop) as running:
+        terminal.say(f"Ready: {'the head' if node.worker_ip is None else 'a worker'} of {cluster.head}")
+        running.wait(stop)
+        if not hurry.is_set():
+            running.drain(hurry)

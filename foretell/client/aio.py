@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterable, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import grpc
@@ -24,7 +25,7 @@ from foretell.api.vision import (
     answer_of,
 )
 from foretell.client.aio_stream import AsyncEagerStream, AsyncRemoteStream
-from foretell.client.channel import DEFAULT_ADDRESS, channel_options
+from foretell.client.channel import DEFAULT_ADDRESS, RESUME_SECONDS, Link
 from foretell.client.control import ActExchange, ControlExchange
 from foretell.client.speech import SpeechExchange
 from foretell.client.vision import ChatExchange, LiveWatchExchange, WatchExchange
@@ -37,9 +38,16 @@ if TYPE_CHECKING:
 class AsyncClient:
     """`Client` for asyncio. Make it and use it on one event loop."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        ca_file: str | Path | None = None,
+        resume_seconds: float = RESUME_SECONDS,
+    ) -> None:
         self.address = address
-        self._channel = grpc.aio.insecure_channel(address, channel_options(address))
+        self._link = Link.open(grpc.aio, address, api_key, ca_file, resume_seconds)
 
     def stream(
         self,
@@ -53,7 +61,7 @@ class AsyncClient:
     ) -> AsyncRemoteStream[Event]:
         """Transcribe `chunks`. The stream opens at `async with`, or else at its first event."""
         exchange = SpeechExchange(audio_format, options, live=live, start_sample=start_sample, name=name)
-        return AsyncRemoteStream(self._channel, self.address, exchange, chunks)
+        return AsyncRemoteStream(self._link, exchange, chunks)
 
     async def transcribe(
         self,
@@ -84,7 +92,7 @@ class AsyncClient:
         self, messages: Sequence[Message], options: DescribeOptions = DescribeOptions()
     ) -> AsyncRemoteStream[Delta | Answer]:
         """The next turn of a conversation, as it is written. Pictures are read off the event loop."""
-        return AsyncRemoteStream(self._channel, self.address, ChatExchange(messages, options))
+        return AsyncRemoteStream(self._link, ChatExchange(messages, options))
 
     def watch(
         self,
@@ -95,13 +103,11 @@ class AsyncClient:
     ) -> AsyncRemoteStream[VisionEvent]:
         """Answer questions about frames. With `live`, a frame that a newer one overtakes is not sent."""
         exchange = LiveWatchExchange(options) if live else WatchExchange(options)
-        return AsyncRemoteStream(self._channel, self.address, exchange, inputs)
+        return AsyncRemoteStream(self._link, exchange, inputs)
 
     async def act(self, observation: Observation, options: ControlOptions = ControlOptions()) -> Chunk:
         """One observation by itself. A bad one raises, where a stream would give a refused chunk."""
-        async with AsyncRemoteStream(
-            self._channel, self.address, ActExchange(observation, options)
-        ) as chunks:
+        async with AsyncRemoteStream(self._link, ActExchange(observation, options)) as chunks:
             (chunk,) = [chunk async for chunk in chunks]
         return chunk
 
@@ -111,7 +117,7 @@ class AsyncClient:
         options: ControlOptions = ControlOptions(),
     ) -> AsyncRemoteStream[Chunk]:
         """One chunk for each observation. The newest wins."""
-        return AsyncEagerStream(self._channel, self.address, ControlExchange(options), observations)
+        return AsyncEagerStream(self._link, ControlExchange(options), observations)
 
     def speak(
         self,
@@ -120,10 +126,10 @@ class AsyncClient:
     ) -> AsyncRemoteStream[SpeakEvent]:
         """Say a whole text, or its pieces as they come."""
         pieces = [text] if isinstance(text, str) else text
-        return AsyncRemoteStream(self._channel, self.address, SpeakExchange(options), pieces)
+        return AsyncRemoteStream(self._link, SpeakExchange(options), pieces)
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._link.channel.close()
 
     async def __aenter__(self) -> Self:
         return self

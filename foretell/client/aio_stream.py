@@ -12,7 +12,7 @@ import grpc
 
 from foretell.api.errors import ForetellError
 from foretell.api.events import Done
-from foretell.client.channel import is_open, to_error
+from foretell.client.channel import Link, Patience, is_open, to_error
 from foretell.client.exchange import EagerExchange, EventT, Exchange
 
 Inputs = AsyncIterable[object] | Iterable[object]
@@ -21,18 +21,16 @@ Inputs = AsyncIterable[object] | Iterable[object]
 class AsyncRemoteStream(AsyncIterator[EventT]):
     """A stream's events. Close it, or use `async with`, if you may stop before the end."""
 
-    def __init__(
-        self, channel: grpc.aio.Channel, address: str, exchange: Exchange[EventT], inputs: Inputs = ()
-    ) -> None:
-        self._channel = channel
-        self._address = address
-        self._exchange = exchange
+    def __init__(self, link: Link, exchange: Exchange[EventT], inputs: Inputs = ()) -> None:
+        self._link, self._exchange = link, exchange
+        self._patience = Patience(link.resume_seconds if exchange.resumable else 0)
         self._inputs = inputs
         self._filled = asyncio.Event()
         self._drained = asyncio.Event()
         self._closed = False
         self._failure: Exception | None = None
         self._call: Any = None
+        self._sender: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __anext__(self) -> EventT:
@@ -52,7 +50,7 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
         self._closed = True
         if self._call is not None:
             self._call.cancel()
-        for task in self._tasks:
+        for task in filter(None, (self._sender, *self._tasks)):
             task.cancel()
 
     async def __aenter__(self) -> Self:
@@ -69,15 +67,43 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
     async def _open(self) -> None:
         if self._call is not None or self._closed:
             return
-        opening = await self._run(self._exchange.opening)
-        if self._closed:
-            return
-        self._call = self._exchange.start(self._channel)
-        self._tasks.append(asyncio.create_task(self._send(opening)))
-        if is_open(await self._call.initial_metadata()):
+        if await self._connect():
             self._begin()
         elif not self._closed:
             raise await self._error()
+
+    async def _connect(self) -> bool:
+        opening = await self._run(self._exchange.opening)
+        if self._closed:
+            return False
+        self._call = self._exchange.start(self._link)
+        self._sender = asyncio.create_task(self._send(opening))
+        return is_open(await self._call.initial_metadata())
+
+    async def _resume(self) -> bool:
+        """Whether another call has taken the place of the one that ended."""
+        exchange, patience = self._exchange, self._patience
+        again = patience.broke(await self._call.code(), exchange.progress)
+        while again and not self._closed and isinstance(self._failure, exchange.deferred | None):
+            assert self._sender is not None
+            self._sender.cancel()
+            exchange.stranded = True
+            exchange.rewind(str(await self._error()))
+            self._stir()
+            await asyncio.sleep(patience.delay())
+            try:
+                if await self._connect():
+                    exchange.resume()
+                    self._stir()
+                    return True
+            except grpc.aio.UsageError:  # the client has been closed
+                break
+            again = patience.refused(await self._call.code())
+        return False
+
+    def _stir(self) -> None:
+        self._filled.set()
+        self._drained.set()
 
     def _begin(self) -> None:
         """The server has admitted the call."""
@@ -95,29 +121,31 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
         return await asyncio.to_thread(work, *arguments) if self._exchange.slow else work(*arguments)
 
     async def _read(self) -> Any:
-        try:
-            message = await self._call.read()
-            return None if message is grpc.aio.EOF else message
-        except grpc.aio.AioRpcError:
-            pass
-        except asyncio.CancelledError:
-            # gRPC raises this for a cancelled call too. Only the task's own cancellation must go on.
-            task = asyncio.current_task()
-            if task is None or task.cancelling():
-                raise
-        if self._closed:
-            return None
-        raise self._failure or await self._error()
+        while True:
+            try:
+                message = await self._call.read()
+                return None if message is grpc.aio.EOF else message
+            except grpc.aio.AioRpcError:
+                pass
+            except asyncio.CancelledError:
+                # gRPC raises this for a cancelled call too. Only the task's own cancellation must go on.
+                task = asyncio.current_task()
+                if task is None or task.cancelling():
+                    raise
+            if not self._closed and await self._resume():
+                continue
+            if self._closed:
+                return None
+            raise self._failure or await self._error()
 
     async def _error(self) -> ForetellError:
-        call = self._call
-        error = to_error(
-            await call.code(), await call.details(), await call.trailing_metadata(), self._address
+        call, address = self._call, self._link.address
+        return self._exchange.explain(
+            to_error(await call.code(), await call.details(), await call.trailing_metadata(), address)
         )
-        return self._exchange.explain(error)
 
     def _fail(self, error: Exception) -> None:
-        if not self._call.done():
+        if self._exchange.resumable or not self._call.done():
             self._failure = self._failure or error
         if not isinstance(error, self._exchange.deferred):
             self._call.cancel()
@@ -143,8 +171,8 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
         # A write fails only when the call has ended, and the reader reports why.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await self._call.write(opening)
-            while exchange.ready or not exchange.input_ended:
-                if not exchange.ready:
+            while exchange.stranded or exchange.ready or not exchange.input_ended:
+                if not exchange.sendable:
                     self._filled.clear()
                     await self._filled.wait()
                     continue
@@ -162,10 +190,8 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
 class AsyncEagerStream(AsyncRemoteStream[EventT]):
     """Receives in a task of its own, so that sending never waits for the caller to read."""
 
-    def __init__(
-        self, channel: grpc.aio.Channel, address: str, exchange: EagerExchange[EventT], inputs: Inputs
-    ) -> None:
-        super().__init__(channel, address, exchange, inputs)
+    def __init__(self, link: Link, exchange: EagerExchange[EventT], inputs: Inputs) -> None:
+        super().__init__(link, exchange, inputs)
         self._unread = exchange.unread
         self._received = False
 

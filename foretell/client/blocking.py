@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import grpc
@@ -23,7 +24,7 @@ from foretell.api.vision import (
     answer_of,
 )
 from foretell.client.blocking_stream import EagerStream, RemoteStream
-from foretell.client.channel import DEFAULT_ADDRESS, channel_options
+from foretell.client.channel import DEFAULT_ADDRESS, RESUME_SECONDS, Link
 from foretell.client.control import ActExchange, ControlExchange
 from foretell.client.speech import SpeechExchange
 from foretell.client.vision import ChatExchange, LiveWatchExchange, WatchExchange
@@ -36,9 +37,21 @@ if TYPE_CHECKING:
 class Client:
     """A thread-safe connection to a Foretell server, with the methods of the in-process pipelines."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        ca_file: str | Path | None = None,
+        resume_seconds: float = RESUME_SECONDS,
+    ) -> None:
+        """`address` is `HOST:PORT`, or `grpcs://HOST:PORT` for TLS. `ca_file` holds a private authority.
+
+        `api_key` and `ca_file` default to FORETELL_API_KEY and FORETELL_CA_FILE. A speech or control stream
+        that loses its server tries for `resume_seconds` to carry on.
+        """
         self.address = address
-        self._channel = grpc.insecure_channel(address, channel_options(address))
+        self._link = Link.open(grpc, address, api_key, ca_file, resume_seconds)
 
     def stream(
         self,
@@ -56,7 +69,7 @@ class Client:
         Overlays can follow a stream that has a `name`.
         """
         exchange = SpeechExchange(audio_format, options, live=live, start_sample=start_sample, name=name)
-        return RemoteStream(self._channel, self.address, exchange, chunks)
+        return RemoteStream(self._link, exchange, chunks)
 
     def transcribe(
         self,
@@ -87,7 +100,7 @@ class Client:
         self, messages: Sequence[Message], options: DescribeOptions = DescribeOptions()
     ) -> RemoteStream[Delta | Answer]:
         """The next turn of a conversation, as it is written."""
-        return RemoteStream(self._channel, self.address, ChatExchange(messages, options))
+        return RemoteStream(self._link, ChatExchange(messages, options))
 
     def watch(
         self, inputs: Iterable[VideoInput], options: DescribeOptions = DescribeOptions(), *, live: bool = True
@@ -97,11 +110,11 @@ class Client:
         With `live`, a frame that a newer one overtakes is not sent.
         """
         exchange = LiveWatchExchange(options) if live else WatchExchange(options)
-        return RemoteStream(self._channel, self.address, exchange, inputs)
+        return RemoteStream(self._link, exchange, inputs)
 
     def act(self, observation: Observation, options: ControlOptions = ControlOptions()) -> Chunk:
         """One observation by itself. A bad one raises, where a stream would give a refused chunk."""
-        with RemoteStream(self._channel, self.address, ActExchange(observation, options)) as chunks:
+        with RemoteStream(self._link, ActExchange(observation, options)) as chunks:
             (chunk,) = chunks
         return chunk
 
@@ -109,17 +122,17 @@ class Client:
         self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
     ) -> RemoteStream[Chunk]:
         """One chunk for each observation. They are read on another thread, and the newest wins."""
-        return EagerStream(self._channel, self.address, ControlExchange(options), observations)
+        return EagerStream(self._link, ControlExchange(options), observations)
 
     def speak(
         self, text: str | Iterable[SpeakInput], options: SpeakOptions = SpeakOptions()
     ) -> RemoteStream[SpeakEvent]:
         """Say a whole text, or its pieces, which are pulled on another thread."""
         pieces = [text] if isinstance(text, str) else text
-        return RemoteStream(self._channel, self.address, SpeakExchange(options), pieces)
+        return RemoteStream(self._link, SpeakExchange(options), pieces)
 
     def close(self) -> None:
-        self._channel.close()
+        self._link.channel.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,5 @@
 """Runs an exchange on threads."""
 
-import contextlib
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -9,28 +8,25 @@ import grpc
 
 from foretell.api.errors import ForetellError
 from foretell.api.events import Done
-from foretell.client.channel import is_open, to_error
+from foretell.client.channel import Link, Patience, is_open, to_error
 from foretell.client.exchange import EagerExchange, EventT, Exchange
 
 
 class RemoteStream(Iterator[EventT]):
     """A stream's events. Close it, or use `with`, if you may stop before the end."""
 
-    def __init__(
-        self, channel: grpc.Channel, address: str, exchange: Exchange[EventT], inputs: Iterable[object] = ()
-    ) -> None:
-        self._address = address
-        self._exchange = exchange
+    def __init__(self, link: Link, exchange: Exchange[EventT], inputs: Iterable[object] = ()) -> None:
+        self._link, self._exchange = link, exchange
+        self._patience = Patience(link.resume_seconds if exchange.resumable else 0)
         self._changed = threading.Condition()
-        self._closed = False
-        self._ended = False
+        self._closed = self._ended = False
         self._failure: BaseException | None = None
+        self._call: Any = None
+        self._attempt = 0
+        """Each call's sender stops when this changes."""
         inputs = iter(inputs)
-        self._call: Any = exchange.start(channel, self._requests(exchange.opening()))
-        if not self._call.add_callback(self._end):
-            self._end()
         try:
-            if not is_open(self._call.initial_metadata()):
+            if not self._connect():
                 raise self._error()
         except BaseException:
             self.close()
@@ -49,7 +45,8 @@ class RemoteStream(Iterator[EventT]):
     def close(self) -> None:
         """Cancel the stream. Any thread may call this, more than once."""
         self._closed = True
-        self._call.cancel()
+        if self._call is not None:
+            self._call.cancel()
         self._end()
 
     def __enter__(self) -> Self:
@@ -58,25 +55,74 @@ class RemoteStream(Iterator[EventT]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _next_event(self) -> EventT | None:
-        """None once the call has ended, however it did."""
-        with contextlib.suppress(grpc.RpcError):
-            while not self._closed:
-                reply = next(self._call, None)
-                if reply is None:
-                    break
-                with self._changed:
-                    event = self._exchange.receive(reply)
+    def _connect(self) -> bool:
+        self._call = call = self._exchange.start(
+            self._link, self._requests(self._exchange.opening(), self._attempt)
+        )
+        if self._closed:
+            call.cancel()
+        if not is_open(call.initial_metadata()):
+            return False
+        attempt = self._attempt
+
+        def over() -> None:
+            with self._changed:
+                if attempt == self._attempt:
+                    self._exchange.stranded = self._patience.allows(call.code())
+                    self._ended |= not self._exchange.stranded
                     self._changed.notify_all()
-                if event is not None and not (isinstance(event, Done) and self._failure):
-                    return event
+
+        with self._changed:
+            if self._exchange.stranded:
+                self._exchange.resume()
+            self._changed.notify_all()
+        if not call.add_callback(over):
+            over()
+        return True
+
+    def _resume(self) -> bool:
+        """Whether another call has taken the place of the one that ended."""
+        exchange, patience = self._exchange, self._patience
+        again = not self._closed and patience.broke(self._call.code(), exchange.progress)
+        while again and isinstance(self._failure, exchange.deferred | None):
+            with self._changed:
+                exchange.stranded, self._attempt = True, self._attempt + 1
+                exchange.rewind(str(self._error()))
+                self._changed.notify_all()
+                if self._changed.wait_for(lambda: self._closed, patience.delay()):
+                    break
+            try:
+                if self._connect():
+                    return True
+            except ValueError:  # gRPC's word for a client that has been closed
+                break
+            again = patience.refused(self._call.code())
+        self._end()
+        return False
+
+    def _next_event(self) -> EventT | None:
+        """None once the stream has ended, however it did."""
+        while not self._closed:
+            try:
+                reply = next(self._call)
+            except StopIteration:
+                break
+            except grpc.RpcError:
+                if self._resume():
+                    continue
+                break
+            with self._changed:
+                event = self._exchange.receive(reply)
+                self._changed.notify_all()
+            if event is not None and not (isinstance(event, Done) and self._failure):
+                return event
         return None
 
     def _error(self) -> ForetellError:
-        error = to_error(
-            self._call.code(), self._call.details(), self._call.trailing_metadata(), self._address
+        call = self._call
+        return self._exchange.explain(
+            to_error(call.code(), call.details(), call.trailing_metadata(), self._link.address)
         )
-        return self._exchange.explain(error)
 
     def _end(self) -> None:
         with self._changed:
@@ -110,14 +156,16 @@ class RemoteStream(Iterator[EventT]):
             self._fail(error)
         self._end_input()
 
-    def _requests(self, opening: object) -> Iterator[object]:
+    def _requests(self, opening: object, attempt: int) -> Iterator[object]:
         yield opening
         exchange = self._exchange
         try:
             while True:
                 with self._changed:
-                    self._changed.wait_for(lambda: self._ended or exchange.input_ended or exchange.ready)
-                    if self._ended or not exchange.ready:
+                    self._changed.wait_for(
+                        lambda: self._ended or attempt != self._attempt or exchange.sendable
+                    )
+                    if self._ended or attempt != self._attempt or not exchange.ready:
                         return
                     taken = exchange.take()
                     self._changed.notify_all()
@@ -129,10 +177,8 @@ class RemoteStream(Iterator[EventT]):
 class EagerStream(RemoteStream[EventT]):
     """Receives on a thread of its own, so that sending never waits for the caller to read."""
 
-    def __init__(
-        self, channel: grpc.Channel, address: str, exchange: EagerExchange[EventT], inputs: Iterable[object]
-    ) -> None:
-        super().__init__(channel, address, exchange, inputs)
+    def __init__(self, link: Link, exchange: EagerExchange[EventT], inputs: Iterable[object]) -> None:
+        super().__init__(link, exchange, inputs)
         self._unread = exchange.unread
         self._received = False
         threading.Thread(target=self._receive, name="foretell-replies", daemon=True).start()
@@ -143,6 +189,7 @@ class EagerStream(RemoteStream[EventT]):
         except Exception as error:
             self._failure = self._failure or error
             self._call.cancel()
+            self._end()
         with self._changed:
             self._received = True
             self._changed.notify_all()

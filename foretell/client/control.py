@@ -1,6 +1,8 @@
 """The messages of a robot's calls."""
 
+import contextlib
 import time
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -53,7 +55,22 @@ class ControlExchange(EagerExchange[Chunk]):
         super().__init__()
         self._config = pb.ControlConfig(options=wire.encode_options(options))
         self._newest: _Held | None = None
-        self._on_the_way = 0
+        self._on_the_way: deque[tuple[int, int]] = deque()
+        """Episodes and steps."""
+        self._cause, self.resumable = "", True
+
+    def rewind(self, cause: str) -> None:
+        """No observation is sent twice, or late: the robot has moved on since."""
+        if self._newest is not None:
+            observation, self._newest = self._newest.request.observation, None
+            self._on_the_way.append((observation.episode, observation.step))
+        self._cause = cause
+        self.unread += (Chunk(episode=e, step=s, status="lost", error=cause) for e, s in self._on_the_way)
+        self._on_the_way.clear()
+
+    def resume(self) -> None:
+        self.rewind(self._cause)
+        super().resume()
 
     def opening(self) -> pb.ControlRequest:
         return pb.ControlRequest(config=self._config)
@@ -78,7 +95,7 @@ class ControlExchange(EagerExchange[Chunk]):
     @property
     def full(self) -> bool:
         # One that is free to go leaves first. As in process, only a busy policy lets it be replaced.
-        return self.ready or len(self.unread) >= _UNREAD_CHUNKS
+        return (self.ready and not self.stranded) or len(self.unread) >= _UNREAD_CHUNKS
 
     @property
     def ready(self) -> bool:
@@ -87,14 +104,16 @@ class ControlExchange(EagerExchange[Chunk]):
     def take(self) -> pb.ControlRequest:
         assert self._newest is not None
         (request, arrived), self._newest = self._newest, None
-        self._on_the_way += 1
+        self._on_the_way.append((request.observation.episode, request.observation.step))
         _shorten_deadline(request.observation, arrived)
         return request
 
     def receive(self, reply: pb.ControlResponse) -> None:
         if reply.HasField("chunk"):
-            self._on_the_way -= 1
-            self.unread.append(wire.decode_chunk(reply.chunk))
+            self.unread.append(chunk := wire.decode_chunk(reply.chunk))
+            self.progress += 1
+            with contextlib.suppress(ValueError):
+                self._on_the_way.remove((chunk.episode, chunk.step))
 
 
 def _shorten_deadline(observation: pb.Observation, arrived: float) -> None:

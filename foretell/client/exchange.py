@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from google.protobuf.message import Message
 
 from foretell.api.errors import ForetellError
+from foretell.client.channel import Link
 
 EventT = TypeVar("EventT")
 
@@ -31,6 +32,10 @@ class Exchange(ABC, Generic[EventT]):
         self._queue: deque[Any] = deque()
         self.input_ended = False
         self.metadata: tuple[tuple[str, str], ...] = ()
+        self.resumable = self.stranded = False
+        """Whether it can `rewind`, and whether it is between calls."""
+        self.progress = 0
+        """It grows whenever the server has finished with some input."""
 
     @abstractmethod
     def opening(self) -> Message:
@@ -66,12 +71,25 @@ class Exchange(ABC, Generic[EventT]):
     def encode(self, taken: Any) -> Any:
         return taken
 
-    def start(self, channel: Any, *requests: object) -> Any:
+    def rewind(self, cause: str) -> None:
+        """The call is lost. What it left unanswered must be sent again, or be answered here."""
+        raise NotImplementedError
+
+    def start(self, link: Link, *requests: object) -> Any:
         """Begin the call, on a blocking channel with its requests or on an asyncio one without."""
-        serialize = methodcaller("SerializeToString")
-        return channel.stream_stream(self.method, serialize, self.reply.FromString)(
-            *requests, metadata=self.metadata
+        method = link.channel.stream_stream(
+            self.method, methodcaller("SerializeToString"), self.reply.FromString
         )
+        return method(*requests, metadata=(*link.metadata, *self.metadata))
+
+    def resume(self) -> None:
+        """The server has admitted a call."""
+        self.stranded = False
+
+    @property
+    def sendable(self) -> bool:
+        """The sender should act: `take` if it is `ready`, and otherwise half-close."""
+        return not self.stranded and (self.ready or self.input_ended)
 
 
 class EagerExchange(Exchange[EventT]):

@@ -35,7 +35,7 @@ class Tick:
     action: Action | None
     """None means that the loop has run dry. Hold the robot still: the step does not advance."""
     chunk: Chunk | None = None
-    """The reply that came since the last tick, if one did."""
+    """The reply that came since the last tick, if one did. It is `lost` while a client has no server."""
     latency: float = 0.0
     """Seconds from that reply's observation to its arrival."""
 
@@ -112,8 +112,9 @@ class ControlLoop:
                         raise reply
                     assert asked is not None
                     chunk, latency, asked = reply[0], reply[1] - asked, None
-                    self._latencies.append(latency)
-                    self._merge(chunk)
+                    if chunk.status != "lost":
+                        self._latencies.append(latency)
+                        self._merge(chunk)
                 step, action = self._step, self._plan.popleft() if self._plan else None
                 self._step += action is not None
                 yield Tick(step=step, action=action, chunk=chunk, latency=latency)

@@ -13,6 +13,7 @@ import torch
 
 from foretell.api.errors import OverloadedError, UnavailableError
 from foretell.api.events import Stats
+from foretell.decoding.gauge import Gauge
 from foretell.decoding.generation import Generation
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
 from foretell.models.cache import KVPool
@@ -101,6 +102,8 @@ class _Task:
     due: float = 0.0
     future: Future[Any] = field(default_factory=Future)
     awaiting: Wait = None
+    submitted: float | None = field(default_factory=time.monotonic)
+    """None once it has had a step."""
 
     @property
     def refused(self) -> bool:
@@ -122,6 +125,7 @@ class Engine:
         self._changed = threading.Condition()
         self._closed = False
         self._trim = Trimmer()
+        self.gauge = Gauge()
         self._thread = threading.Thread(target=self._run, name="foretell-engine", daemon=True)
         self._thread.start()
 
@@ -165,6 +169,11 @@ class Engine:
             if self._closed:
                 return False
             tasks = sorted(self._tasks, key=lambda task: task.due)
+        with self.gauge:
+            self._serve(tasks)
+        return True
+
+    def _serve(self, tasks: list[_Task]) -> None:
         now = time.monotonic()
         if cancelled := [task for task in tasks if task.future.cancelled()]:
             for task in cancelled:
@@ -179,7 +188,6 @@ class Engine:
             self._decode(first.awaiting.loop, _batch(first.awaiting.loop, tasks, now))
         else:
             self._advance(first)
-        return True
 
     def _decode(self, loop: DecodeLoop, batch: dict[_Task, Generation]) -> None:
         lengths = [len(generation.output) for generation in batch.values()]
@@ -199,6 +207,9 @@ class Engine:
 
     def _advance(self, task: _Task, interruption: Exception | None = None) -> None:
         began, was_waiting = time.perf_counter(), isinstance(task.awaiting, AwaitMemory)
+        if task.submitted is not None:
+            self.gauge.waits.append(time.monotonic() - task.submitted)
+            task.submitted = None
         try:
             try:
                 task.awaiting = next(task.job) if interruption is None else task.job.throw(interruption)
@@ -275,7 +286,9 @@ def _step(loop: DecodeLoop, generations: list[Generation]) -> dict[Generation, E
     except Exception as error:
         if len(generations) == 1:
             return {generations[0]: error}
-        logger.warning("A pass of %d streams failed, and is repeated for each: %r", len(generations), error)
+        logger.warning(
+            "A pass of %d streams failed, and is repeated for each", len(generations), exc_info=True
+        )
         errors: dict[Generation, Exception] = {}
         for g, length in zip(generations, lengths, strict=True):
             if len(g.output) > length and g.state.cache.length < len(g.tokens) - 1:

@@ -28,7 +28,7 @@ def check_shape(rate: int, channels: int) -> None:
 
 
 def convert(
-    items: Iterable[Block | Flush], *, split_channels: bool
+    items: Iterable[Block | Flush], *, split_channels: bool, may_be_empty: bool = False
 ) -> Generator[Samples | Flush, None, None]:
     """Check, mix and resample to 16 kHz. Audio that precedes an `InputError` comes out before it."""
     mixer = _Mixer(None if split_channels else 1)
@@ -45,7 +45,7 @@ def convert(
         yield from resampler.drain()
         raise
     yield from resampler.drain()
-    if not resampler.produced:
+    if not (resampler.produced or may_be_empty):
         raise InputError("the audio is empty: it holds no samples")
 
 

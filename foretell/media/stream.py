@@ -14,17 +14,22 @@ from foretell.media.relay import relay
 
 
 def decode_stream(
-    chunks: Iterable[bytes | Flush], audio_format: AudioFormat, *, split_channels: bool = False
+    chunks: Iterable[bytes | Flush],
+    audio_format: AudioFormat,
+    *,
+    split_channels: bool = False,
+    resumed: bool = False,
 ) -> Generator[Samples | Flush, None, None]:
     """Yield float32 [channels, samples] at 16 kHz as soon as the bytes allow, a few seconds at most at once.
 
     The samples do not depend on where the bytes were cut. The arrays may be read-only views of the chunks.
     Each `Flush` comes out after the audio that went in before it. `chunks` is advanced on the caller's
     thread, and what it raises passes through. Bad input raises `InputError` after the audio that was good.
+    A `resumed` stream may be empty.
     """
     raw = audio_format.encoding != "container"
     with closing(_decode_raw(chunks, audio_format) if raw else _decode_container(chunks)) as blocks:
-        yield from convert(blocks, split_channels=split_channels)
+        yield from convert(blocks, split_channels=split_channels, may_be_empty=resumed)
 
 
 def _decode_raw(

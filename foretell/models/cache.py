@@ -2,6 +2,7 @@
 
 from bisect import insort
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import torch
 
@@ -29,6 +30,7 @@ class KVPool:
         self.layers = self.tensor.unbind()
         self.rows = rows
         self._held: list[KVCache] = []
+        _POOLS.add(self)
 
     @property
     def used(self) -> int:
@@ -63,3 +65,11 @@ class KVPool:
 
     def release(self, cache: KVCache) -> None:
         self._held.remove(cache)
+
+
+_POOLS = WeakSet[KVPool]()
+
+
+def rows_in_use() -> int:
+    """In all of this process's pools."""
+    return sum(pool.used for pool in _POOLS)

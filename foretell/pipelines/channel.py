@@ -62,6 +62,10 @@ class Channel:
     def position(self) -> int:
         return self._segmenter.position
 
+    @property
+    def anchor(self) -> int:
+        return self._segmenter.anchor
+
     def push(self, samples: np.ndarray) -> None:
         for utterance in self._segmenter.push(samples):
             self._finalize(utterance)

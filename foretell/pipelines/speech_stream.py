@@ -4,16 +4,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from foretell.api.errors import InputError
-from foretell.api.events import Done, Event, Flush, Flushed, Stats
+from foretell.api.errors import InputError, UnavailableError
+from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Progress, Stats
 from foretell.api.options import SAMPLE_RATE
 from foretell.pipelines.channel import Channel
+from foretell.pipelines.lag import Lag
 from foretell.pipelines.outbox import ClosedError, Outbox, Stream
 
 _IN_FLIGHT = 4  # utterances being decoded or waiting to be read; with it, memory does not grow with length
+_PROGRESS_SAMPLES = 20 * SAMPLE_RATE
 
 
 class EventStream(Stream[Event]):
@@ -25,21 +29,33 @@ class EventStream(Stream[Event]):
         start: int,
     ) -> None:
         super().__init__(Outbox(_IN_FLIGHT))
+        self._lag = Lag(start) if live else None
+        audio = self._lag.watch(audio) if self._lag else audio
         # The reader holds no reference to this object, so dropping it closes the stream.
         reader = _Reader(self._outbox, open_channel, live, start)
         threading.Thread(target=reader.run, args=(audio,), name="foretell-stream", daemon=True).start()
+
+    def __next__(self) -> Event:
+        return next(event for event in self.with_progress() if not isinstance(event, Progress))
+
+    def with_progress(self) -> Iterator[Event | Progress]:
+        for event in iter(super().__next__, None):
+            if self._lag is not None and isinstance(event, Partial | Final):
+                event = replace(event, lag=self._lag.behind(event.end))
+            yield event
 
 
 class _Reader:
     def __init__(
         self,
-        outbox: Outbox[Event],
+        outbox: Outbox[Any],
         open_channel: Callable[[Outbox[Event], int], Channel],
         live: bool,
         start: int,
     ) -> None:
         self._outbox, self._open_channel, self._live, self._start = outbox, open_channel, live, start
         self._channels: list[Channel] = []
+        self._reported = start
 
     def run(self, audio: Iterator[np.ndarray | Flush]) -> None:
         began = time.thread_time()  # this thread's processor time, which leaves out its waiting
@@ -47,7 +63,7 @@ class _Reader:
             try:
                 for item in audio:
                     self._take(item)
-            except InputError:
+            except (InputError, UnavailableError):
                 self._flush()  # the audio before the fault still gets its text
                 raise
             self._flush()
@@ -72,6 +88,11 @@ class _Reader:
             self._channels = [self._open_channel(self._outbox, number) for number in range(len(item))]
         for channel, samples in zip(self._channels, item, strict=True):
             channel.push(samples)
+        if (
+            anchor := min(channel.anchor for channel in self._channels)
+        ) >= self._reported + _PROGRESS_SAMPLES:
+            self._reported = anchor
+            self._outbox.put(Progress(anchor / SAMPLE_RATE))
         if self._live:
             for channel in self._channels:
                 channel.refresh()

@@ -71,7 +71,7 @@ class Transcriber(Pipeline):
                 self._engine, session, outbox, number=number, live=live, words=options.words, start=start
             )
 
-        audio = decode_stream(chunks, audio_format, split_channels=options.split_channels)
+        audio = decode_stream(chunks, audio_format, split_channels=options.split_channels, resumed=start > 0)
         return EventStream(audio, open_channel, live, start)
 
 

@@ -6,18 +6,19 @@ from ray import serve
 
 import foretell
 from foretell.api.errors import InputError
-from foretell.api.events import Flush
+from foretell.api.events import Flush, Progress
 from foretell.api.offsets import SampleCounter
-from foretell.api.options import ModelOptions
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.wire import speech as wire
 from foretell.services import replica, riva
-from foretell.services.ingress import Call, Ingress
+from foretell.services.call import Call
+from foretell.services.config import Application
+from foretell.services.ingress import Ingress
 from foretell.services.recognition import Recognition
 from foretell.services.tunnel import Route
 
-MAX_STREAMS = 32
-"""Calls that one replica takes at a time."""
+MAX_CALLS = 32
+"""Calls that one replica takes at a time, by default."""
 
 ROUTES = (
     Route(
@@ -32,16 +33,16 @@ ROUTES = (
 class SpeechRecognition(Ingress):
     """The model lives in the ingress deployment: a second one would add an actor call to each message."""
 
-    def __init__(self, options: ModelOptions) -> None:
-        transcriber = replica.load("asr", lambda: foretell.Transcriber(options))
-        about = replica.about("asr", transcriber.info)
-        self._recognition = Recognition(transcriber, about.model)
+    def __init__(self, application: Application) -> None:
+        transcriber = replica.load(application, lambda: foretell.Transcriber(application.model))
+        describe, gauge = replica.facts(application, transcriber)
+        self._recognition = Recognition(transcriber, describe().model, application)
         handlers = {
             f"/{wire.SERVICE}/StreamTranscribe": self._stream_transcribe,
             f"/{wire.SERVICE}/Transcribe": self._transcribe,
             **riva.Riva(self._recognition).handlers,
         }
-        super().__init__(handlers, MAX_STREAMS, about)
+        super().__init__(application, handlers, describe, gauge)
 
     def _stream_transcribe(self, call: Call) -> None:
         first, requests = call.configured(pb.StreamTranscribeRequest)
@@ -52,7 +53,9 @@ class SpeechRecognition(Ingress):
             _chunks(requests, SampleCounter(audio_format, config.start_sample)),
             audio_format,
             wire.decode_options(config.options),
-            wire.encode_event,
+            lambda event: (
+                None if isinstance(event, Progress) and not config.progress else wire.encode_event(event)
+            ),
             live=wire.decode_live(config),
             start_sample=config.start_sample,
         )
@@ -60,9 +63,11 @@ class SpeechRecognition(Ingress):
     def _transcribe(self, call: Call) -> None:
         request = call.request(pb.TranscribeRequest)
         audio_format, options = wire.decode_format(request.format), wire.decode_options(request.options)
-        call.send(
-            wire.encode_transcript(self._recognition.transcribe(call, request.audio, audio_format, options))
-        )
+        whole = self._recognition.transcribe(call, request.audio, audio_format, options)
+        call.send(wire.encode_transcript(whole), whole)
+
+    def _occupancy(self) -> float:
+        return max(super()._occupancy(), self._recognition.occupancy)
 
 
 def _chunks(
@@ -82,5 +87,5 @@ def _chunks(
                 raise InputError("after its config, each message of a stream must be audio or a flush")
 
 
-def build(options: ModelOptions) -> serve.Application:
-    return replica.bind(SpeechRecognition, options, MAX_STREAMS)
+def build(application: Application) -> serve.Application:
+    return replica.bind(SpeechRecognition, application, MAX_CALLS)

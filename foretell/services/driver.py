@@ -1,40 +1,78 @@
 """The process that owns Ray. Only the launcher runs it, in the environment that Ray needs."""
 
-import importlib
-import json
+import contextlib
 import logging
 import os
+import re
 import shutil
 import sys
 import threading
-from pathlib import Path
+import time
+from collections.abc import Callable
+from typing import Any
 
-from foretell.api.options import ModelOptions
-from foretell.services import notices, patches, processes
+import psutil
+
+from foretell.api import errors
+from foretell.services import environment, notices, patches, processes
 from foretell.services.config import LOOPBACK, ServerOptions
+from foretell.services.plan import Plan
 
 # Only batches above 100 kB pass through the store, and each is dropped as soon as it is read.
-_OBJECT_STORE_BYTES = 256 << 20
+_STORE = {"object_store_memory": 256 << 20}
+_NO_TPU = {"resources": {"TPU": 0}}  # Finding a TPU would make Ray ask a metadata server about it.
+_POLL_SECONDS = 0.1
+_DELIVERY_SECONDS = 0.3  # for the last replies to pass the front door
 
 
-def _deploy(options: ServerOptions, folder: Path, proxy_ports: tuple[int, int]) -> None:
+def _start(plan: Plan) -> Callable[[], None]:
+    """Returns the way to drain what it started."""
+    import ray
+
+    cluster, node, options = plan.cluster, plan.node, plan.options
+    shared: dict[str, Any] = {
+        "log_to_driver": False,
+        "runtime_env": {"worker_process_setup_hook": environment.HOOK},
+    }
+    own: dict[str, Any] = {"address": "local", "_temp_dir": plan.folder, **shared, **_STORE, **_NO_TPU}
+    if cluster is None:
+        assert options is not None
+        scalings = [*map(options.scaling_of, options.applications)]
+        patches.prepare_driver()
+        cpus = sum(scaling.most * (int(scaling.cpus or 0) + 1) for scaling in scalings)
+        ray.init(num_cpus=cpus, include_dashboard=False, **own)
+    elif node is None:
+        ray.init(cluster.head, _node_ip_address=plan.ip, **shared)
+    elif node.worker_ip is None:
+        patches.prepare_driver(gcs_server_port=int(cluster.head.rpartition(":")[2]))
+        dashboard: dict[str, Any] = {
+            "include_dashboard": node.dashboard_port is not None,
+            "dashboard_port": node.dashboard_port,
+        }
+        ray.init(num_cpus=node.cpus, num_gpus=node.gpus, _node_ip_address=plan.ip, **dashboard, **own)
+    else:
+        patches.prepare_driver()
+        resources = {"num_cpus": node.cpus, "num_gpus": node.gpus, **_STORE, **_NO_TPU}
+        worker = patches.start_worker_node(cluster.head, plan.ip, plan.folder, **resources)
+        return lambda: _drain_worker(worker)
+    if options is not None:
+        _deploy(plan, options)
+    return lambda: _drain_applications(options, keep_edge=cluster is None or node is not None)
+
+
+def _deploy(plan: Plan, options: ServerOptions) -> None:
     import ray
     from ray import serve
 
-    from foretell.services import edge
+    from foretell.services.applications import EDGE, assemble
 
-    patches.prepare_driver()
-    ray.init(
-        address="local",
-        num_cpus=len(options.applications),
-        resources={"TPU": 0},  # Finding a TPU would make Ray ask a metadata server about it.
-        object_store_memory=_OBJECT_STORE_BYTES,
-        include_dashboard=False,
-        log_to_driver=False,
-        runtime_env={"worker_process_setup_hook": f"{patches.__name__}.prepare_worker"},
-        _temp_dir=str(folder),
-    )
-    grpc_port, http_port = proxy_ports
+    scalings, total = [*map(options.scaling_of, options.applications)], ray.cluster_resources()
+    for kind, each in (("CPU", [s.cpus or 1 for s in scalings]), ("GPU", [s.gpus for s in scalings])):
+        if (needed := sum(n * s.replicas for n, s in zip(each, scalings, strict=True))) > total.get(kind, 0):
+            raise errors.OptionError(
+                f"the replicas need {needed:g} {kind}s, and the nodes offer {total.get(kind, 0):g}"
+            )
+    grpc_port, http_port = plan.proxy_ports
     logging_config = {"log_level": logging.WARNING, "enable_access_log": False}
     serve.start(
         http_options={"host": LOOPBACK, "port": http_port},
@@ -45,18 +83,59 @@ def _deploy(options: ServerOptions, folder: Path, proxy_ports: tuple[int, int]) 
         },
         logging_config=logging_config,
     )
-    # Serve's proxy routes gRPC only to applications that have an HTTP prefix.
-    targets = []
-    for name, path in options.applications.items():
-        application = importlib.import_module(path).build(options.model_of(name))
-        targets.append(serve.RunTarget(application, name, f"/{name}", logging_config))
-    serve.run_many([*targets, serve.RunTarget(edge.build(options, grpc_port), "edge", None, logging_config)])
+    # Serve may have been running already, on other ports.
+    proxy = patches.grpc_options()
+    if not any("foretell" in name for name in proxy["grpc_servicer_functions"]):
+        raise errors.OptionError("Serve is already running on this cluster, without Foretell's gRPC options")
+    # Its proxy routes gRPC only to applications that have an HTTP prefix.
+    targets = [
+        serve.RunTarget(
+            assemble(options, name, proxy["port"], plan.ip),
+            name,
+            None if name == EDGE else f"/{name}",
+            logging_config,
+        )
+        for name in (*options.applications, EDGE)
+    ]
+    try:
+        serve.run_many(targets)
+    except RuntimeError as error:  # from a replica on another node, whose notices go to that node's launcher
+        if not (found := re.findall(r"foretell\.api\.errors\.(\w+): (.*)", str(error))):
+            raise
+        _drain_applications(options, keep_edge=False)
+        raise getattr(errors, found[-1][0], errors.ForetellError)(found[-1][1]) from None
 
 
-def _stop_with_launcher(folder: Path) -> None:
-    """The launcher holds the other end of standard input, which closes when it stops or dies."""
+def _drain_applications(options: ServerOptions | None, *, keep_edge: bool) -> None:
+    """The front door goes last, so that it delivers the finals. It need not go if its node is about to."""
+    from ray import serve
+
+    from foretell.services.applications import EDGE
+
+    names = {*(serve.status().applications if options is None else options.applications)} - {EDGE}
+    for name in names:
+        serve.delete(name, _blocking=False)
+    while names & serve.status().applications.keys():
+        time.sleep(_POLL_SECONDS)
+    if not keep_edge:
+        serve.delete(EDGE)
+
+
+def _drain_worker(node: Any) -> None:
+    def has_replica(process: psutil.Process) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return "ServeReplica" in " ".join(process.cmdline())
+        return False
+
+    patches.drain_node(node)
+    while any(map(has_replica, processes.members(os.getpid()))):
+        time.sleep(_POLL_SECONDS)
+
+
+def _follow_launcher(folder: str, drain: threading.Event) -> None:
+    """The launcher holds the other end of standard input. A byte asks to drain, and its end to stop."""
     while os.read(sys.stdin.fileno(), 1):
-        pass
+        drain.set()
     processes.kill_session(os.getpid())
     processes.reap_children()
     shutil.rmtree(folder, ignore_errors=True)
@@ -64,17 +143,17 @@ def _stop_with_launcher(folder: Path) -> None:
 
 
 def main() -> None:
-    plan = json.loads(sys.argv[1])
-    folder = Path(plan["folder"])
-    models = {name: ModelOptions(**fields) for name, fields in plan["options"]["model"].items()}
-    options = ServerOptions(**{**plan["options"], "model": models})
+    plan, asked = Plan.load(sys.argv[1]), threading.Event()
     processes.adopt_orphans()
-    watcher = threading.Thread(target=_stop_with_launcher, args=(folder,), daemon=True)
+    watcher = threading.Thread(target=_follow_launcher, args=(plan.folder, asked), daemon=True)
     watcher.start()
-    notices.publish()
     with notices.fatal_errors():
-        _deploy(options, folder, plan["proxy_ports"])
-    notices.announce_ready()
+        drain = _start(plan)
+    notices.announce("ready")
+    asked.wait()
+    drain()
+    time.sleep(_DELIVERY_SECONDS)
+    notices.announce("drained")
     watcher.join()
 
 

@@ -1,12 +1,12 @@
 """The Serve application that opens the two public ports. It is deployed like any other."""
 
-import importlib
 import socket
+from collections.abc import Sequence
 
 from ray import serve
 
 from foretell.client.aio import AsyncClient
-from foretell.services import notices, ports
+from foretell.services import notices, ports, replica
 from foretell.services.config import APPLICATIONS, LOOPBACK, ServerOptions, join_address
 from foretell.services.front_door import FrontDoor
 from foretell.services.gateway import app as gateway
@@ -14,28 +14,38 @@ from foretell.services.gateway.models import Models
 
 
 class Edge:
-    async def __init__(self, options: ServerOptions, proxy_port: int) -> None:  # type: ignore[misc]
-        routes = {name: importlib.import_module(path).ROUTES for name, path in options.applications.items()}
+    async def __init__(self, options: ServerOptions, digests: Sequence[str], proxy_port: int) -> None:  # type: ignore[misc]
+        self._grace = options.limits.drain_seconds + replica.FINALS_SECONDS
         with notices.fatal_errors():
-            self._front_door = FrontDoor(routes, join_address(LOOPBACK, proxy_port))
+            self._front_door = front_door = FrontDoor(options, digests, join_address(LOOPBACK, proxy_port))
             ip = ports.resolve(options.host)
-            inner = await self._front_door.start(join_address(ip, options.grpc_port))
+            inner = AsyncClient(await front_door.start(join_address(ip, options.grpc_port)))
             listener = ports.bind(ip, options.http_port)
             listener.listen(socket.SOMAXCONN)
             served = [name for name in options.applications if name in APPLICATIONS]
-            models = Models(served, AsyncClient(inner), self._front_door.about)
-            app = gateway.create(models, self._front_door.broadcast, self._front_door.readiness)
-            self._gateway = gateway.start(app, listener)
+            app = gateway.create(Models(served, inner, front_door.health.about, digests), front_door)
+            self._gateway = gateway.start(app, listener, options, digests)
 
     async def check_health(self) -> None:
         """Serve replaces the replica if this raises."""
         if self._gateway.done():
             raise RuntimeError("the HTTP gateway stopped") from self._gateway.exception()
 
+    async def __del__(self) -> None:
+        """Serve awaits this as it stops the replica. The calls that are open may first get their finals."""
+        if hasattr(self, "_gateway"):
+            await self._front_door.stop(self._grace)
 
-def build(options: ServerOptions, proxy_port: int) -> serve.Application:
+
+def build(options: ServerOptions, digests: Sequence[str], proxy_port: int, node_ip: str) -> serve.Application:
     """Each replica relays to the Serve proxy of its own node, which listens on `proxy_port`."""
+    resources = {f"node:{node_ip}": 0.001} if options.front_doors == 1 else {}
     deployment = serve.deployment(
-        ray_actor_options={"num_cpus": 0}, max_replicas_per_node=1, max_constructor_retry_count=1
+        num_replicas=options.front_doors,
+        ray_actor_options={"num_cpus": 0, "resources": resources},
+        max_replicas_per_node=1,
+        max_constructor_retry_count=3,
+        graceful_shutdown_timeout_s=options.limits.drain_seconds + replica.FINALS_SECONDS,
+        graceful_shutdown_wait_loop_s=0.2,
     )(Edge)
-    return deployment.bind(options, proxy_port)
+    return deployment.bind(options, digests, proxy_port)

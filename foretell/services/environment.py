@@ -5,12 +5,14 @@ import site
 from pathlib import Path
 
 from foretell.services import notices
-from foretell.services.tunnel import MAX_BATCH_BYTES
+from foretell.services.tunnel import MAX_BATCH_BYTES, WINDOW_BYTES
+
+HOOK = "foretell.services.patches.prepare_worker"
 
 # These keep Ray on this machine, so they override the user's own.
 _FIXED = {
     # Despite its name it applies to Linux too. It is the only way to a loopback node address, and it
-    # skips the search for a route to a public DNS server.
+    # skips the search for a route to a public DNS server. A cluster's nodes state their addresses.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     # Under `uv run`, Ray would rebuild the environment for each worker.
@@ -18,11 +20,20 @@ _FIXED = {
     # These modes open more ports on every interface.
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
-    "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(MAX_BATCH_BYTES),
+    "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(MAX_BATCH_BYTES + WINDOW_BYTES),
+    # It runs first in every worker of this node, whoever deployed it.
+    "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": HOOK,
 }
 
-# Ray's inner ports unpickle what they are sent, so they keep Ray's default: a fresh token.
-_REMOVED = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_ADDRESS", "RAY_USE_TLS")
+# Ray's inner ports unpickle what they are sent, so they keep Ray's default: a fresh token, or a cluster's.
+_REMOVED = (
+    "RAY_AUTH_MODE",
+    "RAY_AUTH_TOKEN",
+    "RAY_AUTH_TOKEN_PATH",
+    "RAY_ADDRESS",
+    "RAY_USE_TLS",
+    "FORETELL_API_KEY",
+)
 
 _DEFAULTS = {
     # `--device cuda:1` means the same card as it does in process.
@@ -34,6 +45,8 @@ _DEFAULTS = {
     # A prestarted worker lacks Foretell's set-up hook, and would never be used.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # A proxy would send every call to its own node's replicas, which never seem full to it.
+    "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",
     # Handlers never block the event loop, so Serve's extra threads would only add hops.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -54,13 +67,16 @@ _DEFAULTS = {
 }
 
 
-def prepare(folder: Path) -> dict[str, str]:
+def prepare(folder: Path, token: str | None = None) -> dict[str, str]:
     """Make a private home in `folder` and return the environment for Ray's processes."""
     # Ray probes cloud metadata addresses at start, usage statistics or not, unless this file is in
     # its home. A private home also keeps Ray's token out of the user's.
     home = folder / "home"
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    if token:
+        (home / ".ray").mkdir()
+        (home / ".ray" / "auth_token").write_text(token)
 
     # What is found through the home folder must stay where it was.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
@@ -76,6 +92,7 @@ def prepare(folder: Path) -> dict[str, str]:
         **{name: value for name, value in os.environ.items() if name not in _REMOVED},
         **{name: str(Path(path).expanduser()) for name, path in pinned.items()},
         **_FIXED,
+        **({"RAY_AUTH_MODE": "token"} if token else {}),
         "HOME": str(home),
         "USERPROFILE": str(home),
         notices.PATH_VARIABLE: str(folder / "notices.jsonl"),

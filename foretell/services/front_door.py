@@ -1,131 +1,171 @@
-"""The one public gRPC port: routes by service name, and adds health checks and reflection."""
+"""The one public gRPC port: checks keys, routes by service name, and adds health checks and reflection."""
 
-import asyncio
 import importlib
-from collections.abc import AsyncIterator, Mapping, Sequence
-from functools import partial
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from foretell.api.errors import UnavailableError
-from foretell.api.wire import MAX_MESSAGE_BYTES, NAME_KEY
-from foretell.services import broadcast, tunnel
-from foretell.services.config import LOOPBACK, join_address
+from foretell.api.errors import AuthenticationError, UnavailableError
+from foretell.api.status import KIND_KEY, Status
+from foretell.api.wire import NAME_KEY
+from foretell.services import access, broadcast, health, tunnel
+from foretell.services.config import LOOPBACK, ServerOptions, join_address
+from foretell.services.metrics import Metrics
 from foretell.services.relay import Context, Relay, Upstream
-from foretell.services.tunnel import About, Route
+from foretell.services.tunnel import ID_KEY, Route
 
-_PROBE_SECONDS = 2.0
-_WATCH_SECONDS = 2.0
+logger = logging.getLogger(__name__)
+
+_MAX_METHOD = 100  # characters
 
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Pings find clients that vanished without closing, which would hold their slots for ever.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # A fixed window. gRPC would otherwise grow it, and buffer megabytes for each call that is held back.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", tunnel.WINDOW_BYTES),
 )
 _PROXY_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
-    ("grpc.max_receive_message_length", tunnel.MAX_BATCH_BYTES),
+    ("grpc.max_receive_message_length", tunnel.MAX_BATCH_BYTES + tunnel.WINDOW_BYTES),
     ("grpc.max_reconnect_backoff_ms", 1_000),
 )
 
 
 class FrontDoor(grpc.GenericRpcHandler):
-    def __init__(self, routes: Mapping[str, Sequence[Route]], proxy_address: str) -> None:
-        """`routes` are keyed by application; `proxy_address` is that of Serve's gRPC proxy."""
-        self._routes = {route.service: (name, route) for name in routes for route in routes[name]}
-        self._about: dict[str, About] = {}
-        self.broadcast = broadcast.Broadcast()
+    def __init__(self, options: ServerOptions, key_digests: Sequence[str], proxy_address: str) -> None:
+        """`proxy_address` is that of Serve's gRPC proxy."""
+        self._options = options
+        self._routes: dict[str, tuple[str, Route]] = {
+            route.service: (name, route)
+            for name, path in options.applications.items()
+            for route in importlib.import_module(path).ROUTES
+        }
+        self.broadcast, self.metrics = broadcast.Broadcast(), Metrics(options.applications)
+        self.health = health.Health(
+            {service: name for service, (name, _) in self._routes.items()}, self._dial
+        )
         self._channel = grpc.aio.insecure_channel(proxy_address, _PROXY_OPTIONS)
         self._carry: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
         self._carry = self._channel.stream_stream(tunnel.METHOD)
-        self._server = grpc.aio.server(handlers=[self], options=_SERVER_OPTIONS)
-        health_pb2_grpc.add_HealthServicer_to_server(_Health(self), self._server)
+        self._server = grpc.aio.server(
+            handlers=[self],
+            interceptors=[_Keys(key_digests)],
+            options=(*_SERVER_OPTIONS, ("grpc.max_receive_message_length", options.limits.message_bytes)),
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
         for _, route in self._routes.values():
             importlib.import_module(route.stubs)  # puts its descriptors where reflection looks
-        names = [*self._routes, health_pb2.DESCRIPTOR.services_by_name["Health"].full_name]
-        reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], self._server)
+        reflection.enable_server_reflection(
+            [*self._routes, health.SERVICE, reflection.SERVICE_NAME], self._server
+        )
 
     async def start(self, address: str) -> str:
-        """Returns a second address, on loopback, for the gateway."""
+        """Returns a second address, on loopback and without TLS, for the gateway. It needs the same keys."""
+        certificate, key = self._options.access.tls_certificate, self._options.access.tls_key
         try:
-            self._server.add_insecure_port(address)
+            if certificate is None or key is None:
+                self._server.add_insecure_port(address)
+            else:
+                pair = Path(key).read_bytes(), Path(certificate).read_bytes()
+                self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
         except RuntimeError:
             raise UnavailableError(f"cannot listen on {address}: the port is in use") from None
         inner = self._server.add_insecure_port(join_address(LOOPBACK, 0))
         await self._server.start()
         return join_address(LOOPBACK, inner)
 
+    async def stop(self, seconds: float) -> None:
+        await self._server.stop(seconds)
+
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         """On the wire every shape of call is a stream of messages each way, so one handler fits all."""
-        path = handler_call_details.method
+        path, headers = handler_call_details.method, _headers(handler_call_details)
         service, _, method = path.removeprefix("/").partition("/")
         if service not in self._routes or not (method.isascii() and method.isidentifier()):
             return None
-        application, route = self._routes[service]
 
         async def relay(_: object, context: Context) -> None:
-            name = dict(handler_call_details.invocation_metadata).get(NAME_KEY)
-            tap = partial(self.broadcast.publish, str(name)) if name and path == broadcast.METHOD else None
-            await Relay(context, self._dial(application, path), route.patient.get(method), tap).run()
+            await self._relay(context, service, method[:_MAX_METHOD], headers)
 
         return grpc.stream_stream_rpc_method_handler(relay)
 
-    async def readiness(self, service: str = "") -> dict[str, bool]:
-        """For `service`, or for all, whether a replica answers. Replicas answer only once they are warm."""
-        services = {name: route[0] for name, route in self._routes.items() if service in ("", name)}
-        applications = [*{*services.values()}]
-        found = dict(zip(applications, await asyncio.gather(*map(self._probe, applications)), strict=True))
-        return {name: found[application] is not None for name, application in services.items()}
+    async def _relay(self, context: Context, service: str, method: str, headers: Mapping[str, str]) -> None:
+        (application, route), path = self._routes[service], f"/{service}/{method}"
+        request_id, name = tunnel.request_id(headers.get(ID_KEY)), headers.get(NAME_KEY)
 
-    async def about(self, application: str) -> About | None:
-        """As a replica last said. None if none has answered yet."""
-        return self._about.get(application) or await self._probe(application)
+        def tap(replies: tunnel.Replies) -> None:
+            self.metrics.record(application, replies.reports)
+            for message in replies.messages if name and path == broadcast.METHOD else ():
+                self.broadcast.publish(str(name), message)
 
-    async def _probe(self, application: str) -> About | None:
-        call = self._dial(application, tunnel.PROBE, timeout=_PROBE_SECONDS)
+        relay = Relay(
+            context,
+            self._dial(application, path, (ID_KEY, request_id), (tunnel.KEY_KEY, _key(headers))),
+            patient_field=route.patient.get(method),
+            idle_seconds=self._options.limits.idle_seconds,
+            request_id=request_id,
+            tap=tap,
+        )
+        status, began = Status(grpc.StatusCode.CANCELLED, ""), time.monotonic()
         try:
-            (replies,) = [tunnel.Replies.unpack(data) async for data in call]
-        except grpc.aio.AioRpcError:
-            return None
+            with self.metrics.streams.labels(application).track_inprogress():
+                status = await relay.run()
         finally:
-            call.cancel()
-        self._about[application] = About.unpack(replies.messages[0])
-        return self._about[application]
+            self.metrics.calls.labels(application, status.code.name).inc()
+            if self._options.log_calls or status.code not in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED):
+                # Not the details, which may quote the request.
+                seconds = time.monotonic() - began
+                logger.info("Call %s to %s: %s after %.2f s", request_id, path, status.code.name, seconds)
+        if status.code is not grpc.StatusCode.OK:
+            await _abort(context, status, (ID_KEY, request_id))
 
-    def _dial(self, application: str, method: str, timeout: float | None = None) -> Upstream:
-        metadata = (("application", application), (tunnel.METHOD_KEY, method))
+    def _dial(
+        self, application: str, method: str, *headers: tuple[str, str], timeout: float | None = None
+    ) -> Upstream:
+        metadata = (("application", application), (tunnel.METHOD_KEY, method), *headers)
         return self._carry(metadata=metadata, timeout=timeout)
 
 
-class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
-    """`grpc.health.v1`. The empty name stands for the whole server."""
+class _Keys(grpc.aio.ServerInterceptor):
+    """Only health checks need no key."""
 
-    def __init__(self, front_door: FrontDoor) -> None:
-        self._front_door = front_door
+    def __init__(self, digests: Sequence[str]) -> None:
+        self._digests = digests
 
-    async def Check(self, request: Any, context: Context) -> Any:
-        response = await self._check(request.service)
-        if response.status == response.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "the server has no such service")
-        return response
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: grpc.HandlerCallDetails
+    ) -> Any:
+        try:
+            if not handler_call_details.method.startswith(f"/{health.SERVICE}/"):
+                access.check_key(self._digests, _key(_headers(handler_call_details)))
+        except AuthenticationError as error:
+            status = Status.from_error(error)
 
-    async def Watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
-        previous = None
-        while True:
-            response = await self._check(request.service)
-            if response != previous:
-                yield response
-            previous = response
-            await asyncio.sleep(_WATCH_SECONDS)
+            async def refuse(_: object, context: Context) -> None:
+                await _abort(context, status)
 
-    async def _check(self, service: str) -> Any:
-        ready = await self._front_door.readiness(service)
-        status = "SERVICE_UNKNOWN" if not ready else "SERVING" if all(ready.values()) else "NOT_SERVING"
-        return health_pb2.HealthCheckResponse(status=status)
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(handler_call_details)
+
+
+def _headers(details: grpc.HandlerCallDetails) -> dict[str, str]:
+    return {name: value for name, value in details.invocation_metadata if isinstance(value, str)}
+
+
+def _key(headers: Mapping[str, str]) -> str:
+    return access.key_of(headers.get("authorization", ""))
+
+
+async def _abort(context: Context, status: Status, *trailers: tuple[str, str]) -> None:
+    await context.abort(status.code, status.details, (*trailers, (KIND_KEY, status.kind)))

@@ -5,57 +5,50 @@ signal handlers stay as they were, and whichever of the two dies first, the othe
 """
 
 import contextlib
-import dataclasses
-import ipaddress
-import json
 import logging
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from foretell.api import errors
 from foretell.api.errors import UnavailableError
 from foretell.api.options import ModelOptions
-from foretell.services import environment, notices, ports, processes
-from foretell.services.config import LOADED, LOOPBACK, ServerOptions, join_address
+from foretell.services import access, environment, notices, ports, processes
+from foretell.services.config import LOADED, LOOPBACK, Cluster, Node, ServerOptions, join_address
+from foretell.services.plan import Plan
 
 logger = logging.getLogger(__name__)
 
 _DRIVER_LOG = "driver.log"
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 5.0
+_DRAIN_MARGIN_SECONDS = 20.0
+_NODE_DRAIN_SECONDS = 3600.0  # a node does not know its replicas' limits, which end it sooner
 
 
 class Stopped(Exception):
     """The server was told to stop before it was ready."""
 
 
-class Server:
-    """A running server, as `launch` gives it."""
+class Running:
+    """What the launcher has started."""
 
-    def __init__(
-        self,
-        options: ServerOptions,
-        folder: Path,
-        driver: "subprocess.Popen[bytes]",
-        follower: notices.Follower,
-    ) -> None:
-        self.grpc_address = join_address(options.host, options.grpc_port)
-        self.http_address = join_address(options.host, options.http_port)
+    def __init__(self, plan: Plan, driver: "subprocess.Popen[bytes]", follower: notices.Follower) -> None:
         self.pid = driver.pid
         """The driver's, which leads the session that holds all of Ray's processes."""
-        self.folder = folder
+        self.folder = Path(plan.folder)
         """Ray's logs and sockets. It is removed when the server stops."""
-        self._driver = driver
-        self._follower = follower
-        self._ready = False
+        self._plan, self._driver, self._follower = plan, driver, follower
+        self._stage: notices.Stage | None = None
 
     def wait(self, stop: threading.Event) -> None:
         """Pass the server's log records on to `logging` until `stop` is set. Raises if the server dies."""
@@ -63,13 +56,27 @@ class Server:
             self.poll()
             time.sleep(_POLL_SECONDS)  # Not `stop.wait`, whose lock a signal handler could deadlock on.
 
+    def drain(self, stop: threading.Event | None = None) -> None:
+        """Refuse new calls, and wait until the open ones have their finals, or `stop` is set."""
+        assert self._driver.stdin is not None
+        options = self._plan.options
+        seconds = (
+            _NODE_DRAIN_SECONDS if options is None else options.limits.drain_seconds + _DRAIN_MARGIN_SECONDS
+        )
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(BrokenPipeError):  # `poll` says why
+            os.write(self._driver.stdin.fileno(), b"d")
+        while self._stage != "drained" and time.monotonic() < deadline and not (stop and stop.is_set()):
+            time.sleep(_POLL_SECONDS / 4)
+            self.poll()
+
     def poll(self) -> None:
         """One round of `wait`."""
         stopped = self._driver.poll() is not None
         for notice in self._follower.read():
-            if notice.ready:
-                self._ready = True
-            elif notice.error and not self._ready:
+            if notice.stage:
+                self._stage = notice.stage
+            elif notice.error and not self._stage:
                 raise getattr(errors, notice.error, errors.ForetellError)(notice.message)
             else:
                 logging.getLogger(notice.logger).log(notice.level, "%s", notice.message)
@@ -78,46 +85,103 @@ class Server:
             raise UnavailableError(f"Ray stopped: {lines[-1] if lines else 'its driver was killed'}")
 
 
+class Server(Running):
+    """A running server, as `launch` gives it."""
+
+    def __init__(self, plan: Plan, driver: "subprocess.Popen[bytes]", follower: notices.Follower) -> None:
+        super().__init__(plan, driver, follower)
+        assert plan.options is not None
+        self.grpc_address = join_address(plan.options.host, plan.options.grpc_port)
+        self.http_address = join_address(plan.options.host, plan.options.http_port)
+
+
+_Running = TypeVar("_Running", bound=Running)
+
+
 @contextlib.contextmanager
-def launch(options: ServerOptions, stop: threading.Event | None = None) -> Iterator[Server]:
-    """Start a server, give it once every model is warm, and leave nothing of it behind."""
+def launch(
+    options: ServerOptions, stop: threading.Event | None = None, cluster: Cluster | None = None
+) -> Iterator[Server]:
+    """Start a server, give it once every model is warm, and leave nothing of it behind.
+
+    With a `cluster`, whose head is on this machine, it goes on those nodes, and stays until it drains.
+    """
     with contextlib.ExitStack() as stack:
+        access.check(options)
         ip = ports.resolve(options.host)
         wanted = [(ip, options.grpc_port), (ip, options.http_port), (LOOPBACK, 0), (LOOPBACK, 0)]
-        grpc_port, http_port, *proxy_ports = _reserve(wanted, stack)
+        grpc_port, http_port, *proxy = _reserve(wanted, stack)
         model = {name: _anchored(options.model_of(name)) for name in options.applications}
-        options = dataclasses.replace(options, host=ip, grpc_port=grpc_port, http_port=http_port, model=model)
-        if not ipaddress.ip_address(ip).is_loopback:
-            logger.warning(
-                "%s is not a loopback address, and there are no API keys and no TLS: anyone who can reach"
-                " ports %d and %d can use this server, and requests and replies travel unencrypted",
-                *(ip, grpc_port, http_port),
-            )
-
+        files = {
+            name: getattr(options.access, name) for name in ("api_keys_file", "tls_certificate", "tls_key")
+        }
+        anchored: dict[str, Any] = {name: str(Path(path).absolute()) for name, path in files.items() if path}
+        options = replace(options, host=ip, grpc_port=grpc_port, http_port=http_port, model=model)
+        options = replace(options, access=replace(options.access, **anchored))
+        if cluster is not None:
+            ports.bind(cluster.head_ip, 0).close()
+            _check_head(cluster)
         logger.info("Starting %s...", ", ".join(options.applications))
-        folder = _make_folder()
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        variables = environment.prepare(folder)
-        follower = notices.Follower(Path(variables[notices.PATH_VARIABLE]))
-        plan = {"options": dataclasses.asdict(options), "folder": str(folder), "proxy_ports": proxy_ports}
-        with (folder / _DRIVER_LOG).open("wb") as log:
-            driver = subprocess.Popen(
-                [sys.executable, "-P", "-m", "foretell.services.driver", json.dumps(plan)],
-                env=variables,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        stack.callback(_stop, driver)
+        here = LOOPBACK if cluster is None else cluster.head_ip
+        plan = Plan(ip=here, options=options, proxy_ports=(proxy[0], proxy[1]), cluster=cluster)
+        yield _start(Server, plan, stop, stack)
 
-        server = Server(options, folder, driver, follower)
-        while not server._ready:
-            time.sleep(_POLL_SECONDS)
-            if stop and stop.is_set():
-                raise Stopped
-            server.poll()
-        yield server
+
+@contextlib.contextmanager
+def launch_node(cluster: Cluster, node: Node, stop: threading.Event | None = None) -> Iterator[Running]:
+    """Make this machine a cluster's head or one of its workers. Ray listens on the node's address alone."""
+    with contextlib.ExitStack() as stack:
+        if node.worker_ip is None:
+            wanted = [
+                (cluster.head_ip, int(cluster.head.rpartition(":")[2])),
+                (LOOPBACK, node.dashboard_port or 0),
+            ]
+        else:
+            wanted = [(node.worker_ip, 0)]
+            _check_head(cluster)
+        for address in wanted:
+            ports.bind(*address).close()
+        yield _start(
+            Running, Plan(ip=node.worker_ip or cluster.head_ip, cluster=cluster, node=node), stop, stack
+        )
+
+
+def _check_head(cluster: Cluster) -> None:
+    """Ray would try for minutes."""
+    try:
+        socket.create_connection(
+            (cluster.head_ip, int(cluster.head.rpartition(":")[2])), _STOP_SECONDS
+        ).close()
+    except OSError as error:
+        raise UnavailableError(
+            f"there is no head node at {cluster.head}: {error.strerror or 'no answer'}"
+        ) from None
+
+
+def _start(
+    kind: type[_Running], plan: Plan, stop: threading.Event | None, stack: contextlib.ExitStack
+) -> _Running:
+    token = None if plan.cluster is None else access.read_token(Path(plan.cluster.token_file))
+    folder = _make_folder()
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    variables, plan = environment.prepare(folder, token), replace(plan, folder=str(folder))
+    with (folder / _DRIVER_LOG).open("wb") as log:
+        driver = subprocess.Popen(
+            [sys.executable, "-P", "-m", "foretell.services.driver", plan.dump()],
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    stack.callback(_stop, driver)
+    running = kind(plan, driver, notices.Follower(Path(variables[notices.PATH_VARIABLE])))
+    while running._stage is None:
+        time.sleep(_POLL_SECONDS)
+        if stop and stop.is_set():
+            raise Stopped
+        running.poll()
+    return running
 
 
 def _anchored(options: ModelOptions) -> ModelOptions:
@@ -128,7 +192,7 @@ def _anchored(options: ModelOptions) -> ModelOptions:
         if (name := getattr(options, field)) is not None:
             path = os.path.expanduser(name)  # noqa: PTH111
             paths[field] = str(Path(path).absolute()) if os.path.lexists(path) else path
-    return dataclasses.replace(options, **paths)
+    return replace(options, **paths)
 
 
 def _stop(driver: "subprocess.Popen[bytes]") -> None:

@@ -7,16 +7,20 @@ import contextlib
 import json
 import logging
 import os
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from foretell.api.errors import ForetellError
 
 logger = logging.getLogger(__name__)
 
 PATH_VARIABLE = "FORETELL_NOTICES"
+MAX_BYTES = 16 << 20
+
+Stage = Literal["ready", "drained"]
 
 
 class _Pipeline(Protocol):
@@ -33,32 +37,54 @@ class Notice:
     message: str
     error: str | None
     """The name of an error class, if the process cannot start."""
-    ready: bool
-    """Every application is running."""
+    stage: Stage | None
+    """Every application is running, or has finished its calls."""
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        error, ready = getattr(record, "error", None), getattr(record, "ready", False)
-        return json.dumps(vars(Notice(record.name, record.levelno, super().format(record), error, ready)))
+        error, stage = getattr(record, "error", None), getattr(record, "stage", None)
+        return json.dumps(vars(Notice(record.name, record.levelno, super().format(record), error, stage)))
+
+
+class _Handler(logging.Handler):
+    """A record is dropped if the disk is full, or if nobody reads the file and it has grown too large."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError), Path(os.environ[PATH_VARIABLE]).open("ab", buffering=0) as file:
+            if file.tell() < MAX_BYTES:
+                file.write(f"\n{self.format(record)}\n".encode())  # The first ends a line that was cut short.
+
+
+def _without_user_text(record: logging.LogRecord) -> bool:
+    """An exception's message may quote a request. Its type and its frames cannot."""
+    if record.exc_info and (error := record.exc_info[1]) and not hasattr(record, "error"):
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        record.exc_info, record.exc_text = None, f"{frames}{type(error).__name__}"
+    return True
 
 
 def publish() -> None:
-    """Send this process's records to the launcher."""
-    handler = logging.FileHandler(os.environ[PATH_VARIABLE])
-    handler.setFormatter(_Formatter())
-    logging.getLogger("foretell").addHandler(handler)
-    logging.getLogger("foretell").setLevel(logging.WARNING)
-    logging.getLogger("foretell.services").setLevel(logging.INFO)
+    """Send this process's records to its node's launcher, or without one to Ray's log of the process."""
+    own = logging.getLogger("foretell")
+    if not own.handlers:
+        handler = _Handler() if PATH_VARIABLE in os.environ else logging.StreamHandler()
+        handler.setFormatter(_Formatter() if PATH_VARIABLE in os.environ else None)
+        handler.addFilter(_without_user_text)
+        own.addHandler(handler)
+        own.setLevel(logging.WARNING)
+        own.propagate = False
+        logging.getLogger("foretell.services").setLevel(logging.INFO)
 
 
-def announce_ready() -> None:
-    logger.info("ready", extra={"ready": True})
+def announce(stage: Stage) -> None:
+    logger.info(stage, extra={"stage": stage})
 
 
 @contextlib.contextmanager
 def fatal_errors() -> Iterator[None]:
     """Report why a process cannot start. Serve would bury the message in a traceback, and retry."""
+    publish()
     try:
         yield
     except ForetellError as error:
@@ -78,18 +104,25 @@ def describe(info: Any) -> str:
 
 
 class Follower:
-    """The launcher's side."""
+    """The launcher's side. It removes the file once it is large, and writers then start another."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._position = 0
-        path.touch()
+        self._path, self._position = path, 0
 
     def read(self) -> list[Notice]:
         """The whole lines written since the last call."""
-        with self._path.open("rb") as file:
-            file.seek(self._position)
-            data = file.read()
+        try:
+            with self._path.open("rb") as file:
+                if full := self._position > MAX_BYTES // 16:
+                    self._path.unlink()
+                file.seek(self._position)
+                data = file.read()
+        except FileNotFoundError:
+            return []
         data = data[: data.rfind(b"\n") + 1]
-        self._position += len(data)
-        return [Notice(**json.loads(line)) for line in data.splitlines()]
+        self._position = 0 if full else self._position + len(data)
+        notices = []
+        for line in data.splitlines():
+            with contextlib.suppress(ValueError):
+                notices.append(Notice(**json.loads(line)))
+        return notices

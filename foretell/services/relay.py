@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
 import grpc
 from grpc import StatusCode
 
-from foretell.api.errors import OverloadedError, UnavailableError
-from foretell.api.status import KIND_KEY, Status
+from foretell.api.errors import IdleError, OverloadedError, UnavailableError
+from foretell.api.status import Status
 from foretell.api.wire import OPEN_KEY
-from foretell.services.tunnel import BATCH_BYTES, Replies, Requests
+from foretell.services.tunnel import BATCH_BYTES, ID_KEY, WINDOW_BYTES, Replies, Requests, weight
 
 ACCEPT_SECONDS = 5.0
 """How long a call may wait for a replica. Serve alone would wait for ever."""
@@ -21,7 +22,6 @@ LINGER_SECONDS = 0.002
 """How long a patient message waits for one right behind it, as a flush follows the last audio."""
 
 _END_SECONDS = 0.5
-_MESSAGE_OVERHEAD = 16  # so that a flood of empty messages also fills a batch
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Upstream = grpc.aio.StreamStreamCall[bytes, bytes]
@@ -32,64 +32,68 @@ class Relay:
         self,
         context: Context,
         upstream: Upstream,
+        *,
         patient_field: int | None,
-        tap: Callable[[bytes], None] | None = None,
+        idle_seconds: float,
+        request_id: str,
+        tap: Callable[[Replies], None],
     ) -> None:
-        self._tap = tap
-        self._context = context
-        self._upstream = upstream
+        self._context, self._upstream, self._tap = context, upstream, tap
+        self._idle_seconds, self._request_id = idle_seconds, request_id
         # A message starts with the tag of its first field: here, the field's number and "has a length".
         self._patient_tag = bytes([patient_field << 3 | 2]) if patient_field else None
         self._messages: list[bytes] = []
-        self._size = 0
-        self._last = False
-        self._waiting = asyncio.Event()
-        self._urgent = asyncio.Event()
-        self._room = asyncio.Event()
-        self._client_reads = asyncio.Event()
+        self._size = self._unconsumed = self._delivered = 0
+        """Bytes: in `_messages`, not yet taken by the handler, and written but not yet credited."""
+        self._last = self._reading = self._writing = False
+        self._active = time.monotonic()
+        self._waiting, self._urgent, self._room = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._tasks: list[asyncio.Task[Any]] = []
 
-    async def run(self) -> None:
-        self._client_reads.set()
-        tasks = [asyncio.create_task(self._collect()), asyncio.create_task(self._forward())]
+    async def run(self) -> Status:
+        ends = [asyncio.create_task(self._reply()), asyncio.create_task(self._watch())]
         try:
-            status = await self._reply()
+            done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
         finally:
-            for task in tasks:
+            for task in (*ends, *self._tasks):
                 task.cancel()
             self._upstream.cancel()
-        if status.code is not StatusCode.OK:
-            trailers = ((KIND_KEY, status.kind),) if status.kind else ()
-            await self._context.abort(status.code, status.details, trailers)
+
+    async def _watch(self) -> Status:
+        """Only time in which it is the client's turn counts."""
+        while True:
+            left = self._active + self._idle_seconds - time.monotonic()
+            if left <= 0 and (self._reading or self._writing):
+                verb = "read" if self._writing else "sent"
+                return Status.from_error(IdleError(f"the client {verb} nothing for {self._idle_seconds:g} s"))
+            await asyncio.sleep(left if left > 0 else self._idle_seconds)
 
     async def _collect(self) -> None:
-        while True:
-            data: Any = await self._context.read()
-            self._waiting.set()
-            if data is grpc.aio.EOF:
-                self._last = True
-                self._urgent.set()
-                return
-            self._messages.append(data)
-            self._size += len(data) + _MESSAGE_OVERHEAD
-            if data[:1] != self._patient_tag or self._size >= BATCH_BYTES:
-                self._urgent.set()
-            if self._size >= BATCH_BYTES:
+        while not self._last:
+            while self._size >= BATCH_BYTES or self._unconsumed >= WINDOW_BYTES:
                 self._room.clear()
                 await self._room.wait()
+            self._reading, self._active = True, time.monotonic()
+            data: Any = await self._context.read()
+            self._reading, self._last = False, data is grpc.aio.EOF
+            if not self._last:
+                self._messages.append(data)
+                self._size += weight(data)
+                self._unconsumed += weight(data)
+            self._waiting.set()
+            if self._last or data[:1] != self._patient_tag or self._size >= BATCH_BYTES:
+                self._urgent.set()
 
     async def _forward(self) -> None:
-        loop = asyncio.get_running_loop()
-        due = 0.0
-        last = False
-        while not last:
+        loop, due = asyncio.get_running_loop(), 0.0
+        while True:
             await self._waiting.wait()
             timer = loop.call_later(max(due - loop.time(), LINGER_SECONDS), self._urgent.set)
             await self._urgent.wait()
             timer.cancel()
-            # Serve queues replies without limit, so a client that stops reading must stop causing them.
-            await self._client_reads.wait()
-            batch, last = Requests(self._messages, self._last), self._last
-            self._messages, self._size = [], 0
+            batch = Requests(self._messages, self._last, self._delivered)
+            self._messages, self._size, self._delivered = [], 0, 0
             self._waiting.clear()
             self._urgent.clear()
             self._room.set()
@@ -98,17 +102,20 @@ class Relay:
                 await self._upstream.write(batch.pack())
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
                 return  # The call has ended, and `_reply` is about to learn why.
+            del batch
 
     async def _reply(self) -> Status:
         try:
             async with asyncio.timeout(ACCEPT_SECONDS):
                 data: Any = await self._upstream.read()
             while data is not grpc.aio.EOF:
-                replies = Replies.unpack(data)
+                self._tap(replies := Replies.unpack(data))
                 await self._deliver(replies)
                 if replies.status:
                     await self._await_end()
                     return replies.status
+                # Nothing is read from a call that is refused, so it takes no memory.
+                self._tasks = self._tasks or [*map(asyncio.create_task, (self._collect(), self._forward()))]
                 data = await self._upstream.read()
         except TimeoutError:
             return Status.from_error(UnavailableError("the model is not ready; try again later"))
@@ -125,13 +132,18 @@ class Relay:
                 await self._upstream.read()
 
     async def _deliver(self, replies: Replies) -> None:
-        self._client_reads.clear()
+        self._unconsumed -= replies.consumed
+        self._room.set()
+        self._writing, self._active = True, time.monotonic()
         # A write fails only when the client has gone, and gRPC then cancels this task.
         with contextlib.suppress(grpc.aio.InternalError):
             if replies.opened:
-                await self._context.send_initial_metadata(((OPEN_KEY, "1"),))
+                await self._context.send_initial_metadata(((OPEN_KEY, "1"), (ID_KEY, self._request_id)))
             for message in replies.messages:
-                if self._tap is not None:
-                    self._tap(message)
                 await self._context.write(message)
-        self._client_reads.set()
+                self._active = time.monotonic()
+                self._delivered += weight(message)
+                if self._delivered >= WINDOW_BYTES // 2:
+                    self._waiting.set()
+                    self._urgent.set()
+        self._writing = False

@@ -9,9 +9,10 @@ from riva.client.proto import riva_asr_pb2 as pb
 from riva.client.proto.riva_audio_pb2 import AudioEncoding
 
 from foretell.api.errors import InputError, OptionError
-from foretell.api.events import Event, Final, Flush, Partial, Segment, Word, join_segments
+from foretell.api.events import Event, Final, Flush, Partial, Progress, Segment, Word, join_segments
 from foretell.api.options import MAX_HOT_WORD_WEIGHT, AudioFormat, Encoding, HotWord, TranscribeOptions
-from foretell.services.ingress import Call, Handler
+from foretell.services.call import Call
+from foretell.services.ingress import Handler
 from foretell.services.recognition import Recognition
 from foretell.services.tunnel import Route
 
@@ -48,7 +49,7 @@ class Riva:
         while len(start) < len(_WAV) and (chunk := next(chunks, None)) is not None:
             start += chunk if isinstance(chunk, bytes) else b""
 
-        def encode(event: Event) -> Message | None:
+        def encode(event: Event | Progress) -> Message | None:
             fields: dict[str, Any]
             if isinstance(event, Partial) and interims:
                 text = event.settled + event.tentative
@@ -78,7 +79,7 @@ class Riva:
             response.results.add(
                 alternatives=[alternative], channel_tag=channel + 1, audio_processed=whole.duration
             )
-        call.send(response)
+        call.send(response, whole)
 
     def _describe(self, call: Call) -> None:
         call.request(pb.RivaSpeechRecognitionConfigRequest)

@@ -3,24 +3,25 @@
 from ray import serve
 
 import foretell
-from foretell.api.options import ModelOptions
 from foretell.api.v1 import voice_pb2 as pb
 from foretell.api.wire import voice as wire
 from foretell.services import replica
-from foretell.services.ingress import Call, Ingress
+from foretell.services.call import Call
+from foretell.services.config import Application
+from foretell.services.ingress import Ingress
 from foretell.services.tunnel import Route
 
 MAX_CALLS = 16
-"""Calls that one replica takes at a time."""
+"""Calls that one replica takes at a time, by default."""
 
 ROUTES = (Route(service=wire.SERVICE, stubs=pb.__name__),)  # Any piece of text may end a sentence.
 
 
 class SpeechGeneration(Ingress):
-    def __init__(self, options: ModelOptions) -> None:
-        self._speaker = replica.load("tts", lambda: foretell.Speaker(options))
-        about = replica.about("tts", self._speaker.info)
-        super().__init__({f"/{wire.SERVICE}/Speak": self._speak}, MAX_CALLS, about)
+    def __init__(self, application: Application) -> None:
+        self._speaker = replica.load(application, lambda: foretell.Speaker(application.model))
+        handlers = {f"/{wire.SERVICE}/Speak": self._speak}
+        super().__init__(application, handlers, *replica.facts(application, self._speaker))
 
     def _speak(self, call: Call) -> None:
         first, requests = call.configured(pb.SpeakRequest)
@@ -28,5 +29,5 @@ class SpeechGeneration(Ingress):
         call.relay(self._speaker.speak(map(wire.decode_input, requests), options), wire.encode_event)
 
 
-def build(options: ModelOptions) -> serve.Application:
-    return replica.bind(SpeechGeneration, options, MAX_CALLS)
+def build(application: Application) -> serve.Application:
+    return replica.bind(SpeechGeneration, application, MAX_CALLS)

@@ -7,26 +7,27 @@ from ray import serve
 import foretell
 from foretell.api.control import Chunk, Observation
 from foretell.api.errors import InputError, OptionError
-from foretell.api.options import ModelOptions
 from foretell.api.v1 import control_pb2 as pb
 from foretell.api.wire import control as wire
 from foretell.media.wire import decode_observation
 from foretell.services import replica
-from foretell.services.ingress import Call, Ingress
+from foretell.services.call import Call
+from foretell.services.config import Application
+from foretell.services.ingress import Ingress
 from foretell.services.tunnel import Route
 
 MAX_CALLS = 16
-"""Calls that one replica takes at a time."""
+"""Calls that one replica takes at a time, by default."""
 
 ROUTES = (Route(service=wire.SERVICE, stubs=pb.__name__),)  # No observation waits to be batched.
 
 
 class Control(Ingress):
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, application: Application) -> None:
         handlers = {f"/{wire.SERVICE}/Act": self._act, f"/{wire.SERVICE}/Control": self._control}
-        self._controller = replica.load("vla", lambda: foretell.Controller(options))
-        about = replica.about("vla", self._controller.info, self._controller.cameras)
-        super().__init__(handlers, MAX_CALLS, about)
+        self._controller = replica.load(application, lambda: foretell.Controller(application.model))
+        facts = replica.facts(application, self._controller, self._controller.cameras)
+        super().__init__(application, handlers, *facts)
 
     def _act(self, call: Call) -> None:
         request = call.request(pb.ActRequest)
@@ -34,7 +35,7 @@ class Control(Ingress):
         chunk = self._controller.act(decode_observation(request.observation), options)
         response = pb.ActResponse(chunk=wire.encode_chunk(chunk))
         call.open()  # Only now, so that the headers can share the reply's trip through the proxy.
-        call.send(response)
+        call.send(response, chunk)
 
     def _control(self, call: Call) -> None:
         first, requests = call.configured(pb.ControlRequest)
@@ -61,5 +62,5 @@ def _response(chunk: Chunk) -> pb.ControlResponse:
     return pb.ControlResponse(chunk=wire.encode_chunk(chunk))
 
 
-def build(options: ModelOptions) -> serve.Application:
-    return replica.bind(Control, options, MAX_CALLS)
+def build(application: Application) -> serve.Application:
+    return replica.bind(Control, application, MAX_CALLS)

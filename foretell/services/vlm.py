@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from ray import serve
 
 import foretell
-from foretell.api.options import ModelOptions
 from foretell.api.v1 import vision_pb2 as pb
 from foretell.api.vision import Frame, VideoInput
 from foretell.api.wire import vision as wire
 from foretell.api.wire.shared import present
 from foretell.media.wire import decode_input, decode_messages
 from foretell.services import replica
-from foretell.services.ingress import Call, Ingress
+from foretell.services.call import Call
+from foretell.services.config import Application
+from foretell.services.ingress import Ingress
 from foretell.services.tunnel import Route
 
 MAX_CALLS = 16
-"""Calls that one replica takes at a time."""
+"""Calls that one replica takes at a time, by default."""
 
 ROUTES = (
     Route(service=wire.SERVICE, stubs=pb.__name__, patient={"Watch": pb.WatchRequest.FRAME_FIELD_NUMBER}),
@@ -24,10 +25,10 @@ ROUTES = (
 
 
 class VisionLanguage(Ingress):
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, application: Application) -> None:
         handlers = {f"/{wire.SERVICE}/Chat": self._chat, f"/{wire.SERVICE}/Watch": self._watch}
-        self._describer = replica.load("vlm", lambda: foretell.Describer(options))
-        super().__init__(handlers, MAX_CALLS, replica.about("vlm", self._describer.info))
+        self._describer = replica.load(application, lambda: foretell.Describer(application.model))
+        super().__init__(application, handlers, *replica.facts(application, self._describer))
 
     def _chat(self, call: Call) -> None:
         request = call.request(pb.ChatRequest)
@@ -50,5 +51,5 @@ def _inputs(requests: Iterator[pb.WatchRequest], call: Call, *, acknowledge: boo
         yield item
 
 
-def build(options: ModelOptions) -> serve.Application:
-    return replica.bind(VisionLanguage, options, MAX_CALLS)
+def build(application: Application) -> serve.Application:
+    return replica.bind(VisionLanguage, application, MAX_CALLS)

@@ -75,3 +75,31 @@ def test_silence_is_not_kept_and_still_counts(policy):
     (utterance,) = segmenter.flush()
     assert utterance.end == 7 + 10_010 * FRAME
     assert utterance.seconds < 3
+
+
+def lingering():
+    """A detector with a memory, as the real one has: each level is partly that of all the frames before."""
+    level = 0.0
+
+    def detect(samples):
+        nonlocal level
+        return np.array([level := 0.7 * level + 0.3 * value for value in samples[::FRAME]])
+
+    return detect
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([0.0, 0.3, 0.6, 1.0]), st.integers(1, 1000)), min_size=1, max_size=6)
+)
+def test_a_live_stream_that_resumes_at_an_anchor_is_cut_as_the_unbroken_one(runs):
+    def spans(start):
+        segmenter, found, anchors = Segmenter(Policy.live(0.1), start, lingering), [], set()
+        for at in range(start, len(samples), 20_000):
+            found += segmenter.push(samples[at : at + 20_000])
+            anchors.add(segmenter.anchor)
+        return [(u.start, u.end) for u in found + segmenter.flush()], anchors
+
+    samples = audio(*runs)
+    whole, anchors = spans(0)
+    for anchor in anchors:
+        assert spans(anchor)[0] == [span for span in whole if span[0] >= anchor]

@@ -17,7 +17,7 @@ def calls(monkeypatch, tmp_path):
     calls = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(transcribe, "run", lambda job, model: calls.append((job.options, model)) or 0)
-    monkeypatch.setattr(serve, "run", calls.append)
+    monkeypatch.setattr(serve, "run", lambda options, cluster: calls.append(options))
     return calls
 
 

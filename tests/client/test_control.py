@@ -3,19 +3,21 @@
 import asyncio
 import queue
 import threading
+from itertools import count
 from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
 
-from foretell import AsyncClient, Client, ForetellError, InputError, Observation, UnavailableError
+from foretell import AsyncClient, Client, ForetellError, InputError, Observation
 from foretell.api.v1 import control_pb2 as pb
 from foretell.api.v1 import control_pb2_grpc
 from foretell.api.wire import MAX_MESSAGE_BYTES, OPEN_KEY
 from foretell.client import control
 from tests.client.conftest import serve
 from tests.client.test_vision import call_async, call_blocking
+from tests.speech import wait_until
 
 
 class Policy(control_pb2_grpc.ControlServiceServicer):
@@ -119,15 +121,26 @@ def test_a_picture_that_cannot_be_sent_is_refused_and_the_stream_goes_on(run, po
     assert cause in chunks[0].error
 
 
-@pytest.mark.parametrize(
-    ("last", "kind", "cause"),
-    [("a frame", InputError, "not str"), (at(2, instruction="die"), UnavailableError, "gone")],
-)
-def test_a_fault_comes_after_the_chunks_before_it(run, policy, last, kind, cause):
+def test_a_fault_comes_after_the_chunks_before_it(run, policy):
     policy.answering.set()
-    with pytest.raises(kind, match=cause):
-        run([at(1), last], into=(chunks := []))
+    with pytest.raises(InputError, match="not str"):
+        run([at(1), "a frame"], into=(chunks := []))
     assert outcomes(chunks) == [(1, "complete")]
+
+
+def test_a_lost_server_is_told_and_the_next_observation_is_answered(run, policy):
+    def observations():
+        for step in count():
+            yield at(step, instruction="die" if step == 1 else "go")
+            wait_until(lambda step=step: len(chunks) > step)
+            if step > 1 and chunks[-1].status == "complete":
+                return
+
+    policy.answering.set()
+    first, *lost, last = run(observations(), into=(chunks := []))
+    assert (first[1], {status for _, status in lost}, last[1]) == ("complete", {"lost"}, "complete")
+    assert "gone" in chunks[1].error
+    assert [policy.seen.get().step for _ in range(3)] == [0, 1, last[0]]  # none is sent twice, or late
 
 
 def test_a_reply_that_cannot_be_understood_ends_the_stream(run, policy):

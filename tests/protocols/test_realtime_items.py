@@ -34,7 +34,7 @@ def test_items_come_in_turn_and_hold_each_word_once(detecting, steps):
             except EmptyCommitError:
                 assert not pending
                 continue
-            waiting.append(Flushed(time=items.position))
+            waiting += [Flushed(time=items.position)] * bool(items.position)
             kept, pending = kept + pending * (step == "commit"), []
 
     committed, completed = (

@@ -124,6 +124,22 @@ def test_a_client_that_does_not_read_is_held_back(channel):
     assert len(sent) < 1000
 
 
+def test_replies_that_are_not_read_are_not_made(channel):
+    def poured():
+        return int(next(echo(channel, [], "Pour")).value)
+
+    def stalled():
+        before = poured()
+        time.sleep(1)
+        return poured() == before > 0
+
+    call = echo(channel, [b""], "Pour")
+    eventually(stalled)
+    assert (before := poured()) < 32 << 20
+    assert len([next(call) for _ in range(200)]) << 18 > before
+    call.cancel()
+
+
 @pytest.mark.parametrize("path", ["/no.Such/Method", f"/{SPEECH}/Nothing", "/foretell.internal.Tunnel/Carry"])
 def test_unknown_methods_are_unimplemented(channel, path):
     assert failure(channel.stream_stream(path)(iter([b""]))).code() is StatusCode.UNIMPLEMENTED
@@ -136,7 +152,7 @@ def test_bytes_that_are_no_message_are_refused(channel):
 
 def test_health_and_reflection(server, channel):
     assert healthz(server) == (200, {**WELL, "test.Echo": True})
-    assert {health(channel, name) for name in ("", *SERVICES, "test.Echo")} == {"SERVING"}
+    assert {health(channel, name) for name in ("", *SERVICES, "test.Echo", "asr", "liveness")} == {"SERVING"}
     with pytest.raises(grpc.RpcError) as raised:
         health(channel, "no.Such")
     assert raised.value.code() is StatusCode.NOT_FOUND
@@ -164,11 +180,12 @@ def test_calls_past_the_limit_are_refused_and_cancelled_ones_free_their_slots(ch
 
 
 def test_a_bug_is_logged_and_not_shown(server, channel, caplog):
-    error = failure(echo(channel, [], "Fail"))
+    error = failure(echo(channel, [b"a secret"], "Fail"))
     assert error.code() is StatusCode.INTERNAL
     assert "secret" not in error.details()
     server.poll()
-    assert "a secret of the server" in caplog.text
+    assert all(part in caplog.text for part in ("KeyError", dict(error.trailing_metadata())["x-request-id"]))
+    assert "a secret" not in caplog.text
 
 
 def test_a_dead_replica_is_unavailable_until_it_is_replaced(server, channel):
@@ -177,6 +194,6 @@ def test_a_dead_replica_is_unavailable_until_it_is_replaced(server, channel):
         assert failure(echo(channel, [], "Die")).code() is StatusCode.UNAVAILABLE
         assert failure(bystander).code() is StatusCode.UNAVAILABLE
     assert healthz(server) == (503, {**WELL, "test.Echo": False})
-    assert health(channel, SPEECH) == "SERVING"
+    assert health(channel, SPEECH) == health(channel, "liveness") == "SERVING"
     eventually(lambda: healthz(server)[0] == 200)
     assert [reply.value for reply in echo(channel, [b"back"])] == [b"back"]

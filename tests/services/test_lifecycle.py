@@ -193,17 +193,6 @@ def test_every_model_option_is_handed_on_with_its_path_anchored(monkeypatch, tmp
     )
 
 
-def test_another_host_gets_a_warning(monkeypatch, caplog):
-    def give_up():
-        raise UnavailableError("far enough")
-
-    monkeypatch.setattr(launcher, "_reserve", lambda *_: [1, 2, 3, 4])
-    monkeypatch.setattr(launcher, "_make_folder", give_up)
-    with pytest.raises(UnavailableError, match="far enough"), launcher.launch(ServerOptions(host="0.0.0.0")):
-        pass
-    assert "anyone who can reach" in caplog.text
-
-
 def test_onnx_runtime_is_told_not_to_report():
     variables = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     code = "import os, foretell; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'"

@@ -27,10 +27,11 @@ from foretell import (
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
 from foretell.api.wire import speech as wire
-from foretell.services.asr import MAX_STREAMS
 from tests.services.harness import MODEL, eventually
 from tests.speech import PCM, SAMPLE, SENTENCES, cut, load, pcm, spoken, wav
 
+MAX_STREAMS = 8
+"""The default on one thread."""
 FIRST = 3.6
 """Seconds that hold the first sentence and the pause after it."""
 

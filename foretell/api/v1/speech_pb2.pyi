@@ -299,12 +299,15 @@ class StreamConfig(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
     START_SAMPLE_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     mode: Global___StreamMode.ValueType
     """Live (the default) or file."""
     start_sample: _builtins.int
     """The position of the first sample, at `format.sample_rate`; raw encodings only. It shifts all
     times. To resume a broken stream, set it to the last final's `end` and send from there.
     """
+    progress: _builtins.bool
+    """Also send `progress`, so that a client that keeps audio for resuming can drop it in long silences."""
     @_builtins.property
     def format(self) -> Global___AudioFormat:
         """The format of the audio to come."""
@@ -320,10 +323,11 @@ class StreamConfig(_message.Message):
         options: Global___TranscribeOptions | None = ...,
         mode: Global___StreamMode.ValueType = ...,
         start_sample: _builtins.int = ...,
+        progress: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "mode", b"mode", "options", b"options", "start_sample", b"start_sample"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "mode", b"mode", "options", b"options", "progress", b"progress", "start_sample", b"start_sample"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -506,6 +510,7 @@ class Partial(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     CHANNEL_FIELD_NUMBER: _builtins.int
+    LAG_FIELD_NUMBER: _builtins.int
     settled: _builtins.str
     """Only grows during an utterance. The final is decoded afresh and replaces both parts."""
     tentative: _builtins.str
@@ -516,6 +521,8 @@ class Partial(_message.Message):
     """How far it has been heard."""
     channel: _builtins.int
     """0 unless channels are split."""
+    lag: _builtins.float
+    """Seconds since the audio at `end` was there to be read."""
     def __init__(
         self,
         *,
@@ -524,10 +531,11 @@ class Partial(_message.Message):
         start: _builtins.float = ...,
         end: _builtins.float = ...,
         channel: _builtins.int = ...,
+        lag: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "end", b"end", "settled", b"settled", "start", b"start", "tentative", b"tentative"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "end", b"end", "lag", b"lag", "settled", b"settled", "start", b"start", "tentative", b"tentative"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -548,6 +556,7 @@ class Final(_message.Message):
     WORDS_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
     CHANNEL_FIELD_NUMBER: _builtins.int
+    LAG_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Empty only when it withdraws partials that proved to be noise."""
     language: _builtins.str
@@ -560,6 +569,8 @@ class Final(_message.Message):
     """Between 0 and 1."""
     channel: _builtins.int
     """0 unless channels are split."""
+    lag: _builtins.float
+    """As a partial's. 0 in file mode. Past the server's limit, the stream ends with UNAVAILABLE."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
         """The text cut into subtitles."""
@@ -584,10 +595,11 @@ class Final(_message.Message):
         words: _abc.Iterable[Global___Word] | None = ...,
         stats: _stats_pb2.Stats | None = ...,
         channel: _builtins.int = ...,
+        lag: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "confidence", b"confidence", "end", b"end", "language", b"language", "segments", b"segments", "start", b"start", "stats", b"stats", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "confidence", b"confidence", "end", b"end", "lag", b"lag", "language", b"language", "segments", b"segments", "start", b"start", "stats", b"stats", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -614,6 +626,28 @@ class Flushed(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Flushed: _TypeAlias = Flushed  # noqa: Y015
+
+@_typing.final
+class Progress(_message.Message):
+    """Sent about every 20 to 30 s of audio, and only with `StreamConfig.progress`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    time: _builtins.float
+    """Every final for the audio before this time has been sent, on every channel."""
+    def __init__(
+        self,
+        *,
+        time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
 @_typing.final
 class Done(_message.Message):
@@ -653,6 +687,7 @@ class StreamTranscribeResponse(_message.Message):
     FINAL_FIELD_NUMBER: _builtins.int
     FLUSHED_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def partial(self) -> Global___Partial:
         """The utterance so far."""
@@ -669,6 +704,10 @@ class StreamTranscribeResponse(_message.Message):
     def done(self) -> Global___Done:
         """The stream is complete."""
 
+    @_builtins.property
+    def progress(self) -> Global___Progress:
+        """A place from which the stream could resume."""
+
     def __init__(
         self,
         *,
@@ -676,12 +715,13 @@ class StreamTranscribeResponse(_message.Message):
         final: Global___Final | None = ...,
         flushed: Global___Flushed | None = ...,
         done: Global___Done | None = ...,
+        progress: Global___Progress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "event", b"event", "final", b"final", "flushed", b"flushed", "partial", b"partial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "event", b"event", "final", b"final", "flushed", b"flushed", "partial", b"partial", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "event", b"event", "final", b"final", "flushed", b"flushed", "partial", b"partial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "event", b"event", "final", b"final", "flushed", b"flushed", "partial", b"partial", "progress", b"progress"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["partial", "final", "flushed", "done"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["partial", "final", "flushed", "done", "progress"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from foretell.api.errors import OptionError
-from foretell.api.events import Done, Event, Final, Flushed, Partial, Segment, Transcript, Word
+from foretell.api.events import Done, Event, Final, Flushed, Partial, Progress, Segment, Transcript, Word
 from foretell.api.options import AudioFormat, Encoding, HotWord, Task, TranscribeOptions, Window
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.wire.shared import choice, decode_stats, encode_stats, fields, present
@@ -94,7 +94,7 @@ def _decode_result(message: pb.Final | pb.TranscribeResponse) -> dict[str, Any]:
     }
 
 
-def encode_event(event: Event) -> pb.StreamTranscribeResponse:
+def encode_event(event: Event | Progress) -> pb.StreamTranscribeResponse:
     match event:
         case Partial():
             return pb.StreamTranscribeResponse(partial=pb.Partial(**vars(event)))
@@ -102,21 +102,27 @@ def encode_event(event: Event) -> pb.StreamTranscribeResponse:
             return pb.StreamTranscribeResponse(final=pb.Final(**_encode_result(event)))
         case Flushed():
             return pb.StreamTranscribeResponse(flushed=pb.Flushed(time=event.time))
+        case Progress():
+            return pb.StreamTranscribeResponse(progress=pb.Progress(time=event.time))
         case Done():
             done = pb.Done(duration=event.duration, stats=encode_stats(event.stats))
             return pb.StreamTranscribeResponse(done=done)
 
 
-def decode_event(message: pb.StreamTranscribeResponse) -> Event | None:
+def decode_event(message: pb.StreamTranscribeResponse) -> Event | Progress | None:
     """None is an event that a newer server has and this version lacks."""
     match message.WhichOneof("event"):
         case "partial":
-            return Partial(**fields(message.partial, "settled", "tentative", "start", "end", "channel"))
+            return Partial(
+                **fields(message.partial, "settled", "tentative", "start", "end", "channel", "lag")
+            )
         case "final":
-            own = fields(message.final, "language", "start", "end", "confidence", "channel")
+            own = fields(message.final, "language", "start", "end", "confidence", "channel", "lag")
             return Final(**own, **_decode_result(message.final))
         case "flushed":
             return Flushed(time=message.flushed.time)
+        case "progress":
+            return Progress(message.progress.time)
         case "done":
             return Done(duration=message.done.duration, stats=decode_stats(message.done.stats))
     return None

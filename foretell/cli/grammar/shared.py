@@ -22,7 +22,9 @@ DRAFTS = {
 
 _FLAGS = {"language_model": "lm"}
 
-Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use this server's model.")]
+Server = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Use this server's model. For TLS, grpcs://HOST:PORT.")
+]
 OutputFormat = Annotated[Format, typer.Option("--format", help="What to print.")]
 Bits = Annotated[Precision | None, typer.Option(help="[default: int8 on a CPU, bf16 on CUDA]")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N. [default: auto]")]

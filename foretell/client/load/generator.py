@@ -88,7 +88,7 @@ async def _play(
     try:
         async with (
             asyncio.timeout(seconds + _PATIENCE),
-            AsyncClient(address) as client,
+            AsyncClient(address, resume_seconds=0) as client,
             client.stream(spoken(), playlist.FORMAT, options) as events,
         ):
             async for event in events:

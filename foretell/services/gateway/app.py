@@ -2,21 +2,27 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 
 from foretell.api.errors import ForetellError
-from foretell.api.wire import MAX_MESSAGE_BYTES
-from foretell.services.broadcast import Broadcast
+from foretell.services.config import ServerOptions
+from foretell.services.front_door import FrontDoor
 from foretell.services.gateway import captions, errors, robots
+from foretell.services.gateway.guard import Guard
 from foretell.services.gateway.models import Models
 from foretell.services.gateway.openai import catalogue, chat, realtime, speech, transcriptions
+
+logger = logging.getLogger(__name__)
 
 _PAGE = Path(__file__).with_name("page")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -28,16 +34,16 @@ _PAGE_HEADERS = {
 }
 
 
-def create(
-    models: Models, broadcast: Broadcast, readiness: Callable[[], Awaitable[dict[str, bool]]]
-) -> FastAPI:
+def create(models: Models, front_door: FrontDoor) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(openapi_url=None)
-    app.state.models, app.state.broadcast = models, broadcast
+    app.state.models, app.state.broadcast = models, front_door.broadcast
     for module in (captions, catalogue, chat, realtime, robots, speech, transcriptions):
         app.include_router(module.router)
 
     async def refuse(request: Request, error: Exception) -> Response:
+        if not isinstance(error, ForetellError | HTTPException | ClientDisconnect):
+            logger.error("Request %s failed", getattr(request.state, "request_id", "-"), exc_info=error)
         return errors.respond(error)
 
     for kind in (ForetellError, HTTPException, Exception):
@@ -45,9 +51,19 @@ def create(
 
     @app.get("/healthz")
     async def healthz() -> JSONResponse:
-        services = await readiness()
+        services = await front_door.health.readiness()
         ready = all(services.values())
         return JSONResponse({"ready": ready, "services": services}, status_code=200 if ready else 503)
+
+    @app.get("/livez")
+    async def livez() -> JSONResponse:
+        return JSONResponse({"live": True})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        found = await asyncio.gather(*map(front_door.health.ask, models.applications))
+        answers = dict(zip(models.applications, found, strict=True))
+        return Response(front_door.metrics.render(answers), media_type="text/plain; version=0.0.4")
 
     for file in _PAGE.iterdir():
         path = {"index.html": "/", "overlay.html": "/overlay"}.get(file.name, f"/page/{file.name}")
@@ -70,16 +86,22 @@ class _EmbeddedServer(uvicorn.Server):
         yield  # The process's signals belong to Ray.
 
 
-def start(app: FastAPI, listener: socket.socket) -> asyncio.Task[None]:
+def start(
+    app: FastAPI, listener: socket.socket, options: ServerOptions, digests: Sequence[str]
+) -> asyncio.Task[None]:
     """Serve `app` on the running event loop."""
+    guarded, access = Guard(app, options, digests), options.access
     config = uvicorn.Config(
-        app,
+        CORSMiddleware(guarded, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]),
+        ssl_certfile=access.tls_certificate,
+        ssl_keyfile=access.tls_key,
+        proxy_headers=False,
         lifespan="off",
         log_config=None,
         access_log=False,
         server_header=False,
         ws="websockets-sansio",
-        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_max_size=options.limits.message_bytes,
         ws_per_message_deflate=False,
         ws_ping_timeout=None,  # A pong waits behind audio that is held back.
     )

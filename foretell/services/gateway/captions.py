@@ -11,6 +11,7 @@ from pydantic import Field
 from foretell.api.events import Done, Event, Final, Partial
 from foretell.api.options import AudioFormat, Encoding, TranscribeOptions, check_stream_name
 from foretell.media.subtitles import SubtitleWriter
+from foretell.services import access
 from foretell.services.broadcast import Broadcast
 from foretell.services.gateway.errors import Fields
 from foretell.services.gateway.models import models_of
@@ -65,7 +66,8 @@ async def captions(socket: WebSocket) -> None:
 @router.get("/overlay/link")
 async def link(request: Request) -> dict[str, str]:
     check_stream_name(name := request.query_params.get("stream", ""))
-    return {"url": f"overlay?stream={name}"}
+    digests = models_of(request).key_digests
+    return {"url": f"overlay?stream={name}" + (f"&pass={access.pass_for(digests, name)}" if digests else "")}
 
 
 @router.websocket("/overlay")

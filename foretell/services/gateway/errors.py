@@ -6,17 +6,27 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from foretell.api.errors import InputError, OptionError, OverloadedError, UnavailableError
+from foretell.api.errors import (
+    AuthenticationError,
+    IdleError,
+    InputError,
+    OptionError,
+    OverloadedError,
+    UnavailableError,
+)
 from foretell.api.status import Status
 from foretell.services.gateway.models import NotServedError
 
 _KINDS: list[tuple[type[Exception], int, str]] = [
     (OptionError, 400, "invalid_value"),
     (InputError, 400, "invalid_input"),
+    (AuthenticationError, 401, "invalid_api_key"),
+    (IdleError, 408, "idle"),
     (NotServedError, 404, "model_not_found"),
     (OverloadedError, 429, "rate_limit_exceeded"),
     (UnavailableError, 503, "unavailable"),
 ]
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _Fields = TypeVar("_Fields", bound="Fields")
 
 
@@ -67,4 +77,4 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def respond(error: Exception) -> JSONResponse:
     status, fields = describe(error)
-    return JSONResponse({"error": fields}, status, {"Retry-After": "1"} if status in (429, 503) else None)
+    return JSONResponse({"error": fields}, status, _HEADERS.get(status))

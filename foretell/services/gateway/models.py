@@ -1,13 +1,14 @@
 """The gateway's way to the applications."""
 
-from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+import copy
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
 from starlette.requests import HTTPConnection
 
 from foretell.api.errors import UnavailableError
 from foretell.client.aio import AsyncClient
-from foretell.services.tunnel import About
+from foretell.services.tunnel import ID_KEY, About
 
 _PIPELINES = {
     "asr": "speech recognition",
@@ -26,10 +27,15 @@ class Models:
     applications: Collection[str]
     inner: AsyncClient
     known: Callable[[str], Awaitable[About | None]]
+    key_digests: Sequence[str]
 
     def client(self, application: str, connection: HTTPConnection) -> AsyncClient:
+        """It passes the caller's own key on, for the replica to check."""
         self._check(application)
-        return self.inner
+        client, state = copy.copy(self.inner), connection.state
+        key = (("authorization", f"Bearer {state.key}"),) if self.key_digests else ()
+        client._link = replace(client._link, metadata=((ID_KEY, state.request_id), *key))
+        return client
 
     async def about(self, application: str) -> About:
         self._check(application)

@@ -14,11 +14,16 @@ from foretell.api.errors import ForetellError, InputError
 from foretell.services.gateway.errors import describe
 
 JSON, EVENTS = "application/json", "text/event-stream"
+MAX_VALUES = 50_000
+"""In a JSON text, by its commas and brackets. Three bytes can stand for a list, which takes 60."""
 
 _POLICY, _FAULT, _LATER = 1008, 1011, 1013  # WebSocket close codes
 
 
 def loads(text: str | bytes, **options: Any) -> dict[str, Any]:
+    marks: Any = ",[{" if isinstance(text, str) else b",[{"
+    if sum(map(text.count, marks)) > MAX_VALUES:
+        raise InputError(f"the request has over {MAX_VALUES} values")
     try:
         value = json.loads(text, **options)
     except InputError:

@@ -70,6 +70,8 @@ class _Session:
         stream = client.stream(chunks(), audio_format, settings.options, start_sample=start)
         await stream.__aenter__()
         old, self._stream = self._stream, stream
+        if old is not None and not self._items.position:
+            await old.close()  # To end it with no audio would be an error.
         if old is not None:
             await self._audio.put(None)
             await self._streams.join()
@@ -79,12 +81,8 @@ class _Session:
     async def _relay(self) -> None:
         while True:
             async with await self._streams.get() as events:
-                try:
-                    async for event in events:
-                        await self._send(self._items.take(event))
-                except InputError:
-                    if events is self._stream:  # one that was replaced may have had no audio at all
-                        raise
+                async for event in events:
+                    await self._send(self._items.take(event))
             self._streams.task_done()
 
     async def _listen(self) -> None:
@@ -112,7 +110,8 @@ class _Session:
                 await self._audio.put(Flush())
             case "input_audio_buffer.clear":
                 await self._send(self._items.clear())
-                await self._audio.put(Flush())
+                if self._items.position:
+                    await self._audio.put(Flush())
             case other:
                 raise FieldError("type", f"this server only transcribes, and does not support {other!r:.60}")
 
@@ -125,7 +124,8 @@ class _Session:
         samples = len(data) // (size := frame_bytes(audio_format))
         self._odd = data[samples * size :]
         self._items.position += samples / audio_format.sample_rate
-        await self._audio.put(data[: samples * size])
+        if samples:
+            await self._audio.put(data[: samples * size])
 
 
 @router.websocket("/v1/realtime")

@@ -35,7 +35,7 @@ class _Item:
 
 
 class Items:
-    """Each `commit` and `clear` must be followed by a `Flush` into the stream."""
+    """Each `commit` and `clear` must be followed by a `Flush` into the stream, once there is audio."""
 
     def __init__(self) -> None:
         self.detecting = True
@@ -53,8 +53,9 @@ class Items:
         return self._committed(item)
 
     def clear(self) -> Iterator[Message]:
-        self._flushing.append(item := self._close(self.position))
-        item.dropped = True
+        if self.position:
+            self._flushing.append(item := self._close(self.position))
+            item.dropped = True
         return iter([{"type": "input_audio_buffer.cleared"}])
 
     def take(self, event: Event) -> Iterator[Message]:

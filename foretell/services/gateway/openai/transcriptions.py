@@ -14,6 +14,7 @@ from fastapi import APIRouter, Request
 from pydantic import field_validator
 from starlette.datastructures import UploadFile
 
+from foretell.api.errors import UnavailableError
 from foretell.api.events import Event, Final, Segment, Transcript, join_segments
 from foretell.api.options import HotWord, Task, TranscribeOptions
 from foretell.client.aio import AsyncClient
@@ -72,7 +73,10 @@ async def translations(request: Request) -> Reply:
 
 async def _reply(request: Request, task: Task) -> Reply:
     client = models_of(request).client("asr", request)
-    parts = await request.form(max_files=1, max_fields=_MAX_FIELDS, max_part_size=_MAX_FIELD_BYTES)
+    try:
+        parts = await request.form(max_files=1, max_fields=_MAX_FIELDS, max_part_size=_MAX_FIELD_BYTES)
+    except OSError as error:
+        raise UnavailableError(f"the server cannot store the upload: {error.strerror}") from None
     with contextlib.ExitStack() as stack:
         if not isinstance(upload := parts.get("file"), UploadFile):
             raise FieldError("file", "send the audio as a file in a multipart form")

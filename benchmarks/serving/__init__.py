@@ -1,0 +1,1 @@
+"""The server under faults, overload and time."""

@@ -1,0 +1,43 @@
+"""Builds the Serve applications: for the launcher, and for a Serve configuration that names `build`."""
+
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from foretell.api.errors import OptionError
+from foretell.services import access, edge
+from foretell.services.config import Application, ServerOptions
+from foretell.services.config_file import read_config
+
+EDGE = "edge"
+
+_PROXY_PORT = 9000  # Serve's default
+
+
+def assemble(options: ServerOptions, name: str, proxy_port: int, node_ip: str) -> serve.Application:
+    """A single front door goes on the node at `node_ip`."""
+    digests = access.read_digests(options.access)
+    if name == EDGE:
+        return edge.build(options, digests, proxy_port, node_ip)
+    application = Application(name, options.model_of(name), options.scaling_of(name), options.limits, digests)
+    built: serve.Application = importlib.import_module(options.applications[name]).build(application)
+    return built
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """`args` has `config`, a file on every node; `name`; and Serve's gRPC `proxy_port`, if not 9000."""
+    if not {"config", "name"} <= set(args) <= {"config", "name", "proxy_port"}:
+        raise OptionError(f"an application's args are config, name and perhaps proxy_port, not {[*args]}")
+    options, name = read_config(Path(args["config"])), args["name"]
+    if name not in (*options.applications, EDGE):
+        raise OptionError(f"{args['config']} has no table [{name}]")
+    if not (options.grpc_port and options.http_port):
+        raise OptionError(f"{args['config']} must give both ports, since nothing would report a free one")
+    access.check(options)
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    head = next(node for node in nodes if node["Alive"] and "node:__internal_head__" in node["Resources"])
+    return assemble(options, name, int(args.get("proxy_port", _PROXY_PORT)), head["NodeManagerAddress"])

@@ -1,0 +1,119 @@
+"""The configuration file: TOML, with a version. A key that is not known is an error."""
+
+import codecs
+import difflib
+import os
+import tomllib
+from collections.abc import Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from pydantic import TypeAdapter, ValidationError
+
+from foretell.api.errors import OptionError
+from foretell.api.options import ModelOptions
+from foretell.services.config import (
+    APPLICATIONS,
+    LOADED,
+    Access,
+    Limits,
+    Scaling,
+    ServerOptions,
+    select_applications,
+)
+
+VERSION = 1
+
+_SERVER = ("host", "grpc_port", "http_port", "front_doors", "log_calls")
+_FILES = ("api_keys_file", "tls_certificate", "tls_key")
+
+T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or what Windows' editors save."""
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise OptionError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise OptionError(f"cannot read {path}: it is not UTF-8 text") from None
+
+
+def read_config(path: Path) -> ServerOptions:
+    """Relative paths in it start at its own folder."""
+    text = read_text(path)
+    try:
+        return _parse(tomllib.loads(text), path.absolute().parent)
+    except (tomllib.TOMLDecodeError, OptionError) as error:
+        raise OptionError(f"{path}: {error}") from None
+
+
+def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
+    if type(version := top.get("version", VERSION)) is not int or version != VERSION:
+        raise OptionError(f"this Foretell reads version {VERSION} of the file, not {version!r}")
+    _check_keys(top, ("version", *_SERVER, *APPLICATIONS, "limits", "access"), "")
+    names, models, scaling = [name for name in top if name in APPLICATIONS], {}, {}
+    for name in names:
+        table = _table(top, name, ModelOptions, Scaling)
+        if "max_streams" in table and name != "asr":
+            raise OptionError(f"{name}.max_streams applies only to asr")
+        for key in LOADED:  # anything else is a name, of the hub's or of the package's
+            if isinstance(value := table.get(key), str) and value and os.path.lexists(folder / value):
+                table[key] = str(folder / value)
+        models[name], scaling[name] = (
+            _build(ModelOptions, table, f"{name}."),
+            _build(Scaling, table, f"{name}."),
+        )
+    access = _table(top, "access", Access)
+    for key in _FILES:
+        if isinstance(access.get(key), str):
+            access[key] = str(folder / os.path.expanduser(access[key]))  # noqa: PTH111
+    return ServerOptions(
+        **_typed(ServerOptions, {key: top[key] for key in _SERVER if key in top}, ""),
+        applications=select_applications(names),
+        model=models,
+        scaling=scaling,
+        limits=_build(Limits, _table(top, "limits", Limits), "limits."),
+        access=_build(Access, access, "access."),
+    )
+
+
+def _table(top: dict[str, Any], name: str, *kinds: Any) -> dict[str, Any]:
+    if not isinstance(table := top.get(name, {}), dict):
+        raise OptionError(f"{name} must be a table, as in [{name}]")
+    _check_keys(table, [field.name for kind in kinds for field in fields(kind)], f"{name}.")
+    return table
+
+
+def _check_keys(table: dict[str, Any], known: Collection[str], prefix: str) -> None:
+    for key in table:
+        if key not in known:
+            close = difflib.get_close_matches(key.lower(), known, 1, 0.7)
+            hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
+            raise OptionError(f"the key {prefix + key!r} is not known; {hint}")
+
+
+def _typed(kind: Any, table: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Those values that are fields of `kind`."""
+    values = {}
+    for field in fields(kind):
+        if field.name in table:
+            value = tuple(value) if isinstance(value := table[field.name], list) else value
+            try:
+                values[field.name] = TypeAdapter(cast(Any, field.type)).validate_python(value, strict=True)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"].removeprefix("Input ").replace("tuple", "list")
+                raise OptionError(f"{prefix}{field.name} {problem}, not {table[field.name]!r}") from None
+    return values
+
+
+def _build(kind: type[T], table: dict[str, Any], prefix: str) -> T:
+    values = _typed(kind, table, prefix)
+    try:
+        return kind(**values)
+    except OptionError as error:
+        raise OptionError(f"{prefix}{error}") from None

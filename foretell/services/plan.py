@@ -1,0 +1,27 @@
+"""What the launcher tells the driver. It is on a command line, so it holds no secret."""
+
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from foretell.services.config import LOOPBACK, Cluster, Node, ServerOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """`options` alone run on a private Ray. A `cluster` gets either those, or this machine as a `node`."""
+
+    folder: str = ""
+    ip: str = LOOPBACK
+    """This machine's, as Ray knows it."""
+    options: ServerOptions | None = None
+    proxy_ports: tuple[int, int] = (0, 0)
+    cluster: Cluster | None = None
+    node: Node | None = None
+
+    def dump(self) -> str:
+        return TypeAdapter(Plan).dump_json(self).decode()
+
+    @staticmethod
+    def load(text: str) -> "Plan":
+        return TypeAdapter(Plan).validate_json(text)

@@ -1,0 +1,158 @@
+"""Streams that lose their server, against a stand-in whose utterances are the runs between zero samples."""
+
+import re
+
+import grpc
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from foretell import (
+    AudioFormat,
+    Client,
+    Done,
+    Final,
+    Flush,
+    Flushed,
+    Stats,
+    TranscribeOptions,
+    UnavailableError,
+)
+from foretell.api.events import Progress
+from foretell.api.v1 import speech_pb2_grpc
+from foretell.api.wire import OPEN_KEY
+from foretell.api.wire import speech as wire
+from foretell.client import channel
+from foretell.client.speech import SpeechExchange
+from tests.client.conftest import serve
+from tests.client.test_clients import collect_async, collect_blocking
+
+FORMAT = AudioFormat(encoding="mulaw", sample_rate=1000)
+WORDS = [b"on", b"e two th", b"ree ", Flush(), b"fo", Flush(), b"ur five"]
+
+
+def final(text, end, channel=0):
+    span = {"start": (end - len(text)) / 1000, "end": end / 1000, "channel": channel}
+    return Final(text=text, language="en", confidence=1, segments=(), words=(), stats=Stats(tokens=1), **span)
+
+
+class Hearing:
+    """One call. Each sample is a letter, and a space ends an utterance."""
+
+    def __init__(self, config):
+        self.position, self.word, self.tokens = config.start_sample, "", 0
+
+    def take(self, request):
+        """None is the end of the input."""
+        if request is not None and request.HasField("audio"):
+            assert request.audio.start_sample == self.position
+            for letter in request.audio.data.decode():
+                yield from self.end() if letter == " " else ()
+                self.position, self.word = self.position + 1, (self.word + letter).strip()
+            return
+        yield from self.end()
+        time = self.position / 1000
+        yield Done(duration=time, stats=Stats(tokens=self.tokens)) if request is None else Flushed(time=time)
+
+    def end(self):
+        word, self.word = self.word, ""
+        self.tokens += bool(word)
+        yield final(word, self.position) if word else Progress(self.position / 1000)
+
+
+def undisturbed(items):
+    exchange = SpeechExchange(FORMAT, TranscribeOptions(), live=True, start_sample=7)
+    return converse(exchange, items, [])
+
+
+def converse(exchange, items, breaks):
+    """Each of `breaks` is the replies that one call delivers before it dies."""
+    for item in items:
+        for piece in exchange.pieces(item):
+            exchange.put(piece)
+    events = []
+    for delivered in [*breaks, None]:
+        hearing, replies = Hearing(exchange.opening().config), []
+        while exchange.ready:
+            replies += hearing.take(exchange.take())
+        replies += hearing.take(None) if delivered is None else ()
+        events += filter(None, (exchange.receive(wire.encode_event(reply)) for reply in replies[:delivered]))
+        exchange.rewind("gone")
+    return events
+
+
+@given(
+    st.lists(st.just(Flush()) | st.text("ab ", min_size=1).map(str.encode), max_size=8),
+    st.lists(st.integers(0, 4), max_size=4),
+)
+def test_wherever_a_call_breaks_the_events_are_those_of_an_unbroken_one(items, breaks):
+    exchange = SpeechExchange(FORMAT, TranscribeOptions(), live=True, start_sample=7)
+    assert converse(exchange, items, breaks) == undisturbed(items)
+
+
+def test_acknowledged_audio_is_dropped():
+    exchange = SpeechExchange(FORMAT, TranscribeOptions(), live=True, start_sample=0)
+    converse(exchange, [b"word" + b" " * 5000], [])
+    assert len(exchange._audio) == 0
+
+
+def test_split_channels_resume_from_the_earliest_and_repeat_nothing():
+    stereo = AudioFormat(encoding="mulaw", sample_rate=1000, channels=2)
+    exchange = SpeechExchange(stereo, TranscribeOptions(split_channels=True), live=True, start_sample=0)
+    exchange.put(memoryview(bytes(200)))
+    exchange.take()
+    for event in (Progress(0.01), final("left", 50)):
+        exchange.receive(wire.encode_event(event))
+    exchange.rewind("gone")
+    assert exchange.opening().config.start_sample == 10
+    again = [final("left", 51), final("right", 40, 1), final("more", 60)]
+    assert [exchange.receive(wire.encode_event(event)) for event in again] == [None, *again[1:]]
+
+
+class Flaky(speech_pb2_grpc.SpeechServiceServicer):
+    def __init__(self):
+        self.faults, self.calls = [], 0
+        """For each of the next calls: a status to refuse it with, or the replies after which it dies."""
+
+    def StreamTranscribe(self, requests, context):
+        self.calls += 1
+        hearing, fault = Hearing(next(requests).config), self.faults.pop(0) if self.faults else -1
+        if isinstance(fault, grpc.StatusCode):
+            context.abort(fault, "refused")
+        context.send_initial_metadata(((OPEN_KEY, "1"),))
+        for request in (*requests, None):
+            for event in hearing.take(request):
+                if (fault := fault - 1) == -1:
+                    context.abort(grpc.StatusCode.UNAVAILABLE, "gone")
+                yield wire.encode_event(event)
+
+
+@pytest.fixture
+def flaky(monkeypatch):
+    monkeypatch.setattr(channel, "_FIRST_DELAY", 0.001)
+    yield from serve(Flaky(), speech_pb2_grpc.add_SpeechServiceServicer_to_server)
+
+
+@pytest.mark.parametrize("collect", [collect_blocking, collect_async])
+def test_both_clients_carry_on_through_deaths_and_refusals(flaky, collect):
+    flaky.faults = [2, grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED, 0, 3, 2]
+    assert collect(flaky.address, WORDS, FORMAT, start_sample=7) == undisturbed(WORDS)
+    assert flaky.calls == 7
+
+
+@pytest.mark.parametrize("collect", [collect_blocking, collect_async])
+@pytest.mark.parametrize(
+    ("faults", "cause", "calls"),
+    [([0] * 9, "gone", 6), ([1, grpc.StatusCode.UNIMPLEMENTED], "does not run", 2)],
+)
+def test_they_give_up_where_trying_is_no_use(flaky, collect, faults, cause, calls):
+    flaky.faults = list(faults)
+    with pytest.raises(UnavailableError, match=re.escape(cause)):
+        collect(flaky.address, WORDS, FORMAT)
+    assert flaky.calls == calls
+
+
+def test_resuming_can_be_turned_off(flaky):
+    flaky.faults = [1]
+    with Client(flaky.address, resume_seconds=0) as client, pytest.raises(UnavailableError, match="gone"):
+        list(client.stream(WORDS, FORMAT))

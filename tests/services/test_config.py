@@ -1,0 +1,139 @@
+"""The configuration file, and the files that it names."""
+
+import pytest
+
+from foretell import ModelOptions, OptionError
+from foretell.services import access
+from foretell.services.config import Access, Cluster, Limits, Scaling, ServerOptions
+from foretell.services.config_file import read_config
+
+KEY = "0123456789abcdef"
+VERSION_1 = """
+version = 1
+host = "0.0.0.0"
+grpc_port = 1
+http_port = 2
+front_doors = 2
+log_calls = true
+
+[vlm]
+
+[asr]
+model = "a/model"
+precision = "fp32"
+device = "cpu"
+threads = 3
+drafter = "mine.safetensors"
+head = "a/head"
+language_model = "a/lm"
+replicas = 2
+max_replicas = 4
+target_load = 0.5
+upscale_seconds = 1
+downscale_seconds = 2
+cpus = 1.5
+gpus = 0.5
+max_calls = 9
+max_streams = 7
+
+[limits]
+message_bytes = 2_000_000
+upload_bytes = 3_000_000
+http_requests = 4
+idle_seconds = 5
+lag_seconds = 6
+drain_seconds = 7
+stall_seconds = 8
+
+[access]
+api_keys_file = "keys"
+tls_certificate = "crt"
+tls_key = "key"
+origins = ["https://example.org"]
+allow_anonymous = true
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_every_key_of_version_1_is_read(tmp_path, encoding):
+    (tmp_path / "mine.safetensors").touch()
+    (tmp_path / "a.toml").write_text(VERSION_1, encoding, newline="\r\n")
+    options = read_config(tmp_path / "a.toml")
+    assert (options.host, options.grpc_port, options.http_port) == ("0.0.0.0", 1, 2)
+    assert ([*options.applications], options.front_doors, options.log_calls) == (["vlm", "asr"], 2, True)
+    helpers = {"drafter": str(tmp_path / "mine.safetensors"), "head": "a/head", "language_model": "a/lm"}
+    assert options.model_of("asr") == ModelOptions(
+        model="a/model", precision="fp32", device="cpu", threads=3, **helpers
+    )
+    assert [*vars(options.scaling_of("asr")).values()] == [2, 4, 0.5, 1, 2, 1.5, 0.5, 9, 7]
+    assert [*vars(options.limits).values()] == [2_000_000, 3_000_000, 4, 5, 6, 7, 8]
+    files = [str(tmp_path / name) for name in ("keys", "crt", "key")]
+    assert [*vars(options.access).values()] == [*files, ("https://example.org",), True]
+    assert (options.model_of("vlm"), options.scaling_of("vlm")) == (ModelOptions(), Scaling())
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[asr]\nreplcas = 2", "'asr.replcas' is not known; did you mean replicas"),
+        ("[limit]", "'limit' is not known; did you mean limits"),
+        ("[limits]\nhost = 'a'", "'limits.host' is not known; there are message_bytes"),
+        ("asr = true", "asr must be a table"),
+        ("[asr]\nreplicas = '2'", "asr.replicas should be a valid integer, not '2'"),
+        ("[asr]\nthreads = true", "asr.threads should be a valid integer"),
+        ("[asr]\nprecision = 'int4'", "asr.precision should be"),
+        ("[asr]\nreplicas = 3\nmax_replicas = 2", "asr.max_replicas must be between 3"),
+        ("[tts]\nmax_streams = 3", "only to asr"),
+        ("[limits]\nidle_seconds = nan", "limits.idle_seconds must be between"),
+        ("[access]\norigins = 'https://a'", "access.origins should be a valid list"),
+        ("[access]\norigins = ['https://a/']", "no path"),
+        ("[access]\ntls_key = 'a'", "together"),
+        ("front_doors = 2", "0.0.0.0"),
+        ("version = 2", "reads version 1"),
+        ("host: a", "line 1"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, text, cause):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(OptionError) as raised:
+        read_config(tmp_path / "a.toml")
+    assert str(raised.value).startswith(str(tmp_path)) and cause in str(raised.value)
+
+
+def test_an_empty_file_is_the_defaults(tmp_path):
+    (tmp_path / "a.toml").touch()
+    options = read_config(tmp_path / "a.toml")
+    assert ([*options.applications], options.limits, options.access) == (["asr"], Limits(), Access())
+
+
+def test_another_host_needs_keys_or_a_flag(tmp_path, caplog):
+    (tmp_path / "keys").write_text(f"# robots\n{KEY}  # arm\n\n")
+    with pytest.raises(OptionError, match="--allow-anonymous"):
+        access.check(ServerOptions(host="0.0.0.0"))
+    access.check(ServerOptions(host="0.0.0.0", access=Access(api_keys_file=str(tmp_path / "keys"))))
+    assert ("no TLS" in caplog.text, "anyone" in caplog.text) == (True, False)
+    access.check(ServerOptions(host="0.0.0.0", access=Access(allow_anonymous=True)))
+    assert "anyone who can reach" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("# none\n", "no key"), (f"{KEY}\nshort", "line 2"), (None, "cannot read")]
+)
+def test_a_bad_keys_file_lets_nobody_in(tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "keys").write_text(text)
+    with pytest.raises(OptionError, match=cause) as raised:
+        access.check(ServerOptions(access=Access(api_keys_file=str(tmp_path / "keys"))))
+    assert "short" not in str(raised.value)
+
+
+def test_a_bad_certificate_is_named(tmp_path):
+    (path := tmp_path / "junk").write_text("junk")
+    with pytest.raises(OptionError, match="not a PEM certificate"):
+        access.check(ServerOptions(access=Access(tls_certificate=str(path), tls_key=str(path))))
+
+
+@pytest.mark.parametrize("head", ["head:6379", "0.0.0.0:6379", "10.0.0.1", "10.0.0.1:80"])
+def test_a_head_is_an_address_and_a_port(head):
+    with pytest.raises(OptionError, match="IP:PORT"):
+        Cluster(head=head, token_file="a")
