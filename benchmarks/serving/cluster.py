@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import queue
+import re
 import secrets
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import psutil
 
 from foretell import AudioFormat, Client, Final, Partial, UnavailableError
@@ -76,11 +78,21 @@ def _replica(node: subprocess.Popen) -> psutil.Process | None:
     return None
 
 
-def _listeners(enter: list[str]) -> list[str]:
-    lines = subprocess.run(
-        [*enter, "ss", "-Hltn"], capture_output=True, text=True, check=True
-    ).stdout.splitlines()
-    return sorted({line.split()[3].rpartition(":")[0].removeprefix("[::ffff:").rstrip("]") for line in lines})
+def _exposed(enter: list[str]) -> dict[int, str]:
+    """The ports beyond loopback, and their programs."""
+    lines = subprocess.run([*enter, "ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout
+    found = re.findall(r'^(?:\S+\s+){3}(\S+):(\d+)\s.*?"([^"]+)"', lines, re.MULTILINE)
+    return {int(port): program for ip, port, program in found if "127.0.0.1" not in ip}
+
+
+def _admits_strangers() -> bool:
+    """Whether the head answers without the token."""
+    with grpc.insecure_channel(f"{_HEAD}:6379", [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=30)
+        except grpc.RpcError as error:
+            return error.code() is not grpc.StatusCode.UNAUTHENTICATED
+    return True
 
 
 def _finals(events: list[object]) -> list[tuple[str, float, float]]:
@@ -124,7 +136,10 @@ def _experiment(model: str, deploy: str, stack: contextlib.ExitStack) -> dict[st
             expected = _finals(list(client.stream([data], _FORMAT)))
             break
         time.sleep(1)
-    result: dict[str, object] = {"listeners": {"head": _listeners([]), "worker": _listeners(enter)}}
+    result: dict[str, object] = {
+        "exposed": {**_exposed([]), **_exposed(enter)},
+        "strangers": _admits_strangers(),
+    }
     replicas = {"head": _replica(head), "worker": _replica(worker)}
     threads = {name: replica.num_threads() for name, replica in replicas.items()}
 

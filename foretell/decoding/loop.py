@@ -82,14 +82,14 @@ class DecodeLoop:
             if g.drafter is not None:
                 features = None if output.features is None else output.features[own]
                 verdict = Verdict(drafts[g], path, picks[own], logits[own], output.hidden[own], features)
-                _report(verdict, g.drafter, g.ledger, bills[g])
+                _report(verdict, g.drafter, g.ledger, bills.get(g))
 
     def _draft(
         self, generations: Sequence[Generation], required: int
     ) -> tuple[dict[Generation, Draft], dict[Generation, _Bill]]:
         """Each generation's draft and its cost. `required` counts the nodes that the pass carries anyway."""
-        if not any(g.drafter for g in generations):
-            return {g: Draft() for g in generations}, {}
+        if not any(g.drafter and g.rule.draft_size is None for g in generations):  # nothing to size or bill
+            return {g: _fixed(g, _offer(g)) if g.drafter else Draft() for g in generations}, {}
         cost = self.cost.after(sum(g.state.cache.length for g in generations) / len(generations))
         offers, seconds = {}, {}
         for g in generations:
@@ -97,11 +97,7 @@ class DecodeLoop:
             offers[g] = _offer(g)
             seconds[g] = time.perf_counter() - began
 
-        drafts = {
-            g: g.rule.trim(offer.draft, offer.max_nodes, offer.max_depth)
-            for g, offer in offers.items()
-            if g.rule.draft_size is not None
-        }
+        drafts = {g: _fixed(g, offer) for g, offer in offers.items() if g.rule.draft_size is not None}
         if sized := {g: offer for g, offer in offers.items() if g not in drafts}:
             carried = required + sum(map(len, drafts.values()))
             drafts.update(zip(sized, choose(list(sized.values()), cost, carried), strict=True))
@@ -134,6 +130,10 @@ def _offer(g: Generation) -> Offer:
     return Offer(draft, g.ledger.trust, room, depth)
 
 
+def _fixed(g: Generation, offer: Offer) -> Draft:
+    return g.rule.trim(offer.draft, offer.max_nodes, offer.max_depth)
+
+
 def _drop_prompts(
     tokens: Tensor, output: Output, batch: TreeBatch, drafts: Sequence[Draft | None]
 ) -> tuple[Tensor, Output]:
@@ -149,11 +149,12 @@ def _drop_prompts(
     )
 
 
-def _report(verdict: Verdict, drafter: Drafter, ledger: Ledger, bill: _Bill) -> None:
+def _report(verdict: Verdict, drafter: Drafter, ledger: Ledger, bill: _Bill | None) -> None:
     """Show the drafter the pass, and bill it for that too."""
     began = time.perf_counter()
     drafter.observe(verdict)
-    ledger.settle(verdict.draft, verdict.path, (bill.seconds + time.perf_counter() - began) / bill.share)
+    if bill is not None:
+        ledger.settle(verdict.draft, verdict.path, (bill.seconds + time.perf_counter() - began) / bill.share)
 
 
 Row = tuple[State, list[int], Draft]

@@ -111,7 +111,8 @@ class Groups(Rule):
         for node, parent in enumerate(draft.parents):
             if parent == chain[-1]:
                 chain.append(node)
-        return draft.select(chain[1 : 1 + min(max_nodes, max_depth)])
+        kept = chain[1 : 1 + min(max_nodes, max_depth)]
+        return draft if len(kept) == len(draft) else draft.select(kept)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from foretell.api.options import Precision
-from foretell.kernels import acceptance, attention, compaction, groups, int8, rejection, tolerance
+from foretell.kernels import acceptance, attention, chain, compaction, groups, int8, rejection, tolerance
 from foretell.kernels.acceptance import Accepted, Paths, Sampling
 from foretell.kernels.batch import TreeBatch
+from foretell.kernels.chain import Recurrence, Slots
 from foretell.kernels.groups import GroupTable
 from foretell.kernels.linear import Activation, Linear, Norm, UnfusedLinear
 from foretell.kernels.rejection import Proposals
@@ -72,6 +73,20 @@ class Backend:
 
     def draw(self, logits: Tensor, sampling: Sampling, key: int) -> tuple[int, Tensor]:
         return rejection.draw(logits, sampling, key)
+
+    def slot_logits(self, slots: Slots, hidden: Tensor, which: Sequence[int]) -> Tensor:
+        return chain.slot_logits(slots, hidden, which)
+
+    def draw_chain(
+        self,
+        network: Recurrence,
+        hidden: Tensor,
+        token: int,
+        slot: int,
+        sampling: Sampling,
+        keys: Sequence[int],
+    ) -> tuple[list[int], Tensor]:
+        return chain.draw_chain(self.draw, network, hidden, token, slot, sampling, keys)
 
     def accept_exact(self, tokens: Tensor, picks: Tensor, batch: TreeBatch) -> Paths:
         return acceptance.accept_exact(tokens, picks, batch)

@@ -20,6 +20,8 @@ _FIXED = {
     # These modes open more ports on every interface.
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    # So would a head node, for its dashboard's own metrics. It carries on without a port that it cannot bind.
+    "DASHBOARD_METRIC_PORT": "-1",
     "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(MAX_BATCH_BYTES + WINDOW_BYTES),
     # It runs first in every worker of this node, whoever deployed it.
     "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": HOOK,

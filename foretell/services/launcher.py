@@ -129,7 +129,7 @@ def launch(
 
 @contextlib.contextmanager
 def launch_node(cluster: Cluster, node: Node, stop: threading.Event | None = None) -> Iterator[Running]:
-    """Make this machine a cluster's head or one of its workers. Ray listens on the node's address alone."""
+    """Make this machine a cluster's head or one of its workers. Ray's own ports then need the token."""
     with contextlib.ExitStack() as stack:
         if node.worker_ip is None:
             wanted = [

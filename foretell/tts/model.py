@@ -4,7 +4,6 @@ The loop sees its own numbering: 0 is the stop token, the codes follow slot by s
 after those. Only the first two kinds have logits.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from foretell.api.errors import ModelError
 from foretell.kernels import Backend, TreeBatch
+from foretell.kernels.chain import Slots
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaConfig, LlamaState
 from foretell.models.target import Output
@@ -35,6 +35,7 @@ class SpeechModel:
         """By slot. Speech may stop only between frames."""
         ids = torch.tensor(self.ids)
         self.decoder = Llama(checkpoint, backend, _KV_ROWS, [ids[own.start : own.stop] for own in self.legal])
+        self.slots = Slots(self.decoder.heads, self.legal, self.vocabulary)
         self.pool = self.decoder.pool
         self._ids = torch.cat([ids, torch.arange(known)]).to(backend.device, torch.int32)
         following = [self.slot_after(token) for token in range(len(self._ids))]
@@ -65,17 +66,4 @@ class SpeechModel:
         states, heads = hidden[:, :-1], self.decoder.heads
         if len(heads) == 1:
             return heads[0](states)
-        by_slot = defaultdict(list)
-        for row, slot in enumerate(hidden[:, -1].tolist()):
-            by_slot[int(slot)].append(row)
-        logits = hidden.new_full((len(hidden), self.vocabulary), -torch.inf)
-        for slot, rows in by_slot.items():
-            own, legal = _as_slice(rows), self.legal[slot]
-            logits[own, legal.start : legal.stop] = heads[slot](states[own])
-        return logits
-
-
-def _as_slice(rows: list[int]) -> slice | list[int]:
-    """A chain's rows of one slot are evenly spaced, and a slice costs far less than a list."""
-    step = rows[1] - rows[0] if len(rows) > 1 else 1
-    return slice(rows[0], rows[-1] + 1, step) if rows == [*range(rows[0], rows[-1] + 1, step)] else rows
+        return self.backend.slot_logits(self.slots, states, [*map(int, hidden[:, -1].tolist())])

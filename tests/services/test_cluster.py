@@ -22,7 +22,8 @@ def test_streams_run_on_both_nodes_and_outlive_the_worker():
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=290)
     assert run.returncode == 0, run.stderr
     result = json.loads(run.stdout)
-    assert result["listeners"] == {"head": ["10.99.0.1", "127.0.0.1"], "worker": ["10.99.0.2", "127.0.0.1"]}
+    assert (result["strangers"], "6379" in result["exposed"]) == (False, True)
+    assert not {"50051", "8000", "9000", "9001", "8265", "44227"} & set(result["exposed"])
     assert min(result["streams"].values()) > 0
     assert result["results"] == [result["expected"]] * 4
     assert spoken(*(text for text, _, _ in result["expected"])) == spoken(*SENTENCES)

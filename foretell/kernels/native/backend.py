@@ -10,9 +10,11 @@ from foretell.api.errors import ModelError
 from foretell.kernels.acceptance import Accepted, Paths, Sampling
 from foretell.kernels.backend import Backend
 from foretell.kernels.batch import TreeBatch
+from foretell.kernels.chain import Recurrence, Slots
 from foretell.kernels.groups import GroupTable, check_table
 from foretell.kernels.linear import Activation, Linear, Norm
 from foretell.kernels.native import sampling as sampler
+from foretell.kernels.native.chain import Chains
 from foretell.kernels.native.linear import NativeLinear
 from foretell.kernels.rejection import Proposals, check_proposals
 
@@ -23,7 +25,7 @@ class NativeBackend(Backend):
         vectors = "AVX-512" if library.lanes() == 16 else "AVX2"
         self.name = f"native ({vectors}{' VNNI' if library.vnni() else ''})"
         self.cache_dtype = torch.float16  # decoding is bound by memory traffic
-        self._library = library
+        self._library, self._chains = library, Chains(library, threads)
 
     def claim_threads(self) -> None:
         # The C kernels have their own threads, and torch's would spin beside them.
@@ -99,6 +101,21 @@ class NativeBackend(Backend):
             return super().draw(logits, sampling, key)
         _check_logits(logits)
         return sampler.draw(self._library, logits, sampling, key)
+
+    def slot_logits(self, slots: Slots, hidden: Tensor, which: Sequence[int]) -> Tensor:
+        return self._chains.slot_logits(slots, hidden, which)
+
+    def draw_chain(
+        self,
+        network: Recurrence,
+        hidden: Tensor,
+        token: int,
+        slot: int,
+        sampling: Sampling,
+        keys: Sequence[int],
+    ) -> tuple[list[int], Tensor]:
+        draw = self._chains.draw if sampler.suits([sampling]) else super().draw_chain
+        return draw(network, hidden, token, slot, sampling, keys)
 
     def accept_rejection(
         self,

@@ -32,6 +32,8 @@ _SIGNATURES = {
     "dense_attention": "pppllllppi",
     "pick_greedy": "plllppi",
     "draw": "pplpp",
+    "slot_logits": "ppllppi",
+    "draw_chain": "pppllplppi",
     "sample": "pllpppppppp",
 }
 

@@ -10,7 +10,7 @@
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
 enum { NO_ACTIVATION, GELU, SWIGLU, GELU_TANH }; /* in the order of `Activation` */
 
-typedef struct {
+struct Layer {
     const char *weight;    /* [panels][depth / 4][PANEL][4]; under SWIGLU, gate and up vectors alternate */
     const float *scale;    /* [panels * PANEL] */
     const float *bias;     /* [panels * PANEL] */
@@ -18,7 +18,7 @@ typedef struct {
     const float *gamma, *beta; /* [depth], zero past `inputs` */
     long inputs, outputs, depth, panels, norm, activation; /* depth: inputs, rounded up to ROTATION */
     double eps;
-} Layer;
+};
 
 int lanes(void) { return LANES; }
 int panel(void) { return PANEL; }

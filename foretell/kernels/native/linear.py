@@ -31,13 +31,13 @@ class NativeLinear:
     ) -> None:
         self._run, self._threads = library.linear, threads
         parts = 2 if activation == "swiglu" else 1
-        self._outputs, self._inputs = len(weight) // parts, weight.shape[1]
+        self.outputs, self.inputs = len(weight) // parts, weight.shape[1]
         lanes, panel = library.lanes(), library.panel()
 
         def arrange(rows: Tensor) -> Tensor:
             """Pad to whole panels, with a vector of each part in turn."""
-            rows = rows.view(parts, self._outputs, -1)
-            rows = pad(rows, (0, 0, 0, -self._outputs % (panel // parts)))
+            rows = rows.view(parts, self.outputs, -1)
+            rows = pad(rows, (0, 0, 0, -self.outputs % (panel // parts)))
             return rows.view(parts, -1, lanes, rows.shape[2]).transpose(0, 1).flatten(0, 2).contiguous()
 
         rows, scales = quantize(weight, paired=not library.vnni())
@@ -45,8 +45,8 @@ class NativeLinear:
         sums = torch.cat([slab.sum(1, dtype=torch.int32) for slab in torch.split(rows, 256)])
         gamma, beta = torch.zeros(2, depth)
         if norm is not None:
-            gamma[: self._inputs] = norm.weight
-            beta[: self._inputs] = 0 if norm.bias is None else norm.bias
+            gamma[: self.inputs] = norm.weight
+            beta[: self.inputs] = 0 if norm.bias is None else norm.bias
         self._tensors = (  # the structure below points into these
             rows.view(torch.int32).view(-1, panel, depth // 4).transpose(1, 2).contiguous(),
             arrange(scales),
@@ -57,25 +57,25 @@ class NativeLinear:
         )
         self._layer = _Layer(
             *(tensor.data_ptr() for tensor in self._tensors),
-            self._inputs,
-            self._outputs,
+            self.inputs,
+            self.outputs,
             depth,
             len(rows) // panel,
             0 if norm is None else 2 if norm.bias is None else 1,
             (None, *get_args(Activation)).index(activation),
             0.0 if norm is None else norm.eps,
         )
-        self._address = ctypes.addressof(self._layer)
+        self.address = ctypes.addressof(self._layer)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         (rows, inputs), (stride, step) = x.shape, x.stride()
-        if inputs != self._inputs or step != 1 or x.dtype is not torch.float32:
-            raise ValueError(f"expected fp32 rows of {self._inputs} adjacent values, not {x.dtype} {x.shape}")
-        out = torch.empty(rows, self._outputs, dtype=torch.float32)
+        if inputs != self.inputs or step != 1 or x.dtype is not torch.float32:
+            raise ValueError(f"expected fp32 rows of {self.inputs} adjacent values, not {x.dtype} {x.shape}")
+        out = torch.empty(rows, self.outputs, dtype=torch.float32)
         addend = None
         if residual is not None:
             if residual.shape != out.shape or residual.dtype is not out.dtype or not residual.is_contiguous():
                 raise ValueError(f"the residual must be contiguous fp32 of {out.shape}")
             addend = residual.data_ptr()
-        self._run(self._address, x.data_ptr(), stride, rows, addend, out.data_ptr(), self._threads)
+        self._run(self.address, x.data_ptr(), stride, rows, addend, out.data_ptr(), self._threads)
         return out

@@ -6,11 +6,6 @@
 #define MAX_THINNING 512 /* as in groups.py */
 
 typedef struct {
-    double temperature;
-    long top_k, vocabulary;
-} Sampling;
-
-typedef struct {
     const int32_t *offsets, *members, *owner_offsets, *owners;
     const float *shares;
 } Groups;

@@ -29,13 +29,13 @@ def are_drawn_chains(batch: TreeBatch, proposals: Proposals) -> bool:
     )
 
 
-def _settings(sampling: Sampling, vocabulary: int) -> object:
+def settings(sampling: Sampling, vocabulary: int) -> object:
     return ctypes.byref(_Sampling(sampling.temperature, min(sampling.top_k, vocabulary), vocabulary))
 
 
 def draw(library: ctypes.CDLL, logits: Tensor, sampling: Sampling, key: int) -> tuple[int, Tensor]:
     token, p = ctypes.c_int32(), torch.empty(logits.shape[1], dtype=torch.float32)
-    library.draw(logits.data_ptr(), _settings(sampling, len(p)), key, ctypes.byref(token), p.data_ptr())
+    library.draw(logits.data_ptr(), settings(sampling, len(p)), key, ctypes.byref(token), p.data_ptr())
     return token.value, p
 
 
@@ -66,7 +66,7 @@ def sample(
             else (ctypes.c_void_p * nodes)(*(proposals[n].data_ptr() for n in own[:-1]))
         )
         library.sample(
-            *(logits.data_ptr() + 4 * first * stride, stride, nodes, _settings(sampling, vocabulary), keys),
+            *(logits.data_ptr() + 4 * first * stride, stride, nodes, settings(sampling, vocabulary), keys),
             *((ctypes.c_int32 * nodes)(*drafted[first : first + nodes]), qs, groups),
             *(picks.data_ptr() + 4 * first, logprobs.data_ptr() + 4 * first, ctypes.byref(length)),
         )

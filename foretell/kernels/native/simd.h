@@ -160,3 +160,12 @@ INLINE void *scratch(size_t bytes) {
 /* Runs task(context, i) for every i below count, on at most `threads` threads, the caller's among them. */
 typedef void Task(const void *context, long index);
 void parallel(Task *task, const void *context, long count, int threads);
+
+/* What one file calls in another. */
+typedef struct Layer Layer;
+typedef struct {
+    double temperature;
+    long top_k, vocabulary;
+} Sampling;
+void linear(const Layer *layer, const float *x, long stride, long rows, const float *residual, float *out, int threads);
+void draw(const float *logits, const Sampling *sampling, long key, int32_t *token, float *p);

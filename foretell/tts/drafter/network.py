@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from foretell.api.errors import ModelError
 from foretell.decoding.draft import ROOT, Draft, Verdict
 from foretell.kernels import Norm, Sampling, noise
+from foretell.kernels.chain import Recurrence
 from foretell.training.decoder import EPS
 from foretell.training.weights import Weights
 from foretell.tts.model import STOP, SpeechModel
@@ -36,16 +36,16 @@ class Network:
             self.thresholds: list[float] = weights.settings["thresholds"]
             self.depth: int = weights.settings["depth"]
             norm = Norm(torch.ones(model.decoder.config.width), None, EPS)
-            self._tokens = backend.place(standard(model.embeddings()) @ tensors["token.weight"].T)
-            self._state = backend.linear(tensors["state.weight"], norm=norm)
-            self._up = backend.linear(tensors["up.weight"], None, norm, "swiglu")
-            self._down = backend.linear(tensors["down.weight"])
+            self.recurrence = Recurrence(
+                tokens=backend.place(standard(model.embeddings()) @ tensors["token.weight"].T),
+                state=backend.linear(tensors["state.weight"], norm=norm),
+                up=backend.linear(tensors["up.weight"], None, norm, "swiglu"),
+                down=backend.linear(tensors["down.weight"]),
+                slots=model.slots,
+                stop=STOP,
+            )
         except (KeyError, RuntimeError) as error:
             raise ModelError(f"the file does not hold a whole speech drafter: {error}") from error
-
-    def step(self, hidden: Tensor, token: int) -> Tensor:
-        x = self._state(hidden, self._tokens[token : token + 1])
-        return self._down(self._up(x), x)
 
 
 class SpeechDrafter:
@@ -56,15 +56,15 @@ class SpeechDrafter:
         self._hidden: Tensor | None = None
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
-        draft, node, hidden, token = Draft(), ROOT, self._hidden, tokens[-1]
-        model = self._network.model
-        while hidden is not None and token != STOP and len(draft) < limit:
-            hidden, slot = self._network.step(hidden, token), model.slot_after(token)
-            key = noise.bits(noise.key(self._sampling.seed, len(tokens) + len(draft)), _STREAM)
-            code, q = model.backend.draw(model.decoder.heads[slot](hidden), self._sampling, key)
-            legal = model.legal[slot]
-            draft.distributions[node] = pad(q, (legal.start, model.vocabulary - legal.stop))
-            node = draft.add(token := legal[code], node, _ODDS)
+        if self._hidden is None:
+            return Draft()
+        model, sampling, last = self._network.model, self._sampling, tokens[-1]
+        keys = [noise.bits(noise.key(sampling.seed, len(tokens) + n), _STREAM) for n in range(limit)]
+        drawn, q = model.backend.draw_chain(
+            self._network.recurrence, self._hidden, last, model.slot_after(last), sampling, keys
+        )
+        draft = Draft.chain(drawn, [_ODDS] * len(drawn))
+        draft.distributions = dict(zip(range(ROOT, ROOT + len(drawn)), q.unbind(), strict=False))
         return draft
 
     def observe(self, verdict: Verdict) -> None:

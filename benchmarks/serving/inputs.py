@@ -1,0 +1,69 @@
+"""What the experiments send, and how they look at the server."""
+
+import contextlib
+import io
+import wave
+from pathlib import Path
+
+import httpx2
+import numpy as np
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from foretell import AudioFormat, Observation
+from foretell.media.source import open_audio
+from foretell.services import processes
+from foretell.services.launcher import Server
+
+ROOT = Path(__file__).resolve().parents[2]
+PICTURE = ROOT / "docs" / "rollout.jpg"
+PCM = AudioFormat(encoding="s16le")
+SECOND = 32_000
+"""Bytes."""
+
+
+def sample(path: Path = ROOT / "examples" / "sample.ogg") -> bytes:
+    with open_audio(path) as audio:
+        return (np.frombuffer(b"".join(audio.chunks), "<f4").clip(-1, 1) * 32767).astype("<i2").tobytes()
+
+
+def recordings(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.suffix in (".flac", ".ogg", ".opus", ".wav"))
+
+
+def wav(pcm: bytes) -> bytes:
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(pcm)
+    return file.getvalue()
+
+
+def observation(generator: np.random.Generator, **fields: object) -> Observation:
+    pixels = generator.integers(0, 256, (224, 224, 3), dtype=np.uint8)
+    return Observation({"front": pixels}, "open the drawer", [0.0, 0.6, 0.2, 1.0], **fields)
+
+
+def replicas(server: Server, application: str) -> list[psutil.Process]:
+    found = []
+    for process in processes.members(server.pid):
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (f"ServeReplica:{application}" in " ".join(process.cmdline()))
+    return found
+
+
+def memory(server: Server) -> dict[str, float]:
+    """Megabytes by process, with shared pages split among those that share them."""
+    found: dict[str, float] = {}
+    for process in processes.members(server.pid):
+        with contextlib.suppress(psutil.Error, IndexError):
+            name = (
+                Path(process.cmdline()[0].split()[0]).name.removeprefix("ray::").removeprefix("ServeReplica:")
+            )
+            found[name] = found.get(name, 0) + process.memory_full_info().pss / 1e6
+    return found
+
+
+def metric(server: Server, name: str) -> dict[str, float]:
+    text = httpx2.get(f"http://{server.http_address}/metrics", trust_env=False).text
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return {" ".join(s.labels.values()): s.value for s in samples if s.name == f"foretell_{name}"}
