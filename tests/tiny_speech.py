@@ -57,7 +57,7 @@ def write_tiny_voice(folder, stop=1.0):
     voice, drafter = folder / "voice.safetensors", folder / "drafter.safetensors"
     Weights("voice", "", asdict(shape), {}, tensors).save(voice)
     model = load_model(str(voice), select_backend("cpu", "fp32", 1))
-    settings = {"depth": 3, "thresholds": groups.thresholds_for(groups.directions(model), [4] * SLOTS)}
+    settings = {"depth": 3, "thresholds": groups.thresholds_for(groups.directions(model), 4)}
     Weights("speech-drafter", fingerprint(model.checkpoint), settings, {}, Student(64).state_dict()).save(
         drafter
     )

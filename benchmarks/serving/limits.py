@@ -169,5 +169,7 @@ def _neighbours(client: Client) -> None:
 
     observation = inputs.observation(np.random.default_rng(0))
     print(f"A robot's calls alone: {delays()}")
-    with client.chat([Message("user", (inputs.PICTURE, "Describe it in detail."))], DescribeOptions(tiles=16)):
+    with client.chat(
+        [Message("user", (inputs.PICTURE, "Describe it in detail."))], DescribeOptions(tiles=16)
+    ):
         print(f"During a description of 16 tiles: {delays()}")

@@ -50,7 +50,7 @@ def table_of(speaker: Speaker, size: int | None, *, shuffled: bool = False) -> t
     """Groups of a mean size, or the calibrated ones. Shuffling the codes keeps every size and overlap."""
     model, network = speaker._synthesizer.model, speaker._synthesizer.drafts.network
     vectors = groups.directions(model)
-    thresholds = network.thresholds if size is None else groups.thresholds_for(vectors, [size] * len(vectors))
+    thresholds = network.thresholds if size is None else groups.thresholds_for(vectors, size)
     if shuffled:
         vectors = vectors[:, torch.randperm(vectors.shape[1], generator=torch.Generator().manual_seed(0))]
     return GroupTable(*groups.build(vectors, thresholds), model.vocabulary), thresholds

@@ -9,6 +9,8 @@ from torch import Tensor
 from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
 from foretell.pipelines.transcriber import Transcriber
 
+_OPTIONS = TranscribeOptions(languages=("en", "zh"))  # all that the speech models say
+
 
 @contextmanager
 def listener(options: ModelOptions) -> Iterator[Callable[[Tensor, int], str]]:
@@ -16,7 +18,7 @@ def listener(options: ModelOptions) -> Iterator[Callable[[Tensor, int], str]]:
     load = cache(lambda: Transcriber(ModelOptions(device=options.device, threads=options.threads)))
 
     def hear(samples: Tensor, rate: int) -> str:
-        return load().transcribe(samples.numpy(), TranscribeOptions(), AudioFormat(sample_rate=rate)).text
+        return load().transcribe(samples.numpy(), _OPTIONS, AudioFormat(sample_rate=rate)).text
 
     try:
         yield hear

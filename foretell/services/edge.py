@@ -9,7 +9,7 @@ from foretell.client.aio import AsyncClient
 from foretell.services import notices, ports, replica
 from foretell.services.config import APPLICATIONS, LOOPBACK, ServerOptions, join_address
 from foretell.services.front_door import FrontDoor
-from foretell.services.gateway import app as gateway
+from foretell.services.gateway import app, server
 from foretell.services.gateway.models import Models
 
 
@@ -23,8 +23,8 @@ class Edge:
             listener = ports.bind(ip, options.http_port)
             listener.listen(socket.SOMAXCONN)
             served = [name for name in options.applications if name in APPLICATIONS]
-            app = gateway.create(Models(served, inner, front_door.health.about, digests), front_door)
-            self._gateway = gateway.start(app, listener, options, digests)
+            routes = app.create(Models(served, inner, front_door.health.about, digests), front_door)
+            self._gateway = server.start(routes, listener, options, digests)
 
     async def check_health(self) -> None:
         """Serve replaces the replica if this raises."""

@@ -21,6 +21,7 @@ from foretell.tts.model import SpeechModel
 
 logger = logging.getLogger(__name__)
 
+_SPREAD = 8.0  # from the first slot's size to the last's
 _BLOCK = 512  # seeds at a time: 128 MB of cosines for 65,536 codes
 
 
@@ -30,9 +31,13 @@ def directions(model: SpeechModel) -> Tensor:
     return normalize(codes - codes.mean(1, keepdim=True), dim=2)
 
 
-def thresholds_for(vectors: Tensor, sizes: Sequence[float]) -> list[float]:
-    """For each slot, the threshold that gives groups of that mean size, judged from one block of seeds."""
-    thresholds = []
+def thresholds_for(vectors: Tensor, typical: float) -> list[float]:
+    """For each slot, the threshold that gives its groups a mean size, judged from one block of seeds.
+
+    `typical` is the sizes' geometric mean. They grow from slot to slot, as the codes get finer.
+    """
+    steps = torch.linspace(-0.5, 0.5, len(vectors)) * (len(vectors) > 1 and typical > 1)
+    thresholds, sizes = [], (typical * _SPREAD**steps).tolist()
     for codes, size in zip(vectors, sizes, strict=True):
         seeds = codes[:: max(len(codes) // _BLOCK, 1)]
         cosines = (seeds @ codes.T).flatten()

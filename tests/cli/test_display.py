@@ -1,7 +1,10 @@
 import io
+import json
 import sys
 
-from foretell import Final, Partial, Stats, TranscribeOptions
+import pytest
+
+from foretell import Done, Final, Partial, Segment, Stats, TranscribeOptions, Transcript
 from foretell.cli import output
 from foretell.cli.display import Display
 
@@ -52,8 +55,13 @@ def test_a_final_is_one_harmless_line():
 def test_json_has_each_final_as_it_arrives_and_is_one_object_in_the_end(fails):
     span = {"start": 0, "end": 1, "confidence": 1, "language": "en"}
     final = Final(text="a", segments=(Segment(text='a "b"\n', **span),), words=(), stats=Stats(), **span)
-    out, done = output.create("json", "a}", TranscribeOptions(), several=False), Done(duration=2, stats=Stats())
+    out, done = (
+        output.create("json", "a}", TranscribeOptions(), several=False),
+        Done(duration=2, stats=Stats()),
+    )
     early = out.final(final) + out.final(final)
     line = early + (out.error("lost") if fails else out.end(Transcript.from_events([final, final, done])))
-    assert json.loads(early + "]}")["segments"] == json.loads(line)["segments"] == [vars(final.segments[0])] * 2
+    assert (
+        json.loads(early + "]}")["segments"] == json.loads(line)["segments"] == [vars(final.segments[0])] * 2
+    )
     assert (json.loads(line)["file"], line.count("\n"), "error" in json.loads(line)) == ("a}", 1, fails)

@@ -9,8 +9,10 @@ from types import SimpleNamespace
 import grpc
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from foretell import AsyncClient, Client, ForetellError, InputError, Observation
+from foretell import AsyncClient, Client, ControlOptions, ForetellError, InputError, Observation
 from foretell.api.v1 import control_pb2 as pb
 from foretell.api.v1 import control_pb2_grpc
 from foretell.api.wire import MAX_MESSAGE_BYTES, OPEN_KEY
@@ -148,3 +150,25 @@ def test_a_reply_that_cannot_be_understood_ends_the_stream(run, policy):
     policy.status = 99
     with pytest.raises(ForetellError, match="status number 99"):
         run([at(1)])
+
+
+@given(st.lists(st.sampled_from(["observe", "send", "reply", "break", "resume"]), max_size=30))
+def test_whatever_happens_every_observation_gets_one_chunk(steps):
+    exchange, sent, made = control.ControlExchange(ControlOptions()), [], 0
+    for step in [*steps, "break"]:
+        if step == "observe":
+            exchange.put(*exchange.pieces(at(made)))
+            made += 1
+        elif step == "send" and exchange.sendable:
+            sent.append(exchange.take().observation.step)
+            assert len(sent) == 1
+        elif step == "reply" and sent:
+            exchange.receive(
+                pb.ControlResponse(chunk={"step": sent.pop(), "status": "CHUNK_STATUS_COMPLETE"})
+            )
+        elif step == "break":
+            exchange.stranded, sent = True, []
+            exchange.rewind("gone")
+        elif step == "resume" and exchange.stranded:
+            exchange.resume()
+    assert sorted(chunk.step for chunk in exchange.unread) == [*range(made)]

@@ -38,6 +38,7 @@ async def status(guard, path="/act", kind="http", pieces=(b"",), **headers):
     headers = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
     scope = {
         "type": kind,
+        "scheme": "http",
         "method": "POST",
         "path": path,
         "headers": headers,
@@ -68,6 +69,10 @@ def ask(*arguments, **fields):
 )
 def test_only_the_servers_own_pages_and_listed_ones_may_call(kind, origin, host, expected):
     assert ask(kind=kind, origin=origin, host=host) == expected
+
+
+def test_the_page_is_refused_under_a_name_that_its_calls_would_be():
+    assert [ask("/", host=host) for host in ("127.0.0.1:8000", "stranger.example:8000")] == [200, 403]
 
 
 def test_a_body_is_refused_by_its_header_or_as_it_grows():

@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import signal
+import socket
 import ssl
 import subprocess
 import threading
@@ -12,7 +13,6 @@ from unittest import mock
 
 import grpc
 import httpx2
-import psutil
 import pytest
 from google.protobuf.wrappers_pb2 import BytesValue
 from grpc import StatusCode
@@ -21,8 +21,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from benchmarks.serving.inputs import replicas
 from foretell import AuthenticationError, Client, Final, IdleError, Partial, UnavailableError
-from foretell.services import processes, tunnel
+from foretell.services import tunnel
 from foretell.services.config import APPLICATIONS, Access, Limits, Scaling, ServerOptions
 from foretell.services.launcher import launch
 from tests.services.harness import MODEL, ROOT, eventually, need_programs
@@ -82,24 +83,19 @@ def channel(server, certificate):
 
 @pytest.fixture(scope="module")
 def https(server, certificate):
-    trust = ssl.create_default_context(cafile=certificate)
     with httpx2.Client(
-        base_url=f"https://{server.http_address}", verify=trust, trust_env=False, timeout=120
+        base_url=f"https://{server.http_address}", verify=trust(certificate), trust_env=False, timeout=120
     ) as client:
         yield client
+
+
+def trust(certificate):
+    return ssl.create_default_context(cafile=certificate)
 
 
 def work(channel, seconds):
     call = channel.stream_stream("/test.Echo/Work", BytesValue.SerializeToString, BytesValue.FromString)
     return call((BytesValue(value=str(s).encode()) for s in seconds), metadata=[*BEARER.items()], timeout=240)
-
-
-def replicas(server, name):
-    found = []
-    for process in processes.members(server.pid):
-        with contextlib.suppress(psutil.Error):
-            found += [process] * (f"ServeReplica:{name}" in " ".join(process.cmdline()))
-    return found
 
 
 def test_grpc_needs_tls_and_a_key_except_for_health(server, channel, certificate):
@@ -127,12 +123,13 @@ def test_serves_own_port_is_no_way_round_the_keys(server):
 
 def test_http_needs_a_key_except_for_health_and_the_page(server, https, certificate):
     def opens(path, **options):
-        trust = ssl.create_default_context(cafile=certificate)
         with (
             contextlib.suppress(InvalidStatus),
-            connect(f"wss://{server.http_address}/{path}", ssl=trust, proxy=None, **options) as socket,
+            connect(
+                f"wss://{server.http_address}/{path}", ssl=trust(certificate), proxy=None, **options
+            ) as link,
         ):
-            return socket.recv()
+            return link.recv()
         return ""
 
     assert {https.get(path).status_code for path in ("/", "/page/main.js", "/healthz", "/livez")} == {200}
@@ -197,14 +194,18 @@ def test_a_stream_outlives_its_replica_and_a_stalled_one_is_replaced(server, cli
     assert next(work(channel, [0])).value != old
 
 
-def test_replicas_follow_the_load_and_an_idle_call_ends(server, client, channel):
-    with fed(client) as (_, idle):
+def test_replicas_follow_the_load_and_idle_calls_end(server, client, channel, certificate):
+    with fed(client) as (_, idle), socket.create_connection(server.http_address.split(":"), 120) as silent:
+        silent = trust(certificate).wrap_socket(silent, server_hostname="127.0.0.1")
+        silent.sendall(b"GET / HT")
         call = work(channel, [0.5] * 400)
         eventually(lambda: len({next(work(channel, [0])).value for _ in range(2)} | {next(call).value}) == 2)
         call.cancel()
         eventually(lambda: len(replicas(server, "echo")) == 1)
         with pytest.raises(IdleError, match=f"{IDLE} s"):
             next(idle)
+        with silent, contextlib.suppress(ConnectionError):
+            assert silent.recv(1) == b""
 
 
 def test_draining_sends_the_finals_and_then_a_retryable_status(server, client):

@@ -1,13 +1,20 @@
-"""Which messages the front door holds back. Its timers are set never to fire."""
+"""The tunnel, without Serve: which messages the front door holds back, and the credit each way."""
 
 import asyncio
+import threading
 from types import SimpleNamespace
+from unittest import mock
 
+import grpc
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
+from hypothesis import given
+from hypothesis import strategies as st
 
 from foretell import Cancel, Frame, Question
+from foretell.api.status import Status
 from foretell.media.wire import encode_input
-from foretell.services import relay, vlm
+from foretell.services import call, relay, vlm
 from foretell.services.tunnel import Replies, Requests
 
 
@@ -35,3 +42,47 @@ def test_frames_wait_for_company_but_questions_and_cancels_do_not(monkeypatch, u
         return Requests.unpack(outbound.get_nowait())
 
     assert asyncio.run(first_batch()) == Requests(messages)
+
+
+SIZES = st.lists(st.sampled_from([0, 3, 100, 700, 3000]), max_size=12)
+
+
+@given(SIZES, st.integers(0, 4))
+def test_credit_never_deadlocks_and_loses_nothing_whatever_the_sizes(sizes, copies):
+    """The two ends of the tunnel, joined directly, with a window of a few messages."""
+    requests = [BytesValue(value=bytes([n]) * size).SerializeToString() for n, size in enumerate(sizes)]
+
+    def handle(call):
+        for request in call.requests(BytesValue):
+            for _ in range(copies):
+                call.send(request)
+        call.finish(Status(grpc.StatusCode.OK, ""))
+
+    async def run():
+        replica, batches, left, written, first = call.Call(), asyncio.Queue(), [*requests], [], [Replies()]
+
+        async def incoming():
+            while True:
+                yield await batches.get()
+
+        async def reply():
+            return (first.pop() if first else await replica.take()).SerializeToString()
+
+        async def read():
+            return left.pop(0) if left else grpc.aio.EOF
+
+        async def write(message):
+            written.append(message)
+
+        pump = asyncio.create_task(replica.pump(incoming()))
+        threading.Thread(target=handle, args=(replica,), daemon=True).start()
+        upstream = SimpleNamespace(write=batches.put, read=reply, cancel=pump.cancel)
+        fields = {"patient_field": None, "idle_seconds": 60, "request_id": "a", "tap": lambda _: None}
+        door = relay.Relay(SimpleNamespace(read=read, write=write), upstream, **fields)
+        return (await asyncio.wait_for(door.run(), 60)).code, written
+
+    with (
+        mock.patch.multiple(relay, WINDOW_BYTES=1000, BATCH_BYTES=500, _END_SECONDS=0),
+        mock.patch.object(call, "WINDOW_BYTES", 1000),
+    ):
+        assert asyncio.run(run()) == (grpc.StatusCode.OK, [data for data in requests for _ in range(copies)])

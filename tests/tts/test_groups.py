@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,11 +15,11 @@ from foretell.decoding.sizing import PassCost
 from foretell.kernels import Sampling, select_backend
 from foretell.training.weights import Weights
 from foretell.tts import groups
-from foretell.tts.drafter.calibration import swap
+from foretell.tts.drafter.calibration import Trial, choose
 from foretell.tts.drafter.network import Network, SpeechDrafter
 from foretell.tts.loading import load_model
 from tests.kernels import oracle
-from tests.tiny_speech import SIZE, SLOTS
+from tests.tiny_speech import SLOTS
 
 SAMPLING, DRAWS = Sampling(1.0, top_k=8), 1200
 
@@ -37,7 +38,11 @@ def test_blocks_give_the_groups_of_the_definition_within_each_slot(monkeypatch):
     vectors = torch.nn.functional.normalize(
         torch.randn(2, 50, 6, generator=torch.Generator().manual_seed(0)), dim=2
     )
-    thresholds = groups.thresholds_for(vectors, [5, 1])
+    thresholds = [*groups.thresholds_for(vectors[:1], 5), 1.0]
+    assert groups.thresholds_for(vectors, 1) == [1, 1]
+    assert np.diff(groups.build(vectors, groups.thresholds_for(vectors, 8))[0][::50]) / 50 == pytest.approx(
+        [8**0.5, 8**1.5], abs=0.1
+    )
     monkeypatch.setattr(groups, "_BLOCK", 7)
     built = as_lists(*groups.build(vectors, thresholds))
     assert built[:50] == [
@@ -58,13 +63,17 @@ def test_the_table_is_built_once_and_again_if_its_file_is_spoilt(network, tmp_pa
     assert groups.load_groups(network.model, network.thresholds).members.equal(first.members)
 
 
-def test_a_swap_stays_in_the_token_s_group(network):
-    table = groups.build(groups.directions(network.model), network.thresholds)
-    tokens = torch.arange(1, 1 + SIZE * SLOTS)
-    swapped = swap(tokens, *table, 1.0, 0)
-    assert all(token in group for token, group in zip(swapped.tolist(), as_lists(*table), strict=True))
-    assert (swapped != tokens).any()
-    assert swap(tokens, *table, 0.0, 0).equal(tokens)
+@pytest.mark.parametrize(
+    ("errors", "size"),
+    [
+        ([0.10, 0.105, 0.11, 0.115], 32),
+        ([0.10, 0.115, 0.13, 0.145], 8),
+        ([0.10, 0.13, 0.10, 0.115], 32),  # one unlucky size does not stop it
+        ([1, 1, 1, 1], 1),
+    ],
+)
+def test_calibration_keeps_the_largest_size_that_adds_two_points_at_most(errors, size):
+    assert choose(dict(zip((1, 8, 16, 32), map(Trial, (2.0, 2.2, 2.4, 2.6), errors), strict=True))) == size
 
 
 @torch.no_grad()

@@ -60,13 +60,6 @@ def test_streamed_sound_is_within_25_db_of_transformers_decoding_it_whole(speake
     )
 
 
-def test_calibration_stops_at_the_size_whose_swaps_are_heard(speaker):
-    synthesizer, texts = speaker._synthesizer, iter(["a b c", "a b c", "a b c", "a x c"])
-    phrases = [1 + torch.arange(4) * 2048]
-    found = calibration.calibrate(synthesizer.model, synthesizer.codec, phrases, lambda *_: next(texts))
-    assert (found.size, [*found.changed.values()]) == (calibration.SIZES[1], [0, 0, 0.3333])
-
-
 def test_the_recipe_makes_a_voice_that_loads(tmp_path, monkeypatch):
     monkeypatch.setattr(recipe, "PHRASES", 4)
     run = Run(data=None, output=tmp_path / "voice.safetensors", model=MODEL, work=tmp_path, epochs=2)

@@ -1,24 +1,18 @@
-"""The routes, and the server that runs them."""
+"""The routes."""
 
 import asyncio
-import contextlib
 import logging
-import socket
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from foretell.api.errors import ForetellError
-from foretell.services.config import ServerOptions
 from foretell.services.front_door import FrontDoor
 from foretell.services.gateway import captions, errors, robots
-from foretell.services.gateway.guard import Guard
 from foretell.services.gateway.models import Models
 from foretell.services.gateway.openai import catalogue, chat, realtime, speech, transcriptions
 
@@ -29,7 +23,7 @@ _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
 
@@ -78,31 +72,3 @@ def _serving(file: Path) -> Callable[[Request], Awaitable[Response]]:
         return Response(content, headers=_PAGE_HEADERS, media_type=_TYPES.get(file.suffix))
 
     return get
-
-
-class _EmbeddedServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # The process's signals belong to Ray.
-
-
-def start(
-    app: FastAPI, listener: socket.socket, options: ServerOptions, digests: Sequence[str]
-) -> asyncio.Task[None]:
-    """Serve `app` on the running event loop."""
-    guarded, access = Guard(app, options, digests), options.access
-    config = uvicorn.Config(
-        CORSMiddleware(guarded, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]),
-        ssl_certfile=access.tls_certificate,
-        ssl_keyfile=access.tls_key,
-        proxy_headers=False,
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        ws="websockets-sansio",
-        ws_max_size=options.limits.message_bytes,
-        ws_per_message_deflate=False,
-        ws_ping_timeout=None,  # A pong waits behind audio that is held back.
-    )
-    return asyncio.create_task(_EmbeddedServer(config).serve([listener]))

@@ -68,6 +68,9 @@ class Guard:
 
     def _admit(self, connection: HTTPConnection) -> None:
         scope, origin = connection.scope, connection.headers.get("origin")
+        if origin is None and scope["type"] == "http" and scope["path"] in _PAGES:
+            # A page that could not work is refused itself, where its user can read why.
+            origin = f"{scope['scheme']}://{connection.headers.get('host')}"
         if origin is not None and origin not in self._origins and not self._is_own(connection, origin):
             raise HTTPException(
                 403, "pages of that origin may not use this server; see origins in its settings"

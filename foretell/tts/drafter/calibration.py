@@ -1,4 +1,8 @@
-"""Chooses the groups' thresholds: the largest groups within which tokens can be swapped unheard."""
+"""Chooses the groups' thresholds: the largest groups within which tokens can be swapped almost unheard.
+
+The paper swaps tokens in finished speech. Here the acceptance rule swaps them as the model speaks, because a
+residual codec's later slots correct the earlier ones only if they are drawn after the swap.
+"""
 
 import logging
 import re
@@ -6,64 +10,79 @@ from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from foretell.api.errors import InputError
+from foretell.api.speak import SpeakOptions
+from foretell.decoding.rules import Groups
+from foretell.kernels import GroupTable
 from foretell.tts import groups
-from foretell.tts.codecs.codec import Codec
-from foretell.tts.model import SpeechModel
 from foretell.tts.reading import read_aloud
+from foretell.tts.synthesis import Synthesizer
 
 logger = logging.getLogger(__name__)
 
 Hear = Callable[[Tensor, int], str]
 """From samples and their rate to text."""
 
-SIZES = (4, 8, 16, 32, 64, 128)
-_SWAPPED = 0.15
-_MOST_CHANGED = 0.05
+SIZES = (1, 8, 16, 32, 64)
+_MOST_ADDED = 0.02  # errors a word
 
 
-class Calibration(NamedTuple):
-    size: int
-    thresholds: list[float]
-    changed: dict[int, float]
-    """For each size that was tried, the share of the words heard that swapping changed."""
+class Trial(NamedTuple):
+    tokens_a_pass: float
+    errors_a_word: float
 
 
-def calibrate(model: SpeechModel, codec: Codec, phrases: Sequence[Tensor], hear: Hear) -> Calibration:
-    """`phrases` are whole frames of the model's tokens."""
-
-    def words(tokens: Tensor) -> list[str]:
-        text = hear(codec.start().push(model.codes(tokens.tolist()), last=True), codec.sample_rate)
-        try:
-            text = read_aloud(text, model.layout.scripts)
-        except InputError:
-            return []
-        return re.findall(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+", text.casefold())
-
-    vectors, heard = groups.directions(model), [*map(words, phrases)]
-    best = Calibration(1, [1.0] * len(vectors), {})
-    for size in SIZES if any(heard) else ():
-        thresholds = groups.thresholds_for(vectors, [size] * len(vectors))
-        offsets, members = groups.build(vectors, thresholds)
-        swapped = (
-            words(swap(tokens, offsets, members, _SWAPPED, seed)) for seed, tokens in enumerate(phrases)
+def calibrate(synthesizer: Synthesizer, phrases: Sequence[str], hear: Hear) -> tuple[int, dict[int, Trial]]:
+    """The size to keep, and how each did. `synthesizer` has the drafter."""
+    model, rules, trials = synthesizer.model, synthesizer.drafts.rules, {}
+    vectors, depth = groups.directions(model), rules["groups"].draft_size
+    assert depth is not None
+    for size in SIZES:
+        table = GroupTable(
+            *groups.build(vectors.to(model.backend.device), groups.thresholds_for(vectors, size)),
+            model.vocabulary,
         )
-        best.changed[size] = round(sum(map(_changes, heard, swapped)) / sum(map(len, heard)), 4)
-        logger.info("Swaps within groups of %d change %.1f%% of the words", size, 100 * best.changed[size])
-        if best.changed[size] > _MOST_CHANGED:
-            break
-        best = Calibration(size, thresholds, best.changed)
-    return best
+        rules["groups"] = Groups(table, depth)
+        trials[size] = trial = _try(synthesizer, phrases, hear)
+        logger.info("Groups of %d give %.2f tokens a pass and %.3f errors a word", size, *trial)
+    return choose(trials), trials
 
 
-def swap(tokens: Tensor, offsets: Tensor, members: Tensor, share: float, seed: int) -> Tensor:
-    """A share of the tokens become a random member of the group that they seed."""
-    chosen, places = torch.rand(2, len(tokens), generator=torch.Generator().manual_seed(seed))
-    others = members[offsets[tokens - 1] + (places * offsets.diff()[tokens - 1]).long()]
-    return torch.where(chosen < share, others, tokens)
+def choose(trials: dict[int, Trial]) -> int:
+    """One size's errors are too noisy to go by, so they are read off a line through all."""
+    speeds, errors = np.array([*trials.values()]).T
+    if not np.ptp(speeds) or errors.min() >= 1:  # groups gain nothing, or nothing is understood
+        return 1
+    added = np.polyfit(speeds, errors, 1)[0] * (speeds - speeds[0])
+    return max(size for size, cost in zip(trials, added, strict=True) if cost <= _MOST_ADDED)
+
+
+def _try(synthesizer: Synthesizer, phrases: Sequence[str], hear: Hear) -> Trial:
+    model, codec, slots = synthesizer.model, synthesizer.codec, synthesizer.model.layout.slots
+    tokens = passes = errors = said = 0
+    for seed, phrase in enumerate(phrases):
+        generation = synthesizer.begin(phrase, None, SpeakOptions(), seed)
+        while not generation.finished:
+            synthesizer.loop.step([generation])
+            passes += 1
+        model.pool.release(generation.state.cache)
+        codes = model.codes(generation.output[: (len(generation.output) - generation.ended) // slots * slots])
+        heard = hear(codec.start().push(codes, last=True), codec.sample_rate)
+        words = [_words(text, model.layout.scripts) for text in (phrase, heard)]
+        tokens, said = tokens + len(generation.output), said + len(words[0])
+        errors += min(_changes(*words), len(words[0]))
+    return Trial(round(tokens / passes, 3), round(errors / max(said, 1), 4))
+
+
+def _words(text: str, scripts: tuple[str, ...]) -> list[str]:
+    try:
+        text = read_aloud(text, scripts)
+    except InputError:
+        return []
+    return re.findall(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+", text.casefold())
 
 
 def _changes(before: list[str], after: list[str]) -> int:

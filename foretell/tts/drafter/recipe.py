@@ -10,19 +10,20 @@ from foretell.kernels import select_backend
 from foretell.training.loop import fit
 from foretell.training.run import Run
 from foretell.training.weights import Weights, fingerprint
+from foretell.tts import groups
 from foretell.tts.drafter.calibration import Hear, calibrate
 from foretell.tts.drafter.network import KIND
-from foretell.tts.drafter.samples import read_sentences, sample
+from foretell.tts.drafter.samples import read_sentences, sample, split
 from foretell.tts.drafter.student import Lessons, Student
 from foretell.tts.drafts import Drafts
 from foretell.tts.loading import DEFAULT_MODEL, load_codec, load_model
-from foretell.tts.model import STOP
 from foretell.tts.synthesis import Synthesizer
 from foretell.tts.voice import reports
 
-REPORTS, EPOCHS, DEPTH, _BATCH, _RATE, _DECAY = 2000, 10, 4, 256, 4e-3, 0.02
+REPORTS, EPOCHS, DEPTH, _BATCH, _RATE, _DECAY = 2000, 10, 5, 256, 4e-3, 0.02
 _WORTH = 0.1  # the least chance of reaching a drafted token at which it repays its cost
-_HELD_OUT = 40  # phrases, or a fifth of them
+_LIKELIHOOD = 0.15  # its weight beside the acceptance, which alone gives no gradient at the start
+_HELD_OUT = 120  # phrases, or a fifth of them
 
 
 def train(run: Run, hear: Hear) -> dict[str, Any]:
@@ -36,9 +37,8 @@ def train(run: Run, hear: Hear) -> dict[str, Any]:
     with torch.no_grad():
         model = load_model(name, backend)
         codec, mark = load_codec(model.layout, backend), fingerprint(model.checkpoint)
-        examples = sample(
-            Synthesizer(model, codec, Drafts(model, None)), sentences, run.work / f"{KIND}-1-{mark}"
-        )
+        plain = Synthesizer(model, codec, Drafts(model, None))
+        examples = sample(plain, phrases := split(plain, sentences), run.work / f"{KIND}-1-{mark}")
     if not (kept := min(_HELD_OUT, len(examples) // 5)):
         raise OptionError(f"the model can say {len(examples)} of the phrases, and training needs at least 5")
     torch.set_num_threads(backend.threads)
@@ -48,7 +48,10 @@ def train(run: Run, hear: Hear) -> dict[str, Any]:
 
     def loss(step: int) -> Tensor:
         starts = lessons.starts[step % slots]
-        return lessons.compare(student, step % slots, starts[torch.randint(len(starts), (_BATCH,))])[0].mean()
+        entropy, passing = lessons.compare(
+            student, step % slots, starts[torch.randint(len(starts), (_BATCH,))]
+        )
+        return (_LIKELIHOOD * entropy + 1 - passing).mean()
 
     steps = 1 + (run.epochs or EPOCHS) * sum(map(len, lessons.starts)) // (_BATCH * DEPTH)
     state, matrices = run.state(KIND, mark, sentences, steps), [*student.parameters()]
@@ -58,15 +61,16 @@ def train(run: Run, hear: Hear) -> dict[str, Any]:
         passing = torch.stack(
             [held_out.compare(student, *pair)[1] for pair in enumerate(held_out.starts)]
         ).mean(0)
-        speech = [example["tokens"][example["tokens"] != STOP] for example in examples[:kept]]
-        groups = calibrate(model, codec, [tokens[: len(tokens) // slots * slots] for tokens in speech], hear)
+        depth = max(int((passing.cumprod(0) > _WORTH).sum()), 1)
+        weights = Weights(KIND, mark, {"depth": depth, "thresholds": [1.0] * slots}, {}, student.state_dict())
+        size, trials = calibrate(Synthesizer(model, codec, Drafts(model, weights)), phrases[:kept], hear)
     result = {
         "phrases": len(examples) - kept,
         "exact_acceptance_by_depth": [round(chance, 3) for chance in passing.tolist()],
-        "group_size": groups.size,
-        "words_changed_by_swaps": groups.changed,
+        "group_size": size,
+        "by_group_size": {tried: trial._asdict() for tried, trial in trials.items()},
     }
-    depth = max(int((passing.cumprod(0) > _WORTH).sum()), 1)
-    settings, about = {"depth": depth, "thresholds": groups.thresholds}, {"model": name, "data": run.credit}
-    Weights(KIND, mark, settings, about | {"result": result}, student.state_dict()).save(run.output)
+    settings = {"depth": depth, "thresholds": groups.thresholds_for(groups.directions(model), size)}
+    about = {"model": name, "data": run.credit, "result": result}
+    Weights(KIND, mark, settings, about, student.state_dict()).save(run.output)
     return result

@@ -17,6 +17,7 @@ from foretell.tts.synthesis import Synthesizer
 
 logger = logging.getLogger(__name__)
 
+_WARMER = 1.4  # than the model speaks, since acceptance by group strays further than the model does
 _TOGETHER_ROWS = 8192  # of KV memory, for the phrases that share passes
 
 
@@ -35,21 +36,26 @@ def read_sentences(folder: Path) -> list[str]:
     return sentences
 
 
-def sample(synthesizer: Synthesizer, sentences: Sequence[str], folder: Path) -> list[Example]:
-    """For each phrase, its `tokens` and the `hidden` state that predicted each."""
+def split(synthesizer: Synthesizer, sentences: Sequence[str]) -> list[str]:
     phrases = []
     for sentence in sentences:
         try:
             phrases += synthesizer.phrases(sentence)
         except InputError as error:
             logger.warning("Skipping %r: %s", sentence, error)
+    return phrases
+
+
+def sample(synthesizer: Synthesizer, phrases: Sequence[str], folder: Path) -> list[Example]:
+    """For each phrase, its `tokens` and the `hidden` state that predicted each."""
     names = (
         hashlib.sha256(f"{number} {phrase}".encode()).hexdigest()[:32]
         for number, phrase in enumerate(phrases)
     )
     paths = [folder / f"{name}.safetensors" for name in names]
     missing = [number for number, path in enumerate(paths) if not path.exists()]
-    model, options = synthesizer.model, SpeakOptions(draft="none")
+    model = synthesizer.model
+    options = SpeakOptions(draft="none", temperature=min(_WARMER * model.layout.temperature, 1))
     while missing:
         logger.info("Sampled %d of %d phrases", len(phrases) - len(missing), len(phrases))
         batch = {}

@@ -13,7 +13,7 @@ from foretell.tts.layout import Layout, Said
 from foretell.tts.voice.shape import KIND, Shape, words_of
 
 _CONTEXT = 2048
-_TEMPERATURE = 0.3  # a voice trained on so little speech slurs at higher ones
+_TEMPERATURE = 0.5  # it slurs more at higher ones
 _NAMED = 5  # unknown words in an error
 
 

@@ -26,7 +26,7 @@ from foretell.tts.voice.shape import KIND, Shape
 
 logger = logging.getLogger(__name__)
 
-PHRASES, EPOCHS, _BATCH, _RATE, _DECAY = 2600, 12, 12, 4e-3, 0.1
+PHRASES, EPOCHS, _BATCH, _RATE, _DECAY = 7000, 4, 20, 4e-3, 0.1
 _HELD_OUT = 50  # one phrase in so many
 _NEIGHBOURS, _SWAPPED = 16, 0.2  # of the codes that it reads, the share that become a neighbour
 _GUIDE_LAYER, _GUIDE_WEIGHT = 1, 0.5

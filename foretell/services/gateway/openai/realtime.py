@@ -36,7 +36,6 @@ class _Session:
     async def run(self) -> None:
         self._model = (await models_of(self._socket).about("asr")).model
         try:
-            await self._start(self._settings)
             await self._announce("session.created")
             await first_to_end(self._listen(), self._relay())
         finally:
@@ -99,7 +98,7 @@ class _Session:
         match message.get("type"):
             case "session.update":
                 old, new = self._settings, self._settings.updated(message.get("session"))
-                if (new.audio_format, new.options) != (old.audio_format, old.options):
+                if self._stream is None or (new.audio_format, new.options) != (old.audio_format, old.options):
                     await self._start(new)
                 self._settings, self._items.detecting = new, new.detection is not None
                 await self._announce("session.updated")
@@ -120,6 +119,8 @@ class _Session:
             data = self._odd + base64.b64decode(text, validate=True)
         except (TypeError, ValueError):
             raise FieldError("audio", "it must be base64") from None
+        if self._stream is None:  # not sooner, or the usual first update would need room for two streams
+            await self._start(self._settings)
         audio_format = self._settings.audio_format
         samples = len(data) // (size := frame_bytes(audio_format))
         self._odd = data[samples * size :]
