@@ -7,7 +7,7 @@ from foretell import Audio, Client, Spoken
 
 address = sys.argv[1] if len(sys.argv) > 1 else "127.0.0.1:50051"
 path = sys.argv[2] if len(sys.argv) > 2 else "speech.wav"
-pieces = ["The do", "or is op", "en. The left pump", " is at 47%."]
+pieces = ["The do", "or is op", "en. The battery", " is at 47%."]
 
 sound = []
 with Client(address) as client, client.speak(pieces) as events:

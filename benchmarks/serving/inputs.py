@@ -52,14 +52,15 @@ def replicas(server: Server, application: str) -> list[psutil.Process]:
 
 
 def memory(server: Server) -> dict[str, float]:
-    """Megabytes by process, with shared pages split among those that share them."""
+    """Megabytes by process, leaving out the pages of files, which the system may drop or share."""
     found: dict[str, float] = {}
     for process in processes.members(server.pid):
         with contextlib.suppress(psutil.Error, IndexError):
             name = (
                 Path(process.cmdline()[0].split()[0]).name.removeprefix("ray::").removeprefix("ServeReplica:")
             )
-            found[name] = found.get(name, 0) + process.memory_full_info().pss / 1e6
+            info = process.memory_info()
+            found[name] = found.get(name, 0) + (info.rss - info.shared) / 1e6
     return found
 
 

@@ -86,6 +86,11 @@ class Soak:
         for path in ("/act", "/v1/chat/completions", "/v1/audio/speech"):
             assert self._http.post(path, content=junk).status_code == 400
 
+    def warm(self, generator: np.random.Generator) -> None:
+        """Fills the cache of conversations, which the short ones would take a quarter of an hour to do."""
+        for _ in range(12):
+            self._client.describe(self._picture(generator), "Is it red? " * 70, DescribeOptions(max_tokens=1))
+
     def _picture(self, generator: np.random.Generator) -> bytes:
         """Never the same, so that the caches fill and turn over."""
         with Image.open(inputs.PICTURE) as picture:
@@ -111,6 +116,8 @@ def run(
 
     with Client(server.grpc_address, resume_seconds=0) as client:
         soak = Soak(server, client, recordings, text or reports.take(500, 1000, unseen=True))
+        if seconds > 60:
+            soak.warm(np.random.default_rng(99))
         pauses = [
             (soak.listen, 3),
             (soak.upload, 30),

@@ -1,6 +1,5 @@
 """The vision-language application: `foretell.v1.VisionService` on a `Describer`."""
 
-import os
 from collections.abc import Iterator
 
 from ray import serve
@@ -19,7 +18,6 @@ from foretell.services.tunnel import Route
 
 MAX_CALLS = 16
 """Calls that one replica takes at a time, by default."""
-_NICENESS = 10  # where cores are shared, robots and captions go before a long description
 
 ROUTES = (
     Route(service=wire.SERVICE, stubs=pb.__name__, patient={"Watch": pb.WatchRequest.FRAME_FIELD_NUMBER}),
@@ -29,8 +27,6 @@ ROUTES = (
 class VisionLanguage(Ingress):
     def __init__(self, application: Application) -> None:
         handlers = {f"/{wire.SERVICE}/Chat": self._chat, f"/{wire.SERVICE}/Watch": self._watch}
-        if hasattr(os, "nice"):  # before the model's threads start, since they inherit it
-            os.nice(_NICENESS)
         self._describer = replica.load(application, lambda: foretell.Describer(application.model))
         super().__init__(application, handlers, *replica.facts(application, self._describer))
 

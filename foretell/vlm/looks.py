@@ -29,9 +29,19 @@ class Look:
         self._waiting = list(tiles.pixels)
         self._embeddings: list[Tensor] = []
         self._work: Generator[None, None, Tensor] | None = None
+        self._users = 0
 
     def encode(self) -> Generator[None, None, int]:
         """Run on the model's thread. Returns the number of tiles that this call finished."""
+        self._users += 1
+        try:
+            return (yield from self._encode())
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._work = None  # A tile that is half done holds tens of megabytes, which no cache counts.
+
+    def _encode(self) -> Generator[None, None, int]:
         finished = 0
         while self._waiting:
             work, self._work = self._work or self._family.encode(self._waiting[0]), None

@@ -41,7 +41,7 @@ chunks = st.builds(
     Chunk,
     episode=index,
     step=index,
-    status=...,
+    status=st.sampled_from(["complete", "partial", "replaced", "expired", "refused"]),  # `lost` is never sent
     actions=actions,
     forced=count,
     confirmed=count,

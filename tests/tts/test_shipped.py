@@ -5,14 +5,14 @@ import pytest
 import torch
 from transformers import MimiModel
 
-from foretell import ModelOptions, Speaker, SpeakOptions, Spoken
+from foretell import Flush, InputError, ModelOptions, Speaker, SpeakOptions, Spoken
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.pipelines.listener import listener
 from foretell.training.run import Run
 from foretell.tts.codecs.mimi import MIMI, Mimi
 from foretell.tts.drafter import calibration
-from foretell.tts.voice import recipe, reports
+from foretell.tts.voice import corpus, recipe, reports
 from foretell.tts.voice.corpus import spoken
 from tests.tiny_speech import outcomes, sound
 
@@ -33,13 +33,13 @@ def test_whisper_understands_it_and_groups_take_fewer_passes(speaker):
     with listener(MODEL) as hear:
         heard = [spoken(hear(torch.tensor(sound(events)).float(), 24000)) for events in groups]
     said = [*map(spoken, REPORTS)]
-    assert sum(map(calibration._changes, said, heard)) < 0.5 * sum(map(len, said))  # by whisper-base
+    assert sum(map(calibration._changes, said, heard)) < 0.25 * sum(map(len, said))  # by whisper-base
 
     def tokens_a_pass(runs):
         stats = [event.stats for events in runs for event in events if isinstance(event, Spoken)]
         return sum(s.tokens for s in stats) / sum(s.passes for s in stats)
 
-    assert tokens_a_pass(groups) > tokens_a_pass(exact) > 1.25
+    assert tokens_a_pass(groups) / 1.1 > tokens_a_pass(exact) > 2.1
 
 
 @torch.no_grad()
@@ -65,7 +65,16 @@ def test_the_recipe_makes_a_voice_that_loads(tmp_path, monkeypatch):
     run = Run(data=None, output=tmp_path / "voice.safetensors", model=MODEL, work=tmp_path, epochs=2)
     assert recipe.train(run)["phrases"] == 3
     with Speaker(ModelOptions(model=str(run.output), device="cpu", threads=1)) as speaker:
-        assert [status for _, status in outcomes(speaker.speak("Zebra. The."))] in (
+        known = " ".join(corpus.script(1)[0])
+        assert [status for _, status in outcomes(speaker.speak(["Zebra.", Flush(), known]))] in (
             ["refused", "complete"],
             ["refused", "runaway"],
         )
+
+
+def test_it_takes_every_report_and_refuses_known_words_in_another_order(speaker):
+    phrases = speaker._synthesizer.phrases
+    assert all(map(phrases, [*reports.take(3000, 9), *reports.take(500, 9, unseen=True), *reports.OPENINGS]))
+    assert phrases("Warning: the battery is at 47%!") == ["warning", "the battery is at forty seven percent"]
+    with pytest.raises(InputError, match=r"would garble.*<thing>"):
+        phrases("The garage door was open at 5 today.")

@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 Hear = Callable[[Tensor, int], str]
 """From samples and their rate to text."""
 
-SIZES = (1, 8, 16, 32, 64)
+_SIZES = (1, 8, 16, 32, 64, 128, 256)
+_LEAST_GROUPS = 64  # that would fill a codebook: the test is too noisy to be trusted with larger ones
 _MOST_ADDED = 0.02  # errors a word
 
 
@@ -40,7 +41,7 @@ def calibrate(synthesizer: Synthesizer, phrases: Sequence[str], hear: Hear) -> t
     model, rules, trials = synthesizer.model, synthesizer.drafts.rules, {}
     vectors, depth = groups.directions(model), rules["groups"].draft_size
     assert depth is not None
-    for size in SIZES:
+    for size in (size for size in _SIZES if size == 1 or size * _LEAST_GROUPS <= model.layout.size):
         table = GroupTable(
             *groups.build(vectors.to(model.backend.device), groups.thresholds_for(vectors, size)),
             model.vocabulary,

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from difflib import get_close_matches
 from math import ceil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from foretell.tts.voice.shape import KIND, Shape, words_of
 
 _CONTEXT = 2048
 _TEMPERATURE = 0.5  # it slurs more at higher ones
-_NAMED = 5  # unknown words in an error
+_NAMED = 5  # words or forms in an error
 
 
 @dataclass(kw_only=True)
@@ -27,10 +28,16 @@ class VoiceLayout(Layout):
         if unknown := [*dict.fromkeys(word for word in words_of(sentence) if word not in shape.numbers)]:
             raise InputError(
                 f"this demonstration voice cannot say {', '.join(map(repr, unknown[:_NAMED]))}"
-                f"{' and more' * (len(unknown) > _NAMED)}. It reads status reports, such as 'The left pump "
+                f"{' and more' * (len(unknown) > _NAMED)}. It reads status reports, such as 'The battery "
                 f"is at 47%', and knows only these words: {' '.join(shape.words)}"
             )
         for words in map(words_of, re.split(r"[.,!?;:]", sentence)):
+            if words and not shape.fits(words):
+                close = get_close_matches(" ".join(words), shape.forms, _NAMED, 0)
+                raise InputError(
+                    f"this demonstration voice would garble {' '.join(words)!r}. It says only reports of "
+                    f"certain forms, such as: {'; '.join(close)}"
+                )
             parts = ceil(len(words) / shape.most_words)
             phrases += [
                 " ".join(words[n * len(words) // parts : (n + 1) * len(words) // parts]) for n in range(parts)

@@ -21,6 +21,7 @@ from foretell.training.run import Run
 from foretell.training.weights import Weights
 from foretell.tts.codecs.mimi import code_vectors
 from foretell.tts.model import STOP
+from foretell.tts.voice import reports
 from foretell.tts.voice.corpus import Phrase, gather
 from foretell.tts.voice.shape import KIND, Shape
 
@@ -97,7 +98,12 @@ def train(run: Run) -> dict[str, Any]:
     backend.claim_threads()
     codec, device = Checkpoint(Shape.codec, vocabulary=False), backend.device
     phrases = gather(PHRASES, run.work, codec, Shape.slots, backend)
-    shape = Shape(sorted({w for phrase in phrases for w in phrase.words}), max(len(p.words) for p in phrases))
+    shape = Shape(
+        sorted({w for phrase in phrases for w in phrase.words}),
+        max(len(p.words) for p in phrases),
+        reports.forms(),
+        reports.CHOICES,
+    )
     examples = [_example(phrase, shape) for phrase in phrases]
     held_out, trained = examples[::_HELD_OUT], [e for n, e in enumerate(examples) if n % _HELD_OUT]
     vectors = code_vectors(codec, shape.slots).to(device)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from itertools import islice
 
-_CHOICES = {
+CHOICES = {
     "thing": "battery door window pump motor camera robot sensor light fan tank server train printer",
     "things": "boxes alarms people messages tasks errors",
     "place": "kitchen garage office basement garden",
@@ -61,6 +61,11 @@ def take(count: int, seed: int, *, unseen: bool = False) -> list[str]:
     return list(islice(reports(seed, unseen=unseen), count))
 
 
+def forms() -> list[str]:
+    """As they are spoken, with every kind of number as `<number>`."""
+    return [re.sub("<(count|amount|time)>", "<number>", form.lower()) for form in (*_FORMS, *OPENINGS)]
+
+
 def _fill(kind: str, generator: random.Random) -> str:
     pick, share = generator.randrange, generator.random()
     if kind == "count":
@@ -72,4 +77,4 @@ def _fill(kind: str, generator: random.Random) -> str:
         whole, fraction = str(pick(100)), f"{pick(20)}.{pick(10)}"
         large = str(pick(100, 1000)), str(pick(10, 100) * 100)
         return generator.choice((whole, whole, fraction, f"-{pick(1, 30)}", *large))
-    return generator.choice(_CHOICES[kind].split())
+    return generator.choice(CHOICES[kind].split())

@@ -1,8 +1,8 @@
 """What a voice reads and writes, and its sizes. Its file records all of this."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +19,9 @@ class Shape:
     words: Sequence[str]
     most_words: int
     """In a phrase."""
+    forms: Sequence[str] = ()
+    """The only phrases that it says well, with `<number>` and the names of `choices`. Empty allows any."""
+    choices: Mapping[str, str] = field(default_factory=dict)
     codec: str = MIMI
     size: int = 2048
     slots: int = 4
@@ -33,6 +36,18 @@ class Shape:
     @cached_property
     def numbers(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words, self.start + 1)}
+
+    def fits(self, words: Sequence[str]) -> bool:
+        return not self.forms or any(pattern.fullmatch(f"{' '.join(words)} ") for pattern in self._patterns)
+
+    @cached_property
+    def _patterns(self) -> list[re.Pattern[str]]:
+        """A number is made of the words that no form and no choice has."""
+        others = set(self.words) - set(words_of(" ".join([*self.forms, *self.choices.values()])))
+        slots = {f"<{name}>": f"(?:(?:{'|'.join(words.split())}) )" for name, words in self.choices.items()}
+        slots["<number>"] = f"(?:(?:{'|'.join(sorted(others))}) (?:and )?)+"
+        parts = ([slots.get(part, f"{part} ") for part in form.split()] for form in self.forms)
+        return [re.compile("".join(form)) for form in parts]
 
     def spell(self, words: Sequence[str]) -> list[int]:
         return [*(self.numbers[word] for word in words), self.start]
