@@ -8,9 +8,12 @@ BUF := .tools/node_modules/.bin/buf
 RELEASED := proto/released.binpb
 PEERS := tests/protocols/peers/requirements
 
-.PHONY: install test lint lint-proto lint-deploy demo proto release-proto bench lock
+.PHONY: install peers test lint lint-proto lint-deploy demo proto release-proto bench lock
 
-install: $(VENV)/.has-dev $(VENV)/peers/.ready
+install: $(VENV)/.has-dev peers
+
+# Other makers' clients, which the protocols' tests run.
+peers: .tools/peers/.ready
 
 test: install
 	$(BIN)/python -m pytest $(ARGS)
@@ -61,9 +64,9 @@ $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[server,$*]'
 	@touch $@
 
-$(VENV)/peers/.ready: $(PEERS).txt | $(VENV)/.has-dev
-	$(PYTHON) -m venv --clear --without-pip $(@D)
-	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-compile --requirement $<
+.tools/peers/.ready: $(PEERS).txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
 	@touch $@
 
 $(BUF):

@@ -154,7 +154,7 @@ def _growth(client: Client) -> None:
         ),
         (
             "Text to speak, from 1 sentence",
-            lambda n: "The left pump is open. " * n,
+            lambda n: "The left door is open. " * n,
             lambda text: list(client.speak(text)),
         ),
     ):

@@ -21,7 +21,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--model")
     parser.add_argument("--draft", help="a trained file")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--sentences", type=int, default=160)
+    parser.add_argument("--sentences", type=int, default=120)
     parser.add_argument("--seed", type=int, default=1000)
     parser.add_argument("--sizes", type=int, nargs="+", default=[8, 32, 128], help="of groups, for `sweep`")
     parser.add_argument("--plot", type=Path, help="where `sweep` draws")

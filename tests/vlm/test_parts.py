@@ -1,13 +1,17 @@
 """The small parts of an answer: its text, its caches, and the choice of visual tokens."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from foretell.decoding.engine import complete
 from foretell.vlm.caches import Recent
 from foretell.vlm.diversity import keep_diverse
+from foretell.vlm.looks import Look
 from foretell.vlm.text import Writer
 
 BYTES = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
@@ -55,3 +59,22 @@ def test_a_share_of_the_tokens_is_kept_in_order(share, count):
 def test_rare_tokens_are_kept_before_the_copies_of_a_common_one():
     sky, things = torch.eye(4)[:1].repeat(13, 1), torch.eye(4)[1:]
     assert torch.equal(torch.cat(keep_diverse([sky, things], 0.25)), torch.eye(4))
+
+
+def test_a_tile_that_nobody_waits_for_is_not_kept_half_done():
+    def encode(pixels):
+        try:
+            yield from [None] * 3
+            return pixels
+        finally:
+            ended.append(pixels)
+
+    ended = []
+    look = Look(b"", SimpleNamespace(pixels=["tile"], columns=1), SimpleNamespace(encode=encode))
+    first, second = look.encode(), look.encode()
+    next(first), next(second)
+    first.close()
+    assert not ended
+    second.close()
+    assert ended == ["tile"]
+    assert complete(look.encode()) == 1

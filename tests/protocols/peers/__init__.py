@@ -3,12 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-PYTHON = Path(sys.prefix, "peers", "bin", "python")
+PYTHON = Path(__file__).resolve().parents[3] / ".tools" / "peers" / "bin" / "python"
 
 
 def run(name, *arguments):
