@@ -101,8 +101,8 @@ def train(run: Run) -> dict[str, Any]:
     shape = Shape(
         sorted({w for phrase in phrases for w in phrase.words}),
         max(len(p.words) for p in phrases),
-        reports.forms(),
-        reports.CHOICES,
+        forms=reports.forms(),
+        choices=reports.CHOICES,
     )
     examples = [_example(phrase, shape) for phrase in phrases]
     held_out, trained = examples[::_HELD_OUT], [e for n, e in enumerate(examples) if n % _HELD_OUT]

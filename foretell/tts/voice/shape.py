@@ -19,15 +19,15 @@ class Shape:
     words: Sequence[str]
     most_words: int
     """In a phrase."""
-    forms: Sequence[str] = ()
-    """The only phrases that it says well, with `<number>` and the names of `choices`. Empty allows any."""
-    choices: Mapping[str, str] = field(default_factory=dict)
     codec: str = MIMI
     size: int = 2048
     slots: int = 4
     width: int = 256
     inner: int = 512
     layers: int = 6
+    forms: Sequence[str] = ()
+    """The only phrases that it says well, with `<number>` and the names of `choices`. Empty allows any."""
+    choices: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def start(self) -> int:
