@@ -78,6 +78,7 @@ def test_a_drafter_that_was_trained_here_is_accepted_more_often(invoke, local, t
     assert (json.loads(result.stdout)["phrases"], "Skipping 'The zebra.'" in result.stderr) == (48, True)
 
     def tokens_a_pass(*draft):
+        draft = *draft, "--temperature", 0.3  # at which an untrained drafter seldom passes by chance
         result = invoke(
             "speak", f"{TEXT} " * 60, "-o", "a.wav", "--format", "json", "--accept", "exact", *local, *draft
         )
