@@ -86,7 +86,7 @@ def test_a_file_a_picture_and_speech(page):
     expect(page.locator("#vlm .figures")).to_contain_text("tokens per pass")
 
     page.click("#say .primary")
-    status(page, "tts").to_contain_text("cannot say 'left'")
+    status(page, "tts").to_contain_text("cannot say 'battery'")
     page.fill("#text", "Open.")
     page.click("#say .primary")
     expect(page.locator("#tts .figures")).to_contain_text("tokens per pass")
