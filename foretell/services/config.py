@@ -20,6 +20,8 @@ APPLICATIONS = {
 
 LOADED = ("model", "drafter", "head", "language_model")
 """The fields of `ModelOptions` that name something to load."""
+ACCESS_FILES = ("api_keys_file", "tls_certificate", "tls_key")
+"""The fields of `Access` that are paths."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +180,10 @@ class Cluster:
     @property
     def head_ip(self) -> str:
         return self.head.rpartition(":")[0]
+
+    @property
+    def head_port(self) -> int:
+        return int(self.head.rpartition(":")[2])
 
 
 @dataclass(frozen=True, kw_only=True)

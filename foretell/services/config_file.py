@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from foretell.api.errors import OptionError
 from foretell.api.options import ModelOptions
 from foretell.services.config import (
+    ACCESS_FILES,
     APPLICATIONS,
     LOADED,
     Access,
@@ -26,7 +27,6 @@ from foretell.services.config import (
 VERSION = 1
 
 _SERVER = ("host", "grpc_port", "http_port", "front_doors", "log_calls")
-_FILES = ("api_keys_file", "tls_certificate", "tls_key")
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
             _build(Scaling, table, f"{name}."),
         )
     access = _table(top, "access", Access)
-    for key in _FILES:
+    for key in ACCESS_FILES:
         if isinstance(access.get(key), str):
             access[key] = str(folder / os.path.expanduser(access[key]))  # noqa: PTH111
     return ServerOptions(

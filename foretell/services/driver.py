@@ -44,7 +44,7 @@ def _start(plan: Plan) -> Callable[[], None]:
     elif node is None:
         ray.init(cluster.head, _node_ip_address=plan.ip, **shared)
     elif node.worker_ip is None:
-        patches.prepare_driver(gcs_server_port=int(cluster.head.rpartition(":")[2]))
+        patches.prepare_driver(gcs_server_port=cluster.head_port)
         dashboard: dict[str, Any] = {
             "include_dashboard": node.dashboard_port is not None,
             "dashboard_port": node.dashboard_port,

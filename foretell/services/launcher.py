@@ -23,7 +23,15 @@ from foretell.api import errors
 from foretell.api.errors import UnavailableError
 from foretell.api.options import ModelOptions
 from foretell.services import access, environment, notices, ports, processes
-from foretell.services.config import LOADED, LOOPBACK, Cluster, Node, ServerOptions, join_address
+from foretell.services.config import (
+    ACCESS_FILES,
+    LOADED,
+    LOOPBACK,
+    Cluster,
+    Node,
+    ServerOptions,
+    join_address,
+)
 from foretell.services.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -112,9 +120,7 @@ def launch(
         wanted = [(ip, options.grpc_port), (ip, options.http_port), (LOOPBACK, 0), (LOOPBACK, 0)]
         grpc_port, http_port, *proxy = _reserve(wanted, stack)
         model = {name: _anchored(options.model_of(name)) for name in options.applications}
-        files = {
-            name: getattr(options.access, name) for name in ("api_keys_file", "tls_certificate", "tls_key")
-        }
+        files = {name: getattr(options.access, name) for name in ACCESS_FILES}
         anchored: dict[str, Any] = {name: str(Path(path).absolute()) for name, path in files.items() if path}
         options = replace(options, host=ip, grpc_port=grpc_port, http_port=http_port, model=model)
         options = replace(options, access=replace(options.access, **anchored))
@@ -133,7 +139,7 @@ def launch_node(cluster: Cluster, node: Node, stop: threading.Event | None = Non
     with contextlib.ExitStack() as stack:
         if node.worker_ip is None:
             wanted = [
-                (cluster.head_ip, int(cluster.head.rpartition(":")[2])),
+                (cluster.head_ip, cluster.head_port),
                 (LOOPBACK, node.dashboard_port or 0),
             ]
         else:
@@ -149,9 +155,7 @@ def launch_node(cluster: Cluster, node: Node, stop: threading.Event | None = Non
 def _check_head(cluster: Cluster) -> None:
     """Ray would try for minutes."""
     try:
-        socket.create_connection(
-            (cluster.head_ip, int(cluster.head.rpartition(":")[2])), _STOP_SECONDS
-        ).close()
+        socket.create_connection((cluster.head_ip, cluster.head_port), _STOP_SECONDS).close()
     except OSError as error:
         raise UnavailableError(
             f"there is no head node at {cluster.head}: {error.strerror or 'no answer'}"
