@@ -8,7 +8,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
@@ -22,11 +22,12 @@ from foretell.services.plan import Plan
 _STORE = {"object_store_memory": 256 << 20}
 _NO_TPU = {"resources": {"TPU": 0}}  # Finding a TPU would make Ray ask a metadata server about it.
 _POLL_SECONDS = 0.1
+_EXIT_SECONDS = 3.0
 _DELIVERY_SECONDS = 0.3  # for the last replies to pass the front door
 
 
-def _start(plan: Plan) -> Callable[[], None]:
-    """Returns the way to drain what it started."""
+def _start(plan: Plan, deployed: list[str]) -> Callable[[], None]:
+    """Returns the way to drain what it started. `deployed` gets the applications put on a cluster."""
     import ray
 
     cluster, node, options = plan.cluster, plan.node, plan.options
@@ -56,11 +57,11 @@ def _start(plan: Plan) -> Callable[[], None]:
         worker = patches.start_worker_node(cluster.head, plan.ip, plan.folder, **resources)
         return lambda: _drain_worker(worker)
     if options is not None:
-        _deploy(plan, options)
+        _deploy(plan, options, deployed)
     return lambda: _drain_applications(options, keep_edge=cluster is None or node is not None)
 
 
-def _deploy(plan: Plan, options: ServerOptions) -> None:
+def _deploy(plan: Plan, options: ServerOptions, deployed: list[str]) -> None:
     import ray
     from ray import serve
 
@@ -87,6 +88,10 @@ def _deploy(plan: Plan, options: ServerOptions) -> None:
     proxy = patches.grpc_options()
     if not any("foretell" in name for name in proxy["grpc_servicer_functions"]):
         raise errors.OptionError("Serve is already running on this cluster, without Foretell's gRPC options")
+    names = (*options.applications, EDGE)
+    for name, found in serve.status().applications.items():
+        if name in names and found.status != "DELETING":
+            raise errors.UnavailableError(f"the cluster is running an application named {name} already")
     # Its proxy routes gRPC only to applications that have an HTTP prefix.
     targets = [
         serve.RunTarget(
@@ -95,15 +100,23 @@ def _deploy(plan: Plan, options: ServerOptions) -> None:
             None if name == EDGE else f"/{name}",
             logging_config,
         )
-        for name in (*options.applications, EDGE)
+        for name in names
     ]
+    deployed += names if plan.cluster else ()
     try:
         serve.run_many(targets)
     except RuntimeError as error:  # from a replica on another node, whose notices go to that node's launcher
         if not (found := re.findall(r"foretell\.api\.errors\.(\w+): (.*)", str(error))):
             raise
-        _drain_applications(options, keep_edge=False)
         raise getattr(errors, found[-1][0], errors.ForetellError)(found[-1][1]) from None
+
+
+def _withdraw(names: Iterable[str]) -> None:
+    """Serve drains these applications, and removes them, in its own time."""
+    for name in names:
+        from ray import serve
+
+        serve.delete(name, _blocking=False)
 
 
 def _drain_applications(options: ServerOptions | None, *, keep_edge: bool) -> None:
@@ -113,8 +126,7 @@ def _drain_applications(options: ServerOptions | None, *, keep_edge: bool) -> No
     from foretell.services.applications import EDGE
 
     names = {*(serve.status().applications if options is None else options.applications)} - {EDGE}
-    for name in names:
-        serve.delete(name, _blocking=False)
+    _withdraw(names)
     while names & serve.status().applications.keys():
         time.sleep(_POLL_SECONDS)
     if not keep_edge:
@@ -132,23 +144,29 @@ def _drain_worker(node: Any) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _follow_launcher(folder: str, drain: threading.Event) -> None:
+def _follow_launcher(folder: str, drain: threading.Event, deployed: list[str]) -> None:
     """The launcher holds the other end of standard input. A byte asks to drain, and its end to stop."""
     while os.read(sys.stdin.fileno(), 1):
         drain.set()
     processes.kill_session(os.getpid())
     processes.reap_children()
     shutil.rmtree(folder, ignore_errors=True)
+    threading.Timer(_EXIT_SECONDS, os._exit, [0]).start()  # in case the head has died
+    _withdraw(deployed)
     os._exit(0)  # Ray's exit handlers would wait for the processes that were just killed.
 
 
 def main() -> None:
-    plan, asked = Plan.load(sys.argv[1]), threading.Event()
+    plan, asked, deployed = Plan.load(sys.argv[1]), threading.Event(), list[str]()
     processes.adopt_orphans()
-    watcher = threading.Thread(target=_follow_launcher, args=(plan.folder, asked), daemon=True)
+    watcher = threading.Thread(target=_follow_launcher, args=(plan.folder, asked, deployed), daemon=True)
     watcher.start()
-    with notices.fatal_errors():
-        drain = _start(plan)
+    try:
+        with notices.fatal_errors():
+            drain = _start(plan, deployed)
+    except Exception:
+        _withdraw(deployed)
+        raise
     notices.announce("ready")
     asked.wait()
     drain()

@@ -112,7 +112,7 @@ def launch(
 ) -> Iterator[Server]:
     """Start a server, give it once every model is warm, and leave nothing of it behind.
 
-    With a `cluster`, whose head is on this machine, it goes on those nodes, and stays until it drains.
+    With a `cluster`, whose head is on this machine, it goes on those nodes.
     """
     with contextlib.ExitStack() as stack:
         access.check(options)
