@@ -23,6 +23,7 @@ from foretell.services.tunnel import ID_KEY, Route
 logger = logging.getLogger(__name__)
 
 _MAX_METHOD = 100  # characters
+_ATTEMPTS = 3  # Serve picks the less busy of two random replicas, and knows nothing of their limits.
 
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
@@ -111,7 +112,8 @@ class FrontDoor(grpc.GenericRpcHandler):
 
         relay = Relay(
             context,
-            self._dial(application, path, (ID_KEY, request_id), (tunnel.KEY_KEY, _key(headers))),
+            lambda: self._dial(application, path, (ID_KEY, request_id), (tunnel.KEY_KEY, _key(headers))),
+            attempts=_ATTEMPTS if self._options.scaling_of(application).most > 1 else 1,
             patient_field=route.patient.get(method),
             idle_seconds=self._options.limits.idle_seconds,
             request_id=request_id,

@@ -22,6 +22,7 @@ LINGER_SECONDS = 0.002
 """How long a patient message waits for one right behind it, as a flush follows the last audio."""
 
 _END_SECONDS = 0.5
+_REFUSALS = (StatusCode.RESOURCE_EXHAUSTED, StatusCode.UNAVAILABLE)
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Upstream = grpc.aio.StreamStreamCall[bytes, bytes]
@@ -31,14 +32,19 @@ class Relay:
     def __init__(
         self,
         context: Context,
-        upstream: Upstream,
+        dial: Callable[[], Upstream],
         *,
+        attempts: int,
         patient_field: int | None,
         idle_seconds: float,
         request_id: str,
         tap: Callable[[Replies], None],
     ) -> None:
-        self._context, self._upstream, self._tap = context, upstream, tap
+        """A call that a replica refuses goes to another, up to `attempts` in all."""
+        self._context, self._dial, self._tap = context, dial, tap
+        self._upstream, self._attempts = dial(), attempts
+        self._kept: list[bytes] = []
+        """What has been forwarded, while there may be another attempt."""
         self._idle_seconds, self._request_id = idle_seconds, request_id
         # A message starts with the tag of its first field: here, the field's number and "has a length".
         self._patient_tag = bytes([patient_field << 3 | 2]) if patient_field else None
@@ -49,6 +55,7 @@ class Relay:
         self._active = time.monotonic()
         self._waiting, self._urgent, self._room = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
+        """The collector, and then the forwarder."""
 
     async def run(self) -> Status:
         ends = [asyncio.create_task(self._reply()), asyncio.create_task(self._watch())]
@@ -93,6 +100,9 @@ class Relay:
             await self._urgent.wait()
             timer.cancel()
             batch = Requests(self._messages, self._last, self._delivered)
+            if self._unconsumed > WINDOW_BYTES:
+                self._settle()
+            self._kept += self._messages if self._attempts > 1 else ()
             self._messages, self._size, self._delivered = [], 0, 0
             self._waiting.clear()
             self._urgent.clear()
@@ -104,25 +114,46 @@ class Relay:
                 return  # The call has ended, and `_reply` is about to learn why.
             del batch
 
+    def _settle(self) -> None:
+        """The call stays with this replica."""
+        self._attempts, self._kept = 1, []
+
     async def _reply(self) -> Status:
+        while (status := await self._attempt()).code in _REFUSALS and self._attempts > 1:
+            if self._tasks[1:]:
+                self._tasks.pop().cancel()
+            self._upstream.cancel()
+            self._upstream, self._attempts = self._dial(), self._attempts - 1
+            self._messages, self._size, self._kept = self._kept + self._messages, self._unconsumed, []
+            if self._messages or self._last:
+                self._waiting.set()
+                self._urgent.set()
+        return status
+
+    async def _attempt(self) -> Status:
         try:
             async with asyncio.timeout(ACCEPT_SECONDS):
                 data: Any = await self._upstream.read()
             while data is not grpc.aio.EOF:
                 self._tap(replies := Replies.unpack(data))
+                if replies.opened or replies.messages or replies.consumed:
+                    self._settle()
                 await self._deliver(replies)
                 if replies.status:
                     await self._await_end()
                     return replies.status
                 # Nothing is read from a call that is refused, so it takes no memory.
-                self._tasks = self._tasks or [*map(asyncio.create_task, (self._collect(), self._forward()))]
+                for task in (self._collect, self._forward)[len(self._tasks) :]:
+                    self._tasks.append(asyncio.create_task(task()))
                 data = await self._upstream.read()
         except TimeoutError:
+            self._settle()
             return Status.from_error(UnavailableError("the model is not ready; try again later"))
         except grpc.aio.AioRpcError as error:
             # Serve's own details may hold a traceback, so none of them is passed on.
             if error.code() is StatusCode.RESOURCE_EXHAUSTED:
                 return Status.from_error(OverloadedError("the server has too many calls; try again later"))
+        self._settle()  # The call itself may be what killed the replica.
         return Status.from_error(UnavailableError("the model's process stopped or is not ready; try again"))
 
     async def _await_end(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from itertools import islice
 from types import SimpleNamespace
 from unittest import mock
 
@@ -28,10 +29,10 @@ def test_frames_wait_for_company_but_questions_and_cancels_do_not(monkeypatch, u
         replies = asyncio.Queue()
         replies.put_nowait(Replies().SerializeToString())
         upstream = SimpleNamespace(write=outbound.put, read=replies.get, cancel=lambda: None)
-        fields = {"idle_seconds": 3600, "request_id": "a", "tap": lambda _: None}
+        fields = {"attempts": 1, "idle_seconds": 3600, "request_id": "a", "tap": lambda _: None}
         patient = vlm.ROUTES[0].patient["Watch"]
         running = relay.Relay(
-            SimpleNamespace(read=inbound.get), upstream, patient_field=patient, **fields
+            SimpleNamespace(read=inbound.get), lambda: upstream, patient_field=patient, **fields
         ).run()
         task = asyncio.create_task(running)
         for message in messages:
@@ -44,22 +45,16 @@ def test_frames_wait_for_company_but_questions_and_cancels_do_not(monkeypatch, u
     assert asyncio.run(first_batch()) == Requests(messages)
 
 
+OK, FULL = grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED
 SIZES = st.lists(st.sampled_from([0, 3, 100, 700, 3000]), max_size=12)
 
 
-@given(SIZES, st.integers(0, 4))
-def test_credit_never_deadlocks_and_loses_nothing_whatever_the_sizes(sizes, copies):
-    """The two ends of the tunnel, joined directly, with a window of a few messages."""
-    requests = [BytesValue(value=bytes([n]) * size).SerializeToString() for n, size in enumerate(sizes)]
+def joined(handlers, requests, attempts):
+    """The two ends of the tunnel, with a window of a few messages. Each attempt meets the next handler."""
+    left, written = [*requests], []
 
-    def handle(call):
-        for request in call.requests(BytesValue):
-            for _ in range(copies):
-                call.send(request)
-        call.finish(Status(grpc.StatusCode.OK, ""))
-
-    async def run():
-        replica, batches, left, written, first = call.Call(), asyncio.Queue(), [*requests], [], [Replies()]
+    def dial():
+        replica, batches, first = call.Call(), asyncio.Queue(), [Replies()]
 
         async def incoming():
             while True:
@@ -68,21 +63,72 @@ def test_credit_never_deadlocks_and_loses_nothing_whatever_the_sizes(sizes, copi
         async def reply():
             return (first.pop() if first else await replica.take()).SerializeToString()
 
-        async def read():
-            return left.pop(0) if left else grpc.aio.EOF
-
-        async def write(message):
-            written.append(message)
-
         pump = asyncio.create_task(replica.pump(incoming()))
-        threading.Thread(target=handle, args=(replica,), daemon=True).start()
-        upstream = SimpleNamespace(write=batches.put, read=reply, cancel=pump.cancel)
+        threading.Thread(target=handlers.pop(0), args=(replica,), daemon=True).start()
+        return SimpleNamespace(write=batches.put, read=reply, cancel=pump.cancel)
+
+    async def read():
+        return left.pop(0) if left else grpc.aio.EOF
+
+    async def write(message):
+        written.append(message)
+
+    async def run():
         fields = {"patient_field": None, "idle_seconds": 60, "request_id": "a", "tap": lambda _: None}
-        door = relay.Relay(SimpleNamespace(read=read, write=write), upstream, **fields)
+        door = relay.Relay(SimpleNamespace(read=read, write=write), dial, attempts=attempts, **fields)
         return (await asyncio.wait_for(door.run(), 60)).code, written
 
     with (
         mock.patch.multiple(relay, WINDOW_BYTES=1000, BATCH_BYTES=500, _END_SECONDS=0),
         mock.patch.object(call, "WINDOW_BYTES", 1000),
     ):
-        assert asyncio.run(run()) == (grpc.StatusCode.OK, [data for data in requests for _ in range(copies)])
+        return asyncio.run(run())
+
+
+def numbered(sizes):
+    return [BytesValue(value=bytes([n]) * size).SerializeToString() for n, size in enumerate(sizes)]
+
+
+def repeating(copies):
+    def handle(call):
+        for request in call.requests(BytesValue):
+            for _ in range(copies):
+                call.send(request)
+        call.finish(Status(OK, ""))
+
+    return handle
+
+
+def refusing(reads, answers=False):
+    def handle(call):
+        for request in islice(call.requests(BytesValue), reads):
+            if answers:
+                call.send(request)
+        call.finish(Status(FULL, "full"))
+
+    return handle
+
+
+@given(SIZES, st.integers(0, 4))
+def test_credit_never_deadlocks_and_loses_nothing_whatever_the_sizes(sizes, copies):
+    requests = numbered(sizes)
+    assert joined([repeating(copies)], requests, 1) == (
+        OK,
+        [data for data in requests for _ in range(copies)],
+    )
+
+
+@given(st.lists(st.integers(0, 20), max_size=5), st.lists(st.integers(0, 6), max_size=3))
+def test_a_refused_call_reaches_another_replica_whole(sizes, reads):
+    requests, handlers = numbered(sizes), [*map(refusing, reads), repeating(1)]
+    assert joined(handlers, requests, 3) == ((OK, requests) if len(reads) < 3 else (FULL, []))
+
+
+@given(SIZES, st.integers(0, 6), st.booleans())
+def test_a_call_is_never_repeated_in_part_or_after_a_reply(sizes, reads, answers):
+    requests = numbered(sizes)
+    result = joined([refusing(reads, answers), repeating(1)], requests, 2)
+    if answers and requests[:reads]:
+        assert result == (FULL, requests[:reads])
+    else:
+        assert result in ((OK, requests), (FULL, []))
