@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP ?= $(BIN)/python -m pip
 OF ?= asr
 BUF_VERSION := 1.76.0
 BUF := .tools/node_modules/.bin/buf
@@ -61,7 +62,7 @@ $(BIN)/python:
 
 # The server extra and one other, at the locked versions.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[server,$*]'
+	$(PIP) install --quiet --constraint constraints.txt --editable '.[server,$*]'
 	@touch $@
 
 .tools/peers/.ready: $(PEERS).txt
