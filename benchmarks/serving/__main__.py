@@ -5,12 +5,12 @@ import json
 import os
 from pathlib import Path
 
-from benchmarks.serving import adapters, inputs, kills, limits, overload, soak
+from benchmarks.serving import adapters, faults, inputs, limits, overload, soak
 from foretell import ModelOptions
 from foretell.services.config import APPLICATIONS, Scaling, ServerOptions, select_applications
 from foretell.services.launcher import launch
 
-SUITES = ("overload", "kills", "adapters", "soak", "limits")
+SUITES = ("faults", "overload", "kills", "adapters", "soak", "limits")
 """In the order in which they run. `limits` leaves its caps on the server."""
 
 
@@ -31,6 +31,10 @@ def main() -> None:
     if arguments.data is None:
         parser.error("give --data, or set FORETELL_DATA")
     suites, recordings = set(arguments.suites), inputs.recordings(arguments.data / "speech-eval")
+    if "faults" in suites:
+        faults.measure(recordings, arguments.threads)
+        if not (suites := suites - {"faults"}):
+            return
     options = ServerOptions(
         applications=select_applications(["asr"] if suites <= {"overload", "kills"} else [*APPLICATIONS]),
         grpc_port=0,
@@ -42,7 +46,7 @@ def main() -> None:
         if "overload" in suites:
             overload.measure(server, recordings, arguments.capacity, arguments.seconds)
         if "kills" in suites:
-            kills.measure(server, recordings, arguments.kills)
+            faults.kills(server, recordings, arguments.kills)
         if "adapters" in suites:
             adapters.measure(server)
         if "soak" in suites:

@@ -44,10 +44,14 @@ def observation(generator: np.random.Generator, **fields: object) -> Observation
 
 
 def replicas(server: Server, application: str) -> list[psutil.Process]:
+    return named(server, f"ServeReplica:{application}")
+
+
+def named(server: Server, name: str) -> list[psutil.Process]:
     found = []
     for process in processes.members(server.pid):
         with contextlib.suppress(psutil.Error):
-            found += [process] * (f"ServeReplica:{application}" in " ".join(process.cmdline()))
+            found += [process] * " ".join(process.cmdline()).startswith(f"ray::{name}")
     return found
 
 
