@@ -89,8 +89,8 @@ def _deploy(plan: Plan, options: ServerOptions, deployed: list[str]) -> None:
     if not any("foretell" in name for name in proxy["grpc_servicer_functions"]):
         raise errors.OptionError("Serve is already running on this cluster, without Foretell's gRPC options")
     names = (*options.applications, EDGE)
-    for name, found in serve.status().applications.items():
-        if name in names and found.status != "DELETING":
+    for name, running in serve.status().applications.items():
+        if name in names and running.status != "DELETING":
             raise errors.UnavailableError(f"the cluster is running an application named {name} already")
     # Its proxy routes gRPC only to applications that have an HTTP prefix.
     targets = [
