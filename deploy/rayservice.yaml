@@ -70,6 +70,7 @@ spec:
                     secretKeyRef: {name: foretell-ray, key: token}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING, value: "0"}
+                - {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "2"}
                 - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
                 - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
                 - {name: RAY_worker_niceness, value: "0"}

@@ -49,6 +49,8 @@ _DEFAULTS = {
     "RAY_prestart_worker_first_driver": "0",
     # A proxy would send every call to its own node's replicas, which never seem full to it.
     "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",
+    # A dead proxy is replaced after three checks, which would be 10 s apart.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",
     # Handlers never block the event loop, so Serve's extra threads would only add hops.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",

@@ -22,9 +22,16 @@ def members(leader: int) -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):
-            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+            if os.getsid(process.pid) == leader and not _has_ended(process):
                 found.append(process)
     return found
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    """A process is a zombie once its first thread ends, but keeps its ports until the last one does."""
+    return process.status() == psutil.STATUS_ZOMBIE and (
+        sys.platform != "linux" or process.num_threads() == 1
+    )
 
 
 def kill_session(leader: int) -> None:

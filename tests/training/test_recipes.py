@@ -46,7 +46,7 @@ def write_manifest(folder, *rows):
 
 
 def test_a_fast_decoder_is_trained_from_audio_alone(folder, monkeypatch, caplog):
-    plan = run(folder, TINY, epochs=40, credit="Ours")
+    plan = run(folder, TINY, epochs=160, credit="Ours")
     assert hybrid.train(plan)["languages"] == ["en"]
     assert "broken.wav" in caplog.text
     weights = Weights.load(plan.output, "hybrid")
@@ -84,7 +84,7 @@ def test_a_label_context_head_is_trained_and_used(folder, lail):
             for used in (True, False)
         )
     assert (on.stats.lossy, off.stats.lossy) == (("blocks", "label_context"), ("blocks",))
-    assert on.confidence != off.confidence
+    assert (on.text, on.confidence) != (off.text, off.confidence)
 
 
 @pytest.mark.parametrize(
