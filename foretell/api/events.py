@@ -96,6 +96,8 @@ class Final:
     channel: int = 0
     lag: float = field(default=0.0, compare=False)
     """As a partial's. 0 unless the stream is live."""
+    interrupted: bool = False
+    """The server stopped within this utterance. The clients give such a final only if they cannot resume."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
         self._inputs = inputs
         self._filled = asyncio.Event()
         self._drained = asyncio.Event()
-        self._closed = False
+        self._closed = self._lost = False
         self._failure: Exception | None = None
         self._call: Any = None
         self._sender: asyncio.Task[None] | None = None
@@ -115,13 +115,13 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
             self._filled.set()
             if event is not None and not (isinstance(event, Done) and self._failure):
                 return event
-        return None
+        return None if self._closed else self._exchange.leftover()
 
     async def _run(self, work: Callable[..., Any], *arguments: object) -> Any:
         return await asyncio.to_thread(work, *arguments) if self._exchange.slow else work(*arguments)
 
     async def _read(self) -> Any:
-        while True:
+        while not self._lost:
             try:
                 message = await self._call.read()
                 return None if message is grpc.aio.EOF else message
@@ -132,11 +132,10 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
                 task = asyncio.current_task()
                 if task is None or task.cancelling():
                     raise
-            if not self._closed and await self._resume():
-                continue
-            if self._closed:
-                return None
-            raise self._failure or await self._error()
+            self._lost = self._closed or not await self._resume()
+        if not self._closed:
+            self._failure = self._failure or await self._error()
+        return None
 
     async def _error(self) -> ForetellError:
         call, address = self._call, self._link.address

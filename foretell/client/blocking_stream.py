@@ -19,7 +19,7 @@ class RemoteStream(Iterator[EventT]):
         self._link, self._exchange = link, exchange
         self._patience = Patience(link.resume_seconds if exchange.resumable else 0)
         self._changed = threading.Condition()
-        self._closed = self._ended = False
+        self._closed = self._ended = self._lost = False
         self._failure: BaseException | None = None
         self._call: Any = None
         self._attempt = 0
@@ -102,21 +102,20 @@ class RemoteStream(Iterator[EventT]):
 
     def _next_event(self) -> EventT | None:
         """None once the stream has ended, however it did."""
-        while not self._closed:
+        while not (self._closed or self._lost):
             try:
                 reply = next(self._call)
             except StopIteration:
                 break
             except grpc.RpcError:
-                if self._resume():
-                    continue
-                break
+                self._lost = not self._resume()
+                continue
             with self._changed:
                 event = self._exchange.receive(reply)
                 self._changed.notify_all()
             if event is not None and not (isinstance(event, Done) and self._failure):
                 return event
-        return None
+        return None if self._closed else self._exchange.leftover()
 
     def _error(self) -> ForetellError:
         call = self._call

@@ -75,6 +75,10 @@ class Exchange(ABC, Generic[EventT]):
         """The call is lost. What it left unanswered must be sent again, or be answered here."""
         raise NotImplementedError
 
+    def leftover(self) -> EventT | None:
+        """The stream has ended for good. Each call gives an event that was held in case it resumed."""
+        return None
+
     def start(self, link: Link, *requests: object) -> Any:
         """Begin the call, on a blocking channel with its requests or on an asyncio one without."""
         method = link.channel.stream_stream(

@@ -58,6 +58,8 @@ class SpeechExchange(Exchange[Event]):
         """By channel, where its last final ended. Split channels resume from the earliest."""
         self._repeated: dict[int, float] = {}
         self._stats = self._lost_stats = Stats()
+        self._interrupted = deque[Final]()
+        """Their audio is kept, so that the next call hears those utterances whole."""
 
     def opening(self) -> pb.StreamTranscribeRequest:
         if self.resumable:
@@ -68,6 +70,13 @@ class SpeechExchange(Exchange[Event]):
         self._sent, self._repeated, self._lost_stats = self._kept, dict(self._given), self._stats
         self._flushes, self._flushing = self._flushing + self._flushes, deque()
 
+    def resume(self) -> None:
+        super().resume()
+        self._interrupted.clear()
+
+    def leftover(self) -> Final | None:
+        return self._interrupted.popleft() if self._interrupted else None
+
     def receive(self, reply: pb.StreamTranscribeResponse) -> Event | None:
         match event := wire.decode_event(reply):
             case Progress():
@@ -76,6 +85,9 @@ class SpeechExchange(Exchange[Event]):
             case Flushed() if self._flushing:
                 self._forget(self._flushing.popleft())
             case Partial() | Final() if (event.start + event.end) / 2 < self._repeated.get(event.channel, 0):
+                return None
+            case Final(interrupted=True):
+                self._interrupted.append(event)
                 return None
             case Final():
                 self._given[event.channel], self._stats = event.end, self._stats + event.stats

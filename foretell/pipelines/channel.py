@@ -32,6 +32,7 @@ class _Caption:
     """The sample at which the last partial's audio ended."""
     running: Future[None] | None = None
     shown: bool = False
+    interrupted: bool = False
 
 
 class Channel:
@@ -70,8 +71,9 @@ class Channel:
         for utterance in self._segmenter.push(samples):
             self._finalize(utterance)
 
-    def flush(self) -> None:
+    def flush(self, *, interrupted: bool) -> None:
         for utterance in self._segmenter.flush():
+            self._caption.interrupted = interrupted
             self._finalize(utterance)
 
     def refresh(self) -> None:
@@ -142,4 +144,5 @@ class Channel:
             words=tuple(replace(word, channel=self._number) for word in recognized.words if self._words),
             stats=stats,
             channel=self._number,
+            interrupted=caption.interrupted,
         )

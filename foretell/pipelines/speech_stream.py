@@ -63,8 +63,9 @@ class _Reader:
             try:
                 for item in audio:
                     self._take(item)
-            except (InputError, UnavailableError):
-                self._flush()  # the audio before the fault still gets its text
+            except (InputError, UnavailableError) as error:
+                # The audio before the fault still gets its text.
+                self._flush(interrupted=isinstance(error, UnavailableError))
                 raise
             self._flush()
             self._outbox.drain()
@@ -97,9 +98,9 @@ class _Reader:
             for channel in self._channels:
                 channel.refresh()
 
-    def _flush(self) -> None:
+    def _flush(self, *, interrupted: bool = False) -> None:
         for channel in self._channels:
-            channel.flush()
+            channel.flush(interrupted=interrupted)
 
     def _time(self) -> float:
         return (self._channels[0].position if self._channels else self._start) / SAMPLE_RATE

@@ -20,6 +20,9 @@ class Broadcast:
     def publish(self, name: str, reply: bytes) -> None:
         if name in self._followers:
             event = wire.decode_event(pb.StreamTranscribeResponse.FromString(reply))
+            if isinstance(event, Final) and event.interrupted:  # A resumed stream will say it again.
+                span = {"start": event.start, "end": event.end}
+                event = Partial(settled="", tentative=event.text, channel=event.channel, **span)
             if isinstance(event, Partial | Final):
                 for queue in self._followers[name]:
                     if queue.full():

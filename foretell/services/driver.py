@@ -8,7 +8,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import psutil
@@ -23,7 +23,6 @@ _STORE = {"object_store_memory": 256 << 20}
 _NO_TPU = {"resources": {"TPU": 0}}  # Finding a TPU would make Ray ask a metadata server about it.
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 3.0
-_DELIVERY_SECONDS = 0.3  # for the last replies to pass the front door
 
 
 def _start(plan: Plan, deployed: list[str]) -> Callable[[], None]:
@@ -58,7 +57,7 @@ def _start(plan: Plan, deployed: list[str]) -> Callable[[], None]:
         return lambda: _drain_worker(worker)
     if options is not None:
         _deploy(plan, options, deployed)
-    return lambda: _drain_applications(options, keep_edge=cluster is None or node is not None)
+    return lambda: _drain_applications(options)
 
 
 def _deploy(plan: Plan, options: ServerOptions, deployed: list[str]) -> None:
@@ -73,6 +72,9 @@ def _deploy(plan: Plan, options: ServerOptions, deployed: list[str]) -> None:
             raise errors.OptionError(
                 f"the replicas need {needed:g} {kind}s, and the nodes offer {total.get(kind, 0):g}"
             )
+    nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
+    if options.front_doors > nodes:
+        raise errors.OptionError(f"{options.front_doors} front doors need a node each, and there are {nodes}")
     grpc_port, http_port = plan.proxy_ports
     logging_config = {"log_level": logging.WARNING, "enable_access_log": False}
     serve.start(
@@ -119,18 +121,17 @@ def _withdraw(names: Iterable[str]) -> None:
         serve.delete(name, _blocking=False)
 
 
-def _drain_applications(options: ServerOptions | None, *, keep_edge: bool) -> None:
-    """The front door goes last, so that it delivers the finals. It need not go if its node is about to."""
+def _drain_applications(options: ServerOptions | None) -> None:
+    """The front door goes last, so that it delivers the finals."""
     from ray import serve
 
     from foretell.services.applications import EDGE
 
-    names = {*(serve.status().applications if options is None else options.applications)} - {EDGE}
-    _withdraw(names)
-    while names & serve.status().applications.keys():
-        time.sleep(_POLL_SECONDS)
-    if not keep_edge:
-        serve.delete(EDGE)
+    running = serve.status().applications.keys()
+    for names in ({*(running if options is None else options.applications)} - {EDGE}, running & {EDGE}):
+        _withdraw(names)
+        while names & serve.status().applications.keys():
+            time.sleep(_POLL_SECONDS)
 
 
 def _drain_worker(node: Any) -> None:
@@ -156,13 +157,23 @@ def _follow_launcher(folder: str, drain: threading.Event, deployed: list[str]) -
     os._exit(0)  # Ray's exit handlers would wait for the processes that were just killed.
 
 
+@contextlib.contextmanager
+def _token_errors() -> Iterator[None]:
+    from ray.exceptions import AuthenticationError
+
+    try:
+        yield
+    except AuthenticationError:
+        raise errors.AuthenticationError("the cluster's head has another token than --token-file") from None
+
+
 def main() -> None:
     plan, asked, deployed = Plan.load(sys.argv[1]), threading.Event(), list[str]()
     processes.adopt_orphans()
     watcher = threading.Thread(target=_follow_launcher, args=(plan.folder, asked, deployed), daemon=True)
     watcher.start()
     try:
-        with notices.fatal_errors():
+        with notices.fatal_errors(), _token_errors():
             drain = _start(plan, deployed)
     except Exception:
         _withdraw(deployed)
@@ -170,7 +181,6 @@ def main() -> None:
     notices.announce("ready")
     asked.wait()
     drain()
-    time.sleep(_DELIVERY_SECONDS)
     notices.announce("drained")
     watcher.join()
 

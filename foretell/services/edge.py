@@ -12,6 +12,8 @@ from foretell.services.front_door import FrontDoor
 from foretell.services.gateway import app, server
 from foretell.services.gateway.models import Models
 
+_FAREWELL_SECONDS = 2.0  # a stream tries to resume at least once a second
+
 
 class Edge:
     async def __init__(self, options: ServerOptions, digests: Sequence[str], proxy_port: int) -> None:  # type: ignore[misc]
@@ -19,7 +21,7 @@ class Edge:
         with notices.fatal_errors():
             self._front_door = front_door = FrontDoor(options, digests, join_address(LOOPBACK, proxy_port))
             ip = ports.resolve(options.host)
-            inner = AsyncClient(await front_door.start(join_address(ip, options.grpc_port)))
+            self._inner = inner = AsyncClient(await front_door.start(join_address(ip, options.grpc_port)))
             listener = ports.bind(ip, options.http_port)
             listener.listen(socket.SOMAXCONN)
             served = [name for name in options.applications if name in APPLICATIONS]
@@ -28,13 +30,15 @@ class Edge:
 
     async def check_health(self) -> None:
         """Serve replaces the replica if this raises."""
-        if self._gateway.done():
-            raise RuntimeError("the HTTP gateway stopped") from self._gateway.exception()
+        if self._gateway.task.done():
+            raise RuntimeError("the HTTP gateway stopped") from self._gateway.task.exception()
 
     async def __del__(self) -> None:
         """Serve awaits this as it stops the replica. The calls that are open may first get their finals."""
         if hasattr(self, "_gateway"):
             await self._front_door.stop(self._grace)
+            await self._inner.close()  # The gateway's streams stop trying to resume, and say why.
+            await self._gateway.finish(_FAREWELL_SECONDS)
 
 
 def build(options: ServerOptions, digests: Sequence[str], proxy_port: int, node_ip: str) -> serve.Application:
@@ -45,7 +49,7 @@ def build(options: ServerOptions, digests: Sequence[str], proxy_port: int, node_
         ray_actor_options={"num_cpus": 0, "resources": resources},
         max_replicas_per_node=1,
         max_constructor_retry_count=3,
-        graceful_shutdown_timeout_s=options.limits.drain_seconds + replica.FINALS_SECONDS,
+        graceful_shutdown_timeout_s=options.limits.drain_seconds + replica.FINALS_SECONDS + _FAREWELL_SECONDS,
         graceful_shutdown_wait_loop_s=0.2,
     )(Edge)
     return deployment.bind(options, digests, proxy_port)

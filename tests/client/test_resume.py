@@ -1,6 +1,8 @@
 """Streams that lose their server, against a stand-in whose utterances are the runs between zero samples."""
 
+import asyncio
 import re
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretell import (
+    AsyncClient,
     AudioFormat,
     Client,
     Done,
@@ -112,7 +115,7 @@ def test_split_channels_resume_from_the_earliest_and_repeat_nothing():
 class Flaky(speech_pb2_grpc.SpeechServiceServicer):
     def __init__(self):
         self.faults, self.calls = [], 0
-        """For each of the next calls: a status to refuse it with, or the replies after which it dies."""
+        """For each next call: a status to refuse it with, the replies before it dies, or its last letters."""
 
     def StreamTranscribe(self, requests, context):
         self.calls += 1
@@ -120,6 +123,9 @@ class Flaky(speech_pb2_grpc.SpeechServiceServicer):
         if isinstance(fault, grpc.StatusCode):
             context.abort(fault, "refused")
         context.send_initial_metadata(((OPEN_KEY, "1"),))
+        if isinstance(fault, str):
+            yield wire.encode_event(replace(final(fault, hearing.position + len(fault)), interrupted=True))
+            context.abort(grpc.StatusCode.UNAVAILABLE, "stopping")
         for request in (*requests, None):
             for event in hearing.take(request):
                 if (fault := fault - 1) == -1:
@@ -150,6 +156,33 @@ def test_they_give_up_where_trying_is_no_use(flaky, collect, faults, cause, call
     with pytest.raises(UnavailableError, match=re.escape(cause)):
         collect(flaky.address, WORDS, FORMAT)
     assert flaky.calls == calls
+
+
+@pytest.mark.parametrize("collect", [collect_blocking, collect_async])
+def test_a_word_that_draining_cut_is_heard_again_whole(flaky, collect):
+    flaky.faults = ["on", grpc.StatusCode.UNAVAILABLE, 1, "t"]
+    assert collect(flaky.address, WORDS, FORMAT, start_sample=7) == undisturbed(WORDS)
+
+
+@pytest.mark.parametrize("seconds", [0, 60])
+def test_its_first_part_comes_before_the_error_if_there_is_no_resuming(flaky, seconds):
+    async def run():
+        async with AsyncClient(flaky.address, resume_seconds=seconds) as client:
+            events = client.stream(WORDS, FORMAT)
+            assert await anext(events) == cut
+            with pytest.raises(UnavailableError):
+                await anext(events)
+
+    cut, faults = replace(final("on", 2), interrupted=True), ["on", grpc.StatusCode.UNIMPLEMENTED]
+    flaky.faults = list(faults)
+    asyncio.run(run())
+    flaky.faults = list(faults)
+    with Client(flaky.address, resume_seconds=seconds) as client:
+        events = client.stream(WORDS, FORMAT)
+        assert next(events) == cut
+        with pytest.raises(UnavailableError):
+            next(events)
+    assert flaky.calls == (4 if seconds else 2)
 
 
 def test_resuming_can_be_turned_off(flaky):

@@ -1,6 +1,7 @@
 """One server with keys, TLS, tight limits and autoscaling, from its start to its draining. Keep the order."""
 
 import contextlib
+import json
 import os
 import queue
 import signal
@@ -18,7 +19,7 @@ from google.protobuf.wrappers_pb2 import BytesValue
 from grpc import StatusCode
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from prometheus_client.parser import text_string_to_metric_families
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from benchmarks.serving.inputs import replicas
@@ -208,16 +209,28 @@ def test_replicas_follow_the_load_and_idle_calls_end(server, client, channel, ce
             assert silent.recv(1) == b""
 
 
-def test_draining_sends_the_finals_and_then_a_retryable_status(server, client):
+def test_draining_sends_the_finals_and_then_a_retryable_status(server, client, certificate):
     audio, impatient = queue.SimpleQueue(), Client.__new__(Client)
     impatient._link = replace(client._link, resume_seconds=0)
-    with impatient.stream(iter(audio.get, None), PCM) as events:
-        audio.put(pcm(end=2.0))
+    address, access = f"wss://{server.http_address}/captions", {"additional_headers": BEARER}
+    with (
+        impatient.stream(iter(audio.get, None), PCM) as events,
+        connect(address, ssl=trust(certificate), proxy=None, **access) as page,
+    ):
+        page.send('{"encoding": "s16le"}')
+        for put in (audio.put, page.send):
+            put(pcm(end=2.0))
         until(events, Partial)
+        next(message for message in page if '"partial"' in message)
         (draining := threading.Thread(target=server.drain)).start()
-        assert spoken(until(events, Final)[-1].text)[:3] == ["the", "morning", "train"]
+        final = until(events, Final)[-1]
+        assert (spoken(final.text)[:3], final.interrupted) == (["the", "morning", "train"], True)
         with pytest.raises(UnavailableError, match="stopping"):
             next(events)
+        last = []
+        with pytest.raises(ConnectionClosed, match="1013"):
+            last += map(json.loads, page)
+        assert (last[-2]["text"], last[-1]["type"]) == (final.text, "error")
     audio.put(None)
     draining.join()
     assert (server._stage, replicas(server, "asr")) == ("drained", [])

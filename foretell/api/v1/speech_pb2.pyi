@@ -557,6 +557,7 @@ class Final(_message.Message):
     STATS_FIELD_NUMBER: _builtins.int
     CHANNEL_FIELD_NUMBER: _builtins.int
     LAG_FIELD_NUMBER: _builtins.int
+    INTERRUPTED_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Empty only when it withdraws partials that proved to be noise."""
     language: _builtins.str
@@ -571,6 +572,10 @@ class Final(_message.Message):
     """0 unless channels are split."""
     lag: _builtins.float
     """As a partial's. 0 in file mode. Past the server's limit, the stream ends with UNAVAILABLE."""
+    interrupted: _builtins.bool
+    """A stopping replica cut the utterance short, perhaps within a word, and UNAVAILABLE follows. To
+    hear it whole, leave this final out and resume from the one before.
+    """
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
         """The text cut into subtitles."""
@@ -596,10 +601,11 @@ class Final(_message.Message):
         stats: _stats_pb2.Stats | None = ...,
         channel: _builtins.int = ...,
         lag: _builtins.float = ...,
+        interrupted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "confidence", b"confidence", "end", b"end", "lag", b"lag", "language", b"language", "segments", b"segments", "start", b"start", "stats", b"stats", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "confidence", b"confidence", "end", b"end", "interrupted", b"interrupted", "lag", b"lag", "language", b"language", "segments", b"segments", "start", b"start", "stats", b"stats", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

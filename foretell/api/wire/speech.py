@@ -118,7 +118,7 @@ def decode_event(message: pb.StreamTranscribeResponse) -> Event | Progress | Non
             )
         case "final":
             own = fields(message.final, "language", "start", "end", "confidence", "channel", "lag")
-            return Final(**own, **_decode_result(message.final))
+            return Final(**own, **_decode_result(message.final), interrupted=message.final.interrupted)
         case "flushed":
             return Flushed(time=message.flushed.time)
         case "progress":

@@ -38,15 +38,20 @@ def _protocol(idle_seconds: float) -> type[H11Protocol]:
     return Protocol
 
 
-class _EmbeddedServer(uvicorn.Server):
+class Gateway(uvicorn.Server):
+    task: asyncio.Task[None]
+
+    async def finish(self, seconds: float) -> None:
+        """Give the open requests and WebSockets that long to send their last words."""
+        if tasks := {*self.server_state.tasks}:
+            await asyncio.wait(tasks, timeout=seconds)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # The process's signals belong to Ray.
 
 
-def start(
-    app: FastAPI, listener: socket.socket, options: ServerOptions, digests: Sequence[str]
-) -> asyncio.Task[None]:
+def start(app: FastAPI, listener: socket.socket, options: ServerOptions, digests: Sequence[str]) -> Gateway:
     """Serve `app` on the running event loop."""
     guarded, access = Guard(app, options, digests), options.access
     config = uvicorn.Config(
@@ -64,4 +69,6 @@ def start(
         ws_per_message_deflate=False,
         ws_ping_timeout=None,  # A pong waits behind audio that is held back.
     )
-    return asyncio.create_task(_EmbeddedServer(config).serve([listener]))
+    gateway = Gateway(config)
+    gateway.task = asyncio.create_task(gateway.serve([listener]))
+    return gateway
