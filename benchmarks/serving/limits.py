@@ -123,10 +123,10 @@ def _floods(server: Server, client: Client) -> None:
     }.items():
         sizes = [sum(inputs.memory(server).values())]
         with start():
-            for _ in range(2):
-                time.sleep(15)
+            for _ in range(6):
+                time.sleep(30)
                 sizes.append(sum(inputs.memory(server).values()))
-        print(f"Endless {name}, never read: {np.diff(sizes).round().tolist()} MB more in each 15 s")
+        print(f"Endless {name}, never read: {np.diff(sizes).round().tolist()} MB more in each 30 s")
 
 
 def _growth(client: Client) -> None:

@@ -8,7 +8,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import psutil
@@ -91,9 +91,8 @@ def _deploy(plan: Plan, options: ServerOptions, deployed: list[str]) -> None:
     if not any("foretell" in name for name in proxy["grpc_servicer_functions"]):
         raise errors.OptionError("Serve is already running on this cluster, without Foretell's gRPC options")
     names = (*options.applications, EDGE)
-    for name, running in serve.status().applications.items():
-        if name in names and running.status != "DELETING":
-            raise errors.UnavailableError(f"the cluster is running an application named {name} already")
+    if taken := _running(names):
+        raise errors.UnavailableError(f"the cluster is running an application named {taken[0]} already")
     # Its proxy routes gRPC only to applications that have an HTTP prefix.
     targets = [
         serve.RunTarget(
@@ -113,12 +112,22 @@ def _deploy(plan: Plan, options: ServerOptions, deployed: list[str]) -> None:
         raise getattr(errors, found[-1][0], errors.ForetellError)(found[-1][1]) from None
 
 
-def _withdraw(names: Iterable[str]) -> None:
+def _running(names: Collection[str]) -> list[str]:
+    from ray import serve
+
+    found = serve.status().applications
+    return [name for name in names if name in found and found[name].status != "DELETING"]
+
+
+def _withdraw(names: Collection[str]) -> None:
     """Serve drains these applications, and removes them, in its own time."""
-    for name in names:
+    # Serve does not answer a deletion, and one that is still on its way is lost when this process ends.
+    while names and (names := _running(names)):
         from ray import serve
 
-        serve.delete(name, _blocking=False)
+        for name in names:
+            serve.delete(name, _blocking=False)
+        time.sleep(_POLL_SECONDS)
 
 
 def _drain_applications(options: ServerOptions | None) -> None:
@@ -153,6 +162,8 @@ def _follow_launcher(folder: str, drain: threading.Event, deployed: list[str]) -
     processes.reap_children()
     shutil.rmtree(folder, ignore_errors=True)
     threading.Timer(_EXIT_SECONDS, os._exit, [0]).start()  # in case the head has died
+    while deployed and not _running(deployed):  # The other thread is about to send them.
+        time.sleep(_POLL_SECONDS)
     _withdraw(deployed)
     os._exit(0)  # Ray's exit handlers would wait for the processes that were just killed.
 
@@ -181,6 +192,7 @@ def main() -> None:
     notices.announce("ready")
     asked.wait()
     drain()
+    deployed.clear()  # Another server may take those names now.
     notices.announce("drained")
     watcher.join()
 

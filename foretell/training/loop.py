@@ -58,7 +58,7 @@ def fit(
     model.train()
     saved, losses = time.monotonic(), []
     for step in range(first, steps):
-        torch.manual_seed(seed << 32 | step)
+        torch.manual_seed((seed * 0x9E3779B1 + step) % 2**32)  # The CPU's generator reads 32 bits.
         for group in (group for optimizer in optimizers.values() for group in optimizer.param_groups):
             group["lr"] = rate * min((step + 1) / (_WARM_UP * steps), (1 - step / steps) / (1 - _WARM_UP), 1)
         value = loss(step)

@@ -5,7 +5,7 @@ from foretell import ModelError
 from foretell.training import loop
 
 
-def train(state, stop_at=None, scale=1.0):
+def train(state, stop_at=None, scale=1.0, seed=1):
     torch.manual_seed(0)
     model, steps = torch.nn.Linear(4, 1), []
 
@@ -16,7 +16,7 @@ def train(state, stop_at=None, scale=1.0):
         x = torch.randn(16, 4)
         return scale * (model(x) - x.sum(1, keepdim=True)).square().mean()
 
-    loop.fit(model, loss, steps=60, rate=0.1, decay=0.0, seed=1, state=state)
+    loop.fit(model, loss, steps=60, rate=0.1, decay=0.0, seed=seed, state=state)
     return model.weight.detach(), steps
 
 
@@ -29,6 +29,10 @@ def test_an_interrupted_run_resumes_and_ends_like_an_unbroken_one(tmp_path, monk
     assert steps == list(range(25, 60))
     assert torch.equal(resumed, unbroken)
     assert unbroken[0].tolist() == pytest.approx([1] * 4, abs=0.1)
+
+
+def test_another_seed_draws_other_batches(tmp_path):
+    assert not torch.equal(train(tmp_path / "a")[0], train(tmp_path / "b", seed=2)[0])
 
 
 def test_a_run_that_diverges_says_so(tmp_path):
