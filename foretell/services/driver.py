@@ -106,10 +106,24 @@ def _deploy(plan: Plan, options: ServerOptions, deployed: list[str]) -> None:
     deployed += names if plan.cluster else ()
     try:
         serve.run_many(targets)
-    except RuntimeError as error:  # from a replica on another node, whose notices go to that node's launcher
-        if not (found := re.findall(r"foretell\.api\.errors\.(\w+): (.*)", str(error))):
-            raise
-        raise getattr(errors, found[-1][0], errors.ForetellError)(found[-1][1]) from None
+    except RuntimeError:
+        _raise_replica_error(names)
+        raise
+
+
+def _raise_replica_error(names: Collection[str]) -> None:
+    """A replica's notices go to its own node's launcher, but Serve keeps its traceback."""
+    from ray import serve
+
+    for name, application in serve.status().applications.items():
+        for deployment in application.deployments.values():
+            if name in names and deployment.status == "DEPLOY_FAILED":
+                if found := re.findall(
+                    r"^foretell\.api\.errors\.(\w+): (.*)", deployment.message, re.MULTILINE
+                ):
+                    raise getattr(errors, found[-1][0], errors.ForetellError)(found[-1][1])
+                cause = deployment.message.strip().rpartition("\n")[2]
+                raise errors.UnavailableError(f"{name} failed to start: {cause}")
 
 
 def _running(names: Collection[str]) -> list[str]:
