@@ -61,6 +61,7 @@ def _network(stack: contextlib.ExitStack) -> list[str]:
     holder = stack.enter_context(
         _process("unshare", "--net", "sh", "-c", "echo up >&2; exec sleep 3600", until="up")
     )
+    stack.callback(holder.kill)  # In a shell's background job, it would ignore SIGINT.
     enter = ["nsenter", "--target", str(holder.pid), "--net"]
     _run("ip", "link", "add", "near", "type", "veth", "peer", "name", "far", "netns", holder.pid)
     for prefix, link, ip in (([], "near", _HEAD), (enter, "far", _WORKER)):
