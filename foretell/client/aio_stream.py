@@ -12,6 +12,7 @@ import grpc
 
 from foretell.api.errors import ForetellError
 from foretell.api.events import Done
+from foretell.client.aio_call import keep_status
 from foretell.client.channel import Link, Patience, is_open, to_error
 from foretell.client.exchange import EagerExchange, EventT, Exchange
 
@@ -76,7 +77,7 @@ class AsyncRemoteStream(AsyncIterator[EventT]):
         opening = await self._run(self._exchange.opening)
         if self._closed:
             return False
-        self._call = self._exchange.start(self._link)
+        self._call = keep_status(self._exchange.start(self._link))
         self._sender = asyncio.create_task(self._send(opening))
         return is_open(await self._call.initial_metadata())
 

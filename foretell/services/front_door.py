@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha import reflection
 from foretell.api.errors import AuthenticationError, UnavailableError
 from foretell.api.status import KIND_KEY, Status
 from foretell.api.wire import NAME_KEY
+from foretell.client.aio_call import keep_status
 from foretell.services import access, broadcast, health, tunnel
 from foretell.services.config import LOOPBACK, ServerOptions, join_address
 from foretell.services.metrics import Metrics
@@ -136,7 +137,7 @@ class FrontDoor(grpc.GenericRpcHandler):
         self, application: str, method: str, *headers: tuple[str, str], timeout: float | None = None
     ) -> Upstream:
         metadata = (("application", application), (tunnel.METHOD_KEY, method), *headers)
-        return self._carry(metadata=metadata, timeout=timeout)
+        return keep_status(self._carry(metadata=metadata, timeout=timeout))
 
 
 class _Keys(grpc.aio.ServerInterceptor):

@@ -189,3 +189,16 @@ def test_resuming_can_be_turned_off(flaky):
     flaky.faults = [1]
     with Client(flaky.address, resume_seconds=0) as client, pytest.raises(UnavailableError, match="gone"):
         list(client.stream(WORDS, FORMAT))
+
+
+def test_a_write_that_meets_the_end_of_a_call_hides_neither_its_status_nor_its_last_reply(flaky):
+    async def run():
+        async with AsyncClient(flaky.address, resume_seconds=0) as client:
+            for _ in range(200):
+                events = client.stream([bytes(1 << 16)] * 64, FORMAT)
+                assert (await anext(events)).text == "on"
+                with pytest.raises(UnavailableError, match="stopping"):
+                    await anext(events)
+
+    flaky.faults = ["on"] * 200
+    asyncio.run(run())
