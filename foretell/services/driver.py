@@ -1,21 +1,18 @@
 """The process that owns Ray. Only the launcher runs it, in the environment that Ray needs."""
 
 import contextlib
-import logging
 import os
-import re
 import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 
 from foretell.api import errors
 from foretell.services import environment, notices, patches, processes
-from foretell.services.config import LOOPBACK, ServerOptions
 from foretell.services.plan import Plan
 
 # Only batches above 100 kB pass through the store, and each is dropped as soon as it is read.
@@ -55,106 +52,11 @@ def _start(plan: Plan, deployed: list[str]) -> Callable[[], None]:
         resources = {"num_cpus": node.cpus, "num_gpus": node.gpus, **_STORE, **_NO_TPU}
         worker = patches.start_worker_node(cluster.head, plan.ip, plan.folder, **resources)
         return lambda: _drain_worker(worker)
+    from foretell.services import deployment
+
     if options is not None:
-        _deploy(plan, options, deployed)
-    return lambda: _drain_applications(options)
-
-
-def _deploy(plan: Plan, options: ServerOptions, deployed: list[str]) -> None:
-    import ray
-    from ray import serve
-
-    from foretell.services.applications import EDGE, assemble
-
-    scalings, total = [*map(options.scaling_of, options.applications)], ray.cluster_resources()
-    for kind, each in (("CPU", [s.cpus or 1 for s in scalings]), ("GPU", [s.gpus for s in scalings])):
-        if (needed := sum(n * s.replicas for n, s in zip(each, scalings, strict=True))) > total.get(kind, 0):
-            raise errors.OptionError(
-                f"the replicas need {needed:g} {kind}s, and the nodes offer {total.get(kind, 0):g}"
-            )
-    nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
-    if options.front_doors > nodes:
-        raise errors.OptionError(f"{options.front_doors} front doors need a node each, and there are {nodes}")
-    grpc_port, http_port = plan.proxy_ports
-    logging_config = {"log_level": logging.WARNING, "enable_access_log": False}
-    serve.start(
-        http_options={"host": LOOPBACK, "port": http_port},
-        grpc_options={
-            "port": grpc_port,
-            "grpc_servicer_functions": ["foretell.services.tunnel.add_to_server"],
-            "enable_reflection": False,
-        },
-        logging_config=logging_config,
-    )
-    # Serve may have been running already, on other ports.
-    proxy = patches.grpc_options()
-    if not any("foretell" in name for name in proxy["grpc_servicer_functions"]):
-        raise errors.OptionError("Serve is already running on this cluster, without Foretell's gRPC options")
-    names = (*options.applications, EDGE)
-    if taken := _running(names):
-        raise errors.UnavailableError(f"the cluster is running an application named {taken[0]} already")
-    # Its proxy routes gRPC only to applications that have an HTTP prefix.
-    targets = [
-        serve.RunTarget(
-            assemble(options, name, proxy["port"], plan.ip),
-            name,
-            None if name == EDGE else f"/{name}",
-            logging_config,
-        )
-        for name in names
-    ]
-    deployed += names if plan.cluster else ()
-    try:
-        serve.run_many(targets)
-    except RuntimeError:
-        _raise_replica_error(names)
-        raise
-
-
-def _raise_replica_error(names: Collection[str]) -> None:
-    """A replica's notices go to its own node's launcher, but Serve keeps its traceback."""
-    from ray import serve
-
-    for name, application in serve.status().applications.items():
-        for deployment in application.deployments.values():
-            if name in names and deployment.status == "DEPLOY_FAILED":
-                if found := re.findall(
-                    r"^foretell\.api\.errors\.(\w+): (.*)", deployment.message, re.MULTILINE
-                ):
-                    raise getattr(errors, found[-1][0], errors.ForetellError)(found[-1][1])
-                cause = deployment.message.strip().rpartition("\n")[2]
-                raise errors.UnavailableError(f"{name} failed to start: {cause}")
-
-
-def _running(names: Collection[str]) -> list[str]:
-    from ray import serve
-
-    found = serve.status().applications
-    return [name for name in names if name in found and found[name].status != "DELETING"]
-
-
-def _withdraw(names: Collection[str]) -> None:
-    """Serve drains these applications, and removes them, in its own time."""
-    # Serve does not answer a deletion, and one that is still on its way is lost when this process ends.
-    while names and (names := _running(names)):
-        from ray import serve
-
-        for name in names:
-            serve.delete(name, _blocking=False)
-        time.sleep(_POLL_SECONDS)
-
-
-def _drain_applications(options: ServerOptions | None) -> None:
-    """The front door goes last, so that it delivers the finals."""
-    from ray import serve
-
-    from foretell.services.applications import EDGE
-
-    running = serve.status().applications.keys()
-    for names in ({*(running if options is None else options.applications)} - {EDGE}, running & {EDGE}):
-        _withdraw(names)
-        while names & serve.status().applications.keys():
-            time.sleep(_POLL_SECONDS)
+        deployment.deploy(plan, options, deployed)
+    return lambda: deployment.drain(options)
 
 
 def _drain_worker(node: Any) -> None:
@@ -176,9 +78,12 @@ def _follow_launcher(folder: str, drain: threading.Event, deployed: list[str]) -
     processes.reap_children()
     shutil.rmtree(folder, ignore_errors=True)
     threading.Timer(_EXIT_SECONDS, os._exit, [0]).start()  # in case the head has died
-    while deployed and not _running(deployed):  # The other thread is about to send them.
-        time.sleep(_POLL_SECONDS)
-    _withdraw(deployed)
+    if deployed:
+        from foretell.services import deployment
+
+        while deployed and not deployment.running(deployed):  # The other thread is about to send them.
+            time.sleep(_POLL_SECONDS)
+        deployment.withdraw(deployed)
     os._exit(0)  # Ray's exit handlers would wait for the processes that were just killed.
 
 
@@ -201,7 +106,10 @@ def main() -> None:
         with notices.fatal_errors(), _token_errors():
             drain = _start(plan, deployed)
     except Exception:
-        _withdraw(deployed)
+        if deployed:
+            from foretell.services import deployment
+
+            deployment.withdraw(deployed)
         raise
     notices.announce("ready")
     asked.wait()

@@ -7,7 +7,7 @@ from ray import serve
 from ray.serve.schema import ApplicationStatusOverview, DeploymentStatusOverview, ServeStatus
 
 from foretell import ModelError, UnavailableError
-from foretell.services import driver
+from foretell.services import deployment
 
 
 def test_withdrawing_ends_only_once_serve_has_heard_of_every_deletion(monkeypatch):
@@ -20,7 +20,7 @@ def test_withdrawing_ends_only_once_serve_has_heard_of_every_deletion(monkeypatc
 
     monkeypatch.setattr(serve, "status", status)
     monkeypatch.setattr(serve, "delete", lambda name, _blocking: on_their_way.append(name))
-    driver._withdraw(["asr", "vlm", "edge"])
+    deployment.withdraw(["asr", "vlm", "edge"])
     assert states == {"asr": "DELETING", "edge": "DELETING", "another's": "DEPLOYING"}
 
 
@@ -34,10 +34,10 @@ def test_withdrawing_ends_only_once_serve_has_heard_of_every_deletion(monkeypatc
 def test_a_replica_that_cannot_start_gives_one_line(monkeypatch, last_line, kind, message):
     def failed(line):
         text = f"The deployment failed to start 3 times. Error:\nTraceback:\n  File ...\n{line}\n"
-        deployment = DeploymentStatusOverview("DEPLOY_FAILED", "REPLICA_STARTUP_FAILED", {}, text)
-        return ApplicationStatusOverview("DEPLOY_FAILED", "Failed to update", 0, {"Model": deployment})
+        model = DeploymentStatusOverview("DEPLOY_FAILED", "REPLICA_STARTUP_FAILED", {}, text)
+        return ApplicationStatusOverview("DEPLOY_FAILED", "Failed to update", 0, {"Model": model})
 
     status = ServeStatus(applications={"another's": failed("KeyError"), "asr": failed(last_line)})
     monkeypatch.setattr(serve, "status", lambda: status)
     with pytest.raises(kind, match=f"^{message}$"):
-        driver._raise_replica_error(["asr", "edge"])
+        deployment._raise_replica_error(["asr", "edge"])
