@@ -146,6 +146,15 @@ def test_http_needs_a_key_except_for_health_and_the_page(server, https, certific
     assert (KEY in link, "ready" in opens(link), opens(link.replace("=a&", "=b&"))) == (False, True, "")
 
 
+def test_tls_sends_no_session_ticket(server, certificate):
+    """One that arrives while a threaded client writes its request can make the client lose the request."""
+    plain = socket.create_connection(server.http_address.split(":"), 120)
+    with trust(certificate).wrap_socket(plain, server_hostname="127.0.0.1") as link:
+        link.sendall(b"GET /livez HTTP/1.1\r\nHost: test\r\n\r\n")
+        assert link.recv(12) == b"HTTP/1.1 200"
+        assert (link.version(), link.session.has_ticket) == ("TLSv1.3", False)
+
+
 def test_metrics_count_and_logs_hold_ids_but_no_content(server, https, caplog):
     headers, file = {**BEARER, "x-request-id": "mine-1"}, {"file": ("a.wav", wav(pcm(end=3.5)))}
     reply = https.post("/v1/audio/transcriptions", files=file, headers=headers)

@@ -69,6 +69,11 @@ def start(app: FastAPI, listener: socket.socket, options: ServerOptions, digests
         ws_per_message_deflate=False,
         ws_ping_timeout=None,  # A pong waits behind audio that is held back.
     )
+    config.load()
+    if config.ssl is not None:
+        # TLS 1.3's session tickets arrive as the client writes its request. One that reads in a thread and
+        # writes in another, as openpi's does through `websockets.sync`, then loses some of its requests.
+        config.ssl.num_tickets = 0
     gateway = Gateway(config)
     gateway.task = asyncio.create_task(gateway.serve([listener]))
     return gateway
