@@ -28,12 +28,13 @@ def measure(server: Server, recordings: Sequence[Path], capacity: int, seconds: 
         level = generator.measure(server.grpc_address, clips, capacity, seconds)
         for thread in (ending, *extras):
             thread.join()
-        p95.append(level.final.p95)
-        print(f"{times * capacity} streams: finals {level.final}; partials {level.gap}")
+        p95.append((level.final.p95, level.gap.p95))
+        print(f"{times * capacity} streams: finals {level.final}; gaps between partials {level.gap}")
         print(f"  of the first {capacity}, {level.refused} refused and {len(level.errors)} failed")
         if waits:
             print(f"  {len(waits)} refusals, the slowest in {max(waits):.2f} s; {len(let_in)} let in")
-    print(f"p95 at three times capacity: {p95[1] / p95[0]:.2f}x")
+    finals, gaps = (over / at for at, over in zip(*p95, strict=True))
+    print(f"p95 at three times capacity: finals {finals:.2f}x, gaps between partials {gaps:.2f}x")
 
 
 def _signal(

@@ -18,6 +18,7 @@ from foretell.client.aio_call import keep_status
 from foretell.services import access, broadcast, health, tunnel
 from foretell.services.config import LOOPBACK, ServerOptions, join_address
 from foretell.services.metrics import Metrics
+from foretell.services.refusals import Refusals
 from foretell.services.relay import Context, Relay, Upstream
 from foretell.services.tunnel import ID_KEY, Route
 
@@ -53,6 +54,7 @@ class FrontDoor(grpc.GenericRpcHandler):
             for name, path in options.applications.items()
             for route in importlib.import_module(path).ROUTES
         }
+        self._refusals = {name: Refusals() for name in options.applications}
         self.broadcast, self.metrics = broadcast.Broadcast(), Metrics(options.applications)
         self.health = health.Health(
             {service: name for service, (name, _) in self._routes.items()}, self._dial
@@ -97,16 +99,39 @@ class FrontDoor(grpc.GenericRpcHandler):
         if service not in self._routes or not (method.isascii() and method.isidentifier()):
             return None
 
-        async def relay(_: object, context: Context) -> None:
-            await self._relay(context, service, method[:_MAX_METHOD], headers)
+        async def serve(_: object, context: Context) -> None:
+            await self._serve(context, service, method[:_MAX_METHOD], headers)
 
-        return grpc.stream_stream_rpc_method_handler(relay)
+        return grpc.stream_stream_rpc_method_handler(serve)
 
-    async def _relay(self, context: Context, service: str, method: str, headers: Mapping[str, str]) -> None:
+    async def _serve(self, context: Context, service: str, method: str, headers: Mapping[str, str]) -> None:
+        application, request_id = self._routes[service][0], tunnel.request_id(headers.get(ID_KEY))
+        status, began = Status(grpc.StatusCode.CANCELLED, ""), time.monotonic()
+        try:
+            with self.metrics.streams.labels(application).track_inprogress():
+                status = await self._relay(context, service, method, headers, request_id)
+        finally:
+            self.metrics.calls.labels(application, status.code.name).inc()
+            if self._options.log_calls or status.code not in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED):
+                # Not the details, which may quote the request.
+                outcome = status.code.name, time.monotonic() - began
+                logger.info("Call %s to /%s/%s: %s after %.2f s", request_id, service, method, *outcome)
+        if status.code is not grpc.StatusCode.OK:
+            await _abort(context, status, (ID_KEY, request_id))
+
+    async def _relay(
+        self, context: Context, service: str, method: str, headers: Mapping[str, str], request_id: str
+    ) -> Status:
         (application, route), path = self._routes[service], f"/{service}/{method}"
-        request_id, name = tunnel.request_id(headers.get(ID_KEY)), headers.get(NAME_KEY)
+        refusals, name, admitted = self._refusals[application], headers.get(NAME_KEY), False
+        if (status := refusals.standing(path)) is not None:
+            return status
 
         def tap(replies: tunnel.Replies) -> None:
+            nonlocal admitted
+            if not admitted and (replies.opened or replies.messages):
+                admitted = True
+                refusals.clear()
             self.metrics.record(application, replies.reports)
             for message in replies.messages if name and path == broadcast.METHOD else ():
                 self.broadcast.publish(str(name), message)
@@ -120,18 +145,14 @@ class FrontDoor(grpc.GenericRpcHandler):
             request_id=request_id,
             tap=tap,
         )
-        status, began = Status(grpc.StatusCode.CANCELLED, ""), time.monotonic()
         try:
-            with self.metrics.streams.labels(application).track_inprogress():
-                status = await relay.run()
+            status = await relay.run()
         finally:
-            self.metrics.calls.labels(application, status.code.name).inc()
-            if self._options.log_calls or status.code not in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED):
-                # Not the details, which may quote the request.
-                seconds = time.monotonic() - began
-                logger.info("Call %s to %s: %s after %.2f s", request_id, path, status.code.name, seconds)
-        if status.code is not grpc.StatusCode.OK:
-            await _abort(context, status, (ID_KEY, request_id))
+            if admitted:
+                refusals.clear()
+        if status.code is grpc.StatusCode.RESOURCE_EXHAUSTED and not admitted:
+            refusals.add(path, status)
+        return status
 
     def _dial(
         self, application: str, method: str, *headers: tuple[str, str], timeout: float | None = None

@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
 from foretell.api.wire import MAX_MESSAGE_BYTES, OPEN_KEY
+from foretell.services.refusals import IN_A_ROW
 from tests.services.echo_app import MAX_CALLS
 from tests.services.harness import eventually
 from tests.speech import SAMPLE, SENTENCES, cut, spoken
@@ -169,9 +170,10 @@ def test_calls_past_the_limit_are_refused_and_cancelled_ones_free_their_slots(ch
         with contextlib.ExitStack() as stack:
             if not all(is_admitted(stack.enter_context(idle_call(channel))) for _ in range(MAX_CALLS)):
                 return False
-            error = failure(echo(channel, [b"one too many"]))
-            assert error.code() is StatusCode.RESOURCE_EXHAUSTED
-            assert str(MAX_CALLS) in error.details()
+            for _ in range(2 * IN_A_ROW):
+                error = failure(echo(channel, [b"one too many"]))
+                assert error.code() is StatusCode.RESOURCE_EXHAUSTED
+                assert str(MAX_CALLS) in error.details()
             assert health(channel, "test.Echo") == "SERVING"
             return True
 
