@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -96,7 +96,10 @@ def _fetch(name: str, vocabulary: bool) -> Path:
     except (OSError, ValueError):
         pass
     try:
-        return Path(snapshot_download(name, allow_patterns=_FILES))
+        # Every file is taken from the commit that supplied this one. Asked for the newest commit instead,
+        # a mirror may name one that it does not hold.
+        commit = Path(hf_hub_download(name, "config.json")).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=_FILES))
     except Exception as error:  # the hub's errors share no base class with those of its HTTP client
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"{name!r} is not a folder, and the hub did not supply it: {reason}") from error
