@@ -10,7 +10,7 @@ from foretell import ModelOptions
 from foretell.services.config import APPLICATIONS, Scaling, ServerOptions, select_applications
 from foretell.services.launcher import launch
 
-SUITES = ("faults", "overload", "kills", "adapters", "soak", "limits")
+SUITES = ("faults", "overload", "kills", "adapters", "soak", "pictures", "limits")
 """In the order in which they run. `limits` leaves its caps on the server."""
 
 
@@ -51,6 +51,8 @@ def main() -> None:
             adapters.measure(server)
         if "soak" in suites:
             print(json.dumps(soak.run(server, recordings, 60 * arguments.minutes), indent=1))
+        if "pictures" in suites:
+            soak.pictures(server)
         if "limits" in suites:
             limits.measure(server)
 

@@ -55,16 +55,20 @@ def named(server: Server, name: str) -> list[psutil.Process]:
     return found
 
 
+def megabytes(process: psutil.Process) -> float:
+    """Without the pages of files, which the system may drop or share."""
+    info = process.memory_info()
+    return (info.rss - info.shared) / 1e6
+
+
 def memory(server: Server) -> dict[str, float]:
-    """Megabytes by process, leaving out the pages of files, which the system may drop or share."""
+    """Megabytes by process."""
     found: dict[str, float] = {}
     for process in processes.members(server.pid):
         with contextlib.suppress(psutil.Error, IndexError):
-            name = (
-                Path(process.cmdline()[0].split()[0]).name.removeprefix("ray::").removeprefix("ServeReplica:")
-            )
-            info = process.memory_info()
-            found[name] = found.get(name, 0) + (info.rss - info.shared) / 1e6
+            title = Path(process.cmdline()[0].split()[0]).name.partition(".")[0]  # Ray adds a running method
+            name = title.removeprefix("ray::").removeprefix("ServeReplica:")
+            found[name] = found.get(name, 0) + megabytes(process)
     return found
 
 

@@ -48,6 +48,9 @@ class Soak:
             self._picture(generator), options=DescribeOptions(max_tokens=24)
         ).stats.tokens
 
+    def chat(self, generator: np.random.Generator) -> contextlib.AbstractContextManager[object]:
+        return self._client.chat([Message("user", (self._picture(generator), "Describe it."))])
+
     def control(self, generator: np.random.Generator) -> None:
         def observations() -> Iterator[Observation]:
             for step in range(10):
@@ -65,7 +68,7 @@ class Soak:
         client, sample = self._client, inputs.sample()
         starts = (
             lambda: client.stream([sample], inputs.PCM),
-            lambda: client.chat([Message("user", (self._picture(generator), "Describe it."))]),
+            lambda: self.chat(generator),
             lambda: client.control(inputs.observation(generator, step=step) for step in range(5)),
             lambda: client.speak(" ".join(self._text[:5])),
         )
@@ -96,6 +99,24 @@ class Soak:
         with Image.open(inputs.PICTURE) as picture:
             picture.rotate(generator.uniform(0, 360)).save(file := io.BytesIO(), "JPEG")
         return file.getvalue()
+
+
+def pictures(server: Server, count: int = 768) -> None:
+    """The soak's pictures without its pauses. It sends only about as many as the cache of pictures holds."""
+    generator, sizes = np.random.default_rng(0), []
+    with Client(server.grpc_address, resume_seconds=0) as client:
+        soak = Soak(server, client, (), ())
+        soak.warm(generator)
+        (replica,) = inputs.replicas(server, "vlm")
+        for index in range(count):
+            if index % 3:
+                soak.describe(generator)
+            else:
+                with soak.chat(generator):
+                    time.sleep(generator.uniform(0, 0.5))
+            sizes.append(inputs.megabytes(replica))
+    medians = [round(median(sizes[at : at + 64])) for at in range(0, count, 64)]
+    print(f"Megabytes of vlm, the median over each 64 pictures: {medians}")
 
 
 def run(
