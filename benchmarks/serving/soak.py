@@ -102,7 +102,7 @@ class Soak:
 
 
 def pictures(server: Server, count: int = 768) -> None:
-    """The soak's pictures without its pauses. It sends only about as many as the cache of pictures holds."""
+    """Memory after the cache of pictures is full, which a 30-minute soak only just reaches."""
     generator, sizes = np.random.default_rng(0), []
     with Client(server.grpc_address, resume_seconds=0) as client:
         soak = Soak(server, client, (), ())
