@@ -11,6 +11,7 @@ SAMPLE_RATE = 16_000
 """Samples a second of the audio that speech models hear."""
 
 MAX_CHANNELS = 32
+MAX_TRACK = 999
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1_000, 768_000
 MAX_PROMPT_CHARACTERS = 10_000
 MAX_BEAM = 64
@@ -67,18 +68,24 @@ class ModelOptions:
 class AudioFormat:
     """How to read a stream's bytes.
 
-    `container` is anything that describes itself (WAV, Ogg, WebM, MP3...), and ignores the other two
-    fields. The other encodings are raw interleaved samples.
+    `container` is anything that describes itself (WAV, Ogg, WebM, MP3...), and ignores `sample_rate` and
+    `channels`. The other encodings are raw interleaved samples.
     """
 
     encoding: Encoding = "container"
     sample_rate: int = SAMPLE_RATE
     channels: int = 1
+    track: int | None = None
+    """Which of a container's audio tracks to read, from 0. None is the one that it marks as the default."""
 
     def __post_init__(self) -> None:
         check_choice("encoding", self.encoding, Encoding)
         check_range("sample_rate", self.sample_rate, MIN_SAMPLE_RATE, MAX_SAMPLE_RATE)
         check_range("channels", self.channels, 1, MAX_CHANNELS)
+        if self.track is not None:
+            check_range("the audio track", self.track, 0, MAX_TRACK)
+            if self.track and self.encoding != "container":
+                raise OptionError(f"raw samples have one audio track, so track {self.track} does not exist")
 
 
 @dataclass(frozen=True)

@@ -137,24 +137,30 @@ class AudioFormat(_message.Message):
     ENCODING_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     CHANNELS_FIELD_NUMBER: _builtins.int
+    TRACK_FIELD_NUMBER: _builtins.int
     encoding: Global___Encoding.ValueType
-    """The default is a container, which ignores the other two fields."""
+    """The default is a container, which ignores `sample_rate` and `channels`."""
     sample_rate: _builtins.int
     """Samples a second. The default is 16000."""
     channels: _builtins.int
     """Interleaved channels. The default is 1."""
+    track: _builtins.int
+    """Which of a container's audio tracks to read, from 0. Unset is the one that it marks as the default."""
     def __init__(
         self,
         *,
         encoding: Global___Encoding.ValueType = ...,
         sample_rate: _builtins.int = ...,
         channels: _builtins.int = ...,
+        track: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_track", b"_track", "track", b"track"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "encoding", b"encoding", "sample_rate", b"sample_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_track", b"_track", "channels", b"channels", "encoding", b"encoding", "sample_rate", b"sample_rate", "track", b"track"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__track: _TypeAlias = _typing.Literal["track"]  # noqa: Y015
+    _WhichOneofArgType__track: _TypeAlias = _typing.Literal["_track", b"_track"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__track) -> _WhichOneofReturnType__track | None: ...
 
 Global___AudioFormat: _TypeAlias = AudioFormat  # noqa: Y015
 

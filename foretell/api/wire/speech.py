@@ -32,6 +32,7 @@ def decode_format(message: pb.AudioFormat) -> AudioFormat:
         encoding=choice("encoding", message.encoding, _ENCODINGS, default.encoding),
         sample_rate=message.sample_rate or default.sample_rate,
         channels=message.channels or default.channels,
+        **present(message, "track"),
     )
 
 
