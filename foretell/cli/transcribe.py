@@ -39,7 +39,7 @@ class Job:
         if self.microphone == bool(self.files):
             raise OptionError("give one or more files, - for standard input, or --mic alone")
         if self.microphone and (self.audio_format != AudioFormat() or self.options.split_channels):
-            raise OptionError("--encoding and --split-channels do not apply to --mic")
+            raise OptionError("--encoding, --audio-track and --split-channels do not apply to --mic")
         batch.check(self.files, self.output_format)
 
 

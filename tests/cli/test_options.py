@@ -37,6 +37,15 @@ def test_search_options_belong_to_the_request(invoke, calls, tmp_path):
     assert calls == [(expected, REMOTE[-1])]
 
 
+@pytest.mark.parametrize("command", [REMOTE[:1], REMOTE])
+def test_the_audio_track_belongs_to_the_format(invoke, monkeypatch, command):
+    tracks = []
+    monkeypatch.setattr(transcribe, "run", lambda job, model: tracks.append(job.audio_format.track) or 0)
+    for flags in ((), ("--audio-track", 0), ("--audio-track", 2)):
+        invoke(*command, "a", *flags)
+    assert tracks == [None, 0, 2]
+
+
 @pytest.mark.parametrize("name", ["auto", "none", "hypothesis", "hybrid"])
 def test_a_drafters_name_belongs_to_the_request(invoke, calls, name):
     invoke("transcribe", "a", "--draft", name)
@@ -85,6 +94,8 @@ def test_in_python_too_applications_share_hardware_but_no_model():
         ([*REMOTE, "a", "--head", "h"], "--head cannot be used with --server"),
         ([*REMOTE, "a", "--draft", "openai/whisper-tiny"], "with --server, --draft is one of"),
         ([*REMOTE, "a", "--sample-rate", "8000"], "--encoding"),
+        ([*REMOTE, "a", "--audio-track", "-1"], "audio track"),
+        ([*REMOTE, "--mic", "--audio-track", "1"], "do not apply to --mic"),
         ([*REMOTE, "a", "--endpoint", "0"], "endpoint"),
         ([*REMOTE, "a", "--beam", "0"], "beam"),
         ([*REMOTE, "a", "--fusion-seconds", "nan"], "fusion_seconds"),

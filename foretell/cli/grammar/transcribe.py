@@ -55,6 +55,10 @@ def transcribe(
     words: Annotated[bool, typer.Option("--words", help="Add each word's time to JSON.")] = False,
     window: Annotated[Window, typer.Option(help="Encode just the audio, or all 30 s.")] = _DEFAULT.window,
     retry: Annotated[bool, typer.Option(help="Decode again after a loop or a lost ending.")] = _DEFAULT.retry,
+    audio_track: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Which audio track to read, from 0. [default: the file's default]"),
+    ] = None,
     split_channels: Annotated[bool, typer.Option("--split-channels", help="Keep channels apart.")] = False,
     live: Annotated[bool, typer.Option("--live", help="Use the streaming path, at full speed.")] = False,
     realtime: Annotated[bool, typer.Option("--realtime", help="As --live, at speaking pace.")] = False,
@@ -113,7 +117,7 @@ def transcribe(
     job = Job(
         files=tuple(files or ()),
         microphone=mic,
-        audio_format=AudioFormat(encoding=encoding, **raw),
+        audio_format=AudioFormat(encoding=encoding, track=audio_track, **raw),
         options=options,
         live=live or realtime or mic,
         realtime=realtime,
