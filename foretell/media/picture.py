@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from foretell.api.errors import InputError
-from foretell.media import sniff
 from foretell.media.reader import naming, open_path, read_chunks
 
 MAX_PIXELS = 120_000_000
@@ -25,7 +24,6 @@ MAX_FILE_BYTES = 1 << 29
 """Room for `MAX_PIXELS` of uncompressed RGBA."""
 
 _FORMATS = ("JPEG", "PNG", "WebP", "GIF", "BMP", "TIFF")
-_USE_INSTEAD = f"use {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -87,7 +85,7 @@ def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
         if isinstance(source, bytes | bytearray | memoryview):
             return _decode(_checked_bytes(source))
         if isinstance(source, Image.Image):
-            with _pillow(source.format or "image"):
+            with _pillow():
                 check_size(*source.size)
                 return _normalised(source)
         raise InputError(
@@ -153,7 +151,7 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _pillow(kind: str) -> Iterator[None]:
+def _pillow() -> Iterator[None]:
     """Silence Pillow's warnings, and turn its errors into ours."""
     # `catch_warnings` swaps the whole list, and threads that overlap would put back each other's.
     filters = cast(list[object], warnings.filters)
@@ -169,11 +167,11 @@ def _pillow(kind: str) -> Iterator[None]:
         raise InputError("the picture is too large: there is not enough memory to decode it") from error
     except UnidentifiedImageError as error:
         raise InputError(
-            f"the picture is truncated or corrupt, or a kind of {kind} that is not supported: "
-            "its header cannot be read"
+            "the input is not a picture in a known format, or its header is truncated or corrupt; use "
+            f"{', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} (HEIC, AVIF, SVG and PDF are not supported)"
         ) from error
     except Exception as error:  # Pillow's parsers raise a dozen kinds on bad bytes.
-        raise InputError(f"the picture is truncated or corrupt: this {kind} cannot be decoded") from error
+        raise InputError("the picture is truncated or corrupt: it cannot be decoded") from error
     finally:
         with contextlib.suppress(ValueError):
             filters.remove(_IGNORE_PILLOW)
@@ -182,15 +180,10 @@ def _pillow(kind: str) -> Iterator[None]:
 def _decode(data: bytes) -> Image.Image:
     if not data:
         raise InputError("the picture is empty: it has no bytes")
-    kind = sniff.picture_format(data)
-    if kind is None:
-        raise InputError(f"the input is not a picture in a known format; {_USE_INSTEAD}")
-    if kind not in _FORMATS:
-        raise InputError(f"the picture's format is not supported: {kind}; {_USE_INSTEAD}")
-    with _pillow(kind):
-        image = Image.open(io.BytesIO(data), formats=[kind])
+    with _pillow():
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
         check_size(*image.size)
-        if kind == "PNG":
+        if image.format == "PNG":
             image.verify()  # Decoding skips the checksums of the pixels. This call uses the image up.
             return _normalised(_open_png(data))
         return _normalised(image)

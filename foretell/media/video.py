@@ -19,7 +19,7 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from foretell.api.errors import InputError, OptionError
-from foretell.media import mp4, sniff
+from foretell.media import mp4
 from foretell.media.ffmpeg import NOT_VIDEO, open_container
 from foretell.media.picture import MAX_PIXELS, check_size
 from foretell.media.reader import FileReader, naming, open_path
@@ -31,7 +31,10 @@ VideoSource = str | os.PathLike[str] | bytes
 _CONTAINERS = {"mov", "matroska", "avi", "asf", "flv", "ogg", "mpeg", "mpegts", "mxf", "nut", "rm", "dv"}
 _BARE_STREAMS = {"h264", "hevc", "obu", "m4v", "mpegvideo", "ivf", "yuv4mpegpipe"}
 """These and the containers are listed because FFmpeg also finds video in still pictures and in text."""
-_HEAD_BYTES = 2048
+_HEAD_BYTES = 128
+_HEIF_BRANDS = (b"mif1", b"msf1")
+"""HEIC and AVIF pictures use MP4's container, and declare one of these."""
+_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _TS_PACKET_BYTES = (188, 192, 204)
 _MAX_BAD_PACKETS = 50
 """In a row: about two seconds."""
@@ -53,7 +56,7 @@ class TimedFrame:
 
 
 def is_video(source: VideoSource) -> bool:
-    """Judged by content. An MP4 or Matroska file too damaged to open counts, so `read_frames` can say why."""
+    """Judged by content. A damaged MP4, or a truncated Matroska or AVI, counts: `read_frames` says why."""
     with contextlib.suppress(InputError, OSError):
         # Looking into a pipe would take bytes from whoever reads it next.
         if isinstance(source, str | os.PathLike) and not Path(source).is_file():
@@ -61,7 +64,7 @@ def is_video(source: VideoSource) -> bool:
         with _open_file(source) as file:
             reader = FileReader(file)
             demuxer = _demuxer(reader)
-            damaged = demuxer in ("mov", "matroska")
+            damaged = demuxer == "mov" or _is_cut(reader)
             with contextlib.suppress(InputError), _open_video(reader, demuxer) as container:
                 damaged = False
                 _video_stream(container)
@@ -87,7 +90,7 @@ def _read_frames(source: VideoSource, interval: float) -> Generator[TimedFrame, 
         if not file.seekable():
             raise InputError("a video must be a file, not a pipe")
         reader = FileReader(file)
-        cut = sniff.declared_size(reader.peek(128)) > reader.size
+        cut = _is_cut(reader)
         with _open_video(reader, _demuxer(reader)) as container:
             yield from _sample(_Track(container, reader, cut=cut), interval)
 
@@ -121,15 +124,29 @@ def _open_file(source: VideoSource) -> BinaryIO:
 
 
 def _demuxer(reader: FileReader) -> str | None:
+    """FFmpeg identifies every format but MP4, whose index is checked before FFmpeg sees it."""
     head = reader.peek(_HEAD_BYTES)
     if not head:
         raise InputError("the video is empty: it has no bytes")
-    if kind := sniff.picture_format(head):
-        raise InputError(f"the input is not a video but a picture ({kind})")
-    demuxer = sniff.signed_demuxer(head)
-    if demuxer is None and sniff.is_playlist(head):
-        raise InputError("the input is not a video but a playlist; the files or URLs in it are not opened")
-    return demuxer
+    if not mp4.is_mp4(head):
+        return None
+    if any(brand in head[: int.from_bytes(head[:4])] for brand in _HEIF_BRANDS):
+        raise InputError(NOT_VIDEO)
+    return "mov"
+
+
+def _is_cut(reader: FileReader) -> bool:
+    """Whether a Matroska or AVI file is shorter than its header says. FFmpeg takes that for a normal end."""
+    head = reader.peek(_HEAD_BYTES)
+    if head[8:12] == b"AVI " and head[4:8] != b"\xff" * 4:
+        return int.from_bytes(head[4:8], "little") > reader.size
+    if head.startswith(_EBML) and 0 < (at := head.find(_SEGMENT)) < len(head) - 12:
+        at += len(_SEGMENT)
+        width = 9 - head[at].bit_length()
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(head[at : at + width]) & unknown
+        return size != unknown and at + width + size > reader.size
+    return False
 
 
 def _open_video(reader: FileReader, demuxer: str | None) -> contextlib.AbstractContextManager[InputContainer]:

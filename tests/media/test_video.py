@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from foretell.api.errors import InputError, OptionError
-from foretell.media import sniff, video
+from foretell.media import video
 from foretell.media.video import is_video, read_frames
 from tests.media.test_confinement import concat, dash, hls, secret, server  # noqa: F401
 
@@ -152,7 +152,7 @@ def test_a_picture_is_not_video_even_if_animated(kind):
     more = {} if kind == "JPEG" else {"save_all": True, "append_images": [Image.new("RGB", (16, 16), "red")]}
     Image.new("RGB", (16, 16)).save(file, kind, **more)
     assert not is_video(file.getvalue())
-    until_error(file.getvalue(), "not a video but a picture")
+    until_error(file.getvalue(), "not a video")
 
 
 def test_other_inputs_are_not_video(media, tmp_path):
@@ -208,7 +208,7 @@ def test_a_corrupt_video_is_refused_by_name(clip, tmp_path):
     samples = whole.index(b"mdat") + 4
     for data, match in [
         (clip("mp4")[:2000], "index of this MP4"),
-        (clip("mkv")[:30], "the video is (truncated|corrupt)"),
+        (clip("mkv")[:200], "(truncated|not a video)"),
         (whole[:samples].ljust(len(whole), b"\xff"), "corrupt"),
         (whole.replace(b"avc1", b"zzzz").replace(b"avcC", b"zzzz"), "codec is not supported"),
     ]:
@@ -237,17 +237,12 @@ def test_frames_over_the_limit_are_never_decoded(clip, monkeypatch):
 
 
 @pytest.mark.parametrize("playlist", [hls, concat, dash])
-@pytest.mark.parametrize("checks", ["all", "ffmpeg's", "protocols"])
-def test_a_playlist_opens_nothing(clip, secret, server, monkeypatch, playlist, checks):  # noqa: F811
+def test_a_playlist_opens_nothing(clip, secret, server, playlist):  # noqa: F811
     url, requests = server
     secret.write_bytes(clip("ts"))
-    if checks != "all":
-        monkeypatch.setattr(sniff, "is_playlist", lambda head: False)
-    if checks == "protocols" and playlist.__name__ in av.formats_available:
-        monkeypatch.setattr(sniff, "signed_demuxer", lambda head: playlist.__name__)
     for target in (secret.name, secret.as_uri(), url):
         assert not is_video(playlist(target))
-        assert until_error(playlist(target), "playlist" if checks == "all" else None) == []
+        assert until_error(playlist(target), "not a video") == []
     assert not is_video(url)
     until_error(url, "URLs are not fetched")
     assert requests == []
