@@ -8,8 +8,15 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from uv import find_uv_bin
+
 PROTO = Path(__file__).resolve().parent
 STUBS = PROTO.parent / "foretell" / "api" / "v1"
+
+# Stubs refuse a grpcio or protobuf older than their compiler's, so this version sets the client's floors in
+# pyproject.toml. It cannot be installed beside the newest protobuf, so uv runs it in an environment of its
+# own, on a Python for which it has wheels.
+COMPILER = ["--python=>=3.11,<3.14", "--from=grpcio-tools==1.71.0", "python", "-m", "grpc_tools.protoc"]
 
 # protoc names Python modules after the proto package. Names on the wire must not move with them.
 PYTHON_NAME = re.compile(r"\bforetell\.v1(?= import |\.\w+_pb2)")
@@ -22,7 +29,7 @@ def generate() -> dict[str, str]:
         sources = sorted(str(path) for path in PROTO.rglob("*.proto"))
         plugins = sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", "")
         subprocess.run(
-            [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}", *outputs, *sources],
+            [find_uv_bin(), "tool", "run", "--quiet", *COMPILER, f"-I{PROTO}", *outputs, *sources],
             env={**os.environ, "PATH": plugins},
             check=True,
         )

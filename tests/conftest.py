@@ -1,5 +1,6 @@
 import os
 import signal
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +25,9 @@ def data():
 @pytest.fixture(scope="session", autouse=True)
 def steady_costs():
     """Drafts are sized by the clock. In this process they get fixed costs, so that passes can be counted."""
+    if find_spec("torch") is None:  # the client's tests also run in an install of the client alone
+        yield
+        return
     from foretell.decoding import loop
 
     steady = loop.PassCost((1, 4, 8, 16, 32), (0.010, 0.0105, 0.012, 0.014, 0.022))

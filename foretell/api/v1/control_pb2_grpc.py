@@ -5,7 +5,7 @@ import warnings
 
 from foretell.api.v1 import control_pb2 as foretell_dot_v1_dot_control__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in foretell/v1/control_pb2_grpc.py depends on'
+        + f' but the generated code in foretell/v1/control_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class ControlServiceStub:
+class ControlServiceStub(object):
     """Turns a robot's observations into chunks of actions. A field that is left unset takes its default.
     """
 
@@ -47,7 +47,7 @@ class ControlServiceStub:
                 _registered_method=True)
 
 
-class ControlServiceServicer:
+class ControlServiceServicer(object):
     """Turns a robot's observations into chunks of actions. A field that is left unset takes its default.
     """
 
@@ -89,7 +89,7 @@ def add_ControlServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class ControlService:
+class ControlService(object):
     """Turns a robot's observations into chunks of actions. A field that is left unset takes its default.
     """
 

@@ -5,7 +5,7 @@ import warnings
 
 from foretell.api.v1 import speech_pb2 as foretell_dot_v1_dot_speech__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in foretell/v1/speech_pb2_grpc.py depends on'
+        + f' but the generated code in foretell/v1/speech_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class SpeechServiceStub:
+class SpeechServiceStub(object):
     """Speech recognition. Times are seconds from the start of the audio, computed from sample counts.
     A field that is left unset takes its default.
     """
@@ -48,7 +48,7 @@ class SpeechServiceStub:
                 _registered_method=True)
 
 
-class SpeechServiceServicer:
+class SpeechServiceServicer(object):
     """Speech recognition. Times are seconds from the start of the audio, computed from sample counts.
     A field that is left unset takes its default.
     """
@@ -90,7 +90,7 @@ def add_SpeechServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class SpeechService:
+class SpeechService(object):
     """Speech recognition. Times are seconds from the start of the audio, computed from sample counts.
     A field that is left unset takes its default.
     """

@@ -5,7 +5,7 @@ import warnings
 
 from foretell.api.v1 import vision_pb2 as foretell_dot_v1_dot_vision__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in foretell/v1/vision_pb2_grpc.py depends on'
+        + f' but the generated code in foretell/v1/vision_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class VisionServiceStub:
+class VisionServiceStub(object):
     """Answers questions about pictures and live video. A field that is left unset takes its default. The
     server sends its response headers once it has admitted a call and checked its options.
     """
@@ -48,7 +48,7 @@ class VisionServiceStub:
                 _registered_method=True)
 
 
-class VisionServiceServicer:
+class VisionServiceServicer(object):
     """Answers questions about pictures and live video. A field that is left unset takes its default. The
     server sends its response headers once it has admitted a call and checked its options.
     """
@@ -89,7 +89,7 @@ def add_VisionServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class VisionService:
+class VisionService(object):
     """Answers questions about pictures and live video. A field that is left unset takes its default. The
     server sends its response headers once it has admitted a call and checked its options.
     """

@@ -5,7 +5,7 @@ import warnings
 
 from foretell.api.v1 import voice_pb2 as foretell_dot_v1_dot_voice__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in foretell/v1/voice_pb2_grpc.py depends on'
+        + f' but the generated code in foretell/v1/voice_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class VoiceServiceStub:
+class VoiceServiceStub(object):
     """Turns text into speech. A field that is left unset takes its default.
     """
 
@@ -42,7 +42,7 @@ class VoiceServiceStub:
                 _registered_method=True)
 
 
-class VoiceServiceServicer:
+class VoiceServiceServicer(object):
     """Turns text into speech. A field that is left unset takes its default.
     """
 
@@ -71,7 +71,7 @@ def add_VoiceServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class VoiceService:
+class VoiceService(object):
     """Turns text into speech. A field that is left unset takes its default.
     """
 
