@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from foretell.decoding.draft import Draft
 from foretell.decoding.loop import verify
 from foretell.models.llama import Llama
+from foretell.models.tokenizer import Tokenizer
 
 TEXTS = Path(__file__).with_name("texts.txt")
 """Model-written passages of many kinds, each under a line `=== kind`."""

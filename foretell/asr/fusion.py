@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from tokenizers import Tokenizer
 
 from foretell.api.options import TranscribeOptions
 from foretell.asr.recognizer import Earlier
@@ -75,8 +74,7 @@ class Fusion:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self.name = checkpoint.name
         self.model = Llama(checkpoint, backend, _KV_ROWS)
-        self._tokenizer: Tokenizer = checkpoint.tokenizer()
-        self._tokenizer.encode_special_tokens = True  # a prompt that spells one stays text
+        self._tokenizer = checkpoint.tokenizer(split_special_tokens=True)
         self._start = list(self._tokenizer.encode("").ids[:1])  # if the model has such a token
         self._newline = self._tokenizer.encode("\n", add_special_tokens=False).ids
         state = self.model.reserve(64)

@@ -6,12 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import SafetensorError, safe_open
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from foretell.api.errors import ModelError
+from foretell.models.tokenizer import Tokenizer
 
 _INDEX = "model.safetensors.index.json"
 _FILES = ["*.json", "merges.txt", "chat_template.jinja", "model.safetensors", "model-*-of-*.safetensors"]
@@ -37,9 +38,10 @@ class Checkpoint:
             raise ModelError(f"{file} of {self.name} is not a JSON object")
         return content
 
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self, *, split_special_tokens: bool = False) -> Tokenizer:
         try:
-            return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+            source = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+            return Tokenizer(source, split_special_tokens=split_special_tokens)
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(f"cannot read tokenizer.json of {self.name}: {error}") from error
 

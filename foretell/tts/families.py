@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenizers import Tokenizer
-
 from foretell.api.errors import ModelError
 from foretell.api.extras import require_extra
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.tokenizer import Tokenizer
 from foretell.tts.layout import Layout, Said
 
 _ASK = "Convert the text to speech:"

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL.Image import Image
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from foretell.api.errors import ModelError
+from foretell.models.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class Special(NamedTuple):
     name: str
 
     def token(self, tokenizer: Tokenizer) -> int:
-        number: int | None = tokenizer.token_to_id(self.name)
+        number = tokenizer.token_to_id(self.name)
         if number is None:
             raise ModelError(f"the model's tokenizer has no token {self.name}")
         return number

@@ -48,10 +48,7 @@ class VisionLanguageModel:
         self.decoder = Llama(checkpoint, backend, kv_rows)
         layers = self.decoder.config.layers
         self.decoder.taps = sorted({(layers - 1) // 2, (layers - 1) * 3 // 4, layers - 1})
-        self.tokenizer = checkpoint.tokenizer()
-        self.tokenizer.encode_special_tokens = True  # that is, their names are text like any other
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+        self.tokenizer = checkpoint.tokenizer(split_special_tokens=True)
 
     def prompt(self, turns: Sequence[Turn]) -> Prompt:
         return Prompt.assemble(self.family.spell(turns), self.tokenizer, self.family.placeholder)

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from tokenizers import Tokenizer
 from torch import Tensor
 
+from foretell.models.tokenizer import Tokenizer
 from foretell.vlm.family import Piece, Slot, Special
 
 

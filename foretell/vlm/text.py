@@ -2,23 +2,21 @@
 
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from foretell.models.tokenizer import Tokenizer
 
 
 class Writer:
     """It never retracts: it holds back half characters, trailing space and what may start a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._decode, self._stops = tokenizer.decode_stream(), stops
         self._held = ""
         self._begun = False
         self.stopped = False
 
     def add(self, token: int) -> bool:
         """Whether a stop string has come."""
-        self._held += self._stream.step(self._tokenizer, token) or ""
+        self._held += self._decode(token) or ""
         if not self._begun:
             self._held = self._held.lstrip()
             self._begun = bool(self._held)

@@ -3,18 +3,22 @@
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 
 from foretell.decoding.engine import complete
+from foretell.models.tokenizer import Tokenizer
 from foretell.vlm.caches import Recent
 from foretell.vlm.diversity import keep_diverse
 from foretell.vlm.looks import Look
 from foretell.vlm.text import Writer
 
-BYTES = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+BYTES = tokenizers.Tokenizer(
+    models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+)
 BYTES.pre_tokenizer, BYTES.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
 ALPHABET = "ab é猫\n"
 
@@ -25,7 +29,7 @@ ALPHABET = "ab é猫\n"
     st.randoms(),
 )
 def test_the_pieces_add_up_to_the_text_before_the_first_stop_string(text, stops, random):
-    writer, pieces = Writer(BYTES, stops), []
+    writer, pieces = Writer(Tokenizer(BYTES), stops), []
     for token in BYTES.encode(text).ids:
         if writer.add(token):
             break

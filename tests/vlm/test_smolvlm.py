@@ -85,10 +85,10 @@ def test_tiles_and_prompts_are_the_stock_processor_s(int8, processor, height, wi
 
 def test_a_prompt_that_spells_a_special_token_stays_text(int8):
     model = int8._answerer.model
-    special = model.tokenizer.get_added_tokens_decoder()
-    text = "".join(token.content for token in special.values())
+    special = {t["id"]: t["content"] for t in model.checkpoint.json("tokenizer.json")["added_tokens"]}
+    text = "".join(special.values())
     tokens = model.prompt([Turn("user", [text])]).tokens
-    assert [special[t].content for t in tokens if t in special] == ["<|im_start|>", "<end_of_utterance>"]
+    assert [special[t] for t in tokens if t in special] == ["<|im_start|>", "<end_of_utterance>"]
     assert text in model.tokenizer.decode(tokens)
 
 

@@ -3,8 +3,6 @@
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 
-from tokenizers import Tokenizer
-
 from foretell.api.errors import ModelError, OptionError
 from foretell.api.options import Task
 from foretell.models.checkpoint import Checkpoint
@@ -26,7 +24,7 @@ class Vocabulary:
         tokenizer = checkpoint.tokenizer()
 
         def special(name: str) -> int:
-            token: int | None = tokenizer.token_to_id(f"<|{name}|>")
+            token = tokenizer.token_to_id(f"<|{name}|>")
             if token is None:
                 raise ModelError(f"the tokenizer of {checkpoint.name} has no <|{name}|>")
             return token
@@ -42,8 +40,7 @@ class Vocabulary:
             self.languages = {"en": self.languages["en"]}
 
         # Without the added tokens, a prompt that spells one of them stays text.
-        self._text = Tokenizer(tokenizer.model)
-        self._text.pre_tokenizer = tokenizer.pre_tokenizer
+        self._text = tokenizer.without_added_tokens()
 
     def resolve(self, codes: Sequence[str]) -> tuple[str, ...]:
         """The model's codes for these (`en-US` is `en`), or all that it knows if there are none."""

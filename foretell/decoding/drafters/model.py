@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -14,6 +13,7 @@ from foretell.decoding.drafters.growth import FLOOR
 from foretell.decoding.loop import PREFILL_TOKENS, verify
 from foretell.kernels import Sampling
 from foretell.models.llama import Llama, LlamaState
+from foretell.models.tokenizer import Tokenizer
 
 _WIDTH, _DEPTH = 4, 8
 _TEMPERATURE = 0.7  # a greedy target agrees with the drafter's top token more often than its probability says

@@ -31,7 +31,7 @@ def load_openvla(name: str, backend: Backend) -> Policy:
     spaces = _spaces(own if _STATISTICS in own.files else base)
     processor = (own if _PROCESSOR in own.files else base).json(_PROCESSOR)
     checkpoint = Checkpoint(base.name)
-    tokenizer = checkpoint.tokenizer()
+    tokenizer = checkpoint.tokenizer(split_special_tokens=True)
     return OpenVLA(
         adapter.merge(checkpoint) if adapter else checkpoint, tokenizer, processor, spaces, backend
     )

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from PIL.Image import Image, new
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from foretell.api.control import MAX_HORIZON
 from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.tokenizer import Tokenizer
 from foretell.vla.actions import ActionSpace
 from foretell.vla.openvla.decoder import EMBEDDINGS, action_decoder
 from foretell.vla.openvla.pictures import Pictures
@@ -37,9 +37,6 @@ class OpenVLA:
         self.state_size, self.horizon = 0, 1
         self.offsets: Tensor | None = None
 
-        tokenizer.encode_special_tokens = True  # that is, their names are text like any other
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
         self._start, self._space = self._token(_START), self._token(_SPACE)
         # It stays on the CPU in the checkpoint's type, where only the rows that are looked up take memory.
         self._embeddings = checkpoint[EMBEDDINGS]
@@ -89,7 +86,7 @@ class OpenVLA:
         return [self._start, *text.ids, self._space]
 
     def _token(self, text: str) -> int:
-        token: int | None = self._tokenizer.token_to_id(text)
+        token = self._tokenizer.token_to_id(text)
         if token is None:
             raise ModelError(f"the tokenizer of {self.name} has no token {text!r}, as Llama 2's has")
         return token
