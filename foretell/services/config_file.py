@@ -1,15 +1,16 @@
 """The configuration file: TOML, with a version. A key that is not known is an error."""
 
-import codecs
+import contextlib
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from foretell.api.errors import OptionError
 from foretell.api.options import ModelOptions
@@ -32,15 +33,13 @@ T = TypeVar("T")
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what Windows' editors save."""
+    """A UTF-8 file, with or without a byte-order mark."""
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise OptionError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
-        raise OptionError(f"cannot read {path}: it is not UTF-8 text") from None
+        raise OptionError(f"cannot read {path}: it is not UTF-8 text; save it as UTF-8") from None
 
 
 def read_config(path: Path) -> ServerOptions:
@@ -48,7 +47,10 @@ def read_config(path: Path) -> ServerOptions:
     text = read_text(path)
     try:
         return _parse(tomllib.loads(text), path.absolute().parent)
-    except (tomllib.TOMLDecodeError, OptionError) as error:
+    except tomllib.TOMLDecodeError as error:
+        hint = 'text and sizes need straight quotes, as in upload_bytes = "1 GiB"'
+        raise OptionError(f"{path}: {error}; each line is key = value, and {hint}") from None
+    except OptionError as error:
         raise OptionError(f"{path}: {error}") from None
 
 
@@ -72,14 +74,27 @@ def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
     for key in ACCESS_FILES:
         if isinstance(access.get(key), str):
             access[key] = str(folder / os.path.expanduser(access[key]))  # noqa: PTH111
+    limits = _table(top, "limits", Limits)
+    for key, value in limits.items():
+        if key.endswith("_bytes") and isinstance(value, str):
+            limits[key] = _size(value, f"limits.{key}")
     return ServerOptions(
         **_typed(ServerOptions, {key: top[key] for key in _SERVER if key in top}, ""),
         applications=select_applications(names),
         model=models,
         scaling=scaling,
-        limits=_build(Limits, _table(top, "limits", Limits), "limits."),
+        limits=_build(Limits, limits, "limits."),
         access=_build(Access, access, "access."),
     )
+
+
+def _size(text: str, key: str) -> int:
+    # Pydantic ignores whatever follows its match, so it would read "2048,5 MiB" as 2048 bytes.
+    # A point before three digits may separate thousands.
+    if re.fullmatch(r"\s*(\d+|0?\.\d+|\d+\.(\d\d?|\d{4,}))\s*[A-Za-z]*\s*", text):
+        with contextlib.suppress(ValidationError):
+            return int(TypeAdapter(ByteSize).validate_python(text))
+    raise OptionError(f'{key} should be bytes, or a size such as "500 MB" or "1.5 GiB", not {text!r}')
 
 
 def _table(top: dict[str, Any], name: str, *kinds: Any) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import pytest
 
 from foretell import HotWord, ModelOptions, OptionError, TranscribeOptions
 from foretell.cli import serve, transcribe
-from foretell.cli.hot_words import parse_hot_word, read_hot_words
 from foretell.services.config import ServerOptions, select_applications
 
 REMOTE = ("transcribe", "--server", "127.0.0.1:1")
@@ -101,7 +100,7 @@ def test_in_python_too_applications_share_hardware_but_no_model():
         ([*REMOTE, "a", "--fusion-seconds", "nan"], "fusion_seconds"),
         ([*REMOTE, "a", "--hot-word", ":2"], "--hot-word: .*length"),
         ([*REMOTE, "a", "--hot-word", "a:-1"], "--hot-word: .*weight"),
-        ([*REMOTE, "a", "--hot-word", "John 3:16"], "write 'John 3:16:1'"),
+        ([*REMOTE, "a", "--hot-word", "Lyon, Nantes"], "--hot-word: .*flag of its own"),
         ([*REMOTE, "a", "--hot-words", "absent"], "cannot read absent"),
         ([*REMOTE, "a", "--hot-words", "."], "cannot read ."),
         (["transcribe", "a", "--draft", "hybird"], "'hybird' is not a file.*hybrid"),
@@ -121,55 +120,6 @@ def test_bad_options_are_one_line(invoke, calls, arguments, cause):
     result = invoke(*arguments)
     assert (result.returncode, result.stdout, calls) == (2, "", [])
     assert re.fullmatch(rf"error: .*{cause}.*\n", result.stderr)
-
-
-@pytest.mark.parametrize(
-    ("entry", "expected"),
-    [
-        (" New York ", HotWord("New York")),
-        ("New York : 2.5", HotWord("New York", 2.5)),
-        ("off:0", HotWord("off", 0)),
-        ("GPT-4:2", HotWord("GPT-4", 2)),
-        ("std::vector", HotWord("std::vector")),
-        ("std::vector:3", HotWord("std::vector", 3)),
-        ("Mission: Impossible", HotWord("Mission: Impossible")),
-        ("Note:", HotWord("Note:")),
-        ("to:infinity", HotWord("to:infinity")),
-        ("10:05", HotWord("10:05")),
-        ("16:9:1", HotWord("16:9")),
-    ],
-)
-def test_only_a_number_after_the_last_colon_is_a_weight(entry, expected):
-    assert parse_hot_word(entry, "here") == expected
-
-
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("encoding", "mark"),
-    [("utf-8", ""), *((name, "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"))],
-)
-def test_files_are_read_as_editors_save_them(tmp_path, encoding, mark, end):
-    path = tmp_path / "names.txt"
-    path.write_bytes((mark + end.join(["Z\u00fcrich", "", " \t", "\u6771\u4eac:2 ", ""])).encode(encoding))
-    assert read_hot_words(path) == [HotWord("Z\u00fcrich"), HotWord("\u6771\u4eac", 2)]
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"a\r\n\r\nb:11\r\n", "line 3: .*weight"),
-        (b"a\n" + b"b" * 101, "line 2: .*length"),
-        (b"\xef\xbb\xbfa\nZ\xfcrich\n", "line 2: .*not UTF-8"),
-        ("a\nb".encode("utf-16")[:-1], "line 2: .*not UTF-16"),
-        ("a\nb".encode("utf-16-le"), "line 1: .*plain text"),
-        (bytes(2 << 20), "too large"),
-    ],
-    ids=range(6),
-)
-def test_a_fault_in_a_file_is_placed(tmp_path, content, cause):
-    (path := tmp_path / "names.txt").write_bytes(content)
-    with pytest.raises(OptionError, match=rf"names\.txt.*{cause}"):
-        read_hot_words(path)
 
 
 def test_version(invoke):

@@ -54,7 +54,7 @@ allow_anonymous = true
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_every_key_of_version_1_is_read(tmp_path, encoding):
     (tmp_path / "mine.safetensors").touch()
     (tmp_path / "a.toml").write_text(VERSION_1, encoding, newline="\r\n")
@@ -137,3 +137,37 @@ def test_a_bad_certificate_is_named(tmp_path):
 def test_a_head_is_an_address_and_a_port(head):
     with pytest.raises(OptionError, match="IP:PORT"):
         Cluster(head=head, token_file="a")
+
+
+@pytest.mark.parametrize(
+    ("value", "size"),
+    [
+        ('"1 GiB"', 1 << 30),
+        ('"1.5gib"', 3 << 29),
+        ('" 500\u00a0MB "', 500_000_000),
+        ('"4096"', 4096),
+        ("4_096", 4096),
+    ],
+)
+def test_a_size_may_have_a_unit(tmp_path, value, size):
+    (path := tmp_path / "a.toml").write_text(
+        f'[limits]\nmessage_bytes = "2 MiB"\nupload_bytes = {value}', "utf-8"
+    )
+    limits = read_config(path).limits
+    assert (limits.message_bytes, limits.upload_bytes) == (2 << 20, size)
+
+
+@pytest.mark.parametrize(
+    "value",
+    ['"2048,5 MiB"', '"1.024 MiB"', '"2000 000"', '"1 GiB each"', '"1 gig"', '"-1 MB"', '"2 PB"', "1 GiB"],
+)
+def test_a_size_that_is_not_clear_is_refused(tmp_path, value):
+    (path := tmp_path / "a.toml").write_text(f"[limits]\nupload_bytes = {value}")
+    with pytest.raises(OptionError, match="upload_bytes"):
+        read_config(path)
+
+
+def test_a_file_that_is_not_utf8_is_told_so(tmp_path):
+    (path := tmp_path / "a.toml").write_text(VERSION_1, "utf-16")
+    with pytest.raises(OptionError, match="save it as UTF-8"):
+        read_config(path)

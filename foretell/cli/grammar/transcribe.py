@@ -21,7 +21,7 @@ from foretell.cli.grammar.shared import (
     given,
     languages,
 )
-from foretell.cli.hot_words import parse_hot_word, read_hot_words
+from foretell.cli.hot_words import parse_hot_words, read_hot_words
 
 _DEFAULT = TranscribeOptions()
 _DRAFTS = ", ".join(DRAFTS["asr"])
@@ -106,7 +106,7 @@ def transcribe(
         endpoint_seconds=endpoint,
         draft=draft,
         seed=seed,
-        hot_words=(*listed, *(parse_hot_word(entry, "--hot-word") for entry in hot_word or ())),
+        hot_words=(*listed, *parse_hot_words(hot_word or ())),
         beam=beam,
         fusion_seconds=fusion_seconds,
         label_context=label_context,
