@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from foretell.api.errors import InputError
+from foretell.media.alpha import flatten
 from foretell.media.reader import naming, open_path, read_chunks
 
 MAX_PIXELS = 120_000_000
@@ -71,8 +72,8 @@ PictureSource = (
 def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
     """A new upright RGB image. It has no metadata, so loading it again changes nothing.
 
-    An array is uint8 grey [h, w], RGB [h, w, 3] or RGBA [h, w, 4]. A fault raises `InputError`, which starts
-    with `name`, or else names the path.
+    An array is uint8 grey [h, w], grey and alpha [h, w, 2], RGB [h, w, 3] or RGBA [h, w, 4]. A fault raises
+    `InputError`, which starts with `name`, or else names the path.
     """
     if isinstance(source, str | os.PathLike):
         name, source = name or os.fspath(source), _read_path(source, name)
@@ -141,10 +142,10 @@ def _read_path(path: str | os.PathLike[str], name: str | None) -> bytes:
 def _from_array(array: NDArray[Any]) -> Image.Image:
     if array.dtype != np.uint8:
         raise InputError(f"an array of pixels must be uint8, not {array.dtype}")
-    if array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+    if array.ndim < 2 or array.shape[2:] not in ((), (2,), (3,), (4,)):
         raise InputError(
-            f"an array of pixels must be [height, width], with or without a last axis of 3 (RGB) or "
-            f"4 (RGBA), not shape {array.shape}"
+            f"an array of pixels must be [height, width], with or without a last axis of 2 (grey and "
+            f"alpha), 3 (RGB) or 4 (RGBA), not shape {array.shape}"
         )
     check_size(array.shape[1], array.shape[0])
     return Image.fromarray(array)
@@ -202,8 +203,8 @@ def _open_png(data: bytes) -> Image.Image:
         low.tile = [low.tile[0]._replace(args="RGB;16L")]
         high_key, low_key = np.array(np.divmod(key, 256), np.uint8)
         clear = (np.asarray(low) == low_key).all(axis=2) & (np.asarray(image) == high_key).all(axis=2)
-        image.paste("white", mask=Image.fromarray(clear))
         del image.info["transparency"]
+        image.putalpha(Image.fromarray(~clear))
     return image
 
 
@@ -219,14 +220,14 @@ def _normalised(image: Image.Image) -> Image.Image:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
-        return Image.fromarray(_to_8_bits(image)).convert("RGB")
+        deep, image = image, Image.fromarray(_to_8_bits(image))
+        if "transparency" in deep.info:
+            image.putalpha(Image.fromarray(np.asarray(deep) != deep.info["transparency"]))
     if not image.has_transparency_data:
         return image.convert("RGB")
     if image.mode != "RGBA":
         image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    picture = Image.new("RGB", image.size, "white")
-    picture.paste(image, mask=image)
-    return picture
+    return flatten(image)
 
 
 def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
@@ -248,8 +249,6 @@ def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
     grey = np.rint(values, out=values).astype(np.uint8)
     if tags and tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
         np.invert(grey, out=grey)
-    if "transparency" in image.info:
-        grey[samples == image.info["transparency"]] = 255
     return grey
 
 

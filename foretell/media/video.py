@@ -3,23 +3,25 @@
 import contextlib
 import io
 import logging
+import math
 import os
 import struct
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import av
 from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer
-from av.stream import Discard, Disposition
+from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from foretell.api.errors import InputError, OptionError
 from foretell.media import mp4
+from foretell.media.alpha import flatten
 from foretell.media.ffmpeg import NOT_VIDEO, open_container
 from foretell.media.picture import MAX_PIXELS, check_size
 from foretell.media.reader import FileReader, naming, open_path
@@ -42,13 +44,18 @@ _USUAL_RATE = Fraction(25)
 """Frames a second, where nothing says."""
 _CLOCK_RESET_SECONDS = 1
 """A longer step back in time is a join between recordings, not a frame out of order."""
-_ROUNDING_SECONDS = 1e-9
-"""In floats, 0.3 comes before three intervals of 0.1."""
+_TICKS = 10**6
+"""In a second. An interval is taken as an exact fraction: in floats, 0.3 comes before three times 0.1."""
+_LONGEST_INTERVAL = 1e12
+_DURATION_FROM_START = {"mov", "mpegts", "mpeg", "ogg"}
+"""Other containers count their duration from the zero of their clock."""
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+"""FFmpeg's own decoders of these codecs drop the alpha that WebM stores beside each frame."""
 
 
 @dataclass(frozen=True)
 class TimedFrame:
-    """A picture that stands for the video from `seconds` to `end`, counted from its first frame."""
+    """The picture on screen at `seconds`. It stands for the video until `end`."""
 
     seconds: float
     end: float
@@ -74,17 +81,19 @@ def is_video(source: VideoSource) -> bool:
 
 
 def read_frames(source: VideoSource, interval: float) -> Generator[TimedFrame, None, None]:
-    """The first frame, then the first at or after each multiple of `interval` seconds, decoded on demand.
+    """The frame on screen at each multiple of `interval` seconds, decoded on demand.
 
-    Faults in the input raise `InputError` from the iterator, after the frames that precede them. The file
-    closes when the iterator ends, fails or is closed.
+    A frame that is on screen at several of those moments is given once. Faults in the input raise
+    `InputError` from the iterator, after the frames that precede them. The file closes when the iterator
+    ends, fails or is closed.
     """
     if not interval > 0:
         raise OptionError(f"interval must be a positive number of seconds, not {interval}")
-    return _read_frames(source, interval)
+    step = Fraction(float(min(max(interval, 1 / _TICKS), _LONGEST_INTERVAL))).limit_denominator(_TICKS)
+    return _read_frames(source, step)
 
 
-def _read_frames(source: VideoSource, interval: float) -> Generator[TimedFrame, None, None]:
+def _read_frames(source: VideoSource, interval: Fraction) -> Generator[TimedFrame, None, None]:
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     with _open_file(source) as file, naming(name):
         if not file.seekable():
@@ -95,18 +104,20 @@ def _read_frames(source: VideoSource, interval: float) -> Generator[TimedFrame, 
             yield from _sample(_Track(container, reader, cut=cut), interval)
 
 
-def _sample(track: "_Track", interval: float) -> Iterator[TimedFrame]:
+def _sample(track: "_Track", interval: Fraction) -> Iterator[TimedFrame]:
     # Each picture is held back until the next is chosen, or the video stops, as that gives its end.
-    held, start, end, last_slot = None, 0.0, 0.0, -1.0
+    held, start, end = None, 0.0, 0.0
+    moment = Fraction(0)  # the next one to sample
     fault = None
     try:
-        for seconds, until, frame in track.frames():
-            if (slot := (seconds + _ROUNDING_SECONDS) // interval) > last_slot:
+        for frame, until in track.frames():
+            if moment < until:
                 picture = track.picture(frame)
                 if held is not None:
-                    yield TimedFrame(start, seconds, held)
-                held, start, last_slot = picture, seconds, slot
-            end = until
+                    yield TimedFrame(start, float(moment), held)
+                held, start = picture, float(moment)
+                moment = math.ceil(until / interval) * interval
+            end = float(until)
     except InputError as error:
         fault = error
     if held is not None:
@@ -136,8 +147,10 @@ def _demuxer(reader: FileReader) -> str | None:
 
 
 def _is_cut(reader: FileReader) -> bool:
-    """Whether a Matroska or AVI file is shorter than its header says. FFmpeg takes that for a normal end."""
+    """Whether a file is shorter than its structure says. FFmpeg takes that for a normal end."""
     head = reader.peek(_HEAD_BYTES)
+    if mp4.is_mp4(head):
+        return _mp4_samples_end(reader) > reader.size
     if head[8:12] == b"AVI " and head[4:8] != b"\xff" * 4:
         return int.from_bytes(head[4:8], "little") > reader.size
     if head.startswith(_EBML) and 0 < (at := head.find(_SEGMENT)) < len(head) - 12:
@@ -147,6 +160,19 @@ def _is_cut(reader: FileReader) -> bool:
         size = int.from_bytes(head[at : at + width]) & unknown
         return size != unknown and at + width + size > reader.size
     return False
+
+
+def _mp4_samples_end(reader: FileReader) -> int:
+    """The stated end of an MP4's last box of samples."""
+    end = 0
+    while len(box := reader.peek(16)) == 16:
+        size = int.from_bytes(box[8:] if box.startswith(b"\0\0\0\1") else box[:4])
+        if size < 8:  # It runs to the end of the file.
+            break
+        reader.seek(reader.position + size)
+        end = reader.position if box[4:8] == b"mdat" else end
+    reader.seek(0)
+    return end
 
 
 def _open_video(reader: FileReader, demuxer: str | None) -> contextlib.AbstractContextManager[InputContainer]:
@@ -170,13 +196,23 @@ def _video_stream(container: InputContainer) -> av.VideoStream:
     return next((s for s in streams if s.disposition & Disposition.default), streams[0])
 
 
+def _decoder(stream: av.VideoStream) -> av.VideoCodecContext | None:
+    own = stream.codec_context
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if own is None or not has_alpha or (name := _ALPHA_DECODERS.get(own.name)) not in av.codecs_available:
+        return own
+    decoder = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
+    decoder.width, decoder.height = own.width, own.height
+    return decoder
+
+
 class _Track:
     """Decodes the video track of an open container, and judges whether all of it was there."""
 
     def __init__(self, container: InputContainer, reader: FileReader, *, cut: bool) -> None:
         """`cut` says that the file is shorter than its header claims."""
         self._stream = _video_stream(container)
-        self._codec = self._stream.codec_context
+        self._codec = _decoder(self._stream)
         if self._codec is None:
             raise InputError("the video's codec is not supported")
         if self._codec.width and self._codec.height:
@@ -184,16 +220,30 @@ class _Track:
         # A header may lie or be absent, so the decoder checks too, before it allocates a frame.
         self._codec.options = {"max_pixels": str(MAX_PIXELS)}
         self._codec.thread_count = 1  # Frame threads each hold a frame, and take cores from the model.
-        for stream in container.streams:
-            if stream.index != self._stream.index:
-                stream.discard = Discard.all
         self._container = container
         self._reader = reader
         self._cut = cut
+        self._origin = Fraction(0)
         self._reformatter = VideoReformatter()
 
-    def frames(self) -> Iterator[tuple[float, float, av.VideoFrame]]:
-        """Every frame, with its start and end on a clock that begins at 0 and never runs backwards."""
+    def frames(self) -> Iterator[tuple[av.VideoFrame, Fraction]]:
+        """Every frame, with the time when it leaves the screen: when the next comes, or the video ends."""
+        shown, start, end = None, Fraction(0), Fraction(0)
+        try:
+            for frame, start, end in self._timed():  # noqa: B007
+                if shown is not None:
+                    yield shown, start
+                shown = frame
+        except InputError:
+            if shown is not None:
+                yield shown, end
+            raise
+        if shown is not None:
+            stated = self._stated_end() - self._origin
+            yield shown, stated if stated > start else end
+
+    def _timed(self) -> Iterator[tuple[av.VideoFrame, Fraction, Fraction]]:
+        """Every frame, with its start and its own end, on a clock that never runs backwards."""
         unit = self._stream.time_base or Fraction(0)
         origin, start, end = None, Fraction(0), Fraction(0)
         for frame in self._decode():
@@ -201,24 +251,49 @@ class _Track:
             ticks = frame.dts if _format(self._container) == "avi" else frame.pts
             if ticks is None:
                 start = end
-            elif origin is None or ticks * unit - origin < start - _CLOCK_RESET_SECONDS:
+            elif origin is None:
+                origin = self._origin = self._clock_start(ticks * unit) - end
+                start = ticks * unit - origin
+            elif ticks * unit - origin < start - _CLOCK_RESET_SECONDS:
                 origin, start = ticks * unit - end, end
             else:
                 start = max(start, ticks * unit - origin)
             rate = self._codec.framerate or self._stream.guessed_rate or _USUAL_RATE
             end = start + (max(frame.duration or 0, 0) * unit or 1 / rate)
-            yield float(start), float(end), frame
+            yield frame, start, end
+
+    def _clock_start(self, first_frame: Fraction) -> Fraction:
+        """The timestamp that a player shows as 0: the first frame's, unless the sound starts earlier."""
+        if _format(self._container) == "avi":
+            return first_frame
+        sounds = self._container.streams.audio
+        starts = [s.start_time * s.time_base for s in sounds if s.start_time is not None and s.time_base]
+        # Sound before the clock's zero is its encoder's delay, which is not played.
+        return min([first_frame, *(max(start, Fraction(0)) for start in starts)])
+
+    def _stated_end(self) -> Fraction:
+        """The timestamp at which the container says that its longest track ends, or 0."""
+        container, kind = self._container, _format(self._container)
+        if kind not in _CONTAINERS or not container.duration:
+            return Fraction(0)
+        start = (container.start_time or 0) if kind in _DURATION_FROM_START else 0
+        return Fraction(start + container.duration, av.time_base)
 
     def picture(self, frame: av.VideoFrame) -> Image.Image:
         """The frame as a player shows it. Pixels are made square by stretching, which loses nothing."""
         aspect = self._stream.sample_aspect_ratio or self._codec.sample_aspect_ratio or 1
         width, height = round(frame.width * max(aspect, 1)), round(frame.height / min(aspect, 1))
         check_size(width, height, "video's frame")
+        transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         try:
-            rgb = self._reformatter.reformat(frame, width, height, "rgb24", threads=1)
+            pixels = self._reformatter.reformat(
+                frame, width, height, "rgba" if transparent else "rgb24"
+            ).to_ndarray()
         except av.FFmpegError as error:
             raise InputError(f"the video's colour format is not supported: {frame.format.name}") from error
-        picture = Image.fromarray(rgb.to_ndarray())
+        picture = Image.fromarray(pixels)
+        if transparent:  # Screen recorders leave an unused alpha channel at 0.
+            picture = flatten(picture) if pixels[..., 3].any() else picture.convert("RGB")
         for turn in _turns(frame):
             picture = picture.transpose(turn)
         return picture
@@ -270,11 +345,8 @@ class _Track:
         self._cut |= fault is not None
 
     def _ends_early(self) -> bool:
-        """FFmpeg takes these for a normal end."""
-        size, index = self._reader.size, self._stream.index_entries
-        if _format(self._container) == "mpegts":
-            return all(size % packet_bytes for packet_bytes in _TS_PACKET_BYTES)
-        return _format(self._container) == "mov" and len(index) > 0 and index[-1].pos + index[-1].size > size
+        """A transport stream that stops inside a packet. FFmpeg takes that for a normal end."""
+        return _format(self._container) == "mpegts" and all(self._reader.size % n for n in _TS_PACKET_BYTES)
 
 
 def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:

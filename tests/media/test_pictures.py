@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageFile
+from PIL import Image, ImageDraw, ImageFile
 
 from foretell.api.errors import InputError
 from foretell.media import picture
 from foretell.media.picture import MAX_PIXELS, RawFrame, encode_picture, load_picture
+from tests.writing import least_contrast, writing
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -70,8 +71,8 @@ def unfiltered(stream, length, above, step):
     return row
 
 
-def png_oracle(data):
-    """RGB on white as floats, straight from the PNG specification."""
+def png_error(data):
+    """The greatest difference from the PNG specification's pixels, on the grey background that fits best."""
     chunks, at = {}, 8
     while at < len(data):
         size, name = struct.unpack_from(">I4s", data, at)
@@ -97,7 +98,8 @@ def png_oracle(data):
         values, alpha = values[..., :-1], values[..., -1:]
     elif key:
         alpha = (samples != np.frombuffer(key, ">u2")).any(axis=2, keepdims=True)
-    return np.broadcast_to(255 * (values * alpha + 1 - alpha), (height, width, 3))
+    difference = loaded(data) - 255 * values * alpha
+    return min(np.abs(difference - grey * (1 - alpha)).max() for grey in range(256))
 
 
 def test_the_png_suite_matches_the_specification(data):
@@ -106,7 +108,7 @@ def test_the_png_suite_matches_the_specification(data):
     for path in paths:
         # 16-bit colour and its alpha each lose their low byte.
         tolerance = 2 if "16" in path.name else 0.51
-        assert np.abs(loaded(path) - png_oracle(path.read_bytes())).max() <= tolerance, path.name
+        assert png_error(path.read_bytes()) <= tolerance, path.name
 
 
 def test_the_photograph_is_upright_in_every_orientation(data):
@@ -154,7 +156,7 @@ def test_the_first_of_several_frames_is_taken(kind):
     assert (loaded(saved(red, kind, save_all=True, append_images=[blue], lossless=True)) == (255, 0, 0)).all()
 
 
-def test_transparency_is_put_on_white():
+def test_dark_content_is_put_on_white():
     rgba = np.array([[[0, 0, 0, 0], [0, 0, 0, 128], [10, 20, 30, 255]]], np.uint8)
     files = [saved(rgba, kind, lossless=True) for kind in ("PNG", "WEBP", "TIFF")]
     for source in (rgba, Image.fromarray(rgba).convert("RGBa"), *files):
@@ -177,8 +179,47 @@ def test_transparency_is_put_on_white():
 )
 def test_a_transparent_colour_is_matched_at_the_files_depth(depth, colour, row, key):
     data = png(2, 1, depth, colour, bytes.fromhex("00" + row), bytes.fromhex(key))
-    assert (loaded(data)[0, 0] == 255).all()
-    assert np.abs(loaded(data) - png_oracle(data)).max() <= 1
+    clear, solid = loaded(data)[0, :, 0].astype(int)
+    assert abs(clear - solid) > 128 and png_error(data) <= 1
+
+
+INKS = [("white",), ("black",), ("yellow",), ("#ccc",), ("gray",), ("white", "black"), ("navy", "yellow")]
+
+
+@pytest.mark.parametrize("colours", [*INKS, ("white", "black", "gray")], ids="+".join)
+def test_writing_of_any_colour_stays_legible_in_every_form(colours):
+    image = writing(*colours)
+    grey, palette = image.convert("LA"), image.quantize(64)
+    files = [saved(image, kind) for kind in ("PNG", "WEBP", "TIFF", "GIF")]
+    files += [saved(grey, "PNG"), saved(palette, "PNG")]
+    for source in (image, grey, palette, image.convert("RGBa"), np.asarray(image), np.asarray(grey), *files):
+        picture = load_picture(source)
+        assert least_contrast(picture, image) >= (55 if len(colours) == 3 else 90)
+        assert np.array_equal(loaded(encode_picture(source)), picture)
+
+
+@pytest.mark.parametrize(("ink", "drawing"), [("white", "black"), ("black", "white"), ("white", None)])
+def test_a_large_drawing_or_photograph_does_not_hide_a_small_caption(ink, drawing):
+    caption = writing(ink, size=(1600, 1600))
+    image = caption.copy()
+    if drawing:
+        for top in range(100, 1500, 8):
+            ImageDraw.Draw(image).line((0, top, 1500, top), drawing, 4)
+    else:
+        noise = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
+        image.paste(Image.fromarray(noise).resize((1400, 1400)), (100, 100))
+    assert least_contrast(load_picture(image), caption) >= 64
+
+
+def test_white_that_is_enclosed_or_invisible_leaves_the_background_white():
+    image = Image.new("RGBA", (100, 100), (255, 255, 255, 2))
+    ImageDraw.Draw(image).rectangle((10, 10, 90, 90), "white", "black", 15)
+    assert load_picture(image).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_a_16_bit_grey_png_keeps_its_white_writing():
+    data = png(2, 1, 16, 0, bytes.fromhex("00 1234 ffff"), bytes.fromhex("1234"))
+    assert loaded(data)[0, :, 0].tolist() == [0, 255]
 
 
 @pytest.mark.parametrize(

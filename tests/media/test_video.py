@@ -15,6 +15,7 @@ from foretell.api.errors import InputError, OptionError
 from foretell.media import video
 from foretell.media.video import is_video, read_frames
 from tests.media.test_confinement import concat, dash, hls, secret, server  # noqa: F401
+from tests.writing import least_contrast, writing
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -38,9 +39,14 @@ def clip(tmp_path_factory):
     path = tmp_path_factory.mktemp("video") / "encoded"
 
     @functools.cache
-    def clip(kind, ticks=range(30), *, aspect=None, turn=None):
-        """64 by 48, in tenths of a second. Frame n has grey 8n, and a red corner at the top left."""
+    def clip(kind, ticks=range(30), *, aspect=None, turn=None, sound=None):
+        """64 by 48, in tenths of a second. Frame n has grey 8n, and a red corner at the top left.
+
+        `sound` is the length in seconds of a silent track that starts at 0.
+        """
         muxer, codec, options = KINDS[kind]
+        if turn and not hasattr(av.VideoStream, "set_display_rotation"):
+            pytest.skip("this PyAV cannot write a rotation")
         with av.open(str(path), "w", format=muxer, container_options=options) as container:
             stream = container.add_stream(codec, rate=10, width=64, height=48)
             stream.codec_context.thread_count = 1
@@ -48,6 +54,11 @@ def clip(tmp_path_factory):
                 stream.codec_context.sample_aspect_ratio = aspect
             if turn:
                 stream.set_display_rotation(turn[0], hflip=turn[1])
+            if sound:
+                audio = container.add_stream("flac", rate=8000, layout="mono")
+                silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), np.int16), layout="mono")
+                silence.sample_rate, silence.pts = 8000, 0
+                container.mux(audio.encode(silence) + audio.encode(None))
             for index, tick in enumerate(ticks):
                 pixels = np.full((48, 64, 3), 8 * index, np.uint8)
                 pixels[:16, :16] = 255, 0, 0
@@ -80,7 +91,7 @@ def test_frames_come_at_intervals_whatever_the_file_is_called(clip, kind, tmp_pa
     path.write_bytes(clip(kind))
     for source in (path, str(path), clip(kind)):
         assert is_video(source)
-        assert summary(read_frames(source, 1.25)) == [(0, 1.3, 0), (1.3, 2.5, 13), (2.5, 3, 25)]
+        assert summary(read_frames(source, 1.25)) == [(0, 1.25, 0), (1.25, 2.5, 12), (2.5, 3, 25)]
 
 
 def test_intervals_shorter_and_longer_than_the_video_can_fill(clip):
@@ -96,9 +107,74 @@ def test_a_bad_interval_is_refused_at_once(interval):
         read_frames(b"", interval)
 
 
-def test_time_counts_from_the_first_frame_and_a_gap_is_not_made_up_for(clip):
-    frames = read_frames(clip("mkv", (100, 101, 135, 136, 137, 140)), 1)
-    assert summary(frames) == [(0, 3.5, 0), (3.5, 4, 2), (4, 4.1, 5)]
+@pytest.mark.parametrize("kind", ["mp4", "faststart", "mkv", "webm", "ts", "flv"])
+@pytest.mark.parametrize("first", [0, 100])
+def test_each_moment_gets_the_frame_on_screen_and_a_held_frame_comes_once(clip, kind, first):
+    ticks = tuple(first + tick for tick in (0, 1, 35, 36, 37, 40, 41))
+    frames = summary(read_frames(clip(kind, ticks), 1))
+    assert [(start, number) for start, _, number in frames] == [(0, 0), (1, 1), (4, 5)]
+    assert [end for _, end, _ in frames] == pytest.approx([1, 4, 4.2], abs=0.11)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_frame_times_and_interval_agree_with_a_player(clip, seed):
+    generator = random.Random(seed)
+    ticks, step = (0, *sorted(generator.sample(range(1, 200), 12))), generator.choice([1, 3, 7, 20])
+    expected = {}
+    for moment in range(0, ticks[-1] + 1, step):
+        expected.setdefault(sum(tick <= moment for tick in ticks) - 1, moment / 10)
+    frames = summary(read_frames(clip("webm", ticks), step / 10))
+    assert [(number, start) for start, _, number in frames] == list(expected.items())
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mkv"])
+def test_the_last_frame_holds_until_the_sound_ends(clip, kind):
+    assert summary(read_frames(clip(kind, (0, 5), sound=9), 2)) == [(0, 2, 0), (2, 9, 1)]
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mkv"])
+def test_a_picture_that_starts_after_the_sound_keeps_the_containers_clock(clip, kind):
+    assert summary(read_frames(clip(kind, (30, 50), sound=8), 2)) == [(0, 6, 0), (6, 8, 1)]
+
+
+def test_an_hour_long_frame_costs_no_more_than_a_short_one(clip):
+    assert summary(read_frames(clip("webm", (0, 36000)), 1e-9)) == [(0, 3600, 0), (3600, 3600.1, 1)]
+    assert summary(read_frames(clip("webm"), float("inf"))) == [(0, 3, 0)]
+
+
+def with_alpha(image, muxer, codec, pixels):
+    file = io.BytesIO()
+    with av.open(file, "w", format=muxer) as container:
+        stream = container.add_stream(codec, rate=10, width=image.width, height=image.height, pix_fmt=pixels)
+        stream.codec_context.options = {"auto-alt-ref": "0"}
+        for _ in range(3):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(image), format="rgba")))
+        container.mux(stream.encode(None))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("colours", [("white",), ("black",), ("white", "black")], ids="+".join)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        ("webm", "libvpx", "yuva420p"),
+        ("webm", "libvpx-vp9", "yuva420p"),
+        ("mov", "qtrle", "argb"),
+        ("mov", "png", "rgba"),
+        ("mov", "prores_ks", "yuva444p10le"),
+        ("matroska", "ffv1", "bgra"),
+    ],
+    ids=lambda kind: kind[1],
+)
+def test_writing_in_a_video_with_alpha_stays_legible(kind, colours):
+    image = writing(*colours)
+    contrasts = [least_contrast(f.picture, image) for f in read_frames(with_alpha(image, *kind), 0.1)]
+    assert len(contrasts) == 3 and min(contrasts) >= 90
+
+
+def test_an_unused_alpha_channel_hides_nothing():
+    data = with_alpha(Image.new("RGBA", (16, 16), (200, 0, 0, 0)), "matroska", "ffv1", "bgra")
+    assert [frame.picture.getpixel((0, 0)) for frame in read_frames(data, 1)] == [(200, 0, 0)]
 
 
 def test_time_goes_on_across_joined_recordings(clip):
@@ -176,7 +252,7 @@ def test_cover_art_is_not_video(muxer, codec):
     with av.open(file, "w", format=muxer) as container:
         sound = container.add_stream(codec, rate=16000, layout="mono")
         art = container.add_stream("png", width=16, height=16, pix_fmt="rgb24")
-        art.disposition = av.stream.Disposition.attached_pic
+        art.disposition = av.stream.Disposition.attached_pic.value
         container.mux(art.encode(av.VideoFrame(16, 16, "rgb24")) + art.encode(None))
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), format="flt", layout="mono")
         frame.sample_rate = 16000
@@ -203,6 +279,12 @@ def test_a_truncated_video_gives_its_frames_and_then_raises(clip, kind, tmp_path
     assert frames[-1][0] < frames[-1][1] < 3
 
 
+def test_an_mp4_that_is_cut_between_two_frames_is_truncated_too(clip):
+    with av.open(io.BytesIO(clip("faststart"))) as container:
+        at = list(container.demux(video=0))[20].pos
+    assert until_error(clip("faststart")[:at], "truncated")
+
+
 def test_a_corrupt_video_is_refused_by_name(clip, tmp_path):
     whole = clip("faststart")
     samples = whole.index(b"mdat") + 4
@@ -220,7 +302,7 @@ def test_a_corrupt_video_is_refused_by_name(clip, tmp_path):
 def test_a_damaged_frame_is_left_out_with_a_warning(clip, caplog):
     data = bytearray(clip("mp4"))
     with av.open(io.BytesIO(data)) as container:
-        at = container.streams.video[0].index_entries[12].pos
+        at = list(container.demux(video=0))[12].pos
     data[at : at + 4] = b"\xff" * 4
     assert 20 < len(list(read_frames(bytes(data), 0.1))) < 30
     assert "damaged" in caplog.text

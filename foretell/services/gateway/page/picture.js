@@ -21,9 +21,12 @@ function snapshot() {
   const canvas = document.createElement("canvas");
   [canvas.width, canvas.height] = [Math.ceil(width * scale), Math.ceil(height * scale)];
   const context = canvas.getContext("2d");
-  context.fillStyle = "white";
-  context.fillRect(0, 0, canvas.width, canvas.height);
   context.drawImage(source, 0, 0, canvas.width, canvas.height);
+  // PNG keeps transparency, for which the server picks a background that hides nothing.
+  const { data } = context.getImageData(0, 0, canvas.width, canvas.height);
+  for (let alpha = 3; alpha < data.length; alpha += 4) {
+    if (data[alpha] < 255) return canvas.toDataURL("image/png");
+  }
   return canvas.toDataURL("image/jpeg", 0.95);
 }
 
