@@ -62,17 +62,26 @@ class Describer(Pipeline):
         pictures: Picture | list[Picture] | tuple[Picture, ...],
         prompt: str = DEFAULT_PROMPT,
         options: DescribeOptions = DescribeOptions(),
+        *,
+        cache_salt: str = "",
     ) -> Answer:
         """One question about one picture or several. Here a string among `pictures` is a path."""
-        with self.chat([Message.about(pictures, prompt)], options) as events:
+        with self.chat([Message.about(pictures, prompt)], options, cache_salt=cache_salt) as events:
             return answer_of(events)
 
     def chat(
-        self, messages: Sequence[Message], options: DescribeOptions = DescribeOptions()
+        self,
+        messages: Sequence[Message],
+        options: DescribeOptions = DescribeOptions(),
+        *,
+        cache_salt: str = "",
     ) -> Stream[Delta | Answer]:
-        """The assistant's next turn, as it is written. Send the whole conversation each time."""
+        """The assistant's next turn, as it is written. Send the whole conversation each time.
+
+        Only calls with the same `cache_salt` share cached pictures and conversations.
+        """
         began = time.perf_counter()
-        request = Request(self._turns(messages, options), options, Meter())
+        request = Request(self._turns(messages, options, cache_salt), options, Meter(), cache_salt=cache_salt)
         self._answerer.check(request)
         request.meter.seconds = time.perf_counter() - began
 
@@ -89,7 +98,12 @@ class Describer(Pipeline):
         return Stream(outbox)
 
     def watch(
-        self, inputs: Iterable[VideoInput], options: DescribeOptions = DescribeOptions(), *, live: bool = True
+        self,
+        inputs: Iterable[VideoInput],
+        options: DescribeOptions = DescribeOptions(),
+        *,
+        live: bool = True,
+        cache_salt: str = "",
     ) -> Stream[VisionEvent]:
         """Answer questions about a video as it arrives. `inputs` is read on another thread.
 
@@ -98,11 +112,11 @@ class Describer(Pipeline):
         """
         check_draft(options, self._answerer.network)
         outbox = Outbox[VisionEvent](_UNREAD_EVENTS)
-        Watcher(self._engine, self._answerer, options, outbox).start(inputs, live)
+        Watcher(self._engine, self._answerer, options, outbox, cache_salt).start(inputs, live)
         return Stream(outbox)
 
     def _turns(
-        self, messages: Sequence[Message], options: DescribeOptions
+        self, messages: Sequence[Message], options: DescribeOptions, cache_salt: str
     ) -> list[tuple[str, list[str | Look]]]:
         if not isinstance(messages, Sequence) or not all(isinstance(m, Message) for m in messages):
             raise InputError("a conversation must be a sequence of Message")
@@ -114,7 +128,7 @@ class Describer(Pipeline):
         def look_at(picture: Picture) -> Look:
             name = f"picture {len(looks) + 1}" if count > 1 else None
             name = os.fspath(picture) if isinstance(picture, os.PathLike) else name
-            looks.append(self._answerer.looks.get(picture, budget, name))
+            looks.append(self._answerer.looks.get(picture, budget, name, cache_salt))
             if sum(look.tiles for look in looks) > MAX_TILES:
                 raise InputError(f"the pictures make over {MAX_TILES} tiles; use fewer pictures or tiles")
             return looks[-1]

@@ -14,6 +14,7 @@ from foretell.api.events import Stats
 from foretell.api.vision import (
     Answer,
     Cancel,
+    Delta,
     DescribeOptions,
     Finish,
     Frame,
@@ -27,6 +28,7 @@ from foretell.pipelines.outbox import ClosedError, Outbox
 from foretell.pipelines.reply import Reply
 from foretell.vlm.answerer import Answerer, Request
 from foretell.vlm.caches import Recent
+from foretell.vlm.looks import Look
 from foretell.vlm.scene import Scene
 
 MAX_OPEN = 8
@@ -40,14 +42,22 @@ class _Ask:
     """The frame that waits for an answer."""
     future: Future[Finish] | None = None
     asked: bool = False
+    last: tuple[Look, Answer] | None = None
+    """The last picture that was answered, and its answer."""
 
 
 class Watcher:
     def __init__(
-        self, engine: Engine, answerer: Answerer, options: DescribeOptions, outbox: Outbox[VisionEvent]
+        self,
+        engine: Engine,
+        answerer: Answerer,
+        options: DescribeOptions,
+        outbox: Outbox[VisionEvent],
+        cache_salt: str,
     ) -> None:
         self._engine, self._answerer, self._options, self._outbox = engine, answerer, options, outbox
-        self._scene = Scene(answerer.looks, answerer.budget(options), options.min_change)
+        self._scene = Scene(answerer.looks, answerer.budget(options), options.min_change, cache_salt)
+        self._cache_salt = cache_salt
         self._earlier = Recent[str, Sequence[int]](MAX_OPEN)
         """The last answer to each question."""
         self._changed = threading.Condition()
@@ -133,7 +143,7 @@ class Watcher:
     def _dispatch(self, live: bool) -> None:
         try:
             while (work := self._next(live)) is not None:
-                self._begin(*work)
+                self._begin(*work, live)
         except BaseException as error:
             self._stop(None if isinstance(error, ClosedError) else error)
         with self._changed:
@@ -158,11 +168,13 @@ class Watcher:
                     self._busy.add(ask)
                     return ask, frame
 
-    def _begin(self, ask: _Ask, frame: Frame) -> None:
+    def _begin(self, ask: _Ask, frame: Frame, live: bool) -> None:
         began, question = time.perf_counter(), ask.question
         try:
             look, reused = self._scene.see(frame.picture)
-            request = Request([("user", [look, question.text])], self._options, Meter())
+            request = Request(
+                [("user", [look, question.text])], self._options, Meter(), cache_salt=self._cache_salt
+            )
             self._answerer.check(request)
         except InputError as error:
             self._done(ask, frame, None, error)
@@ -175,11 +187,24 @@ class Watcher:
                 self._busy.remove(ask)
                 self._changed.notify_all()
                 return
+            # In a live stream the model sets the pace: instant answers would come at the camera's rate.
+            if not live and ask.last is not None and ask.last[0] is look:
+                self._repeat(ask, frame, ask.last[1], request.meter.stats())
+                return
             request.earlier = self._earlier.get(question.text) or ()
             reply = Reply(self._engine, self._answerer, request, self._outbox.put, question.id, frame.time)
             ask.future = reply.future
             reply.when_done(partial(self._done, ask, frame, request))
             self._outbox.watch(reply.future)
+
+    def _repeat(self, ask: _Ask, frame: Frame, last: Answer, stats: Stats) -> None:
+        """Give the last answer again. The picture, question and seed are the same, so the model would too."""
+        if last.text:
+            self._outbox.put(Delta(text=last.text, question=last.question))
+        answer = replace(
+            last, cached_tokens=last.prompt_tokens, encoded_tiles=0, stats=stats, time=frame.time
+        )
+        self._done(ask, frame, None, answer)
 
     def _done(self, ask: _Ask, frame: Frame, request: Request | None, result: Answer | BaseException) -> None:
         question = ask.question
@@ -195,6 +220,7 @@ class Watcher:
             cancelled = isinstance(result, Answer) and result.finish == "cancelled"
             if request is not None and request.output and not cancelled:
                 self._earlier.put(question.text, request.output, 1)
+                ask.last = (request.looks[0], result) if isinstance(result, Answer) else None
             if is_open and not question.repeat:
                 del self._open[question.id]
             elif (

@@ -16,7 +16,7 @@ from foretell.services.config_file import read_text
 
 logger = logging.getLogger(__name__)
 
-_KEY = re.compile(r"[A-Za-z0-9._~+-]{16,256}")  # what a browser can send as a WebSocket's subprotocol
+_KEY = re.compile(r"(?=.{16,256}$)[A-Za-z0-9._~+/-]+=*")  # a bearer token of RFC 6750
 
 
 def key_of(authorization: str) -> str:
@@ -28,6 +28,11 @@ def check_key(digests: Sequence[str], key: str) -> None:
     """With no digests, anyone is let in."""
     if digests and not any([hmac.compare_digest(_digest(key), digest) for digest in digests]):  # noqa: C419
         raise AuthenticationError("the API key is not valid" if key else "this server needs an API key")
+
+
+def cache_salt(digests: Sequence[str], key: str) -> str:
+    """Names the caches of a key that has passed `check_key`. Without keys, all clients share one set."""
+    return _digest(key) if digests else ""
 
 
 def pass_for(digests: Sequence[str], stream: str) -> str:
@@ -43,7 +48,8 @@ def read_digests(access: Access) -> tuple[str, ...]:
         if key := line.partition("#")[0].strip():
             if not _KEY.fullmatch(key):
                 raise OptionError(
-                    f"{access.api_keys_file}, line {number}: a key is 16 to 256 of A-Z, a-z, 0-9 and ._~+-"
+                    f"{access.api_keys_file}, line {number}: a key is 16 to 256 of A-Z, a-z, 0-9 and ._~+/-,"
+                    " with = only at its end"
                 )
             digests.append(_digest(key))
     if not digests:

@@ -30,7 +30,9 @@ class Stream(Protocol[_Event]):
 class Call:
     """The methods that are not `async` may block, and are for the handler, except `end_input` and `close`."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache_salt: str = "") -> None:
+        self.cache_salt = cache_salt
+        """From the caller's API key. Any cache that outlives the call must be keyed by it."""
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition()
         self._wake, self._starved = asyncio.Event(), asyncio.Event()

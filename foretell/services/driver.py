@@ -31,7 +31,7 @@ def _start(plan: Plan, deployed: list[str]) -> Callable[[], None]:
         "log_to_driver": False,
         "runtime_env": {"worker_process_setup_hook": environment.HOOK},
     }
-    own: dict[str, Any] = {"address": "local", "_temp_dir": plan.folder, **shared, **_STORE, **_NO_TPU}
+    own: dict[str, Any] = {"address": "local", "_temp_dir": plan.ray_folder, **shared, **_STORE, **_NO_TPU}
     if cluster is None:
         assert options is not None
         scalings = [*map(options.scaling_of, options.applications)]
@@ -50,7 +50,7 @@ def _start(plan: Plan, deployed: list[str]) -> Callable[[], None]:
     else:
         patches.prepare_driver()
         resources = {"num_cpus": node.cpus, "num_gpus": node.gpus, **_STORE, **_NO_TPU}
-        worker = patches.start_worker_node(cluster.head, plan.ip, plan.folder, **resources)
+        worker = patches.start_worker_node(cluster.head, plan.ip, plan.ray_folder, **resources)
         return lambda: _drain_worker(worker)
     from foretell.services import deployment
 

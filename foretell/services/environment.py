@@ -76,7 +76,7 @@ def prepare(folder: Path, token: str | None = None) -> dict[str, str]:
     # Ray probes cloud metadata addresses at start, usage statistics or not, unless this file is in
     # its home. A private home also keeps Ray's token out of the user's.
     home = folder / "home"
-    home.mkdir()
+    home.mkdir(mode=0o700)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     if token:
         (home / ".ray").mkdir()
@@ -99,5 +99,7 @@ def prepare(folder: Path, token: str | None = None) -> dict[str, str]:
         **({"RAY_AUTH_MODE": "token"} if token else {}),
         "HOME": str(home),
         "USERPROFILE": str(home),
+        # Whatever Ray keeps in its default folder would be in /tmp/ray, which any user can create first.
+        "RAY_TMPDIR": str(folder),
         notices.PATH_VARIABLE: str(folder / "notices.jsonl"),
     }

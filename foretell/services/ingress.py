@@ -50,10 +50,11 @@ class Ingress:
         if (method := headers.get(METHOD_KEY, "")) == PROBE:
             yield Replies([self._describe().pack()], status=_OK)
             return
-        if (refusal := self._refusal(method, headers.get(KEY_KEY, ""))) is not None:
+        key = headers.get(KEY_KEY, "")
+        if (refusal := self._refusal(method, key)) is not None:
             yield Replies(status=refusal)
             return
-        call = Call()
+        call = Call(access.cache_salt(self._application.key_digests, key))
         self._calls.add(call)
         threading.Thread(target=self._run, args=(method, call, headers.get(ID_KEY)), daemon=True).start()
         pump = asyncio.create_task(call.pump(batches))

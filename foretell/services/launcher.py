@@ -54,7 +54,7 @@ class Running:
         self.pid = driver.pid
         """The driver's, which leads the session that holds all of Ray's processes."""
         self.folder = Path(plan.folder)
-        """Ray's logs and sockets. It is removed when the server stops."""
+        """Private to this user, with Ray's home, logs and sockets. It is removed when the server stops."""
         self._plan, self._driver, self._follower = plan, driver, follower
         self._stage: notices.Stage | None = None
 
@@ -219,6 +219,7 @@ def _reserve(addresses: list[tuple[str, int]], stack: contextlib.ExitStack) -> l
 
 
 def _make_folder() -> Path:
-    # Ray puts Unix sockets about 70 characters below it, and their paths are limited to 103.
-    too_long = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > 15
+    """A new folder that only this user can enter. `mkdtemp` never reuses one, and sets mode 0700."""
+    # Ray puts Unix sockets about 74 characters below it, and their paths are limited to 103.
+    too_long = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > 11
     return Path(tempfile.mkdtemp(prefix="foretell-", dir="/tmp" if too_long else None))

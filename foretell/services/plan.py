@@ -1,6 +1,7 @@
 """What the launcher tells the driver. It is on a command line, so it holds no secret."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from pydantic import TypeAdapter
 
@@ -18,6 +19,11 @@ class Plan:
     proxy_ports: tuple[int, int] = (0, 0)
     cluster: Cluster | None = None
     node: Node | None = None
+
+    @property
+    def ray_folder(self) -> str:
+        """Ray sets mode 0777 on the folder that it is given, so it gets one inside the private `folder`."""
+        return str(Path(self.folder, "ray"))
 
     def dump(self) -> str:
         return TypeAdapter(Plan).dump_json(self).decode()

@@ -32,14 +32,16 @@ class VisionLanguage(Ingress):
 
     def _chat(self, call: Call) -> None:
         request = call.request(pb.ChatRequest)
-        events = self._describer.chat(decode_messages(request), wire.decode_options(request.options))
+        messages, options = decode_messages(request), wire.decode_options(request.options)
+        events = self._describer.chat(messages, options, cache_salt=call.cache_salt)
         call.relay(events, wire.encode_chat_event)
 
     def _watch(self, call: Call) -> None:
         first, requests = call.configured(pb.WatchRequest)
         config = first.config
         inputs = _inputs(requests, call, acknowledge=config.acknowledge)
-        events = self._describer.watch(inputs, wire.decode_options(config.options), **present(config, "live"))
+        options = wire.decode_options(config.options)
+        events = self._describer.watch(inputs, options, cache_salt=call.cache_salt, **present(config, "live"))
         call.relay(events, wire.encode_watch_event)
 
 

@@ -40,6 +40,8 @@ class Request:
     meter: Meter
     earlier: Sequence[int] = ()
     """The answer to the same question about an earlier frame."""
+    cache_salt: str = ""
+    """Only requests with the same salt share cached work."""
 
     prompt_tokens: int = field(default=0, init=False)
     cached_tokens: int = field(default=0, init=False)
@@ -115,7 +117,7 @@ class Answerer:
         self, request: Request, prompt: Prompt, state: LlamaState, say: Callable[[str], None]
     ) -> Job[Finish]:
         options, meter = request.options, request.meter
-        known = self.prefixes.restore(prompt, state.cache)
+        known = self.prefixes.restore(prompt, state.cache, request.cache_salt)
         request.cached_tokens = state.cache.length
         reading = yield from self.model.read(state, prompt)
         reading = reading._replace(features=torch.cat([*known, reading.features]))
@@ -136,9 +138,11 @@ class Answerer:
         try:
             yield Decode(self._loop, generation)
         except GeneratorExit:  # cancelled, and a new question about the same pictures is likely
-            self.prefixes.store(prompt.keys[:-1], state.cache, [reading.features])
+            self.prefixes.store(prompt.keys[:-1], state.cache, [reading.features], request.cache_salt)
             raise
         say(writer.take(last=True))
         features = [reading.features, torch.stack(generation.features)]
-        self.prefixes.store([*prompt.keys, *generation.output][:-1], state.cache, features)
+        self.prefixes.store(
+            [*prompt.keys, *generation.output][:-1], state.cache, features, request.cache_salt
+        )
         return "stop" if writer.stopped else "end" if generation.ended else "length"

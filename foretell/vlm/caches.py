@@ -53,33 +53,42 @@ class _Prefix(NamedTuple):
 
 
 class PrefixCache:
-    """Copies of KV rows. They lie outside the pool, so they never keep a request waiting for memory."""
+    """Copies of KV rows. They lie outside the pool, so they never keep a request waiting for memory.
+
+    Rows are reused only under the salt that stored them. All salts share one budget.
+    """
 
     def __init__(self, pool: KVPool, rows: int) -> None:
         self._pool = pool
-        self._recent = Recent[tuple[Hashable, ...], _Prefix](rows)
+        self._recent = Recent[tuple[str, tuple[Hashable, ...]], _Prefix](rows)
 
     @property
     def used(self) -> int:
         return self._recent.used
 
-    def restore(self, prompt: Prompt, cache: KVCache) -> list[Tensor]:
+    def restore(self, prompt: Prompt, cache: KVCache, cache_salt: str) -> list[Tensor]:
         """Fill an empty cache with the longest known start of the prompt. Returns those rows' features."""
-        lengths = {keys: reusable(prompt, keys) for keys in self._recent.keys()}  # noqa: SIM118
+        lengths = {keys: reusable(prompt, keys) for keys in self._stored(cache_salt)}
         keys = max(lengths, key=lengths.__getitem__, default=())
         # Every prompt opens alike. So short a match must not keep a conversation among the recent ones.
-        if lengths.get(keys, 0) < _WORTH_REUSING or (prefix := self._recent.get(keys)) is None:
+        if lengths.get(keys, 0) < _WORTH_REUSING or (prefix := self._recent.get((cache_salt, keys))) is None:
             return []
         cache.length = length = lengths[keys]
         self._pool.tensor.narrow(3, cache.start, length).copy_(prefix.kv.narrow(3, 0, length))
         return [prefix.features[:length]]
 
-    def store(self, keys: Sequence[Hashable], cache: KVCache, features: Sequence[Tensor]) -> None:
+    def store(
+        self, keys: Sequence[Hashable], cache: KVCache, features: Sequence[Tensor], cache_salt: str
+    ) -> None:
         """`keys` and `features` say what the cache's first rows hold."""
         length = min(len(keys), self._recent.budget)
         kept = tuple(keys[:length])
-        for older in self._recent.keys():  # noqa: SIM118
+        for older in self._stored(cache_salt):
             if kept[: len(older)] == older:
-                self._recent.drop(older)
+                self._recent.drop((cache_salt, older))
         kv = self._pool.tensor.narrow(3, cache.start, length).clone()
-        self._recent.put(kept, _Prefix(kv, torch.cat(list(features))[:length].clone()), length)
+        self._recent.put((cache_salt, kept), _Prefix(kv, torch.cat(list(features))[:length].clone()), length)
+
+    def _stored(self, cache_salt: str) -> list[tuple[Hashable, ...]]:
+        """Other salts' entries are never compared with a prompt, since the time taken would show a match."""
+        return [keys for salt, keys in self._recent.keys() if salt == cache_salt]  # noqa: SIM118

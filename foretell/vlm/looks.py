@@ -77,10 +77,11 @@ class Looks:
         self.decoding = threading.Semaphore(_DECODING)
         """Hold it while a decoded picture is in memory."""
 
-    def key(self, content: bytes | RawFrame, budget: int) -> bytes:
+    def key(self, content: bytes | RawFrame, budget: int, cache_salt: str) -> bytes:
+        """Equal only for the same picture, tile budget and salt."""
         if isinstance(content, bytes):
-            return hashlib.sha256(content).digest() + repr(budget).encode()
-        shape = (budget, content.width, content.height, content.layout)
+            return hashlib.sha256(content).digest() + repr((cache_salt, budget)).encode()
+        shape = (cache_salt, budget, content.width, content.height, content.layout)
         return hashlib.sha256(content.data).digest() + repr(shape).encode()
 
     def find(self, key: bytes) -> Look | None:
@@ -94,10 +95,10 @@ class Looks:
             self._recent.put(key, look, look.tiles)
         return look
 
-    def get(self, source: Picture, budget: int, name: str | None) -> Look:
+    def get(self, source: Picture, budget: int, name: str | None, cache_salt: str = "") -> Look:
         with naming(None if isinstance(source, os.PathLike) else name):  # a path's errors have its name
             content = encode_picture(source)
-        key = self.key(content, budget)
+        key = self.key(content, budget, cache_salt)
         if (look := self.find(key)) is not None:
             return look
         with self.decoding:

@@ -18,14 +18,15 @@ class _Reference(NamedTuple):
 class Scene:
     """Frames are compared with the last one that counted as new, so that a slow change adds up."""
 
-    def __init__(self, looks: Looks, budget: int, min_change: float) -> None:
+    def __init__(self, looks: Looks, budget: int, min_change: float, cache_salt: str) -> None:
         self._looks, self._budget, self._min_change = looks, budget, min_change
+        self._cache_salt = cache_salt
         self._last: _Reference | None = None
 
     def see(self, source: Picture) -> tuple[Look, bool]:
         """The frame's look, and whether it is really that of an earlier frame which differs a little."""
         content, last = encode_picture(source), self._last
-        key = self._looks.key(content, self._budget)
+        key = self._looks.key(content, self._budget, self._cache_salt)
         if last is not None and last.look.key == key:
             return last.look, False
         with self._looks.decoding:

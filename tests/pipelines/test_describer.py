@@ -98,12 +98,20 @@ def test_the_cache_does_not_show_how_much_of_a_message_was_guessed(describer):
     assert [answer.cached_tokens for answer in (first, *guesses)] == [0] * 4
 
 
+@pytest.mark.parametrize("parts", [(picture(0), "What?"), ("A long message with no picture in it.",)])
+def test_only_calls_with_one_salt_share_the_caches(describer, parts):
+    answers = [list(describer.chat([Message("user", parts)], SHORT, cache_salt=s))[-1] for s in "abab"]
+    assert [answer.cached_tokens > 0 for answer in answers] == [False, False, True, True]
+    assert [answer.encoded_tiles for answer in answers] == [len(parts) - 1] * 2 + [0, 0]
+    assert len({answer.text for answer in answers}) == 1
+
+
 def test_the_caches_keep_to_their_bounds(describer):
     forget(describer, rows=200, tiles=3)
     for seed in range(6):
-        describer.describe(picture(seed), options=SHORT)
+        describer.describe(picture(seed), options=SHORT, cache_salt=str(seed))
         assert 0 < describer._answerer.prefixes.used <= 200
-    newest, oldest = (describer.describe(picture(seed), options=SHORT) for seed in (5, 0))
+    newest, oldest = (describer.describe(picture(n), options=SHORT, cache_salt=str(n)) for n in (5, 0))
     assert (newest.encoded_tiles, oldest.encoded_tiles, oldest.cached_tokens) == (0, 1, 0)
 
 

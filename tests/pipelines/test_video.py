@@ -107,6 +107,15 @@ def test_an_unchanged_frame_is_not_encoded_again_and_noise_is_no_change(describe
     assert ["frame_reuse" in answer.stats.lossy for answer in answers] == [0, 0, 1 - encoded[2], 0]
 
 
+def test_a_held_frame_is_answered_once_and_each_copy_keeps_its_time(describer):
+    frames = [Frame(picture(seed), seconds) for seconds, seed in enumerate((0, 0, 0, 1, 1))]
+    events = list(describer.watch([Question("What?", 3, repeat=True), *frames], SHORT, live=False))
+    answers = results(events)
+    assert [(a.time, a.stats.passes > 0) for a in answers] == list(enumerate([1, 0, 0, 1, 0]))
+    assert [a.text for a in answers] == [describer.describe(f.picture, "What?", PLAIN).text for f in frames]
+    assert "".join(e.text for e in events if isinstance(e, Delta)) == "".join(a.text for a in answers)
+
+
 def test_a_slow_change_adds_up(describer):
     frames = [Frame(np.full((64, 64, 3), 2 * step, np.uint8)) for step in range(7)]
     answers = results(describer.watch([Question(repeat=True), *frames], SHORT, live=False))

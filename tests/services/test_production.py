@@ -175,8 +175,9 @@ def test_metrics_count_and_logs_hold_ids_but_no_content(server, https, caplog):
         server.poll()
     assert "Call mine-1 to /foretell.v1.SpeechService/StreamTranscribe: OK" in caplog.text
     logs = caplog.text + "".join(
-        p.read_text(errors="replace") for p in server.folder.glob("session_2*/logs/**/*.*")
+        p.read_text(errors="replace") for p in server.folder.glob("ray/session_2*/logs/**/*.*")
     )
+    assert len(logs) > len(caplog.text)
     assert [text for text in (KEY, "morning train", "'private'") if text in logs] == []
 
 

@@ -7,7 +7,7 @@ import ipaddress
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
@@ -152,7 +152,10 @@ class Guard:
 
 
 def _key(connection: HTTPConnection) -> str:
-    """A browser cannot set a WebSocket's headers, so OpenAI's clients offer the key as a subprotocol."""
+    """A browser cannot set a WebSocket's headers, so OpenAI's clients offer the key as a subprotocol.
+
+    A subprotocol cannot hold the `/` and `=` of Base64, so there the key may be percent-encoded.
+    """
     offered = (name for name in connection.scope.get("subprotocols", ()) if name.startswith(_KEY_PROTOCOL))
     header = connection.headers.get("authorization", "")
-    return access.key_of(header) or next(offered, "").removeprefix(_KEY_PROTOCOL)
+    return access.key_of(header) or unquote(next(offered, "").removeprefix(_KEY_PROTOCOL))

@@ -24,7 +24,7 @@ async function check() {
 $("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
   const key = $("key").value.trim();
-  if (/^[\w.~+-]+$/.test(key)) sessionStorage.setItem("key", key);
+  if (/^[\w.~+/=-]+$/.test(key)) sessionStorage.setItem("key", key);
   check();
 });
 

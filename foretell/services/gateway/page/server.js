@@ -40,9 +40,9 @@ export async function* events(path, body, signal) {
   }
 }
 
-// A browser cannot set a WebSocket's headers, so the key goes as a subprotocol.
+// A browser cannot set a WebSocket's headers, so the key goes as a subprotocol, which cannot hold / or =.
 export function connect(path) {
   const url = new URL(path, location.href);
   url.protocol = url.protocol.replace("http", "ws");
-  return new WebSocket(url, ["foretell", ...(key() ? [`openai-insecure-api-key.${key()}`] : [])]);
+  return new WebSocket(url, ["foretell", ...(key() ? [`openai-insecure-api-key.${encodeURIComponent(key())}`] : [])]);
 }
