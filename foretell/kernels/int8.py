@@ -5,6 +5,7 @@ spreads outliers over 64 columns. Each weight row and each activation row then h
 a whole tensor would make one row's result depend on the others in its tree or batch.
 """
 
+import platform
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -55,8 +56,12 @@ def quantize(weight: Tensor, paired: bool = False) -> tuple[Tensor, Tensor]:
 
 
 def provider() -> str:
-    """The int8 matmul that torch has for this processor."""
-    return "fbgemm" if torch.backends.quantized.engine in ("x86", "fbgemm") else "weight-only"
+    """The int8 matmul that torch has for this processor. `weight-only` needs no engine, and runs on any.
+
+    torch 2.11 makes `x86` the default engine on ARM too, where FBGEMM then fails to pack a weight.
+    """
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return "fbgemm" if x86 and torch.backends.quantized.engine in ("x86", "fbgemm") else "weight-only"
 
 
 def int8_matmul(weight: Tensor, bias: Tensor | None, provider: str) -> Callable[[Tensor], Tensor]:

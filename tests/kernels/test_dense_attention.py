@@ -3,7 +3,7 @@ import torch
 
 from foretell.kernels import Backend
 from foretell.kernels.native.backend import NativeBackend
-from foretell.kernels.native.build import load_library
+from foretell.kernels.native.library import load_library
 
 
 @pytest.fixture(params=["torch", "native", "haswell"])

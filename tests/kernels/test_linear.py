@@ -5,7 +5,7 @@ import torch
 
 from foretell.kernels import Backend, Norm, int8
 from foretell.kernels.native.backend import NativeBackend
-from foretell.kernels.native.build import load_library
+from foretell.kernels.native.library import load_library
 
 CPU = torch.device("cpu")
 EXACT = Backend(CPU, "fp32", 1)

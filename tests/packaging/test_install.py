@@ -142,6 +142,7 @@ def test_an_install_from_a_git_url_transcribes(tmp_path):
         "add",
         "foretell",
         "pyproject.toml",
+        "hatch_build.py",
         "LICENSE",
         *(path.name for path in ROOT.glob("README*")),
         cwd=ROOT,

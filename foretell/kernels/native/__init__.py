@@ -1,1 +1,1 @@
-"""The int8 path for x86 processors: C kernels, compiled on first use for the processor at hand."""
+"""The int8 path for x86 processors: C kernels, which a wheel carries and a checkout compiles on first use."""
