@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foretell.api.errors import ModelError
+from foretell.models.hub_cache import repair_cached_file
 from foretell.models.tokenizer import Tokenizer
 
 _INDEX = "model.safetensors.index.json"
@@ -90,12 +91,20 @@ class Assembled(Checkpoint):
 
 
 def _fetch(name: str, vocabulary: bool) -> Path:
+    folder = _snapshot(name, vocabulary)
+    for path in sorted(folder.iterdir()):
+        if any(path.match(pattern) for pattern in _FILES):
+            repair_cached_file(name, folder, path.name)
+    return folder
+
+
+def _snapshot(name: str, vocabulary: bool) -> Path:
     """A complete cached copy if there is one, so that a start needs no network. Otherwise a download."""
     try:
         folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
         if _is_complete(folder, vocabulary):
             return folder
-    except (OSError, ValueError):
+    except (OSError, ValueError, KeyError):  # there is none, or its index is damaged
         pass
     try:
         # Every file is taken from the commit that supplied this one. Asked for the newest commit instead,

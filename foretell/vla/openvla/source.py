@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
 from foretell.api.errors import ModelError
+from foretell.models.hub_cache import repair_cached_file
 
 
 class Source:
@@ -24,6 +25,11 @@ class Source:
             raise ModelError(f"{self.name} has no {file}")
         if self.folder is not None:
             return self.folder / file
+        path = self._download(file)
+        repair_cached_file(self.name, path.parents[file.count("/")], file)
+        return path
+
+    def _download(self, file: str) -> Path:
         with suppress(OSError):
             return Path(hf_hub_download(self.name, file, local_files_only=True))
         try:
