@@ -1,117 +1,173 @@
-"""Decodes anything that describes itself, from a file or a stream, by choosing a route for it."""
+"""Decodes anything that describes itself, from a file or a stream. Joined files are read one by one."""
 
 import contextlib
 import itertools
-import logging
+import re
 import tempfile
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from foretell.api.errors import InputError, OverloadedError
-from foretell.media import mp4, ogg, sniff, wav
-from foretell.media.ffmpeg import open_container
-from foretell.media.frames import FrameBuffer
-from foretell.media.pcm import Block
+from foretell.media import mp4, wav
+from foretell.media.convert import check_shape
+from foretell.media.ffmpeg import declared_size, open_container
+from foretell.media.pcm import SAMPLE_BYTES, Block, PcmDecoder
 from foretell.media.reader import FileReader, Reader
+from foretell.media.timeline import Timeline
 from foretell.media.track import Track
-
-logger = logging.getLogger(__name__)
 
 MAX_SPOOL_BYTES = 1 << 30
 _MAX_TRAILING_BYTES = 4096
-"""More than this after a WAV is unlikely to be padding or a tag."""
+"""More than this after the end of a container is unlikely to be padding or a tag."""
+_SIZE_SLACK = 8
+"""Some writers count the first eight bytes of a file in the size that those bytes give."""
+_SIGNATURES = {
+    "wav": rb"(RIFF|RIFX|RF64|BW64)....WAVE",
+    "ogg": rb"OggS\0[\2\6]",
+    "matroska": rb"\x1a\x45\xdf\xa3",
+    "flac": rb"fLaC",
+    "aiff": rb"FORM....AIF",
+    "caf": rb"caff",
+    "wv": rb"wvpk",
+    "ape": rb"MAC ",
+}
+"""Formats that are opened by name. FFmpeg's probe waits for 2 kB, which can be seconds of live speech."""
+_XING = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{11,34}?(?:Xing|Info)\0\0\0[^\0](.{4})", re.DOTALL)
+"""An MP3 that begins with its count of frames."""
 
 
 @dataclass(frozen=True)
 class Opened:
-    """Comes once, before any audio, when the header has been read."""
+    """Comes before the audio of each container, when its header has been read."""
 
     duration: float | None
 
 
+_Items = Iterator[Opened | Block]
+
+
 def decode_container(
-    reader: Reader, frames: FrameBuffer, demuxer: str | None = None
+    reader: Reader, timeline: Timeline, track: int | None, demuxer: str | None = None
 ) -> Generator[Opened | Block, None, None]:
-    """Decode to the end. While `reader` waits for bytes, audio decoded so far can be taken from `frames`."""
-    sniff.skip_id3(reader)
-    head = reader.peek(12)
-    if not head:
+    """Decode to the end. While `reader` waits for bytes, `timeline` has the audio decoded so far."""
+    demuxer = demuxer or _demuxer(reader)
+    if not reader.peek(1):
         raise InputError("the audio is empty: it holds no samples")
+    decoder = _Decoder(timeline, track)
     try:
-        if wav.is_wav(head):
-            yield from _decode_wav(reader, frames)
-            return
-        demuxer = demuxer or sniff.demuxer_name(reader)
-        if demuxer == "ogg":
-            yield from _decode_ogg(reader, frames)
-        elif reader.size is None and _needs_seeking(reader, demuxer):
-            with _spooled(reader) as file:
-                yield from _decode_track(file, frames, demuxer)
-        else:
-            yield from _decode_track(reader, frames, demuxer)
+        while True:
+            start = reader.position
+            yield from decoder.decode(reader, demuxer)
+            if reader.position <= start or not (demuxer := _demuxer(reader)):
+                break
     except InputError:
-        yield from frames.take()
+        yield from timeline.drain()
         raise
+    if len(reader.peek(_MAX_TRAILING_BYTES)) == _MAX_TRAILING_BYTES:
+        timeline.warn("the input goes on after the end that its header gives; the rest is ignored")
 
 
-def _decode_track(reader: Reader, frames: FrameBuffer, demuxer: str | None) -> Iterator[Opened | Block]:
-    if demuxer == "mov" and reader.size is None:
-        reader = Reader(mp4.checked_bytes(reader))
-    elif demuxer == "mov":
-        mp4.check_file(reader)
-    packets = sniff.mp3_frames(reader)
-    cut = reader.size is not None and reader.position + sniff.declared_size(reader.peek(128)) > reader.size
-    with open_container(reader, demuxer) as container:
-        track = Track(container, reader, probed=demuxer is None, packets=packets)
-        yield Opened(track.duration)
-        yield from track.blocks(frames)
-    if cut:
-        raise InputError("the audio is truncated: the file is shorter than its header says")
+def _demuxer(reader: Reader) -> str | None:
+    """FFmpeg's name for the container that starts here, or None to have FFmpeg probe."""
+    # A tag's cover art can be larger than any probe, and FFmpeg then takes whatever follows it for MP3.
+    while len(head := reader.peek(12)) == 12 and head.startswith(b"ID3") and head[3] < 5:
+        size = sum((byte & 127) << 7 * place for place, byte in enumerate(head[9:5:-1]))
+        end = reader.position + size + (20 if head[5] & 16 else 10)
+        reader.skip(end - reader.position)
+        if reader.position < end:
+            raise InputError("the audio is truncated: it ends inside its ID3 tag")
+    if head.startswith(b"\xff") and _XING.match(reader.peek(48)):
+        return "mp3"
+    signed = (name for name, start in _SIGNATURES.items() if re.match(start, head, re.DOTALL))
+    return next(signed, "mov" if mp4.is_mp4(head) else None)
 
 
-def _decode_part(chunks: Iterator[bytes], frames: FrameBuffer, demuxer: str) -> Iterator[Block]:
-    reader = Reader(chunks)
-    with open_container(reader, demuxer) as container:
-        yield from Track(container, reader, probed=False).blocks(frames)
+@dataclass(frozen=True)
+class _Decoder:
+    """Each method decodes one container, and leaves the reader at its end."""
 
+    timeline: Timeline
+    track: int | None
 
-def _decode_wav(reader: Reader, frames: FrameBuffer) -> Iterator[Opened | Block]:
-    header = wav.read_header(reader)
-    size = header.data_bytes
-    if size is None and reader.size is not None:
-        size = reader.size - reader.position
-    yield Opened(size / header.bytes_per_second if size and header.bytes_per_second else None)
-    while True:
-        chunks = wav.read_data(reader, header.data_bytes)
-        if header.pcm is None:
-            yield from _decode_part(itertools.chain([header.minimal], chunks), frames, "wav")
+    def decode(self, reader: Reader, demuxer: str | None) -> _Items:
+        if demuxer == "wav":
+            yield from self._wav(reader)
+        elif demuxer == "ogg":
+            yield from self._ogg(reader)
+        elif reader.size is not None:
+            yield from self._file(reader, reader.size, demuxer)
+        elif demuxer in ("caf", "wv", "ape") or (demuxer == "mov" and not mp4.is_streamable(reader)):
+            with _spooled(reader) as file:
+                yield from decode_container(file, self.timeline, self.track, demuxer)
         else:
-            for chunk in chunks:
-                yield from header.pcm.decode(chunk)
-        reader.skip(header.end - reader.position)
-        # Some recorders send each piece of a stream as a WAV of its own.
-        if not wav.is_wav(reader.peek(12)):
-            break
-        header = wav.read_header(reader)
-    if len(reader.peek(_MAX_TRAILING_BYTES)) == _MAX_TRAILING_BYTES and reader.peek(3) != b"ID3":
-        logger.warning("the input goes on after the end that its WAV header gives; the rest is ignored")
+            part = Reader(mp4.checked_bytes(reader)) if demuxer == "mov" else reader
+            yield from self._demux(part, demuxer)
+            part.skip(1 << 62 if demuxer == "mov" else 0)
 
+    def _demux(self, reader: Reader, demuxer: str | None, end: int | None = None) -> _Items:
+        xing = _XING.match(reader.peek(48)) if demuxer == "mp3" else None
+        with open_container(reader, demuxer, end=end) as container:
+            track = Track(container, reader, self.timeline, self.track, probed=demuxer is None)
+            yield Opened(track.duration)
+            yield from track.blocks(promised_packets=int.from_bytes(xing[1]) if xing else 0)
 
-def _decode_ogg(reader: Reader, frames: FrameBuffer) -> Iterator[Opened | Block]:
-    duration = None
-    if reader.size is not None:
+    def _file(self, reader: Reader, size: int, demuxer: str | None) -> _Items:
         start = reader.position
-        # Only the duration is wanted here. A fault is met again below, after the audio that precedes it.
-        with contextlib.suppress(InputError), open_container(reader, "ogg") as container:
-            duration = Track(container, reader, probed=False).duration
+        declared = mp4.check_file(reader) if demuxer == "mov" else start + declared_size(reader)
+        # A size that is too small is ignored, as a recorder that crashed leaves one.
+        reader.seek(declared)
+        end = declared if start < declared < size and _demuxer(reader) else size
         reader.seek(start)
-    yield Opened(duration)
-    while reader.peek(1):
-        yield from _decode_part(ogg.read_link(reader), frames, "ogg")
+        yield from self._demux(reader, demuxer, end)
+        if declared > size + _SIZE_SLACK:
+            raise InputError("the audio is truncated: the file is shorter than its header says")
+        reader.seek(end)
+
+    def _wav(self, reader: Reader) -> _Items:
+        header = wav.read_header(reader)
+        with open_container(Reader([header.minimal]), "wav") as container:
+            codec = Track(container, reader, self.timeline, self.track, probed=False).codec
+            rate, channels, layout = codec.sample_rate, codec.layout.nb_channels, codec.layout.name
+            encoding, byte_rate = codec.name.removeprefix("pcm_"), (codec.bit_rate or 0) / 8
+        check_shape(rate, channels)
+        size = header.data_bytes or (reader.size or reader.position) - reader.position
+        yield Opened(size / byte_rate if size and byte_rate else None)
+        chunks = wav.read_data(reader, header.data_bytes)
+        if encoding in SAMPLE_BYTES:
+            big_endian = header.minimal.startswith(b"RIFX")
+            pcm = PcmDecoder(encoding.replace("le", "be") if big_endian else encoding, rate, channels, layout)
+            for chunk in chunks:
+                yield from pcm.decode(chunk)
+        else:
+            yield from self._demux(Reader(itertools.chain([header.minimal], chunks)), "wav")
+        reader.skip(header.end - reader.position)
+
+    def _ogg(self, reader: Reader) -> _Items:
+        if reader.size is not None and not reader.position:
+            # Only the duration is wanted here. A fault is met again below, after the audio before it.
+            with contextlib.suppress(InputError), open_container(reader, "ogg") as container:
+                yield Opened(Track(container, reader, self.timeline, self.track, probed=False).duration)
+            reader.seek(0)
+        yield from self._demux(Reader(_ogg_link(reader)), "ogg")
 
 
-def _needs_seeking(reader: Reader, demuxer: str | None) -> bool:
-    return demuxer in ("caf", "wv", "ape") or (demuxer == "mov" and not mp4.is_streamable(reader))
+def _ogg_link(reader: Reader) -> Iterator[bytes]:
+    """The bytes up to the next link of a chain, as FFmpeg refuses a link with another rate or codec."""
+    in_body = False
+    while header := reader.peek(27):
+        if not header.startswith(b"OggS"):  # Damage or a tag, which FFmpeg passes over.
+            yield reader.read((header + b"O").index(b"O", 1))
+            continue
+        first = bool(re.match(_SIGNATURES["ogg"], header))  # A link has one first page for each track.
+        if first and in_body:
+            return
+        in_body = not first
+        size = 27 + header[-1]
+        size += sum(reader.peek(size)[27:])
+        if len(page := reader.read(size)) == size:
+            yield page
+        elif reader.size is not None:  # A live stream may stop anywhere.
+            raise InputError("the audio is truncated: it ends inside an Ogg page")
 
 
 @contextlib.contextmanager

@@ -12,10 +12,13 @@ import soxr
 from foretell.api.errors import InputError
 from foretell.api.events import Flush
 from foretell.api.options import MAX_CHANNELS, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, SAMPLE_RATE
-from foretell.media.pcm import Block, Samples
+from foretell.media.mixdown import Mixdown
+from foretell.media.pcm import Block, Samples, gap, is_gap
 
 BLOCK_SECONDS = 5
 
+_FILTERED_GAP_SECONDS = 0.25
+"""A shorter gap goes through the resampler as zeros, which keeps the phase of the audio after it."""
 _MAX_AMPLITUDE = 2.0**32
 """Admits floats left on an integer scale. Far larger ones would overflow in a power spectrum."""
 
@@ -39,8 +42,12 @@ def convert(
                 yield from resampler.drain()
                 yield item
                 continue
+            check_shape(item.rate, len(item.samples))
+            if is_gap(item.samples) and item.samples.shape[1] > _FILTERED_GAP_SECONDS * item.rate:
+                yield from resampler.skip(mixer.channels_for(item), item.samples.shape[1], item.rate)
+                continue
             for samples in _checked(item):
-                yield from resampler.push(mixer.mix(samples), item.rate)
+                yield from resampler.push(mixer.mix(item._replace(samples=samples)), item.rate)
     except InputError:
         yield from resampler.drain()
         raise
@@ -50,7 +57,6 @@ def convert(
 
 
 def _checked(block: Block) -> Iterator[Samples]:
-    check_shape(block.rate, len(block.samples))
     step = BLOCK_SECONDS * block.rate
     for start in range(0, block.samples.shape[1], step):
         samples = block.samples[:, start : start + step]
@@ -68,51 +74,25 @@ def _checked(block: Block) -> Iterator[Samples]:
 class _Mixer:
     """Keeps the channel count constant: at `channels`, or at that of the first block if None."""
 
-    _STRIDE = 31
-    """Polarity is judged on one sample in this many: a prime, which common tones do not lock to."""
-
     def __init__(self, channels: int | None) -> None:
         self._channels = channels
-        self._seen = 0
-        # A head start, so that faint noise at the beginning does not pass for reversed polarity.
-        self._agreement = 0.02
+        self._mixdown: tuple[tuple[int, int, str], Mixdown] | None = None
 
-    def mix(self, samples: Samples) -> Samples:
-        channels = self._channels = self._channels or len(samples)
+    def channels_for(self, block: Block) -> int:
+        self._channels = self._channels or len(block.samples)
+        return self._channels
+
+    def mix(self, block: Block) -> Samples:
+        samples, channels = block.samples, self.channels_for(block)
         if len(samples) == channels:
             return samples
         if len(samples) < channels:
             return np.pad(samples, ((0, channels - len(samples)), (0, 0)))
-        if channels == 1:
-            return self._mean(samples)
-        return np.concatenate([samples[: channels - 1], self._mean(samples[channels - 1 :])])
-
-    def _mean(self, samples: Samples) -> Samples:
-        # Not np.mean, whose order of addition depends on the block's shape.
-        total: Samples = samples[0] + (self._aligned(samples) if len(samples) == 2 else samples[1])
-        for channel in samples[2:]:
-            total += channel
-        total *= np.float32(1 / len(samples))
-        return total[np.newaxis]
-
-    def _aligned(self, stereo: Samples) -> Samples:
-        """The right channel, inverted while the sum so far is about 20 dB weaker than the difference.
-
-        A miswired cable gives channels that cancel, and would otherwise give silence and no error.
-        """
-        count = stereo.shape[1]
-        first = -self._seen % self._STRIDE
-        self._seen += count
-        left, right = stereo[:, first :: self._STRIDE].astype(np.float64)
-        # The floor means that one loud sample cannot use up the head start.
-        evidence = np.maximum(100 * (left + right) ** 2 - (left - right) ** 2, -0.005)
-        agreement = np.cumsum(np.append(self._agreement, evidence))
-        self._agreement = agreement[-1]
-        channel: Samples = stereo[1]
-        if agreement.min() >= 0:
-            return channel
-        inverted = np.repeat(agreement < 0, self._STRIDE)[self._STRIDE - first :][:count]
-        return np.where(inverted, -channel, channel)
+        kept, surplus = samples[: channels - 1], samples[channels - 1 :]
+        shape = (len(surplus), block.rate, block.layout)
+        if self._mixdown is None or self._mixdown[0] != shape:
+            self._mixdown = shape, Mixdown(*shape)
+        return np.concatenate([kept, self._mixdown[1](surplus)])
 
 
 class _Resampler:
@@ -136,15 +116,24 @@ class _Resampler:
             samples = self._stream.resample_chunk(np.ascontiguousarray(samples.T)).T
         yield from self._emit(samples)
 
+    def skip(self, channels: int, count: int, rate: int) -> Iterator[Samples]:
+        """Pass over a gap without filtering it."""
+        yield from self.drain()
+        self._consumed[rate] += count
+        yield from self._emit(gap(channels, self._owed()))
+
     def drain(self) -> Iterator[Samples]:
         if self._stream is None:
             return
         tail = self._stream.resample_chunk(np.zeros((0, self._channels), np.float32), last=True).T
         self._stream = None
+        owed = self._owed()
+        yield from self._emit(np.pad(tail[:, :owed], ((0, 0), (0, max(0, owed - tail.shape[1])))))
+
+    def _owed(self) -> int:
         # soxr rounds each run's length on its own. Rounding the total instead stops the errors adding up.
         total = round(sum(count * SAMPLE_RATE / rate for rate, count in self._consumed.items()))
-        owed = max(0, total - self.produced)
-        yield from self._emit(np.pad(tail[:, :owed], ((0, 0), (0, max(0, owed - tail.shape[1])))))
+        return max(0, total - self.produced)
 
     def _emit(self, samples: Samples) -> Iterator[Samples]:
         if samples.size:

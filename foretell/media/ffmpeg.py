@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import io
+import re
 from collections.abc import Iterator
 from typing import Literal
 
 import av
 from av.container import InputContainer
+from av.stream import Stream
 
 from foretell.api.errors import InputError
 from foretell.media import mp4
@@ -15,7 +17,7 @@ from foretell.media.reader import READ_BYTES, Reader
 
 NOT_AUDIO = (
     "the input is not audio in a known format, or its first piece is missing; "
-    "raw samples need their encoding to be named"
+    "raw samples need their encoding to be named, and a playlist is not followed"
 )
 NOT_VIDEO = "the input is not a video in a known format"
 
@@ -43,7 +45,7 @@ def _confinement() -> dict[str, str]:
         "format_whitelist": ",".join(formats),
         # Probing would otherwise decode pictures, of whatever size a header claims.
         "codec_whitelist": ",".join(decoders),
-        # PyAV turns this on, and it holds packets back to infer timestamps that go unused.
+        # PyAV turns this on, and it holds packets back to infer timestamps that audio does not need.
         "fflags": "-genpts",
     }
 
@@ -54,12 +56,14 @@ class _File:
     PyAV prints and drops some exceptions from its callbacks, so they are kept here to be raised later.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, end: int | None) -> None:
         self._reader = reader
-        self._start = reader.position
+        self._start, self._end = reader.position, reader.size if end is None else end
         self.failure: BaseException | None = None
 
     def read(self, count: int) -> bytes:
+        if self._end is not None and self._end != self._reader.size:
+            count = max(min(count, self._end - self._reader.position), 0)
         try:
             return b"" if self.failure else self._reader.read_some(count)
         except BaseException as error:
@@ -75,7 +79,7 @@ class _File:
     def seek(self, offset: int, whence: int) -> int:
         try:
             origins = {io.SEEK_SET: self._start, io.SEEK_CUR: self._reader.position}
-            position = offset + origins.get(whence, self._reader.size or 0)
+            position = offset + origins.get(whence, self._end or 0)
             if not self._start <= position < 1 << 62:
                 return -1
             self._reader.seek(position)
@@ -87,16 +91,19 @@ class _File:
 
 @contextlib.contextmanager
 def open_container(
-    reader: Reader, demuxer: str | None, kind: Literal["audio", "video"] = "audio"
+    reader: Reader, demuxer: str | None, kind: Literal["audio", "video"] = "audio", *, end: int | None = None
 ) -> Iterator[InputContainer]:
-    """If reading fails, FFmpeg sees the end of the input, and the failure is raised on leaving."""
+    """Open the bytes from the reader's position to `end`, or to the end of the input.
+
+    If reading fails, FFmpeg sees the end of the input, and the failure is raised on leaving.
+    """
     options = dict(_confinement())
     if demuxer is not None:
         # These containers list their tracks in a header, so there is nothing to learn by reading ahead.
         options |= {"format_whitelist": demuxer, "probesize": "32", "analyzeduration": "1"}
     elif reader.size is None:
         options |= {"formatprobesize": "16384", "analyzeduration": "200000"}
-    file = _File(reader)
+    file = _File(reader, end)
     try:
         try:
             container = av.open(
@@ -122,3 +129,24 @@ def open_container(
             raise
     if file.failure is not None:
         raise file.failure
+
+
+def discard_others(container: InputContainer, wanted: Stream) -> None:
+    """Have FFmpeg pass over the other tracks' bytes. Older PyAV cannot ask for that, and reads them."""
+    for stream in container.streams:
+        if stream.index != wanted.index and hasattr(stream, "discard"):
+            stream.discard = type(stream.discard).all
+
+
+def declared_size(reader: Reader) -> int:
+    """The bytes that a Matroska, AIFF or AVI file claims, or 0. FFmpeg does not report a shortfall."""
+    head = reader.peek(128)
+    if head[:4] in (b"FORM", b"RIFF") and head[4:8] != b"\xff" * 4:
+        size = int.from_bytes(head[4:8], "big" if head.startswith(b"FORM") else "little")
+        return size and size + 8
+    if segment := re.match(rb"\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67(?=.{8})", head, re.DOTALL):
+        width = 9 - head[segment.end()].bit_length()
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(head[segment.end() :][:width]) & unknown
+        return 0 if size == unknown else segment.end() + width + size
+    return 0

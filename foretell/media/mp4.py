@@ -17,6 +17,7 @@ _PARENTS = frozenset(b"moov hoov trak mdia minf stbl edts dinf udta tref mvex mo
 _MAX_DEPTH = 11
 """FFmpeg goes no deeper."""
 _MAX_BOX_BYTES = 1 << 27
+_TO_THE_END = 1 << 62
 _FREE_ENTRIES = 1 << 20
 """Allowed whatever the size: six hours of AAC, and about 40 MB of index."""
 
@@ -38,21 +39,26 @@ def is_streamable(reader: Reader) -> bool:
     return False
 
 
-def check_file(reader: Reader) -> None:
-    """Refuse a file that claims more than it can hold."""
+def check_file(reader: Reader) -> int:
+    """Refuse a file whose index claims more than it can hold. Return the position at which it should end."""
     start = reader.position
     for _ in checked_bytes(reader):
         pass
+    end = reader.position
     reader.seek(start)
+    return end
 
 
 def checked_bytes(reader: Reader) -> Iterator[bytes]:
-    """A stream's bytes, each box once its claims have been checked. Of a file, samples are left out."""
-    entries, indexed = 0, False
+    """One MP4's bytes, each box once its claims have been checked. Of a file, samples are left out."""
+    entries, indexed, fragmented = 0, False, False
     while head := reader.peek(8):
         name, _, size = _header(reader.peek(16) if head.startswith(b"\0\0\0\1") else head)
+        if name == b"ftyp" and indexed:  # Another file follows, which FFmpeg would pass over.
+            break
         end = reader.position + size
         indexed |= name in (b"moov", b"hoov")
+        fragmented |= name == b"moof"
         if name != b"mdat":
             box = reader.read(min(size, _MAX_BOX_BYTES + 1))
             entries += _index_entries(box)
@@ -61,12 +67,14 @@ def checked_bytes(reader: Reader) -> Iterator[bytes]:
                 raise InputError("the input is truncated or corrupt: its index lists more than it can hold")
             yield box
         elif reader.size is not None:
-            reader.seek(end)
+            reader.seek(reader.size if size == _TO_THE_END else end)
         else:
             while reader.position < end and (
                 data := reader.read_some(min(end - reader.position, READ_BYTES))
             ):
                 yield data
+            if reader.position < end and size != _TO_THE_END and not fragmented:  # Fragments may be live.
+                raise InputError("the audio is truncated: part of it is missing")
     if not indexed:
         raise InputError("the input is truncated: the index of this MP4 (its moov box) is missing")
 
@@ -76,7 +84,7 @@ def _header(data: bytes | memoryview) -> tuple[bytes, int, int]:
     size, header = int.from_bytes(data[:4]), 8
     if size == 1:
         size, header = int.from_bytes(data[8:16]), 16
-    return bytes(data[4:8]), header, size if size >= header else 1 << 62
+    return bytes(data[4:8]), header, size if size >= header else _TO_THE_END
 
 
 def _leaves(data: memoryview, depth: int = 0) -> Iterator[tuple[bytes, memoryview]]:

@@ -1,8 +1,9 @@
-"""Uncompressed samples: bytes cut anywhere in, float32 out."""
+"""Blocks of float32 samples, made from decoded frames or from raw bytes cut anywhere."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,8 +12,16 @@ from foretell.api.errors import InputError
 Samples = NDArray[np.float32]
 """[channels, samples], with full scale at 1."""
 
-_MAX_BYTES = 1 << 20
+SAMPLE_BYTES = {"u8": 1, "alaw": 1, "mulaw": 1} | {
+    f"{kind}{order}": int(kind[1:]) // 8
+    for kind in ("s16", "s24", "s32", "s64", "f32", "f64")
+    for order in ("le", "be")
+}
+"""For each raw encoding, by FFmpeg's name for it."""
+
+_MAX_BYTES = 1 << 17
 """Converted at once, so that memory does not follow the size of a chunk."""
+_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
 class Block(NamedTuple):
@@ -20,6 +29,21 @@ class Block(NamedTuple):
 
     samples: Samples
     rate: int
+    layout: str = ""
+    """FFmpeg's name for the channel layout, such as `5.1(side)`, where the input gives one."""
+
+
+class Silence(bytes):
+    """Zero bytes that stand for part of a gap. The type lets a reader pass over them without looking."""
+
+
+def gap(channels: int, count: int) -> Samples:
+    """Silence of any length that takes no memory: every element is a view of one zero."""
+    return np.broadcast_to(np.float32(0), (channels, count))
+
+
+def is_gap(samples: Samples) -> bool:
+    return samples.shape[-1] > 1 and not any(samples.strides) and not samples.flat[0]
 
 
 def to_float(values: NDArray[np.generic]) -> Samples:
@@ -36,40 +60,35 @@ def to_float(values: NDArray[np.generic]) -> Samples:
     return samples
 
 
-def _g711_tables() -> dict[str, Samples]:
-    code = np.arange(256) ^ 0xFF
-    mulaw = ((((code & 15) << 3) + 132) << (code >> 4 & 7)) - 132
-    mulaw = np.where(code & 128, -mulaw, mulaw)
-
-    code = np.arange(256) ^ 0x55
-    step, exponent = ((code & 15) << 4) + 8, code >> 4 & 7
-    alaw = np.where(exponent, (step + 256) << exponent >> 1, step)
-    alaw = np.where(code & 128, alaw, -alaw)
-    return {"mulaw": to_float(mulaw.astype(np.int16)), "alaw": to_float(alaw.astype(np.int16))}
-
-
-_G711 = _g711_tables()
+def frame_samples(frame: av.AudioFrame) -> Samples:
+    kind, channels = _TYPES[frame.format.packed.name], frame.layout.nb_channels
+    planes = [memoryview(plane) for plane in frame.planes]
+    if frame.format.is_planar:
+        return to_float(np.stack([np.frombuffer(plane, kind, frame.samples) for plane in planes[:channels]]))
+    return to_float(np.frombuffer(planes[0], kind, frame.samples * channels).reshape(-1, channels).T)
 
 
 class PcmDecoder:
     """Decodes interleaved samples, keeping any part of a sample until the rest arrives."""
 
-    def __init__(self, kind: str, rate: int, channels: int) -> None:
-        """`kind` is `mulaw`, `alaw` or a NumPy type string such as `<i2`, including 24-bit `<i3`."""
-        self._kind = kind
-        self._rate = rate
-        self._channels = channels
+    def __init__(self, encoding: str, rate: int, channels: int, layout: str = "") -> None:
+        self._codec = cast(av.AudioCodecContext, av.CodecContext.create(f"pcm_{encoding}", "r"))
+        self._codec.sample_rate, self._codec.layout = rate, "mono"  # The channels are parted afterwards.
+        self._rate, self._channels, self._layout = rate, channels, layout
         self._rest = b""
-        self.frame_bytes = channels * (1 if kind in _G711 else int(kind[-1]))
+        self.frame_bytes = channels * SAMPLE_BYTES[encoding]
 
     def decode(self, data: bytes) -> Iterator[Block]:
+        if isinstance(data, Silence) and not self._rest and not len(data) % self.frame_bytes:
+            yield Block(gap(self._channels, len(data) // self.frame_bytes), self._rate)
+            return
         data = self._rest + data
         whole = len(data) - len(data) % self.frame_bytes
         self._rest = data[whole:]
         step = _MAX_BYTES - _MAX_BYTES % self.frame_bytes
         for start in range(0, whole, step):
-            values = self._values(memoryview(data)[start : min(start + step, whole)])
-            yield Block(values.reshape(-1, self._channels).T, self._rate)
+            for frame in self._codec.decode(av.Packet(data[start : min(start + step, whole)])):
+                yield Block(frame_samples(frame).reshape(-1, self._channels).T, self._rate, self._layout)
 
     def finish(self) -> None:
         if self._rest:
@@ -77,18 +96,3 @@ class PcmDecoder:
                 f"the audio is truncated: it ends {len(self._rest)} of {self.frame_bytes} bytes into a "
                 "sample; check the encoding and the channel count"
             )
-
-    def _values(self, data: memoryview) -> Samples:
-        if self._kind in _G711:
-            return _G711[self._kind][np.frombuffer(data, np.uint8)]
-        if self._kind.endswith("i3"):
-            order = self._kind[0]
-            wide = np.zeros((len(data) // 3, 4), np.uint8)
-            high_bytes = slice(1, 4) if order == "<" else slice(0, 3)
-            wide[:, high_bytes] = np.frombuffer(data, np.uint8).reshape(-1, 3)
-            return to_float(wide.view(f"{order}i4"))
-        return to_float(np.frombuffer(data, self._kind))
-
-
-RAW_KINDS = {"s16le": "<i2", "f32le": "<f4", "mulaw": "mulaw", "alaw": "alaw"}
-"""The `PcmDecoder` kind of each raw encoding."""

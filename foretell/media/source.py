@@ -18,16 +18,17 @@ from foretell.api.events import Flush
 from foretell.api.options import MAX_CHANNELS, SAMPLE_RATE, AudioFormat
 from foretell.media.container import Opened, decode_container
 from foretell.media.convert import BLOCK_SECONDS, convert
-from foretell.media.frames import FrameBuffer
-from foretell.media.pcm import RAW_KINDS, Block, PcmDecoder, Samples, to_float
+from foretell.media.pcm import SAMPLE_BYTES, Block, Samples, Silence, is_gap, to_float
 from foretell.media.reader import FileReader, open_path, read_chunks
 from foretell.media.stream import decode_stream
+from foretell.media.timeline import Timeline
 
 AudioSource = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any]
 
-_Decoded = Generator[Samples | Flush, None, None]
+_Decoded = Generator[Samples | Flush, None, object]
 _SAMPLE_BYTES = 4
 _CHUNK_SAMPLES = 3 * SAMPLE_RATE
+_SILENCE_BYTES = 1 << 20
 _MESSAGES_PER_SECOND = 10
 _HEADERLESS = {".gsm": "gsm", ".g722": "g722", ".g729": "g729", ".sln": "sln", ".ul": "mulaw", ".al": "alaw"}
 """Telephony formats that only the file's name identifies, with FFmpeg's names for them."""
@@ -42,8 +43,10 @@ class Audio:
     duration: float | None
     """Seconds according to the header, if it says. An estimate for some formats."""
     chunks: Iterator[bytes]
-    """Whole interleaved samples, decoded on demand."""
+    """Whole interleaved samples, decoded on demand. A gap in the container's timestamps is silence."""
     resources: ExitStack = field(default_factory=ExitStack, repr=False)
+    warnings: list[str] = field(default_factory=list)
+    """What has been logged about the input so far, such as which of several tracks is read."""
 
     def close(self) -> None:
         self.resources.close()
@@ -65,9 +68,11 @@ def open_audio(
     """
     audio_format = audio_format or AudioFormat()
     duration: float | None
-    live = False
+    live, timeline = False, Timeline()
     with ExitStack() as stack:
         if isinstance(source, np.ndarray):
+            if audio_format.track:
+                raise InputError(f"there is no audio track {audio_format.track}: an array has only track 0")
             duration, decoded = _open_array(source, audio_format.sample_rate, split_channels)
         else:
             demuxer = None
@@ -82,9 +87,11 @@ def open_audio(
             live = not (hasattr(source, "seekable") and source.seekable())
             if live:
                 duration = None
-                decoded = decode_stream(read_chunks(source), audio_format, split_channels=split_channels)
+                decoded = decode_stream(
+                    read_chunks(source), audio_format, split_channels=split_channels, timeline=timeline
+                )
             else:
-                duration, decoded = _open_file(source, audio_format, demuxer, split_channels, stack)
+                duration, decoded = _open_file(source, audio_format, demuxer, split_channels, timeline, stack)
         stack.callback(_stop, decoded)
         blocks = (item for item in decoded if not isinstance(item, Flush))
         # Headers can be wrong about channels (parametric stereo, for one), so the first samples decide.
@@ -95,6 +102,7 @@ def open_audio(
         duration=duration,
         chunks=_interleaved(itertools.chain(first, blocks), resources, live=live),
         resources=resources,
+        warnings=timeline.warnings,
     )
 
 
@@ -108,7 +116,7 @@ def paced(
     """Cut into 100 ms messages. With `realtime`, give each when its last sample would have been spoken."""
     bytes_per_second = SAMPLE_RATE * audio.format.channels * _SAMPLE_BYTES
     start, sent = clock(), 0
-    for message in _recut(audio.chunks, bytes_per_second // _MESSAGES_PER_SECOND):
+    for message in _recut(audio.chunks, bytes_per_second // _MESSAGES_PER_SECOND, cut_gaps=realtime):
         sent += len(message)
         # Deadlines count from the start, so that a late message does not delay the rest.
         if realtime and (wait := start + sent / bytes_per_second - clock()) > 0:
@@ -116,10 +124,14 @@ def paced(
         yield message
 
 
-def _recut(chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
+def _recut(chunks: Iterator[bytes], size: int, *, cut_gaps: bool) -> Iterator[bytes]:
     rest = b""
     try:
         for chunk in chunks:
+            if isinstance(chunk, Silence) and not cut_gaps:
+                yield from filter(None, (rest, chunk))
+                rest = b""
+                continue
             data = rest + chunk
             whole = len(data) - len(data) % size
             rest = data[whole:]
@@ -138,6 +150,15 @@ def _interleaved(blocks: Iterator[Samples], resources: ExitStack, *, live: bool)
     with resources:
         try:
             for samples in blocks:
+                step = _SILENCE_BYTES // (_SAMPLE_BYTES * len(samples))
+                if samples.shape[1] >= step and is_gap(samples):
+                    if held:
+                        yield b"".join(held)
+                        held, count = [], 0
+                    silence = Silence(step * _SAMPLE_BYTES * len(samples))
+                    yield from itertools.repeat(silence, samples.shape[1] // step)
+                    if not (samples := samples[:, : samples.shape[1] % step]).size:
+                        continue
                 held.append(samples.T.astype("<f4", copy=False).tobytes())
                 count += samples.shape[1]
                 if live or count >= _CHUNK_SAMPLES:
@@ -151,23 +172,27 @@ def _interleaved(blocks: Iterator[Samples], resources: ExitStack, *, live: bool)
             yield b"".join(held)
 
 
-def _stop(decoder: Generator[object, None, None]) -> None:
+def _stop(decoder: Generator[object, None, object]) -> None:
     # A client's sending thread may be inside the generator. It is then closed when that thread lets go.
     with suppress(ValueError):
         decoder.close()
 
 
 def _open_file(
-    file: BinaryIO, audio_format: AudioFormat, demuxer: str | None, split_channels: bool, stack: ExitStack
+    file: BinaryIO,
+    audio_format: AudioFormat,
+    demuxer: str | None,
+    split_channels: bool,
+    timeline: Timeline,
+    stack: ExitStack,
 ) -> tuple[float | None, _Decoded]:
     reader = FileReader(file)
     if audio_format.encoding != "container":
-        rate = audio_format.sample_rate
-        pcm = PcmDecoder(RAW_KINDS[audio_format.encoding], rate, audio_format.channels)
-        duration = (reader.size - reader.position) // pcm.frame_bytes / rate
+        frame_bytes = SAMPLE_BYTES[audio_format.encoding] * audio_format.channels
+        duration = (reader.size - reader.position) // frame_bytes / audio_format.sample_rate
         return duration, decode_stream(read_chunks(file), audio_format, split_channels=split_channels)
 
-    items = decode_container(reader, FrameBuffer(), demuxer)
+    items = decode_container(reader, timeline, audio_format.track, demuxer)
     stack.callback(_stop, items)
     opened = next(items)
     assert isinstance(opened, Opened)

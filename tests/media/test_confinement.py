@@ -11,7 +11,7 @@ import av
 import pytest
 
 from foretell.api.errors import InputError
-from foretell.media import ffmpeg, sniff
+from foretell.media import container, ffmpeg
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_ffmpeg_opens_nothing_even_past_the_outer_checks(
     url, requests = server
     # Naming a demuxer puts it on the format whitelist, which leaves only the protocol whitelist.
     name = playlist.__name__ if demuxer == "allowed" and playlist.__name__ in av.formats_available else None
-    monkeypatch.setattr(sniff, "demuxer_name", lambda reader: name)
+    monkeypatch.setattr(container, "_demuxer", lambda reader: name)
     for target in (secret.name, secret, secret.as_uri(), url):
         assert_refused(media, playlist(target), secret.parent)
     assert requests == []

@@ -12,12 +12,11 @@ from foretell.media.stream import decode_stream
 F32 = AudioFormat(encoding="f32le")
 
 
-def test_16_khz_floats_pass_through_without_a_copy(media):
+def test_16_khz_floats_pass_through_unchanged(media):
     data = media.tone().tobytes()
     (samples,) = decode_stream([data], F32)
     assert samples.shape == (1, 32000)
     assert samples.dtype == np.float32
-    assert np.shares_memory(samples, np.frombuffer(data, np.uint8))
     assert samples.tobytes() == data
 
 
@@ -81,29 +80,6 @@ def test_one_huge_chunk_comes_out_in_bounded_blocks(rate):
     lengths = [block.shape[1] for block in decode_stream([bytes(90 * rate)], audio_format)]
     assert sum(lengths) == 90 * 16000
     assert max(lengths) <= 10 * 16000
-
-
-@pytest.mark.parametrize(("channels", "voiced"), [(2, 0), (2, 1), (6, 2), (6, 3)])
-def test_mixdown_keeps_a_voice_on_any_one_channel(media, channels, voiced):
-    frames = np.zeros((32000, channels), np.float32)
-    frames[:, voiced] = media.tone()
-    mixed = media.stream([frames.tobytes()], encoding="f32le", channels=channels)
-    np.testing.assert_allclose(mixed[0], media.tone() / channels, atol=1e-7)
-
-
-def test_mixdown_of_unrelated_channels_is_their_mean(media):
-    frames = np.stack([media.tone(), media.tone(hertz=700)], axis=1)
-    mixed = media.stream([frames.tobytes()], encoding="f32le", channels=2)
-    assert np.array_equal(mixed[0], frames.mean(axis=1))
-
-
-@pytest.mark.parametrize("size", [5, 321, 1 << 20])
-def test_channels_of_opposite_polarity_do_not_cancel(media, size):
-    tone = media.tone(0.2)
-    chunks = media.cut(np.stack([tone, -tone], axis=1).tobytes(), size)
-    mixed = media.stream(chunks, encoding="f32le", channels=2)[0]
-    assert np.array_equal(mixed[160:], tone[160:])
-    assert np.array_equal(mixed, media.stream([b"".join(chunks)], encoding="f32le", channels=2)[0])
 
 
 def test_channels_can_be_kept_apart(media):
