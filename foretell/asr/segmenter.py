@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from foretell.api.options import SAMPLE_RATE
-from foretell.asr.vad import FRAME, VoiceDetector
+from foretell.asr.vad import FRAME, SILENT_FRAMES, VoiceDetector
+from foretell.media.pcm import is_gap
 
 FRAME_SECONDS = FRAME / SAMPLE_RATE
 
@@ -14,7 +15,7 @@ _ONSET, _OFFSET = 0.5, 0.35  # speech starts above the first probability and las
 _SHORTEST = 4  # frames of speech; fewer are a click
 _SEARCH = round(8 / FRAME_SECONDS)  # how far back a forced cut may go
 _BLOCK = 16 * FRAME
-_QUIET = 30 * SAMPLE_RATE  # samples without an utterance after which the anchor moves on
+_QUIET = 938 * FRAME  # 30 s: samples without an utterance after which the anchor moves on
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,10 @@ class Segmenter:
         self._pauses = (np.interp(lengths, knots[:, 0], knots[:, 1]) / FRAME_SECONDS).tolist()
         self._padding = int(policy.padding / FRAME_SECONDS)
         self._new_detector, self._forgets = detector, policy.forgets
+        self._zeros = 0
+        """How many exact zeros the audio ends in, at least."""
+        self._skipped = 0
+        """Zeros that come after `_samples`, and are cut only once sound follows them."""
         self._restart(start)
 
     def _restart(self, start: int) -> None:
@@ -110,14 +115,32 @@ class Segmenter:
     @property
     def position(self) -> int:
         """The number of the next sample."""
-        return self._start + len(self._samples)
+        return self._start + len(self._samples) + self._skipped
 
     def current(self) -> Utterance | None:
         """The open utterance so far, once it holds enough speech to be sure of a final."""
         return self._head(len(self._voiced)) if sum(self._voiced) >= _SHORTEST else None
 
     def push(self, samples: np.ndarray) -> list[Utterance]:
-        """The utterances that these samples complete."""
+        """The utterances that these samples complete. Exact zeros take little time however many they are."""
+        if not is_gap(samples) and samples.any():
+            return self._catch_up() + self._push(samples)
+        utterances: list[Utterance] = []
+        while len(samples) and (self._spoken or self._zeros <= (self._padding + SILENT_FRAMES + 1) * FRAME):
+            zeros, samples = samples[:_BLOCK], samples[_BLOCK:]
+            self._zeros += len(zeros)
+            utterances += self._push(zeros)
+        # By now the state repeats every `_QUIET` samples, so passing over whole periods changes no cut.
+        periods, self._skipped = divmod(self._skipped + len(samples), _QUIET)
+        self._start += periods * _QUIET
+        self.anchor += periods * _QUIET
+        return utterances
+
+    def _catch_up(self) -> list[Utterance]:
+        skipped, self._skipped, self._zeros = self._skipped, 0, 0
+        return self._push(np.zeros(skipped, dtype=np.float32)) if skipped else []
+
+    def _push(self, samples: np.ndarray) -> list[Utterance]:
         self._samples, utterances = np.concatenate([self._samples, samples]), []
         while len(self._samples) >= (first := len(self._voiced) * FRAME) + FRAME:
             # A few frames at a time, since the detector hears again those that follow a fresh start.
@@ -128,8 +151,9 @@ class Segmenter:
 
     def flush(self) -> list[Utterance]:
         """End the open utterance at the last sample, and go on as a new stream would."""
+        utterances = self._catch_up()
         position, rest = self.position, self._samples[len(self._voiced) * FRAME :]
-        utterances = self._advance(np.pad(rest, (0, -len(rest) % FRAME)), last=True)
+        utterances += self._advance(np.pad(rest, (0, -len(rest) % FRAME)), last=True)
         utterances += self._cut(min(self._spoken + self._padding, len(self._voiced)))
         self._restart(position)
         return utterances

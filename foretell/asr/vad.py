@@ -1,5 +1,6 @@
 """Voice activity detection with Silero VAD."""
 
+import itertools
 from functools import cache
 from importlib.metadata import distribution
 
@@ -8,6 +9,9 @@ import onnxruntime
 
 FRAME = 512
 """Samples that one probability covers: 32 ms."""
+
+SILENT_FRAMES = 32
+"""After this many frames of exact zeros the model is reset, and is not run again until there is sound."""
 
 _CONTEXT = 64
 
@@ -27,11 +31,28 @@ class VoiceDetector:
     """One stream's state. The model is shared and holds none."""
 
     def __init__(self) -> None:
+        self._silent = 0  # Frames of exact zeros in a row.
+        self._reset()
+
+    def _reset(self) -> None:
         self._context = np.zeros(_CONTEXT, dtype=np.float32)
         self._hidden = self._cell = np.zeros((1, 1, 128), dtype=np.float32)
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """The probability of speech in each frame. `samples` are whole frames that continue the last."""
+        frames = samples.reshape(-1, FRAME)
+        probabilities, start = np.zeros(len(frames), dtype=np.float32), 0
+        for sound, run in itertools.groupby(np.ravel(frames.any(axis=1)).tolist()):
+            count = len(list(run))
+            if heard := count if sound else min(count, max(SILENT_FRAMES - self._silent, 0)):
+                probabilities[start : start + heard] = self._run(frames[start : start + heard].ravel())
+            self._silent = 0 if sound else self._silent + count
+            if self._silent >= SILENT_FRAMES:
+                self._reset()
+            start += count
+        return probabilities
+
+    def _run(self, samples: np.ndarray) -> np.ndarray:
         audio = np.concatenate([self._context, samples])
         self._context = audio[-_CONTEXT:].copy()
         frames = np.lib.stride_tricks.sliding_window_view(audio, _CONTEXT + FRAME)[::FRAME]

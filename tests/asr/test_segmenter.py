@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from foretell.asr.segmenter import Policy, Segmenter
 from foretell.asr.vad import FRAME
+from foretell.media.pcm import gap
+from tests.speech import samples
 
 POLICIES = [Policy.live(0.6), Policy.live(0.1), Policy.live(10), Policy.file(True), Policy.file(False)]
 
@@ -103,3 +105,30 @@ def test_a_live_stream_that_resumes_at_an_anchor_is_cut_as_the_unbroken_one(runs
     whole, anchors = spans(0)
     for anchor in anchors:
         assert spans(anchor)[0] == [span for span in whole if span[0] >= anchor]
+
+
+@pytest.mark.parametrize("policy", [Policy.live(0.6), Policy.file(True), Policy.file(False)])
+@pytest.mark.parametrize("zeros", [9_000, 700_001, 1_500_000])
+def test_passing_over_zeros_changes_no_cut(policy, zeros):
+    def spans(*pieces):
+        segmenter = Segmenter(policy)
+        found = [u for piece in pieces for u in segmenter.push(piece)]
+        anchor = segmenter.anchor
+        return anchor, [(u.start, u.end, u.probabilities.tolist()) for u in found + segmenter.flush()]
+
+    before, after = samples()[:50_000], samples()[50_000:100_000]
+    whole = spans(np.concatenate([before, np.zeros(zeros, np.float32), after]))
+    assert whole[1][-1][1] > zeros + 50_000
+    assert spans(before, gap(1, zeros)[0], after) == whole
+    assert spans(before, *np.array_split(np.zeros(zeros, np.float32), 37), after) == whole
+
+
+def test_a_gap_of_days_is_not_heard():
+    heard = []
+    segmenter = Segmenter(Policy.live(0.6), 0, lambda: lambda x: heard.append(len(x)) or x[::FRAME])
+    days = 20 * 86400 * 16000
+    segmenter.push(gap(1, days)[0])
+    assert days - segmenter.anchor < 61 * 16000
+    segmenter.push(audio((1, 10)))
+    assert segmenter.flush()[0].end == days + 10 * FRAME
+    assert sum(heard) < 40 * 16000
