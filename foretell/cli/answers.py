@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
+from foretell.api import interrupt
 from foretell.api.events import Segment, Stats
 from foretell.api.vision import Answer
 from foretell.cli.output import Cues, Format, json_line
@@ -24,6 +25,10 @@ class Output:
 
     def end(self, error: str | None = None) -> str:
         return ""
+
+    def interrupted(self) -> str:
+        """What makes the text so far valid. It is empty once the output has ended."""
+        return self.end()
 
 
 class _Text(Output):
@@ -56,6 +61,15 @@ class _Json(Output):
     def __init__(self, names: Sequence[str]) -> None:
         self._fields: dict[str, object] = {"file": names[0]} if len(names) == 1 else {"files": names}
         self._captions: list[tuple[Answer, float]] = []
+        self._deltas: list[str] = []
+        self._ended = False
+
+    def delta(self, text: str) -> str:
+        self._deltas.append(text)
+        return ""
+
+    def interrupted(self) -> str:
+        return "" if self._ended else self.end(interrupt.MESSAGE)
 
     def answer(self, answer: Answer) -> str:
         self._fields |= {
@@ -70,6 +84,9 @@ class _Json(Output):
         return ""
 
     def end(self, error: str | None = None) -> str:
+        self._ended = True
+        if self._deltas:
+            self._fields.setdefault("text", "".join(self._deltas))
         if self._captions:
             answers = [answer for answer, _ in self._captions]
             self._fields |= {
@@ -88,6 +105,9 @@ class _Subtitles(Output):
         return self._cues.add(
             [Segment(text=answer.text, start=answer.time, end=end, confidence=1, language="")]
         )
+
+    def interrupted(self) -> str:
+        return self._cues.add()
 
 
 def create(kind: Format, names: Sequence[str], *, several: bool) -> Output:

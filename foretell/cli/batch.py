@@ -1,12 +1,15 @@
 """What the commands that work through a list of inputs share."""
 
+import contextlib
+import functools
 import os
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, BinaryIO
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, BinaryIO, ParamSpec, cast
 
 import foretell
-from foretell.api.errors import ForetellError, OptionError
+from foretell.api import interrupt
+from foretell.api.errors import ForetellError, InputError, OptionError
 from foretell.api.options import ModelOptions
 from foretell.cli import terminal
 from foretell.cli.output import Format
@@ -16,7 +19,8 @@ if TYPE_CHECKING:
     from foretell import Client
 
 STDIN = "-"
-_BROKEN_PIPE = 141  # as a shell reports a death by SIGPIPE
+
+P = ParamSpec("P")
 
 
 def check(files: Sequence[str], output_format: Format) -> None:
@@ -38,19 +42,57 @@ def open_engine(model: ModelOptions | str, load: Callable[[ModelOptions], Pipeli
     return pipeline
 
 
+@contextlib.contextmanager
+def engine_on_demand(
+    model: ModelOptions | str, load: Callable[[ModelOptions], PipelineT]
+) -> "Iterator[Callable[[], Client | PipelineT]]":
+    """As `open_engine`, at the first call. Inputs that are refused then cost no model."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def engine() -> "Client | PipelineT":
+            opened = open_engine(model, load)
+            stack.enter_context(cast("contextlib.AbstractContextManager[object]", opened))
+            return opened
+
+        yield engine
+
+
+def refusals(names: Sequence[str], probe: Callable[[str], object]) -> dict[str, str]:
+    """Report at once each of several inputs that `probe` refuses, and return the causes by name.
+
+    A pipe can be read only once, so it waits for its turn, as does an input that is alone.
+    """
+    causes = {}
+    for name in dict.fromkeys(names) if len(names) > 1 else ():
+        if name != STDIN and not is_stream(name):
+            try:
+                probe(name)
+            except InputError as error:
+                causes[name] = report(name, error)
+    return causes
+
+
+def is_stream(name: str) -> bool:
+    """Whether an input is a pipe or a device."""
+    try:
+        mode = os.stat(0 if name == STDIN else name).st_mode  # noqa: PTH116
+    except (OSError, ValueError):
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+
 def standard_input() -> BinaryIO:
     # Unbuffered: Python aborts at exit if another thread is waiting inside `sys.stdin`.
-    return os.fdopen(0, "rb", buffering=0, closefd=False)
+    try:
+        return os.fdopen(0, "rb", buffering=0, closefd=False)
+    except OSError as error:
+        raise InputError(f"cannot read standard input: {error.strerror}") from error
 
 
 def exit_status(successes: Iterable[bool]) -> int:
     """Run every input, whatever became of the others."""
-    try:
-        return 0 if all(list(successes)) else 1
-    except BrokenPipeError:
-        # Python flushes standard output again as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
+    return 0 if all(list(successes)) else 1
 
 
 def report(name: str, error: ForetellError) -> str:
@@ -63,4 +105,11 @@ def report(name: str, error: ForetellError) -> str:
 
 
 def write(text: str) -> None:
-    print(text, end="", flush=True)
+    with interrupt.deferred():
+        print(text, end="", flush=True)
+
+
+def emit(render: Callable[P, str], *arguments: P.args, **named: P.kwargs) -> None:
+    """Write what a format's method returns. Ctrl-C cannot come between its change of state and the write."""
+    with interrupt.deferred():
+        write(render(*arguments, **named))

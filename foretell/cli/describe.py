@@ -6,12 +6,13 @@ import io
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import foretell
+from foretell.api import interrupt
 from foretell.api.errors import ForetellError, InputError, OptionError
 from foretell.api.options import ModelOptions
 from foretell.api.timing import charged
@@ -26,7 +27,7 @@ from foretell.api.vision import (
     Refused,
     VideoInput,
 )
-from foretell.cli import answers, batch
+from foretell.cli import answers, batch, files
 from foretell.cli.output import Format
 from foretell.media.picture import MAX_FILE_BYTES, load_picture
 from foretell.media.reader import open_path, read_chunks
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
 CAPTION_PROMPT = "Describe this image in one sentence."
 CAPTION_TOKENS = 64
 SENTENCE_ENDS = (". ", ".\n")
+
+_FIRST_FRAME_SECONDS = 0.001  # an interval so short that the first frame comes at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,32 +82,74 @@ class Job:
 
 def run(job: Job, model: ModelOptions | str) -> int:
     """Answer with a model in this process, or at a server's address. Return the exit status."""
-    groups = [job.files] if job.together else [(name,) for name in job.files]
-    with batch.open_engine(model, lambda options: foretell.Describer(options)) as engine:
-        return batch.exit_status(_describe(engine, job, names, several=len(groups) > 1) for names in groups)
+    files.protect_inputs([*job.files, *files.model_files(model)])
+    with batch.engine_on_demand(model, lambda options: foretell.Describer(options)) as engine:
+        # With a server, no model is waiting to be loaded, and the server checks each input itself.
+        local = not isinstance(model, str)
+        names = job.files if local and not job.together else ()
+        refused = batch.refusals(names, lambda name: _check(name, _source(name), job))
+
+        def describe(names: Sequence[str]) -> bool:
+            checked = len(names) < len(job.files) and not batch.is_stream(names[0])
+            return _describe(engine, job, names, refused.get(names[0]), check=local and not checked)
+
+        return batch.exit_status(map(describe, [job.files] if job.together else [[n] for n in job.files]))
 
 
-def _describe(engine: "Client | Describer", job: Job, names: Sequence[str], *, several: bool) -> bool:
-    out = answers.create(job.output_format, names, several=several)
-    try:
-        started = time.perf_counter()
-        sources = [_source(name) for name in names]
-        videos = [name for name, source in zip(names, sources, strict=True) if is_video(source)]
-        opening = time.perf_counter() - started
-        if not videos:
-            _answer(engine, job, sources, out, opening)
-        elif len(sources) == 1:
-            _caption(engine, job, sources[0], out, opening)
-        else:
-            raise InputError(f"{videos[0]}: it is a video, and --together takes pictures")
-    except ForetellError as error:
-        # First, as standard error may be the same terminal, and an answer's line may be unfinished.
-        if not isinstance(error, OptionError):
-            batch.write(out.end(str(error)))
-        batch.report(next((name for name in names if f"{name}:" in str(error)), ", ".join(names)), error)
-        return False
-    batch.write(out.end())
-    return True
+def _describe(
+    load: "Callable[[], Client | Describer]",
+    job: Job,
+    names: Sequence[str],
+    refusal: str | None,
+    *,
+    check: bool,
+) -> bool:
+    out = answers.create(job.output_format, names, several=len(job.files) > len(names))
+    with interrupt.finishing(lambda: batch.emit(out.interrupted)):
+        if refusal is not None:
+            batch.emit(out.end, refusal)
+            return False
+        try:
+            started = time.perf_counter()
+            sources = [_source(name) for name in names]
+            videos = [name for name, source in zip(names, sources, strict=True) if is_video(source)]
+            opening = time.perf_counter() - started
+            if videos and len(sources) > 1:
+                raise InputError(f"{videos[0]}: it is a video, and --together takes pictures")
+            if check or job.output_format in ("srt", "vtt"):
+                for name, source in zip(names, sources, strict=True):
+                    _check(name, source, job)
+        except InputError as error:
+            return _fail(names, out, error)
+        engine = load()
+        try:
+            if videos:
+                _caption(engine, job, sources[0], out, opening)
+            else:
+                _answer(engine, job, sources, out, opening)
+        except ForetellError as error:
+            return _fail(names, out, error)
+        batch.emit(out.end)
+        return True
+
+
+def _fail(names: Sequence[str], out: answers.Output, error: ForetellError) -> bool:
+    # First, as standard error may be the same terminal, and an answer's line may be unfinished.
+    if not isinstance(error, OptionError):
+        batch.emit(out.end, str(error))
+    batch.report(next((name for name in names if f"{name}:" in str(error)), ", ".join(names)), error)
+    return False
+
+
+def _check(name: str, source: Path | bytes, job: Job) -> None:
+    """Decode a picture, or a video's first frame, so that a bad one is refused before the model loads."""
+    if is_video(source):
+        with contextlib.closing(read_frames(source, _FIRST_FRAME_SECONDS)) as frames:
+            next(frames, None)
+        return
+    load_picture(source, name)
+    if job.output_format in ("srt", "vtt"):
+        raise InputError(f"it is a picture, and --format {job.output_format} needs a video")
 
 
 def _source(name: str) -> Path | bytes:
@@ -127,16 +172,13 @@ def _answer(
     out: answers.Output,
     opening: float,
 ) -> None:
-    if job.output_format in ("srt", "vtt"):
-        load_picture(pictures[0])  # What is neither has a more useful error.
-        raise InputError(f"it is a picture, and --format {job.output_format} needs a video")
     prompt, options = job.request(video=False)
     with engine.chat([Message.about(pictures, prompt)], options) as events:
         for event in events:
             if isinstance(event, Delta):
-                batch.write(out.delta(event.text))
+                batch.emit(out.delta, event.text)
             elif isinstance(event, Answer):
-                batch.write(out.answer(charged(event, opening)))
+                batch.emit(out.answer, charged(event, opening))
 
 
 def _caption(
@@ -163,4 +205,4 @@ def _caption(
                 if job.one_sentence and event.finish == "stop":
                     event = dataclasses.replace(event, text=event.text + ".")
                 end, decoding = unanswered.pop(event.time)
-                batch.write(out.caption(charged(event, decoding), end))
+                batch.emit(out.caption, charged(event, decoding), end)

@@ -9,6 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from foretell.api import interrupt
 from foretell.api.events import Event, Final, Partial
 from foretell.cli.terminal import plain
 
@@ -30,6 +31,7 @@ class Display:
             # Standard output must not be redirected to this console: it may be a file.
             self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
 
+    @interrupt.deferred()
     def __enter__(self) -> Self:
         if self._live:
             self._live.start()
@@ -37,9 +39,14 @@ class Display:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @interrupt.deferred()
+    def close(self) -> None:
         self.clear()
         if self._live:
             self._live.stop()
+            self._live = None
 
     def note(self, event: Event) -> None:
         if isinstance(event, Partial):
@@ -48,11 +55,13 @@ class Display:
             self._partials.pop(event.channel, None)
             self._time = max(self._time, event.end)
 
+    @interrupt.deferred()
     def clear(self) -> None:
         """Make way for a result, since standard output may be the same terminal."""
         if self._live:
             self._live.update("", refresh=True)
 
+    @interrupt.deferred()
     def draw(self) -> None:
         if self._live:
             self._live.update(self._bar(self._total) if self._total else self._captions(), refresh=True)

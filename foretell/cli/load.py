@@ -5,9 +5,10 @@ import json
 import math
 from dataclasses import dataclass
 
+from foretell.api import interrupt
 from foretell.api.errors import OptionError
 from foretell.api.options import TranscribeOptions
-from foretell.cli import terminal
+from foretell.cli import batch, files, terminal
 from foretell.client.load.generator import measure
 from foretell.client.load.playlist import read_clips
 from foretell.client.load.results import Capacity, Level, Spread, Targets, search
@@ -32,25 +33,39 @@ class Job:
 
 def run(job: Job) -> int:
     """Return 0 if the result is valid and some level met the targets."""
+    files.protect_inputs(job.files)
+    levels: list[Level] = []
+    unprinted = job.as_json
+
+    def interrupted() -> None:
+        if unprinted:
+            batch.write(_as_json(Capacity(tuple(levels), job.targets), job, error=interrupt.MESSAGE))
+
+    with interrupt.finishing(interrupted):
+        capacity = _measure(job, levels)
+        with interrupt.deferred():
+            unprinted = False
+            batch.write(_as_json(capacity, job) if job.as_json else _conclusion(capacity, job) + "\n")
+    return 0 if capacity.valid and capacity.streams else 1
+
+
+def _measure(job: Job, levels: list[Level]) -> Capacity:
+    """Each level is shown and added to `levels` as it ends, so that an interrupted search keeps it."""
     clips = read_clips(job.files, job.seconds)
 
     def run_level(streams: int) -> Level:
         if streams > 0:  # `measure` refuses the others
             terminal.say(f"Playing {_count(streams, 'stream')} for {job.seconds:g} s...")
-        level = measure(job.server, clips, streams, job.seconds, job.options)
-        # Each level is shown as it ends, so that an interrupted search keeps what it had.
+        levels.append(level := measure(job.server, clips, streams, job.seconds, job.options))
         if job.as_json:
             terminal.say(_heading(level, job.targets))
         else:
-            print(_describe(level, job.targets), flush=True)
+            batch.write(_describe(level, job.targets) + "\n")
         return level
 
     if job.streams is None:
-        capacity = search(run_level, job.targets)
-    else:
-        capacity = Capacity((run_level(job.streams),), job.targets)
-    print(_as_json(capacity, job) if job.as_json else _conclusion(capacity, job))
-    return 0 if capacity.valid and capacity.streams else 1
+        return search(run_level, job.targets)
+    return Capacity((run_level(job.streams),), job.targets)
 
 
 def _count(number: int, noun: str) -> str:
@@ -98,7 +113,7 @@ def _conclusion(capacity: Capacity, job: Job) -> str:
     return f"The server carries {bound} {_count(capacity.streams, 'stream')}{share} with {targets}."
 
 
-def _as_json(capacity: Capacity, job: Job) -> str:
+def _as_json(capacity: Capacity, job: Job, **extra: str) -> str:
     levels = [
         {**dataclasses.asdict(level), "valid": level.valid, "misses": level.misses(job.targets)}
         for level in capacity.levels
@@ -111,4 +126,4 @@ def _as_json(capacity: Capacity, job: Job) -> str:
         "targets": dataclasses.asdict(job.targets),
         "levels": levels,
     }
-    return json.dumps(fields)
+    return json.dumps(fields | extra) + "\n"

@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterable
 from typing import Literal
 
-from foretell.api.events import Final, Segment, Transcript
+from foretell.api import interrupt
+from foretell.api.events import Final, Segment, Transcript, join_segments
 from foretell.api.options import TranscribeOptions
 from foretell.cli.terminal import escape_json, plain
 
@@ -31,7 +32,7 @@ class Cues:
 
 
 class Output:
-    """What to print for one input: `final` as each arrives, then `end` or `error`."""
+    """What to print for one input: `final` as each arrives, then `end`, `error` or `interrupted`."""
 
     def final(self, final: Final) -> str:
         return ""
@@ -40,6 +41,10 @@ class Output:
         return ""
 
     def error(self, message: str) -> str:
+        return ""
+
+    def interrupted(self) -> str:
+        """What makes the text so far valid. It is empty once the output has ended."""
         return ""
 
 
@@ -59,8 +64,11 @@ class _Json(Output):
     def __init__(self, name: str, options: TranscribeOptions, live: bool) -> None:
         self._head = json_line({"file": name}).removesuffix("}\n")
         self._words, self._early, self._begun = options.words, live or not options.split_channels, False
+        self._finals: list[Final] = []
+        self._ended = False
 
     def final(self, final: Final) -> str:
+        self._finals.append(final)
         text = ""
         for segment in final.segments if self._early else ():
             text += ", " if self._begun else f'{self._head}, "segments": ['
@@ -69,17 +77,28 @@ class _Json(Output):
         return text
 
     def end(self, transcript: Transcript) -> str:
-        fields = dataclasses.asdict(transcript)
-        if not self._words:
-            del fields["words"]
-        if self._begun:
-            del fields["segments"]
-        return self._rest(fields)
+        return self._rest(dataclasses.asdict(transcript))
 
     def error(self, message: str) -> str:
-        return self._rest({"error": message})
+        """What was recognized before the fault is kept beside it."""
+        segments = sorted((s for final in self._finals for s in final.segments), key=lambda s: s.start)
+        words = sorted((w for final in self._finals for w in final.words), key=lambda w: w.start)
+        kept = {
+            "text": join_segments(segments),
+            "segments": [*map(dataclasses.asdict, segments)],
+            "words": [*map(dataclasses.asdict, words)],
+        }
+        return self._rest({**(kept if segments else {}), "error": message})
+
+    def interrupted(self) -> str:
+        return "" if self._ended else self.error(interrupt.MESSAGE)
 
     def _rest(self, fields: dict[str, object]) -> str:
+        self._ended = True
+        if not self._words:
+            fields.pop("words", None)
+        if self._begun:
+            del fields["segments"]
         return f"{']' if self._begun else self._head}, {json_line(fields).removeprefix('{')}"
 
 
@@ -91,6 +110,9 @@ class _Subtitles(Output):
         return self._cues.add(final.segments)
 
     def end(self, transcript: Transcript) -> str:
+        return self._cues.add()
+
+    def interrupted(self) -> str:
         return self._cues.add()
 
 

@@ -10,7 +10,7 @@ import foretell
 from foretell.api.control import MAX_CAMERAS, Chunk, ControlOptions, Observation
 from foretell.api.errors import InputError, OptionError, UnavailableError
 from foretell.api.options import ModelOptions
-from foretell.cli import batch
+from foretell.cli import batch, files
 from foretell.cli.output import json_line
 from foretell.cli.scores import Score
 from foretell.client.loop import Controls
@@ -56,6 +56,7 @@ class _Lockstep:
 def run(job: Job, model: ModelOptions | str) -> int:
     """Replay through a policy in this process, or at a server's address. Return the exit status."""
     dataset = LeRobotDataset(job.dataset, job.every)
+    files.protect_inputs(files.model_files(model))
     cameras = job.cameras or {name: name for name in dataset.cameras}
     if not cameras:
         raise InputError(f"{job.dataset}: the dataset has no camera")

@@ -1,7 +1,6 @@
 """`foretell rollout`."""
 
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -11,11 +10,11 @@ import foretell
 from foretell.api.control import ControlOptions
 from foretell.api.errors import InputError
 from foretell.api.options import ModelOptions
-from foretell.cli import batch, terminal
+from foretell.cli import batch, files, terminal
 from foretell.cli.output import json_line
 from foretell.client.load.results import Spread
 from foretell.client.loop import Controls
-from foretell.media.film import Film
+from foretell.media.film import VideoWriter
 from foretell.sim.rollout import FILM_EVERY, Episode, rollouts
 from foretell.sim.tasks import RATE
 
@@ -39,14 +38,18 @@ class _Refused(NamedTuple):
 
 def run(job: Job, model: ModelOptions | str) -> int:
     """Run with a policy in this process, or at a server's address. Return the exit status."""
-    with (
-        nullcontext() if job.video is None else closing(Film(job.video, Fraction(RATE, FILM_EVERY))) as film,
-        batch.open_engine(model, lambda options: foretell.Controller(options)) as engine,
-    ):
-        return batch.exit_status(_report(_episodes(engine, job, film), job))
+    film = None if job.video is None else VideoWriter(job.video, Fraction(RATE, FILM_EVERY))
+    files.protect_inputs(files.model_files(model), job.video)
+    with files.saving(film), batch.open_engine(model, lambda options: foretell.Controller(options)) as engine:
+        status = batch.exit_status(_report(_episodes(engine, job, film), job))
+        if film is not None:
+            film.close()
+            if not status:
+                film.file.commit()
+        return status
 
 
-def _episodes(policy: Controls, job: Job, film: Film | None) -> Iterator[Episode | _Refused]:
+def _episodes(policy: Controls, job: Job, film: VideoWriter | None) -> Iterator[Episode | _Refused]:
     """A refusal ends `rollouts`, so it is begun again: for the rest of that round, then for the others."""
     done, size, record = 0, len(job.tasks), None if film is None else film.add
     while done < job.episodes:

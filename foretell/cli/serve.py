@@ -2,9 +2,11 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 
+from foretell.api import interrupt
 from foretell.cli import terminal
 from foretell.services.config import Cluster, Node, ServerOptions
 
@@ -15,13 +17,16 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP
 def _signals() -> Iterator[tuple[threading.Event, threading.Event]]:
     """Any signal sets the first event. All but a first SIGTERM set the second too, which means at once.
 
-    They are flags rather than an exception, which could land in the middle of clearing up.
+    They are flags rather than an exception, which could land in the middle of clearing up. After Ctrl-C,
+    the command exits with 130 once the block has ended.
     """
     from foretell.services.launcher import Stopped
 
     stop, hurry = threading.Event(), threading.Event()
+    received: list[int] = []
 
     def note(number: int, _: object) -> None:
+        received.append(number)
         if stop.is_set() or number != signal.SIGTERM:
             hurry.set()
         stop.set()
@@ -31,6 +36,8 @@ def _signals() -> Iterator[tuple[threading.Event, threading.Event]]:
             signal.signal(number, note)
     with contextlib.suppress(Stopped):
         yield stop, hurry
+    if signal.SIGINT in received:
+        sys.exit(interrupt.STATUS)
 
 
 def run(options: ServerOptions, cluster: Cluster | None = None) -> None:

@@ -1,25 +1,38 @@
 """`foretell train`."""
 
-import json
 import logging
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
-from foretell.cli import terminal
+from foretell.api import interrupt
+from foretell.cli import batch, files, terminal
+from foretell.cli.output import json_line
+from foretell.media.target import check_writable
 from foretell.training.run import Run
-
-_INTERRUPTED = 130
 
 
 def run(recipe: str, plan: Run, lail: str | None) -> int:
     """Print the recipe's measured result, and return the exit status."""
     logging.getLogger("foretell").setLevel(logging.INFO)
-    try:
+    _check_files(plan, lail)
+    notice = f"Stopped. Run the same command again to resume from the work in {plan.work}."
+    with interrupt.finishing(lambda: terminal.say(notice)):
         result = _train(recipe, plan, lail)
-    except KeyboardInterrupt:
-        terminal.say(f"Stopped. Run the same command again to resume from the work in {plan.work}.")
-        return _INTERRUPTED
-    print(terminal.escape_json(json.dumps(result, ensure_ascii=False)))
+    batch.write(json_line(dict(result)))
     return 0
+
+
+def _check_files(plan: Run, lail: str | None) -> None:
+    """The weights are written last, so a place that cannot take them must be found before training."""
+    models = [*files.model_files(plan.model), *([lail] if lail else [])]
+    files.protect_inputs(models, plan.output)
+    files.check_distinct(plan.output, (path for model in models for path in Path(model).rglob("*")))
+    if plan.data is not None:  # The weights of an earlier run may lie among the data, and are none of it.
+        files.check_distinct(plan.output, (p for p in plan.data.rglob("*") if p.suffix != ".safetensors"))
+    for path in (plan.output, plan.work / "state"):
+        # Folders are made as they are needed, so the first part of the path that is missing is tried.
+        check_writable(next((p for p in reversed(path.parents) if not os.path.lexists(p)), path))
 
 
 def _train(recipe: str, plan: Run, lail: str | None) -> Mapping[str, object]:

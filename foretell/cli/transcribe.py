@@ -1,25 +1,29 @@
 """`foretell transcribe`."""
 
 import contextlib
-import signal
+import itertools
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foretell
-from foretell.api.errors import ForetellError, OptionError
+from foretell.api import interrupt
+from foretell.api.errors import ForetellError, InputError, OptionError
 from foretell.api.events import Event, Final, Transcript
 from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
 from foretell.api.timing import charged
-from foretell.cli import batch, output, terminal
+from foretell.cli import batch, files, output, terminal
 from foretell.cli.display import Display
 from foretell.media.microphone import open_microphone
 from foretell.media.source import Audio, open_audio, paced
 
 if TYPE_CHECKING:
     from foretell import Client, Transcriber
+
+    _Load = Callable[[], Client | Transcriber]
 
 _MICROPHONE = "microphone"
 
@@ -34,6 +38,7 @@ class Job:
     realtime: bool
     output_format: output.Format
     stream_name: str | None = None
+    hot_word_files: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
         if self.microphone == bool(self.files):
@@ -45,39 +50,82 @@ class Job:
 
 def run(job: Job, model: ModelOptions | str) -> int:
     """Transcribe with a model in this process, or at a server's address. Return the exit status."""
-    with batch.open_engine(model, lambda options: foretell.Transcriber(options)) as engine:
-        return batch.exit_status(_transcribe(engine, job, name) for name in job.files or [_MICROPHONE])
+    files.protect_inputs([*job.files, *job.hot_word_files, *files.model_files(model)])
+    with batch.engine_on_demand(model, lambda options: foretell.Transcriber(options)) as engine:
+        if job.microphone:
+            return _listen(engine, job)
+        refused = batch.refusals(job.files, lambda name: _open(job, name).close())
+        return batch.exit_status(_transcribe(engine, job, name, refused.get(name)) for name in job.files)
 
 
-def _transcribe(engine: "Client | Transcriber", job: Job, name: str) -> bool:
+def _transcribe(load: "_Load", job: Job, name: str, refusal: str | None) -> bool:
+    with _output(job, name) as out:
+        started = time.perf_counter()
+        if refusal is None:
+            try:
+                audio = _open(job, name)
+            except InputError as error:
+                refusal = batch.report(name, error)
+        if refusal is not None:
+            batch.emit(out.error, refusal)
+            return False
+        opening = time.perf_counter() - started
+        with audio:
+            chunks = paced(audio, realtime=job.realtime) if job.live else audio.chunks
+            return _stream(load(), job, name, replace(audio, chunks=chunks), out, opening)
+
+
+def _listen(load: "_Load", job: Job) -> int:
+    """The first Ctrl-C ends the audio, so that its last utterance is finished. A second one stops at once."""
+    with _output(job, _MICROPHONE) as out:
+        try:
+            open_microphone().close()  # A check only, or it would record while the model loads.
+            engine, audio = load(), open_microphone()
+        except InputError as error:
+            batch.emit(out.error, batch.report(_MICROPHONE, error))
+            return 1
+        with audio, interrupt.as_request() as stop:
+            terminal.say("Listening. Ctrl-C ends.")
+            succeeded = _stream(engine, job, _MICROPHONE, replace(audio, chunks=_until(stop, audio)), out)
+    return interrupt.STATUS if stop.is_set() else batch.exit_status([succeeded])
+
+
+@contextlib.contextmanager
+def _output(job: Job, name: str) -> Iterator[output.Output]:
     out = output.create(job.output_format, name, job.options, several=len(job.files) > 1, live=job.live)
-    try:
-        with contextlib.ExitStack() as stack:
-            started = time.perf_counter()
-            audio = stack.enter_context(_open(job, name))
-            opening = time.perf_counter() - started
-            if job.microphone:
-                chunks = stack.enter_context(_until_interrupt(audio.chunks))
-                terminal.say("Listening. Ctrl-C ends.")
-            else:
-                chunks = paced(audio, realtime=job.realtime) if job.live else audio.chunks
-            named: dict[str, Any] = {} if job.stream_name is None else {"name": job.stream_name}
-            events = engine.stream(chunks, audio.format, job.options, live=job.live, **named)
-            stack.callback(events.close)
-            display = stack.enter_context(Display(name, audio.duration, live=job.live))
-            transcript = Transcript.from_events(_shown(events, out, display))
-    except ForetellError as error:
-        batch.write(out.error(batch.report(name, error)))
-        return False
-    batch.write(out.end(charged(transcript, opening)))
-    return True
+    with interrupt.finishing(lambda: batch.emit(out.interrupted)):
+        yield out
 
 
 def _open(job: Job, name: str) -> Audio:
-    if job.microphone:
-        return open_microphone()
+    """Open an input and decode its first samples, since a header alone does not show that it has any."""
     source = batch.standard_input() if name == batch.STDIN else name
-    return open_audio(source, job.audio_format, split_channels=job.options.split_channels)
+    audio = open_audio(source, job.audio_format, split_channels=job.options.split_channels)
+    if job.live and batch.is_stream(name):  # Its writer may be waiting for the model to be ready.
+        return audio
+    first = list(itertools.islice(audio.chunks, 1))
+    return replace(audio, chunks=itertools.chain(first, audio.chunks))
+
+
+def _stream(
+    engine: "Client | Transcriber",
+    job: Job,
+    name: str,
+    audio: Audio,
+    out: output.Output,
+    opening: float = 0.0,
+) -> bool:
+    named: dict[str, Any] = {} if job.stream_name is None else {"name": job.stream_name}
+    display = Display(name, audio.duration, live=job.live)
+    try:
+        events = engine.stream(audio.chunks, audio.format, job.options, live=job.live, **named)
+        with contextlib.closing(events), interrupt.finishing(display.close), display:
+            transcript = Transcript.from_events(_shown(events, out, display))
+    except ForetellError as error:
+        batch.emit(out.error, batch.report(name, error))
+        return False
+    batch.emit(out.end, charged(transcript, opening))
+    return True
 
 
 def _shown(events: Iterable[Event], out: output.Output, display: Display) -> Iterator[Event]:
@@ -85,28 +133,13 @@ def _shown(events: Iterable[Event], out: output.Output, display: Display) -> Ite
         display.note(event)
         if isinstance(event, Final) and event.text:
             display.clear()
-            batch.write(out.final(event))
+            batch.emit(out.final, event)
         display.draw()
         yield event
 
 
-@contextlib.contextmanager
-def _until_interrupt(chunks: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
-    """The first Ctrl-C ends the audio, so that its last utterance is finished. A second one stops at once."""
-    interrupted = threading.Event()
-
-    def interrupt(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def taken() -> Iterator[bytes]:
-        for chunk in chunks:
-            yield chunk
-            if interrupted.is_set():
-                return
-
-    previous = signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield taken()
-    finally:
-        signal.signal(signal.SIGINT, previous)
+def _until(stop: threading.Event, audio: Audio) -> Iterator[bytes]:
+    for chunk in audio.chunks:
+        yield chunk
+        if stop.is_set():
+            return

@@ -8,6 +8,7 @@ import grpc
 
 from foretell.api.errors import ForetellError
 from foretell.api.events import Done
+from foretell.api.shutdown import close_at_exit
 from foretell.client.channel import Link, Patience, is_open, to_error
 from foretell.client.exchange import EagerExchange, EventT, Exchange
 
@@ -31,6 +32,7 @@ class RemoteStream(Iterator[EventT]):
         except BaseException:
             self.close()
             raise
+        close_at_exit(self)
         threading.Thread(target=self._pull, args=(inputs,), name="foretell-inputs", daemon=True).start()
 
     def __next__(self) -> EventT:

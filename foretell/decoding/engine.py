@@ -1,5 +1,6 @@
 """The thread that runs a model: it interleaves every stream's work and batches their decoding."""
 
+import ctypes
 import logging
 import math
 import threading
@@ -13,6 +14,7 @@ import torch
 
 from foretell.api.errors import OverloadedError, UnavailableError
 from foretell.api.events import Stats
+from foretell.api.shutdown import close_at_exit
 from foretell.decoding.gauge import Gauge
 from foretell.decoding.generation import Generation
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
@@ -124,10 +126,12 @@ class Engine:
         self._tasks: list[_Task] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._stopped = threading.Event()
         self._trim = Trimmer()
         self.gauge = Gauge()
         self._thread = threading.Thread(target=self._run, name="foretell-engine", daemon=True)
         self._thread.start()
+        close_at_exit(self)
 
     def submit(
         self, job: Job[T], meter: Meter | None = None, slack: float | None = None, deadline: float = math.inf
@@ -153,15 +157,27 @@ class Engine:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and self._thread.is_alive():
+            self._stopped.wait()  # After Ctrl-C inside `join`, Python 3.11 takes a running thread for ended.
             self._thread.join()
 
+    def abort(self) -> None:
+        """Close without waiting for the end of a long slice, such as a download. Its job gets no result."""
+        ident, stop = ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, stop)
+        self.close()
+
     def _run(self) -> None:
-        with torch.inference_mode():
-            while self._turn():
-                pass
-            for task in list(self._tasks):
-                self._finish(task, error=UnavailableError("the model has been closed"))
+        try:
+            with torch.inference_mode():
+                while self._turn():
+                    pass
+                for task in list(self._tasks):
+                    self._finish(task, error=UnavailableError("the model has been closed"))
+        except SystemExit:  # from `abort`
+            pass
+        finally:
+            self._stopped.set()
 
     def _turn(self) -> bool:
         with self._changed:

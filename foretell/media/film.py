@@ -9,24 +9,24 @@ import numpy as np
 from av.container import OutputContainer
 from PIL import Image
 
-from foretell.media.target import check_writable, writing
+from foretell.media.target import OutputFile
 
 _FORMATS = {".mp4": "mp4", ".gif": "gif"}
 
 
-class Film:
-    """The path is checked at once, but a file that is there is not replaced until the first picture."""
+class VideoWriter:
+    """The path is checked at once, and opened at the first picture. After `close`, commit the `file`."""
 
     def __init__(self, path: Path, rate: Fraction) -> None:
-        check_writable(path, _FORMATS)
-        self._path, self._rate, self._format = path, rate, _FORMATS[path.suffix.lower()]
+        self.file = OutputFile(path, _FORMATS)
+        self._rate, self._format = rate, _FORMATS[path.suffix.lower()]
         self._output: tuple[OutputContainer, av.VideoStream] | None = None
         self._count = 0
 
     def add(self, pictures: Iterable[np.ndarray]) -> None:
         """Each is uint8 [height, width, 3], and all have the same even sizes."""
         for picture in pictures:
-            with writing(self._path):
+            with self.file.writing():
                 container, stream = self._output = self._output or self._open(*picture.shape[:2])
                 frame = _indexed(picture) if self._format == "gif" else av.VideoFrame.from_ndarray(picture)
                 frame.pts, frame.time_base = self._count, 1 / self._rate
@@ -34,14 +34,14 @@ class Film:
             self._count += 1
 
     def close(self) -> None:
-        if self._output is not None:
-            (container, stream), self._output = self._output, None
-            with writing(self._path), container:
-                container.mux(stream.encode(None))
+        with self.file.writing():
+            if self._output is not None:
+                (container, stream), self._output = self._output, None
+                with container:
+                    container.mux(stream.encode(None))
 
     def _open(self, height: int, width: int) -> tuple[OutputContainer, av.VideoStream]:
-        # An absolute path, so that FFmpeg cannot take its start for a protocol.
-        container = av.open(str(self._path.absolute()), "w", format=self._format)
+        container = av.open(self.file.begin(), "w", format=self._format)
         if self._format == "gif":
             stream = container.add_stream("gif", self._rate)
             stream.pix_fmt = "pal8"

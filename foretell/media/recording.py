@@ -7,7 +7,7 @@ from typing import Any, Literal
 import av
 import numpy as np
 
-from foretell.media.target import check_writable, writing
+from foretell.media.target import OutputFile
 
 Kind = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 
@@ -44,25 +44,24 @@ class _Muxer:
             self._container.mux(self._stream.encode(None))
 
 
-class Recording:
-    """The path is checked at once, but a file that is there is not replaced until the first sound."""
+class AudioWriter:
+    """The path is checked at once, and opened at the first sound. After `close`, commit the `file`."""
 
     def __init__(self, path: Path) -> None:
-        check_writable(path, _SUFFIXES)
-        self._path, self._kind = path, _SUFFIXES[path.suffix.lower()]
+        self.file = OutputFile(path, _SUFFIXES)
+        self._kind = _SUFFIXES[path.suffix.lower()]
         self._muxer: _Muxer | None = None
 
     def add(self, pcm: bytes, sample_rate: int) -> None:
         """Mono, 16 bits, little-endian."""
-        with writing(self._path):
-            # An absolute path, so that FFmpeg cannot take its start for a protocol.
-            self._muxer = self._muxer or _Muxer(str(self._path.absolute()), self._kind, sample_rate)
+        with self.file.writing():
+            self._muxer = self._muxer or _Muxer(self.file.begin(), self._kind, sample_rate)
             self._muxer.add(pcm, sample_rate)
 
     def close(self) -> None:
-        muxer, self._muxer = self._muxer, None
-        if muxer is not None:
-            with writing(self._path):
+        with self.file.writing():
+            muxer, self._muxer = self._muxer, None
+            if muxer is not None:
                 muxer.close()
 
 

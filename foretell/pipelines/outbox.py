@@ -5,6 +5,8 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any, Generic, Self, TypeVar
 
+from foretell.api.shutdown import close_at_exit
+
 T = TypeVar("T")
 
 
@@ -26,6 +28,7 @@ class Outbox(Generic[T]):
         self._watched: set[Future[Any]] = set()
         self._changed = threading.Condition()
         self._finished = self._closed = False
+        close_at_exit(self)
 
     @property
     def idle(self) -> bool:

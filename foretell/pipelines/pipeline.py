@@ -42,6 +42,9 @@ class Pipeline:
 
         try:
             return self._engine.submit(job()).result()
+        except KeyboardInterrupt:
+            self._engine.abort()
+            raise
         except BaseException:
             self.close()
             raise

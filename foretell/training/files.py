@@ -1,4 +1,4 @@
-"""Where training finds its inputs and keeps its work, and writes that an interruption cannot spoil."""
+"""Where training finds its inputs and keeps its work."""
 
 import os
 import random
@@ -11,19 +11,6 @@ _TEXT = {".csv", ".json", ".jsonl", ".md", ".srt", ".tsv", ".txt", ".vtt"}
 
 def default_work_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foretell", "training")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise OptionError(f"cannot write {path}: {error.strerror}") from error
 
 
 def find_inputs(folder: Path, what: str) -> list[Path]:

@@ -16,8 +16,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from foretell.api.errors import ModelError
+from foretell.media.target import write_atomically
 from foretell.models.checkpoint import Checkpoint
-from foretell.training.files import write_atomically
 
 FORMAT = 1
 

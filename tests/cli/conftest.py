@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from foretell.cli.main import main
+from foretell.cli.app import run
 from tests.services.harness import shared_server
 
 
@@ -24,7 +24,7 @@ def invoke(monkeypatch, capsys):
     def invoke(*arguments):
         monkeypatch.setattr(sys, "argv", ["foretell", *map(str, arguments)])
         with pytest.raises(SystemExit) as raised:
-            main()
+            run()
         return subprocess.CompletedProcess(arguments, raised.value.code, *capsys.readouterr())
 
     yield invoke

@@ -107,7 +107,9 @@ def test_json_goes_on_after_bad_inputs(invoke):
     assert (result.returncode, [line["file"] for line in lines]) == (1, files)
     failed = [line["file"] for line in lines if set(line) == {"file", "error"}]
     assert failed == ["absent", "blank", "cut", "."]
-    for name, line in zip(failed, result.stderr.splitlines()[1:], strict=True):
+    *errors, loaded = result.stderr.splitlines()  # Bad inputs are reported before the model loads.
+    assert "back end" in loaded
+    for name, line in zip(failed, errors, strict=True):
         assert (line.startswith("error: "), line.count(f" {name}:")) == (True, 1)
 
     picture, video = lines[1], lines[3]

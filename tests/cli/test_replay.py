@@ -142,7 +142,7 @@ _WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = sys.modules["ray"] = None
 import foretell
-from foretell.cli.main import app
+from foretell.cli.app import app
 
 class Stream:
     def __init__(self, observations, options):

@@ -53,17 +53,12 @@ def test_label_context_is_given_its_language_model(train, tmp_path, flags, expec
     assert json.loads(train("label-context", recipe, *flags).stdout) == {"lail": expected}
 
 
-@pytest.mark.parametrize(
-    ("error", "status", "message"),
-    [(KeyboardInterrupt(), 130, "same command again to resume"), (InputError("no speech"), 1, "no speech")],
-)
-def test_an_early_end_is_one_line(train, error, status, message):
+def test_a_failure_is_one_line(train):
     def recipe(run):
-        raise error
+        raise InputError("no speech")
 
     result = train("hybrid", recipe)
-    (line,) = result.stderr.splitlines()
-    assert (result.returncode, result.stdout, message in line) == (status, "", True)
+    assert (result.returncode, result.stdout, result.stderr) == (1, "", "error: no speech\n")
 
 
 @pytest.mark.parametrize(

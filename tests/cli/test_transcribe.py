@@ -152,7 +152,7 @@ main.main()
     result = subprocess.run(
         [sys.executable, "-c", script, *remote, "--mic"], capture_output=True, text=True, timeout=120
     )
-    assert (result.returncode, spoken(result.stdout)) == (0, spoken(SENTENCES[0]))
+    assert (result.returncode, spoken(result.stdout)) == (130, spoken(SENTENCES[0]))
 
 
 @posix

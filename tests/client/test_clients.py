@@ -196,7 +196,7 @@ def test_an_async_stream_can_be_stopped_from_another_task(peer, how):
 
 def test_only_a_replica_or_a_pipeline_imports_torch():
     code = """
-import sys, foretell, foretell.cli.main
+import sys, foretell, foretell.cli.app
 assert not {"grpc", "numpy", "PIL"} & set(sys.modules)
 import foretell.cli.load, foretell.cli.train, foretell.cli.transcribe, foretell.services.launcher
 import foretell.cli.describe

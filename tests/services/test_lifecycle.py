@@ -105,7 +105,7 @@ def test_a_default_server_is_on_loopback_only_and_stops_at_ctrl_c(server):
         if sys.platform == "linux":
             with_torch = [p for p in tree if any("libtorch" in area.path for area in p.memory_maps())]
             assert ["ServeReplica:asr" in process.cmdline()[0] for process in with_torch] == [True]
-        assert serve.stop(signal.SIGINT) == 0
+        assert serve.stop(signal.SIGINT) == 130
     assert [line.split()[0] for line in serve.lines if not line.startswith("warning")] == [
         "Starting",
         "asr:",
@@ -144,7 +144,7 @@ def test_a_server_tries_to_contact_nothing_and_stops_at_sigterm(server, tmp_path
     assert "htons(53)" not in calls
 
 
-@pytest.mark.parametrize(("name", "status"), [("SIGINT", 0), ("SIGTERM", 0), ("SIGKILL", -9)])
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 0), ("SIGKILL", -9)])
 def test_a_signal_during_start_up_leaves_nothing(name, status):
     with serving() as serve:
         # Only SIGKILL waits for Ray's workers: the others take the same path early or late.

@@ -1,6 +1,7 @@
 """Options that several commands take."""
 
 import os
+import re
 from typing import Annotated, Any, get_args
 
 import typer
@@ -45,7 +46,12 @@ def given(**values: Any) -> dict[str, Any]:
 
 
 def languages(codes: str | None) -> tuple[str, ...]:
-    return () if codes is None else tuple(code.strip() for code in codes.split(","))
+    """Only the form of each code is checked here. The model says which languages it has."""
+    parts = () if codes is None else tuple(code.strip() for code in codes.split(","))
+    for code in parts:
+        if not re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", code):
+            raise OptionError(f"--language takes codes, such as en or en,fr, not {code!r}")
+    return parts
 
 
 def check_drafter(application: str, name: str) -> None:

@@ -111,6 +111,8 @@ def transcribe(
         fusion_seconds=fusion_seconds,
         label_context=label_context,
     )
+    if beam == 1 and any(word.weight for word in options.hot_words):
+        raise OptionError("hot words need a beam of 2 or more")
 
     from foretell.cli.transcribe import Job, run
 
@@ -123,5 +125,6 @@ def transcribe(
         realtime=realtime,
         output_format=output_format,
         stream_name=name,
+        hot_word_files=tuple(hot_words or ()),
     )
     raise typer.Exit(run(job, engine))
