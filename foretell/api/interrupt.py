@@ -26,6 +26,7 @@ class _State:
     finishers: list[Callable[[], object]] = field(default_factory=list)
     requests: list[threading.Event] = field(default_factory=list)
     deferrals: int = 0
+    held: bool = False
     received_at: float | None = None
 
 
@@ -33,11 +34,22 @@ _state = _State()
 
 
 def install() -> None:
-    """Take over SIGINT, unless it is ignored, as it is in a shell's background job."""
+    """Take over SIGINT, unless it is ignored, as it is in a shell's background job.
+
+    Ctrl-C then waits for `release` or the first `finishing`, because an empty output is neither JSON nor
+    WebVTT, and the command does not know its format until it has read its options.
+    """
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _state.held = True
         signal.signal(signal.SIGINT, _handle)
         # Python restores the fatal default while it shuts down, when the command has already finished.
         atexit.register(signal.signal, signal.SIGINT, signal.SIG_IGN)
+
+
+def release() -> None:
+    """Let Ctrl-C end the process from now on. One that has been waiting ends it here."""
+    _state.held = False
+    _exit_if_due()
 
 
 @contextlib.contextmanager
@@ -45,6 +57,7 @@ def finishing(finish: Callable[[], object]) -> Iterator[None]:
     """Call `finish` if Ctrl-C ends the process inside this block. The innermost is called first."""
     _state.finishers.append(finish)
     try:
+        release()
         yield
     finally:
         _state.finishers.remove(finish)
@@ -85,7 +98,7 @@ def _handle(*_: object) -> None:
 
 
 def _exit_if_due() -> None:
-    if _state.received_at is None or _state.deferrals:
+    if _state.received_at is None or _state.deferrals or _state.held:
         return
     _state.deferrals = 1  # The finishers' own blocks must not come back here.
     for finish in reversed(_state.finishers):

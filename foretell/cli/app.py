@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from foretell.api import interrupt
 from foretell.api.errors import ForetellError, OptionError
 from foretell.cli import terminal
 from foretell.cli.grammar.describe import describe
@@ -17,6 +18,7 @@ from foretell.cli.grammar.train import train
 from foretell.cli.grammar.transcribe import transcribe
 
 _BROKEN_PIPE = 141  # as a shell reports a death by SIGPIPE
+_DOCUMENT_WRITERS = ("transcribe", "describe", "speak", "load")  # each finishes its output after Ctrl-C
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -35,11 +37,14 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Streaming inference that drafts several tokens and verifies them in one pass."""
+    if context.invoked_subcommand not in _DOCUMENT_WRITERS:
+        interrupt.release()
 
 
 def run() -> None:

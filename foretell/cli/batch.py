@@ -63,14 +63,21 @@ def refusals(names: Sequence[str], probe: Callable[[str], object]) -> dict[str, 
 
     A pipe can be read only once, so it waits for its turn, as does an input that is alone.
     """
+    if len(names) < 2:
+        return {}
+    interrupt.release()  # The list may be long. Its output is whole lines, so an empty one is valid.
     causes = {}
-    for name in dict.fromkeys(names) if len(names) > 1 else ():
-        if name != STDIN and not is_stream(name):
+    for name in dict.fromkeys(names):
+        if can_reopen(name):
             try:
                 probe(name)
             except InputError as error:
                 causes[name] = report(name, error)
     return causes
+
+
+def can_reopen(name: str) -> bool:
+    return name != STDIN and not is_stream(name)
 
 
 def is_stream(name: str) -> bool:

@@ -90,7 +90,7 @@ def run(job: Job, model: ModelOptions | str) -> int:
         refused = batch.refusals(names, lambda name: _check(name, _source(name), job))
 
         def describe(names: Sequence[str]) -> bool:
-            checked = len(names) < len(job.files) and not batch.is_stream(names[0])
+            checked = len(names) < len(job.files) and batch.can_reopen(names[0])
             return _describe(engine, job, names, refused.get(names[0]), check=local and not checked)
 
         return batch.exit_status(map(describe, [job.files] if job.together else [[n] for n in job.files]))

@@ -7,4 +7,7 @@ def main() -> None:
     interrupt.install()  # first, so that Ctrl-C is quiet during the imports too
     from foretell.cli.app import run
 
-    run()
+    try:
+        run()
+    finally:
+        interrupt.release()

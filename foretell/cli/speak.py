@@ -25,7 +25,7 @@ def run(text: str, output: str, options: SpeakOptions, model: ModelOptions | str
     inputs = [*([text] if text == batch.STDIN else []), *files.model_files(model)]
     files.protect_inputs(inputs, None if writer is None else writer.file.path)
     report, sink = _Report(as_json=as_json), writer or _Raw()
-    with files.saving(writer), interrupt.finishing(lambda: report.end(interrupt.MESSAGE)):
+    with interrupt.finishing(lambda: report.end(interrupt.MESSAGE)), files.saving(writer):
         try:
             pieces = _text(text)
         except InputError as error:

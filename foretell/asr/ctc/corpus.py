@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +29,8 @@ class Row:
     """None in a row of text alone, which is for the language model."""
 
 
-def read_manifest(folder: Path, alphabet: Alphabet) -> list[Row]:
+def read_manifest(folder: Path) -> dict[int, tuple[str, Path | None]]:
+    """The text and the audio of each line, by its number. It needs no model, so it is checked first."""
     path = folder / "manifest.jsonl"
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
@@ -37,23 +38,33 @@ def read_manifest(folder: Path, alphabet: Alphabet) -> list[Row]:
         raise OptionError(
             f"cannot read {path} as UTF-8 lines of JSON with audio and text: {error}"
         ) from error
-    rows = []
+    entries = {}
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
             row = json.loads(line)
-            text, audio = row.get("text", ""), folder / row["audio"] if row.get("audio") is not None else None
-            labels = alphabet.encode(text)
-        except OptionError as error:
-            logger.warning("Skipping line %d of %s: %s", number, path.name, error)
-            continue
+            text = row.get("text", "").strip()
+            audio = folder / row["audio"] if row.get("audio") is not None else None
         except (ValueError, TypeError, AttributeError) as error:
             raise OptionError(f"line {number} of {path} is not an object with text and audio") from error
         if audio is not None and not audio.is_file():
             raise OptionError(f"line {number} of {path} names {str(audio)!r}, which is not a file")
         if audio is None and "text" not in row:
             raise OptionError(f"line {number} of {path} has neither text nor audio")
+        entries[number] = text, audio
+    return entries
+
+
+def encode_rows(manifest: Mapping[int, tuple[str, Path | None]], alphabet: Alphabet) -> list[Row]:
+    """A line that the alphabet cannot spell is named in a warning and left out."""
+    rows = []
+    for number, (text, audio) in manifest.items():
+        try:
+            labels = alphabet.encode(text)
+        except OptionError as error:
+            logger.warning("Skipping line %d of manifest.jsonl: %s", number, error)
+            continue
         if labels or audio:
             rows.append(Row(labels, audio))
     return rows

@@ -20,7 +20,7 @@ from torch.nn import functional
 from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.asr.ctc import lail as lail_loss
 from foretell.asr.ctc.alphabet import Alphabet, as_prose
-from foretell.asr.ctc.corpus import Heard, hear, read_manifest
+from foretell.asr.ctc.corpus import Heard, encode_rows, hear, read_manifest
 from foretell.asr.ctc.head import LabelContext
 from foretell.asr.ctc.language import LanguageModel, Lstm, list_words
 from foretell.asr.ctc.search import collapse
@@ -51,6 +51,7 @@ _HELD_OUT, _MOST_HELD_OUT = 0.2, 100
 
 def train(run: Run, lail: str | None = None) -> dict[str, Any]:
     """Write the weights to `run.output`, and return what was measured on the manifest's first recordings."""
+    manifest = read_manifest(run.folder)
     checkpoint = Checkpoint(run.model.model or DEFAULT_MODEL)
     if checkpoint.config.get("model_type") not in MODEL_TYPES:
         raise ModelError(
@@ -60,7 +61,7 @@ def train(run: Run, lail: str | None = None) -> dict[str, Any]:
     backend.claim_threads()
     model, identity = Wav2Vec2(checkpoint, backend), fingerprint(checkpoint)
     alphabet = Alphabet(checkpoint, model.labels)
-    rows = read_manifest(run.folder, alphabet)
+    rows = encode_rows(manifest, alphabet)
     torch.manual_seed(run.seed)
     teacher = [lail_loss.Lail(lail, LabelContext.FEATURES)] if lail else []
 

@@ -3,6 +3,7 @@
 import logging
 import random
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,10 +36,12 @@ _MOMENT_ANSWERS = 200
 
 def train(run: Run) -> dict[str, Any]:
     """Write the weights to `run.output`, and return what was measured on pictures kept out of training."""
+    sources = find_inputs(run.folder, "pictures")
     checkpoint = Checkpoint(run.model.model or DEFAULT_MODEL)
     backend = select_backend(run.model.device, run.model.precision, run.model.threads)
     identity = fingerprint(checkpoint)
-    pictures, placeholder = _label(run, checkpoint, backend, FeatureCache(run.work / f"{KIND}-1-{identity}"))
+    cache = FeatureCache(run.work / f"{KIND}-1-{identity}")
+    pictures, placeholder = _label(sources, checkpoint, backend, cache)
     if len(pictures) < 2:
         raise OptionError(f"{run.folder} has under two pictures that can be read")
     kept_out = min(int(_HELD_OUT * len(pictures)) + 1, _MOST_HELD_OUT)
@@ -87,10 +90,9 @@ def train(run: Run) -> dict[str, Any]:
 
 
 def _label(
-    run: Run, checkpoint: Checkpoint, backend: Backend, cache: FeatureCache
+    sources: list[Path], checkpoint: Checkpoint, backend: Backend, cache: FeatureCache
 ) -> tuple[list[list[Example]], int]:
     """Each picture's answers, and the token that stands for a visual embedding."""
-    sources = find_inputs(run.folder, "pictures")
     backend.claim_threads()
     model = VisionLanguageModel(checkpoint, backend, labels.KV_ROWS)
     return labels.label(model, sources, cache), model.family.placeholder.token(model.tokenizer)
