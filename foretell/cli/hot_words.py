@@ -31,6 +31,7 @@ _QUOTES = {
 }
 _NUMBER = r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?"
 _WEIGHTED = re.compile(rf'(.*?)(?P<mark> *[:=,;|\t][ \t]*)(?P<quote>"?)(?P<weight>{_NUMBER})(?P=quote)')
+_WEIGHT_ALONE = re.compile(r'(?:"")?[,;|] *"?(?:10|\d)(?:[.,]\d+)?"?')  # after an empty first cell
 _THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}(?:,\d{3})+(?!\d)")
 _LIST_MARK = re.compile(r"[;|\t]|(?<!\d),|,(?!\d)|\s#")
 _NOT_TEXT = re.compile("[\x00-\x08\x0a-\x1f\ud800-\udfff]")
@@ -108,6 +109,8 @@ def _parse(entries: Sequence[_Entry]) -> list[HotWord]:
             raise OptionError(f"{place}: a hot word must be one line of plain text, in UTF-8")
         if len(line) > _MAX_ENTRY_CHARACTERS:
             raise OptionError(f"{place}: a hot word's length may be at most {MAX_HOT_WORD_CHARACTERS}")
+        if _WEIGHT_ALONE.fullmatch(line.strip()):
+            raise OptionError(f"{place}: {line!r} has a weight and no hot word")
     splits = [_split(_trim(_INVISIBLE.sub("", entry.line))) for entry in entries]
     # The marks that clearly bring a weight in this list also settle its doubtful entries.
     marks = {split.mark.strip(" ") for split in splits if not split.doubtful}

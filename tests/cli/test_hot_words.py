@@ -69,7 +69,7 @@ def test_an_entry_is_read_as_meant(read, entry, text, weight):
         *("Lyon, Nantes, Lille", "Lyon;Nantes", "Lyon\tNantes", "Lyon:2, Nantes:3", '"Lyon","Nantes"'),
         *("\u6771\u4eac\u3001\u5927\u962a", '["Lyon", "Nantes"]', "2,Lyon", "Lyon,2,city", "Lyon:2 # city"),
         *("Lyon,2,5", "Lyon:1,000", "Route:66", "Lyon:-1", "16:9", "John 3:5", "Python 3,5", '"Lyon', "---"),
-        *("b" * 101, "b," * 1000, ":2", "a\0b"),
+        *("b" * 101, "b," * 1000, ":2", ",2", ";1,5", "a\0b"),
     ],
 )
 def test_a_doubtful_entry_is_refused_with_its_place(read, entry):
