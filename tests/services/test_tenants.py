@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from foretell import Answer, Client, DescribeOptions, Frame, Question
+from foretell import Answer, Client, DescribeOptions, Frame, OptionError, Question
 from foretell.media.picture import load_picture
 from foretell.services import access
 from foretell.services.config import APPLICATIONS, Access, ServerOptions
@@ -91,6 +91,13 @@ def test_http_shares_caches_only_within_a_key_and_with_its_grpc_calls(server):
     usages = [complete(server, key, data)["usage"] for key in KEYS * 2]
     assert [u["prompt_tokens_details"]["cached_tokens"] > 0 for u in usages] == [False, False, True, True]
     assert describe(server, KEYS[0], data).encoded_tiles == 0
+
+
+@pytest.mark.parametrize("line", [f"API_KEY={KEYS[0]}", "short/key=", f"{KEYS[0]} laptop"])
+def test_a_line_that_is_more_or_less_than_a_key_is_named(line, tmp_path):
+    (tmp_path / "keys").write_text(f"{KEYS[1]}\n{line}\n")
+    with pytest.raises(OptionError, match="line 2"):
+        access.read_digests(Access(api_keys_file=str(tmp_path / "keys")))
 
 
 def test_without_keys_a_client_cannot_choose_a_salt():
