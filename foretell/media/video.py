@@ -212,9 +212,9 @@ class _Track:
     def __init__(self, container: InputContainer, reader: FileReader, *, cut: bool) -> None:
         """`cut` says that the file is shorter than its header claims."""
         self._stream = _video_stream(container)
-        self._codec = _decoder(self._stream)
-        if self._codec is None:
+        if (codec := _decoder(self._stream)) is None:
             raise InputError("the video's codec is not supported")
+        self._codec = codec
         if self._codec.width and self._codec.height:
             check_size(self._codec.width, self._codec.height, "video's frame")
         # A header may lie or be absent, so the decoder checks too, before it allocates a frame.
