@@ -1,6 +1,6 @@
 """What goes into a stream besides bytes, and what comes out of it.
 
-Times are seconds from the start of the audio, computed from sample counts.
+Times are seconds from the start of the audio, on its container's clock if it has one.
 """
 
 from collections import Counter
@@ -115,6 +115,8 @@ class Done:
     """The time at which the audio ended."""
     stats: Stats
     """For the whole stream."""
+    warnings: tuple[str, ...] = ()
+    """Facts about the input that a user should see, such as which of several audio tracks was read."""
 
 
 @dataclass(frozen=True)
@@ -141,10 +143,12 @@ class Transcript:
     segments: tuple[Segment, ...]
     words: tuple[Word, ...]
     stats: Stats
+    warnings: tuple[str, ...] = ()
+    """As in `Done`."""
 
     @classmethod
-    def from_events(cls, events: Iterable[Event]) -> "Transcript":
-        """Collect a stream to its end."""
+    def from_events(cls, events: Iterable[Event], warnings: Iterable[str] = ()) -> "Transcript":
+        """Collect a stream to its end. `warnings`, from whatever decoded its audio, are read after that."""
         finals: list[Final] = []
         done = None
         for event in events:
@@ -166,6 +170,7 @@ class Transcript:
             segments=tuple(segments),
             words=tuple(sorted((w for final in finals for w in final.words), key=lambda w: w.start)),
             stats=done.stats,
+            warnings=(*warnings, *done.warnings),
         )
 
 

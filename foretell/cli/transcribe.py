@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -50,6 +51,7 @@ class Job:
 
 def run(job: Job, model: ModelOptions | str) -> int:
     """Transcribe with a model in this process, or at a server's address. Return the exit status."""
+    logging.getLogger("foretell.media.timeline").setLevel(logging.ERROR)  # `_warned` adds the file's name.
     files.protect_inputs([*job.files, *job.hot_word_files, *files.model_files(model)])
     with batch.engine_on_demand(model, lambda options: foretell.Transcriber(options)) as engine:
         if job.microphone:
@@ -118,14 +120,24 @@ def _stream(
     named: dict[str, Any] = {} if job.stream_name is None else {"name": job.stream_name}
     display = Display(name, audio.duration, live=job.live)
     try:
-        events = engine.stream(audio.chunks, audio.format, job.options, live=job.live, **named)
+        events = engine.stream(_warned(name, audio), audio.format, job.options, live=job.live, **named)
         with contextlib.closing(events), interrupt.finishing(display.close), display:
-            transcript = Transcript.from_events(_shown(events, out, display))
+            transcript = Transcript.from_events(_shown(events, out, display), audio.warnings)
     except ForetellError as error:
         batch.emit(out.error, batch.report(name, error))
         return False
     batch.emit(out.end, charged(transcript, opening))
     return True
+
+
+def _warned(name: str, audio: Audio) -> Iterator[bytes]:
+    """The audio's chunks. Each warning about it is printed when it arises."""
+    said = 0
+    for chunk in audio.chunks:
+        for warning in audio.warnings[said:]:
+            terminal.say(terminal.plain(f"warning: {name}: {warning}"))
+            said += 1
+        yield chunk
 
 
 def _shown(events: Iterable[Event], out: output.Output, display: Display) -> Iterator[Event]:

@@ -76,7 +76,8 @@ class AsyncClient:
         with await asyncio.to_thread(open_audio, source, audio_format, split_channels=split) as audio:
             opening = time.perf_counter() - began
             async with self.stream(audio.chunks, audio.format, options, live=False) as events:
-                return charged(Transcript.from_events([event async for event in events]), opening)
+                whole = Transcript.from_events([event async for event in events], audio.warnings)
+        return charged(whole, opening)
 
     async def describe(
         self,

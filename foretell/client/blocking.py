@@ -84,7 +84,7 @@ class Client:
         with open_audio(source, audio_format, split_channels=options.split_channels) as audio:
             opening = time.perf_counter() - began
             with self.stream(audio.chunks, audio.format, options, live=False) as events:
-                return charged(Transcript.from_events(events), opening)
+                return charged(Transcript.from_events(events, audio.warnings), opening)
 
     def describe(
         self,

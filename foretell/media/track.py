@@ -50,8 +50,8 @@ class Track:
             index = next((n for n, s in enumerate(tracks) if s.disposition & Disposition.default), 0)
             if len(tracks) > 1:
                 timeline.warn(
-                    f"audio track {index} was read; choose another with --audio-track "
-                    f"(in the API, the audio format's track). The tracks are {_listed(tracks)}"
+                    f"audio track {index} was read; choose another with --audio-track, AudioFormat.track "
+                    f"or the form field audio_track. The tracks are {_listed(tracks)}"
                 )
         elif index >= len(tracks):
             raise InputError(f"there is no audio track {index}. The tracks are {_listed(tracks)}")

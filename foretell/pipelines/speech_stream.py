@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import replace
 from typing import Any
@@ -19,21 +19,25 @@ from foretell.pipelines.outbox import ClosedError, Outbox, Stream
 _IN_FLIGHT = 4  # utterances being decoded or waiting to be read; with it, memory does not grow with length
 _PROGRESS_SAMPLES = 20 * SAMPLE_RATE
 
+_Audio = Generator[np.ndarray | Flush, None, list[str]]
+"""Decoded audio. The generator returns its warnings about the input."""
+
 
 class EventStream(Stream[Event]):
     def __init__(
         self,
-        audio: Iterator[np.ndarray | Flush],
+        audio: _Audio,
         open_channel: Callable[[Outbox[Event], int], Channel],
         live: bool,
         start: int,
     ) -> None:
         super().__init__(Outbox(_IN_FLIGHT))
         self._lag = Lag(start) if live else None
-        audio = self._lag.watch(audio) if self._lag else audio
         # The reader holds no reference to this object, so dropping it closes the stream.
         reader = _Reader(self._outbox, open_channel, live, start)
-        threading.Thread(target=reader.run, args=(audio,), name="foretell-stream", daemon=True).start()
+        threading.Thread(
+            target=reader.run, args=(audio, self._lag), name="foretell-stream", daemon=True
+        ).start()
 
     def __next__(self) -> Event:
         return next(event for event in self.with_progress() if not isinstance(event, Progress))
@@ -57,11 +61,16 @@ class _Reader:
         self._channels: list[Channel] = []
         self._reported = start
 
-    def run(self, audio: Iterator[np.ndarray | Flush]) -> None:
+    def run(self, audio: _Audio, lag: Lag | None) -> None:
+        warnings: list[str] = []
+
+        def items() -> Iterator[np.ndarray | Flush]:
+            warnings.extend((yield from audio))
+
         began = time.thread_time()  # this thread's processor time, which leaves out its waiting
         try:
             try:
-                for item in audio:
+                for item in lag.watch(items()) if lag else items():
                     self._take(item)
             except (InputError, UnavailableError) as error:
                 # The audio before the fault still gets its text.
@@ -72,7 +81,7 @@ class _Reader:
             stats = sum(
                 (channel.stats for channel in self._channels), Stats(seconds=time.thread_time() - began)
             )
-            self._outbox.put(Done(duration=self._time(), stats=stats))
+            self._outbox.put(Done(duration=self._time(), stats=stats, warnings=tuple(warnings)))
             self._outbox.finish()
         except (ClosedError, CancelledError):
             self._outbox.finish()

@@ -44,7 +44,7 @@ class Transcriber(Pipeline):
         with open_audio(source, audio_format, split_channels=options.split_channels) as audio:
             opening = Stats(seconds=time.perf_counter() - began)
             with self.stream(audio.chunks, audio.format, options, live=False) as events:
-                transcript = Transcript.from_events(events)
+                transcript = Transcript.from_events(events, audio.warnings)
         return replace(transcript, stats=transcript.stats + opening)
 
     def stream(

@@ -75,6 +75,8 @@ def publish() -> None:
         own.setLevel(logging.WARNING)
         own.propagate = False
         logging.getLogger("foretell.services").setLevel(logging.INFO)
+        # Warnings about an input may quote its tags. They go to the client that sent it.
+        logging.getLogger("foretell.media").setLevel(logging.ERROR)
 
 
 def announce(stage: Stage) -> None:

@@ -69,7 +69,7 @@ class Recognition:
             opening = time.perf_counter() - began
             with self._transcriber.stream(audio.chunks, audio.format, options, live=False) as events:
                 call.on_close(events.close)
-                return charged(Transcript.from_events(events), opening)
+                return charged(Transcript.from_events(events, audio.warnings), opening)
 
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[None]:

@@ -45,7 +45,7 @@ events = st.one_of(
     st.builds(Partial, settled=text, tentative=text, **span),
     st.builds(Final, language=text, confidence=number, **span, **result),
     st.builds(Flushed, time=number),
-    st.builds(Done, duration=number, stats=stats),
+    st.builds(Done, duration=number, stats=stats, warnings=several(text)),
 )
 options = st.builds(
     TranscribeOptions,
@@ -74,7 +74,11 @@ def test_events_round_trip(event):
     assert wire.decode_event(sent(wire.encode_event(event))) == event
 
 
-@given(st.builds(Transcript, language=st.sampled_from([None, "en"]), duration=number, **result))
+@given(
+    st.builds(
+        Transcript, language=st.sampled_from([None, "en"]), duration=number, warnings=several(text), **result
+    )
+)
 def test_transcripts_round_trip(transcript):
     assert wire.decode_transcript(sent(wire.encode_transcript(transcript))) == transcript
 

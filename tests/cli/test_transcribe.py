@@ -70,7 +70,7 @@ def test_json_in_process_goes_on_after_bad_inputs(invoke, remote, tmp_path):
     assert result.stderr.count("error: ") == 3
 
     good = lines[1]
-    assert set(good) == {"file", "text", "language", "duration", "segments", "words", "stats"}
+    assert set(good) == {"file", "text", "language", "duration", "segments", "words", "stats", "warnings"}
     assert set(good["stats"]) == {"tokens", "passes", "decode_seconds", "seconds", "lossy"}
     assert good["stats"]["seconds"] > good["stats"]["decode_seconds"] > 0
     assert spoken(*(word["word"] for word in good["words"])) == spoken(good["text"]) == spoken(*SENTENCES)

@@ -669,21 +669,27 @@ class Done(_message.Message):
 
     DURATION_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     duration: _builtins.float
     """The time at which the audio ended."""
     @_builtins.property
     def stats(self) -> _stats_pb2.Stats:
         """For the whole stream."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Facts about the input that a user should see, such as which of several audio tracks was read."""
+
     def __init__(
         self,
         *,
         duration: _builtins.float = ...,
         stats: _stats_pb2.Stats | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "stats", b"stats", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -785,6 +791,7 @@ class TranscribeResponse(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """All of the text."""
     language: _builtins.str
@@ -803,6 +810,10 @@ class TranscribeResponse(_message.Message):
     def stats(self) -> _stats_pb2.Stats:
         """For the whole recording."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in `Done`."""
+
     def __init__(
         self,
         *,
@@ -812,10 +823,11 @@ class TranscribeResponse(_message.Message):
         segments: _abc.Iterable[Global___Segment] | None = ...,
         words: _abc.Iterable[Global___Word] | None = ...,
         stats: _stats_pb2.Stats | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "language", b"language", "segments", b"segments", "stats", b"stats", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "language", b"language", "segments", b"segments", "stats", b"stats", "text", b"text", "warnings", b"warnings", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

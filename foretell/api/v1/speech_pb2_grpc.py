@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class SpeechServiceStub(object):
-    """Speech recognition. Times are seconds from the start of the audio, computed from sample counts.
+    """Speech recognition. Times are seconds from the start of the audio, on its container's clock if any.
     A field that is left unset takes its default.
     """
 
@@ -49,7 +49,7 @@ class SpeechServiceStub(object):
 
 
 class SpeechServiceServicer(object):
-    """Speech recognition. Times are seconds from the start of the audio, computed from sample counts.
+    """Speech recognition. Times are seconds from the start of the audio, on its container's clock if any.
     A field that is left unset takes its default.
     """
 
@@ -91,7 +91,7 @@ def add_SpeechServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class SpeechService(object):
-    """Speech recognition. Times are seconds from the start of the audio, computed from sample counts.
+    """Speech recognition. Times are seconds from the start of the audio, on its container's clock if any.
     A field that is left unset takes its default.
     """
 

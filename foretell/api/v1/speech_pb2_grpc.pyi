@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class SpeechServiceStub:
-    """Speech recognition. Times are seconds from the start of the audio, computed from sample counts.
+    """Speech recognition. Times are seconds from the start of the audio, on its container's clock if any.
     A field that is left unset takes its default.
     """
 
@@ -45,7 +45,7 @@ class SpeechServiceStub:
 
 @_typing.type_check_only
 class SpeechServiceAsyncStub(SpeechServiceStub):
-    """Speech recognition. Times are seconds from the start of the audio, computed from sample counts.
+    """Speech recognition. Times are seconds from the start of the audio, on its container's clock if any.
     A field that is left unset takes its default.
     """
 
@@ -59,7 +59,7 @@ class SpeechServiceAsyncStub(SpeechServiceStub):
     """Transcribes a whole recording that fits in one message."""
 
 class SpeechServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Speech recognition. Times are seconds from the start of the audio, computed from sample counts.
+    """Speech recognition. Times are seconds from the start of the audio, on its container's clock if any.
     A field that is left unset takes its default.
     """
 

@@ -106,7 +106,7 @@ def encode_event(event: Event | Progress) -> pb.StreamTranscribeResponse:
         case Progress():
             return pb.StreamTranscribeResponse(progress=pb.Progress(time=event.time))
         case Done():
-            done = pb.Done(duration=event.duration, stats=encode_stats(event.stats))
+            done = pb.Done(duration=event.duration, stats=encode_stats(event.stats), warnings=event.warnings)
             return pb.StreamTranscribeResponse(done=done)
 
 
@@ -125,7 +125,8 @@ def decode_event(message: pb.StreamTranscribeResponse) -> Event | Progress | Non
         case "progress":
             return Progress(message.progress.time)
         case "done":
-            return Done(duration=message.done.duration, stats=decode_stats(message.done.stats))
+            done = message.done
+            return Done(duration=done.duration, stats=decode_stats(done.stats), warnings=tuple(done.warnings))
     return None
 
 
@@ -134,4 +135,9 @@ def encode_transcript(transcript: Transcript) -> pb.TranscribeResponse:
 
 
 def decode_transcript(message: pb.TranscribeResponse) -> Transcript:
-    return Transcript(language=message.language or None, duration=message.duration, **_decode_result(message))
+    return Transcript(
+        language=message.language or None,
+        duration=message.duration,
+        warnings=tuple(message.warnings),
+        **_decode_result(message),
+    )

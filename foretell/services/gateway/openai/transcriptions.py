@@ -5,18 +5,18 @@ import contextlib
 import json
 import math
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator
-from dataclasses import asdict
+from collections.abc import AsyncGenerator
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import babel
 from fastapi import APIRouter, Request
-from pydantic import field_validator
+from pydantic import Field, field_validator
 from starlette.datastructures import UploadFile
 
 from foretell.api.errors import UnavailableError
-from foretell.api.events import Event, Final, Segment, Transcript, join_segments
-from foretell.api.options import HotWord, Task, TranscribeOptions
+from foretell.api.events import Done, Event, Final, Segment, Transcript, join_segments
+from foretell.api.options import MAX_TRACK, AudioFormat, HotWord, Task, TranscribeOptions
 from foretell.client.aio import AsyncClient
 from foretell.media.source import open_audio
 from foretell.media.subtitles import SubtitleWriter
@@ -29,6 +29,7 @@ router = APIRouter()
 _TYPES = {"json": JSON, "verbose_json": JSON, "text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 _LISTS = ("languages", "keywords", "timestamp_granularities")
 _MAX_FIELDS, _MAX_FIELD_BYTES = 1100, 40_000  # every hot word, and the longest prompt
+_MAX_WARNING_CHARACTERS = 1000  # in a header, for which proxies allow a few kB
 
 
 class Hints(Fields):
@@ -59,6 +60,7 @@ class _Form(Hints):
     stream: bool = False
     temperature: float = 0.0
     chunking_strategy: Literal["auto"] = "auto"
+    audio_track: int | None = Field(None, ge=0, le=MAX_TRACK)
 
 
 @router.post("/v1/audio/transcriptions")
@@ -96,19 +98,28 @@ async def _reply(request: Request, task: Task) -> Reply:
             raise FieldError("stream", "it needs the response_format json or text")
         options = form.options(task=task, words="word" in form.timestamp_granularities)
         stack.pop_all()
-    events = _events(client, upload, options)
+    events = _events(client, upload, AudioFormat(track=form.audio_track), options)
     if form.stream:
         return Reply(_streamed(events), EVENTS)
-    return Reply(_whole(events, form, task), _TYPES[form.response_format])
+
+    async def body() -> AsyncGenerator[str, None]:
+        whole = Transcript.from_events([item async for item in events])
+        if whole.warnings:  # Text and subtitles have no other place for them.
+            text = "; ".join(whole.warnings).encode("unicode_escape").decode()
+            reply.headers["Foretell-Warning"] = text[:_MAX_WARNING_CHARACTERS].strip()
+        yield _formatted(whole, form, task)
+
+    reply = Reply(body(), _TYPES[form.response_format])
+    return reply
 
 
 async def _events(
-    client: AsyncClient, upload: UploadFile, options: TranscribeOptions
+    client: AsyncClient, upload: UploadFile, audio_format: AudioFormat, options: TranscribeOptions
 ) -> AsyncGenerator[Event, None]:
-    with upload.file, await asyncio.to_thread(open_audio, upload.file) as audio:
+    with upload.file, await asyncio.to_thread(open_audio, upload.file, audio_format) as audio:
         async with client.stream(audio.chunks, audio.format, options, live=False) as events:
             async for item in events:
-                yield item
+                yield replace(item, warnings=tuple(audio.warnings)) if isinstance(item, Done) else item
 
 
 async def _streamed(events: AsyncGenerator[Event, None]) -> AsyncGenerator[str, None]:
@@ -121,26 +132,28 @@ async def _streamed(events: AsyncGenerator[Event, None]) -> AsyncGenerator[str, 
                 last = item.segments[-1:]
                 yield event({"type": "transcript.text.delta", "delta": delta})
     whole = Transcript.from_events(seen)
-    yield event({"type": "transcript.text.done", "text": whole.text, "stats": asdict(whole.stats)})
+    yield event({"type": "transcript.text.done", **_result(whole)})
 
 
-async def _whole(events: AsyncIterator[Event], form: _Form, task: Task) -> AsyncGenerator[str, None]:
-    whole = Transcript.from_events([item async for item in events])
+def _result(whole: Transcript) -> dict[str, Any]:
+    warnings = {"warnings": whole.warnings} if whole.warnings else {}
+    return {"text": whole.text, "stats": asdict(whole.stats), **warnings}
+
+
+def _formatted(whole: Transcript, form: _Form, task: Task) -> str:
     if form.response_format == "text":
-        yield whole.text + "\n"
-    elif form.response_format == "srt" or form.response_format == "vtt":
+        return whole.text + "\n"
+    if form.response_format == "srt" or form.response_format == "vtt":
         writer = SubtitleWriter(form.response_format)
-        yield writer.header() + "".join(map(writer.cue, whole.segments))
-    else:
-        fields: dict[str, Any] = {"text": whole.text, "stats": asdict(whole.stats)}
-        fields["usage"] = {"type": "duration", "seconds": math.ceil(whole.duration)}
-        if form.response_format == "verbose_json":
-            language = _name("en" if task == "translate" else whole.language or "")
-            fields |= {"task": task, "language": language, "duration": whole.duration}
-            fields["segments"] = [_segment(*pair) for pair in enumerate(whole.segments)]
-            if "word" in form.timestamp_granularities:
-                fields["words"] = [{"word": w.word, "start": w.start, "end": w.end} for w in whole.words]
-        yield json.dumps(fields)
+        return writer.header() + "".join(map(writer.cue, whole.segments))
+    fields = _result(whole) | {"usage": {"type": "duration", "seconds": math.ceil(whole.duration)}}
+    if form.response_format == "verbose_json":
+        language = _name("en" if task == "translate" else whole.language or "")
+        fields |= {"task": task, "language": language, "duration": whole.duration}
+        fields["segments"] = [_segment(*pair) for pair in enumerate(whole.segments)]
+        if "word" in form.timestamp_granularities:
+            fields["words"] = [{"word": w.word, "start": w.start, "end": w.end} for w in whole.words]
+    return json.dumps(fields)
 
 
 def _name(code: str) -> str:
