@@ -11,8 +11,9 @@ import wave
 
 import pytest
 
+from tests.containers import with_tracks
 from tests.services.harness import FORETELL, MODEL, foretell
-from tests.speech import SAMPLE, SENTENCES, pcm, spoken
+from tests.speech import SAMPLE, SENTENCES, pcm, silence, spoken
 
 posix = pytest.mark.skipif(os.name != "posix", reason="this test needs POSIX signals, names or terminals")
 
@@ -196,3 +197,13 @@ def test_an_option_that_the_server_refuses_is_one_line(invoke, remote):
     result = invoke(*remote, SAMPLE, SAMPLE, "--language", "klingon")
     assert (result.returncode, result.stdout) == (2, "")
     assert re.fullmatch(r"error: .*klingon.*\n", result.stderr)
+
+
+def test_the_track_that_was_read_is_named_once_for_each_file(remote, tmp_path):
+    paths = [tmp_path / "a.mkv", tmp_path / "b.mkv"]
+    for path in paths:
+        path.write_bytes(with_tracks([silence(1), silence(1)]))
+    result = foretell(*remote, *paths, "--format", "json")
+    warnings = [json.loads(line)["warnings"][0] for line in result.stdout.splitlines()]
+    assert warnings[0].startswith("audio track 0 was read; choose another with --audio-track")
+    assert result.stderr.splitlines() == [f"warning: {path}: {warnings[0]}" for path in paths]
