@@ -32,7 +32,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        self._fifo = av.AudioFifo()
+        self._fifo, self._kind = av.AudioFifo(), (0, "", 0)
         self._held: list[tuple[av.AudioFrame, float]] = []  # With their drifts.
         self._held_seconds = self._gap_seconds = 0.0
         self.set_clock(0.0)
@@ -106,11 +106,11 @@ class Timeline:
 
     def _write(self, frame: av.AudioFrame) -> Iterator[Block]:
         frame.pts = None  # The FIFO insists on timestamps without gaps.
-        try:
-            self._fifo.write(frame)
-        except ValueError:  # The rate, layout or sample type has changed.
+        # The FIFO holds one kind of frame, and in PyAV 15 does not notice another count of channels.
+        if (kind := (frame.sample_rate, frame.format.name, frame.layout.nb_channels)) != self._kind:
             yield from self.take()
             self.clear()
-            self._fifo.write(frame)
+            self._kind = kind
+        self._fifo.write(frame)
         if self._fifo.samples >= _BLOCK_SAMPLES:
             yield from self.take()

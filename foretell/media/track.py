@@ -80,7 +80,7 @@ class Track:
         unit = float(self._stream.time_base or 0) if self._format in _CLOCKS else 0
         for packet in self._demux():
             try:
-                decoded = self.codec.decode(packet)
+                decoded = self._decode(packet)
             except av.FFmpegError as error:
                 if self._probed and self._format == "mp3" and self._packets <= _MP3_PROOF_PACKETS:
                     self._timeline.clear()
@@ -96,6 +96,15 @@ class Track:
                 yield from self._timeline.add(frame, time)
         yield from self._timeline.drain()
         self._check_complete(promised_packets)
+
+    def _decode(self, packet: "av.Packet[av.AudioStream] | None") -> list[av.AudioFrame]:
+        try:
+            return self.codec.decode(packet)
+        except av.FFmpegError:
+            # FFmpeg 7, in PyAV 15, refuses a FLAC file's last frame if an ID3v1 tag follows it.
+            if self._format == "flac" and packet is not None and bytes(packet)[-128:].startswith(b"TAG"):
+                return self.codec.decode(av.Packet(bytes(packet)[:-128]))
+            raise
 
     def _demux(self) -> Iterator["av.Packet[av.AudioStream] | None"]:
         try:
