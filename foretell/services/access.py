@@ -30,14 +30,21 @@ def check_key(digests: Sequence[str], key: str) -> None:
         raise AuthenticationError("the API key is not valid" if key else "this server needs an API key")
 
 
-def cache_salt(digests: Sequence[str], key: str) -> str:
-    """Names the caches of a key that has passed `check_key`. Without keys, all clients share one set."""
+def tenant_of(digests: Sequence[str], key: str) -> str:
+    """The owner of a checked key's caches and named streams. Without keys, all clients are one tenant."""
     return _digest(key) if digests else ""
 
 
-def pass_for(digests: Sequence[str], stream: str) -> str:
-    """It lets an overlay follow one stream, and do nothing else."""
-    return hmac.new(digests[0].encode(), stream.encode(errors="replace"), "sha256").hexdigest()[:32]
+def pass_for(tenant: str, stream: str) -> str:
+    """It lets an overlay follow one of a tenant's streams, and do nothing else."""
+    return hmac.new(tenant.encode(), stream.encode(errors="replace"), "sha256").hexdigest()[:32]
+
+
+def tenant_of_pass(digests: Sequence[str], stream: str, given: str) -> str | None:
+    """The tenant whose pass for this stream is `given`, if there is one."""
+    return next(
+        (d for d in digests if hmac.compare_digest(given.encode(), pass_for(d, stream).encode())), None
+    )
 
 
 def read_digests(access: Access) -> tuple[str, ...]:

@@ -48,7 +48,7 @@ _PROXY_OPTIONS = (
 class FrontDoor(grpc.GenericRpcHandler):
     def __init__(self, options: ServerOptions, key_digests: Sequence[str], proxy_address: str) -> None:
         """`proxy_address` is that of Serve's gRPC proxy."""
-        self._options = options
+        self._options, self._digests = options, key_digests
         self._routes: dict[str, tuple[str, Route]] = {
             route.service: (name, route)
             for name, path in options.applications.items()
@@ -126,6 +126,7 @@ class FrontDoor(grpc.GenericRpcHandler):
         refusals, name, admitted = self._refusals[application], headers.get(NAME_KEY), False
         if (status := refusals.standing(path)) is not None:
             return status
+        tenant = access.tenant_of(self._digests, _key(headers))
 
         def tap(replies: tunnel.Replies) -> None:
             nonlocal admitted
@@ -134,7 +135,7 @@ class FrontDoor(grpc.GenericRpcHandler):
                 refusals.clear()
             self.metrics.record(application, replies.reports)
             for message in replies.messages if name and path == broadcast.METHOD else ():
-                self.broadcast.publish(str(name), message)
+                self.broadcast.publish(tenant, str(name), message)
 
         relay = Relay(
             context,

@@ -54,7 +54,7 @@ class Ingress:
         if (refusal := self._refusal(method, key)) is not None:
             yield Replies(status=refusal)
             return
-        call = Call(access.cache_salt(self._application.key_digests, key))
+        call = Call(access.tenant_of(self._application.key_digests, key))
         self._calls.add(call)
         threading.Thread(target=self._run, args=(method, call, headers.get(ID_KEY)), daemon=True).start()
         pump = asyncio.create_task(call.pump(batches))

@@ -1,7 +1,9 @@
 """One server with two Base64 keys, started under a lax umask: what each key and each user can see."""
 
 import base64
+import contextlib
 import io
+import json
 import os
 import stat
 from urllib.parse import quote
@@ -12,7 +14,7 @@ from playwright.sync_api import expect
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from foretell import Answer, Client, DescribeOptions, Frame, OptionError, Question
+from foretell import Answer, Client, DescribeOptions, Final, Frame, OptionError, Question
 from foretell.media.picture import load_picture
 from foretell.services import access
 from foretell.services.config import APPLICATIONS, Access, ServerOptions
@@ -20,7 +22,7 @@ from foretell.services.launcher import launch
 from tests.answers import encoded
 from tests.protocols.test_page import browser, page  # noqa: F401
 from tests.services.harness import MODEL, vision_model
-from tests.speech import SENTENCES, pcm, wav
+from tests.speech import PCM, SENTENCES, pcm, wav
 from tests.tiny_vlm import picture
 from tests.writing import least_contrast, writing
 
@@ -93,6 +95,30 @@ def test_http_shares_caches_only_within_a_key_and_with_its_grpc_calls(server):
     assert describe(server, KEYS[0], data).encoded_tiles == 0
 
 
+def test_two_keys_that_use_one_stream_name_each_see_only_their_own_captions(server):
+    def follow(key, by_pass):
+        headers, path = {"Authorization": f"Bearer {key}"}, "overlay?stream=same"
+        if by_pass:
+            url = f"http://{server.http_address}/overlay/link?stream=same"
+            headers, path = {}, httpx2.get(url, headers=headers, trust_env=False).json()["url"]
+        link = connect(f"ws://{server.http_address}/{path}", proxy=None, additional_headers=headers)
+        assert json.loads(stack.enter_context(link).recv())["type"] == "ready"
+        return link
+
+    def first_final(link):
+        return next(e["text"] for e in map(json.loads, link) if e["type"] == "final")
+
+    with contextlib.ExitStack() as stack:
+        links = [follow(key, by_pass) for key in KEYS for by_pass in (True, False)]
+        said = []
+        for key, audio in zip(KEYS, (pcm(end=3.5), pcm(8)), strict=True):
+            with Client(server.grpc_address, api_key=key) as client:
+                events = list(client.stream([audio], PCM, name="same"))
+            said.append(next(event.text for event in events if isinstance(event, Final)))
+        assert said[0] != said[1]
+        assert [first_final(link) for link in links] == [said[0], said[0], said[1], said[1]]
+
+
 @pytest.mark.parametrize("line", [f"API_KEY={KEYS[0]}", "short/key=", f"{KEYS[0]} laptop"])
 def test_a_line_that_is_more_or_less_than_a_key_is_named(line, tmp_path):
     (tmp_path / "keys").write_text(f"{KEYS[1]}\n{line}\n")
@@ -101,7 +127,7 @@ def test_a_line_that_is_more_or_less_than_a_key_is_named(line, tmp_path):
 
 
 def test_without_keys_a_client_cannot_choose_a_salt():
-    assert access.cache_salt((), KEYS[0]) == access.cache_salt((), "") == ""
+    assert access.tenant_of((), KEYS[0]) == access.tenant_of((), "") == ""
 
 
 def test_transparency_reaches_the_model_alike_by_every_route(server):

@@ -66,8 +66,8 @@ async def captions(socket: WebSocket) -> None:
 @router.get("/overlay/link")
 async def link(request: Request) -> dict[str, str]:
     check_stream_name(name := request.query_params.get("stream", ""))
-    digests = models_of(request).key_digests
-    return {"url": f"overlay?stream={name}" + (f"&pass={access.pass_for(digests, name)}" if digests else "")}
+    tenant = request.state.tenant
+    return {"url": f"overlay?stream={name}" + (f"&pass={access.pass_for(tenant, name)}" if tenant else "")}
 
 
 @router.websocket("/overlay")
@@ -76,7 +76,7 @@ async def overlay(socket: WebSocket) -> None:
     broadcast: Broadcast = socket.app.state.broadcast
 
     async def forward(name: str) -> None:
-        with broadcast.following(name) as events:
+        with broadcast.following(socket.state.tenant, name) as events:
             await socket.send_json({"type": "ready"})
             while True:
                 await socket.send_json(_message(await events.get()))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import ipaddress
 import logging
 from collections import Counter
@@ -75,14 +74,9 @@ class Guard:
             raise HTTPException(
                 403, "pages of that origin may not use this server; see origins in its settings"
             )
-        if scope["type"] == "http":
-            public = scope["method"] in ("GET", "HEAD") and (
-                scope["path"] in _PAGES or scope["path"].startswith("/page/")
-            )
-        else:
-            public = scope["path"] == "/overlay" and self._has_pass(connection)
-        if not public:
-            access.check_key(self._digests, connection.state.key)
+        is_page = scope["path"] in _PAGES or scope["path"].startswith("/page/")
+        if not (is_page and scope.get("method") in ("GET", "HEAD")):
+            connection.state.tenant = self._authenticate(connection)
         if self._open >= (most := self._limits.http_requests):
             raise OverloadedError(f"the server is at its limit of {most} requests; try again later")
         if (length := connection.headers.get("content-length", "")).isdecimal():
@@ -98,11 +92,14 @@ class Guard:
         except ValueError:
             return False
 
-    def _has_pass(self, connection: HTTPConnection) -> bool:
-        stream, given = (connection.query_params.get(name, "") for name in ("stream", "pass"))
-        return not self._digests or hmac.compare_digest(
-            given.encode(), access.pass_for(self._digests, stream).encode()
-        )
+    def _authenticate(self, connection: HTTPConnection) -> str:
+        """The caller's tenant, from an overlay's pass or else from its key."""
+        if connection.scope["type"] == "websocket" and connection.scope["path"] == "/overlay":
+            stream, given = (connection.query_params.get(name, "") for name in ("stream", "pass"))
+            if tenant := access.tenant_of_pass(self._digests, stream, given):
+                return tenant
+        access.check_key(self._digests, connection.state.key)
+        return access.tenant_of(self._digests, connection.state.key)
 
     def _check_size(self, size: int, upload: bool) -> int:
         if size > (most := self._limits.upload_bytes if upload else self._limits.message_bytes):
