@@ -16,6 +16,7 @@ from foretell.api.errors import ModelError
 from foretell.api.extras import require_extra
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.hub_cache import repair_cached_file
 from foretell.training.cache import FeatureCache
 from foretell.training.precision import matmul_type
 from foretell.tts.reading import read_aloud
@@ -68,10 +69,13 @@ class Reader:
         from transformers import AutoModel
 
         repository, file = PIPER
+        names = (file, f"{file}.json")
         try:
-            model, config = (hf_hub_download(repository, name) for name in (file, f"{file}.json"))
+            model, config = (hf_hub_download(repository, name) for name in names)
         except Exception as error:  # the hub's errors share no base class with those of its HTTP client
             raise ModelError(f"the hub did not supply {file} of {repository}: {error}") from error
+        for name in names:
+            repair_cached_file(repository, Path(model).parents[file.count("/")], name)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = backend.threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch runs between calls
