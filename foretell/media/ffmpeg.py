@@ -5,7 +5,7 @@ import functools
 import io
 import re
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import av
 from av.container import InputContainer
@@ -28,6 +28,10 @@ _INDIRECT_FORMATS = frozenset(
 """Formats whose purpose is to name other files or addresses."""
 _VAGUE_FORMATS = frozenset({"ea_cdata"})
 """Formats with so slight a signature that raw speech often has it, and would be decoded to noise."""
+_LENIENT_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
+"""Before version 19, which has no such option, PyAV refuses a file whose tags are not UTF-8."""
 
 
 @functools.cache
@@ -111,8 +115,8 @@ def open_container(
                 "r",
                 format=demuxer,
                 container_options=options,
-                metadata_errors="replace",
                 buffer_size=READ_BYTES,
+                **_LENIENT_TAGS,
             )
         except av.FFmpegError as error:
             if demuxer is None:

@@ -32,7 +32,8 @@ class Timeline:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        self._fifo, self._kind = av.AudioFifo(), (0, "", 0)
+        self._fifo = av.AudioFifo()
+        self._shape: tuple[int, str, str] | None = None  # The rate, layout and sample type in the FIFO.
         self._held: list[tuple[av.AudioFrame, float]] = []  # With their drifts.
         self._held_seconds = self._gap_seconds = 0.0
         self.set_clock(0.0)
@@ -106,11 +107,12 @@ class Timeline:
 
     def _write(self, frame: av.AudioFrame) -> Iterator[Block]:
         frame.pts = None  # The FIFO insists on timestamps without gaps.
-        # The FIFO holds one kind of frame, and in PyAV 15 does not notice another count of channels.
-        if (kind := (frame.sample_rate, frame.format.name, frame.layout.nb_channels)) != self._kind:
+        # PyAV 15 does not notice a new layout, and would copy the frame as if it had the old one.
+        shape = (frame.sample_rate, frame.layout.name, frame.format.name)
+        if shape != self._shape:
             yield from self.take()
             self.clear()
-            self._kind = kind
+            self._shape = shape
         self._fifo.write(frame)
         if self._fifo.samples >= _BLOCK_SAMPLES:
             yield from self.take()

@@ -232,6 +232,12 @@ def test_tags_around_the_audio_are_not_faults(media, kind):
     assert np.array_equal(media.stream([tagged]), media.stream([data]))
 
 
+def test_a_tag_that_is_not_utf_8_is_no_fault(media):
+    data = media.encode("flac")
+    assert b"encoder=Lavf" in data
+    assert np.array_equal(media.load(data.replace(b"encoder=Lavf", b"encoder=Caf\xe9")), media.load(data))
+
+
 def test_a_damaged_packet_becomes_silence_with_a_warning(media, caplog):
     data = media.encode("m4a")
     with av.open(io.BytesIO(data)) as original:
