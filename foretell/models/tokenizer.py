@@ -18,9 +18,12 @@ _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 class Tokenizer:
     """Text to tokens and back. It never pads or truncates, whatever `tokenizer.json` says."""
 
-    def __init__(self, source: tokenizers.Tokenizer, *, split_special_tokens: bool = False) -> None:
-        """With `split_special_tokens`, text that spells a special token is encoded as ordinary text."""
-        self._source: Any = source
+    def __init__(self, source: Any, *, split_special_tokens: bool = False) -> None:
+        """`source` is a `tokenizers.Tokenizer` of either interface.
+
+        With `split_special_tokens`, text that spells a special token is encoded as ordinary text.
+        """
+        self._source = source
         if _COMPILES:
             self._tokenizer = self._source.compile()
             self._encode = partial(
