@@ -39,7 +39,7 @@ def clip(tmp_path_factory):
     path = tmp_path_factory.mktemp("video") / "encoded"
 
     @functools.cache
-    def clip(kind, ticks=range(30), *, aspect=None, turn=None, sound=None):
+    def clip(kind, ticks=range(30), *, aspect=None, turn=None, sound=None, b_frames=True):
         """64 by 48, in tenths of a second. Frame n has grey 8n, and a red corner at the top left.
 
         `sound` is the length in seconds of a silent track that starts at 0.
@@ -50,6 +50,8 @@ def clip(tmp_path_factory):
         with av.open(str(path), "w", format=muxer, container_options=options) as container:
             stream = container.add_stream(codec, rate=10, width=64, height=48)
             stream.codec_context.thread_count = 1
+            if not b_frames:
+                stream.codec_context.max_b_frames = 0
             if aspect:
                 stream.codec_context.sample_aspect_ratio = aspect
             if turn:
@@ -111,7 +113,8 @@ def test_a_bad_interval_is_refused_at_once(interval):
 @pytest.mark.parametrize("first", [0, 100])
 def test_each_moment_gets_the_frame_on_screen_and_a_held_frame_comes_once(clip, kind, first):
     ticks = tuple(first + tick for tick in (0, 1, 35, 36, 37, 40, 41))
-    frames = summary(read_frames(clip(kind, ticks), 1))
+    # With B-frames and a late start, PyAV 19 writes an MP4 that states too long a duration.
+    frames = summary(read_frames(clip(kind, ticks, b_frames=not first), 1))
     assert [(start, number) for start, _, number in frames] == [(0, 0), (1, 1), (4, 5)]
     assert [end for _, end, _ in frames] == pytest.approx([1, 4, 4.2], abs=0.11)
 
@@ -146,7 +149,8 @@ def with_alpha(image, muxer, codec, pixels):
     file = io.BytesIO()
     with av.open(file, "w", format=muxer) as container:
         stream = container.add_stream(codec, rate=10, width=image.width, height=image.height, pix_fmt=pixels)
-        stream.codec_context.options = {"auto-alt-ref": "0"}
+        if codec.startswith("libvpx"):
+            stream.codec_context.options = {"auto-alt-ref": "0"}
         for _ in range(3):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(image), format="rgba")))
         container.mux(stream.encode(None))
