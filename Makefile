@@ -9,7 +9,7 @@ BUF := .tools/node_modules/.bin/buf
 RELEASED := proto/released.binpb
 PEERS := tests/protocols/peers/requirements
 
-.PHONY: install peers test lint lint-proto lint-deploy demo proto release-proto bench lock
+.PHONY: install peers test test-install lint lint-proto lint-deploy demo proto release-proto bench lock
 
 install: $(VENV)/.has-dev peers
 
@@ -18,6 +18,10 @@ peers: .tools/peers/.ready
 
 test: install
 	$(BIN)/python -m pytest $(ARGS)
+
+# Installs with no lock, at the newest and the lowest versions. It downloads several gigabytes.
+test-install: $(VENV)/.has-dev
+	$(BIN)/python -m pytest tests/packaging -m fresh_install -o faulthandler_timeout=1800 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check
