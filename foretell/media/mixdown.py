@@ -95,8 +95,9 @@ class _Adder:
     def _next_gains(self, steps: Samples) -> Samples:
         """The gain that each of these whole steps, [2, steps, samples], leaves for the step after it."""
         # Differences at about 8 kHz stress the band of speech, so that hum and bass do not decide.
-        a, b = np.diff(np.ascontiguousarray(steps[:, :, :: self._stride], np.float64))
-        products = np.concatenate([self._products, np.stack([a * a, b * b, a * b]).sum(axis=2)], axis=1)
+        a, b = np.diff(np.ascontiguousarray(steps[:, :, :: self._stride]))
+        new = [(x * y).sum(axis=1) for x, y in ((a, a), (b, b), (a, b))]
+        products = np.concatenate([self._products, new], axis=1)
         self._products = products[:, len(a) :]
         sums = products[:, : len(a)].copy()
         for at in range(1, _LEVEL_STEPS):  # Not np.sum, whose order of addition depends on the shape.

@@ -19,7 +19,7 @@ SAMPLE_BYTES = {"u8": 1, "alaw": 1, "mulaw": 1} | {
 }
 """For each raw encoding, by FFmpeg's name for it."""
 
-_MAX_BYTES = 1 << 17
+_MAX_BYTES = 1 << 18
 """Converted at once, so that memory does not follow the size of a chunk."""
 _TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 

@@ -10,7 +10,7 @@ from foretell.media.pcm import Block, frame_samples, gap
 
 logger = logging.getLogger(__name__)
 
-_BLOCK_SAMPLES = 1 << 14
+_BLOCK_SAMPLES = 1 << 16
 """Frames are joined into blocks this long. Single frames are too short to pay for NumPy calls on each."""
 _JITTER_SECONDS = 0.1
 """Timestamps may run this far ahead of the samples before the difference counts as a gap."""

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from foretell.api.errors import InputError
-from foretell.media.reader import READ_BYTES, Reader
+from foretell.media.reader import Reader
 
 _MAX_FORMAT_BYTES = 18 + 0xFFFF
+_READ_BYTES = 1 << 18
+"""The most that is read at once. Smaller blocks cost more to mix down."""
 
 
 class WavHeader(NamedTuple):
@@ -58,7 +60,7 @@ def read_data(reader: Reader, data_bytes: int | None) -> Iterator[bytes]:
         yield from iter(reader.read_some, b"")
         return
     left = data_bytes
-    while left and (data := reader.read_some(min(left, READ_BYTES))):
+    while left and (data := reader.read_some(min(left, _READ_BYTES))):
         left -= len(data)
         yield data
     if left:
