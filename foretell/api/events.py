@@ -128,6 +128,9 @@ class Progress:
 
 Event = Partial | Final | Flushed | Done
 
+CONTEXT_FINALS = 8
+"""How many of a channel's latest finals bear on its next one, and so are needed to resume a stream."""
+
 UNSPACED_LANGUAGES = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
 """Languages written without spaces between words."""
 

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import torch
 
 from foretell.api.options import TranscribeOptions
-from foretell.asr.recognizer import Earlier
 from foretell.decoding.draft import ROOT, Draft
-from foretell.decoding.engine import AwaitJobs, Job, Meter
+from foretell.decoding.engine import Meter
 from foretell.decoding.loop import measure_cost, verify
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
@@ -139,10 +138,3 @@ class Fusion:
             logprobs[own] = table[parents[own] - first, tokens[own]]
         values = logprobs.tolist()
         return [sum(values[node] for node in path) for path in tree.paths]
-
-
-def earlier_text(earlier: Earlier) -> Job[str]:
-    """Wait for the finals before this one, so that the context does not depend on timing."""
-    yield AwaitJobs(earlier)
-    finals = [future.result() for future in earlier if not future.cancelled() and not future.exception()]
-    return " ".join(final.text for final in finals if final is not None and final.text)

@@ -1,17 +1,14 @@
 """What a speech stream needs from a model, whichever family it is of."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
 from foretell.api.events import Final, Segment, Word
 from foretell.api.options import TranscribeOptions
+from foretell.asr.context import Context
 from foretell.asr.segmenter import Policy, Utterance
 from foretell.decoding.engine import Job, Meter
-
-Earlier = Sequence[Future[Final | None]]
-"""The channel's last few finals, oldest first. They may still be running."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Listener(Protocol):
     def revise(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
         """The settled and the tentative text of an utterance that is still being spoken. None is no news."""
 
-    def finish(self, utterance: Utterance, earlier: Earlier) -> Job[Recognized]:
+    def finish(self, utterance: Utterance, context: Context) -> Job[Recognized]:
         """The result must not depend on whether or when `revise` ran, which may have heard past this end."""
 
 
@@ -41,14 +38,14 @@ class Session(Protocol):
 
     @property
     def language(self) -> str:
-        """The guess before anything is heard."""
+        """The label of an empty final, when the channel has had no text yet."""
 
     @property
     def pace(self) -> float:
         """The least seconds of new audio between two revisions."""
 
-    def listen(self, language: str, meter: Meter) -> Listener:
-        """`language` is that of the channel's last utterance."""
+    def listen(self, finals: Sequence[Final], meter: Meter) -> Listener:
+        """`finals` are the channel's latest that have text, oldest first."""
 
 
 class Recognizer(Protocol):

@@ -61,9 +61,13 @@ class Utterance:
         return len(self.samples) / SAMPLE_RATE
 
     @property
+    def speech_seconds(self) -> float:
+        return float(self.voiced.sum()) * FRAME_SECONDS
+
+    @property
     def faint(self) -> bool:
         """Whether the detector was never sure (even single words reach 0.88), or heard under 0.2 s."""
-        return bool(self.probabilities.max() < 0.85 or self.voiced.sum() * FRAME_SECONDS < 0.2)
+        return bool(self.probabilities.max() < 0.85 or self.speech_seconds < 0.2)
 
     def quietest(self, first: int, last: int) -> int:
         """The best frame to cut at in `[first, last)`: the least voice-like and least loud."""
@@ -71,15 +75,24 @@ class Utterance:
         scores = self.probabilities[first:last] + loudness / (loudness.mean() + 1e-9)
         return first + 1 + int(np.convolve(scores, np.ones(3), "valid").argmin())
 
+    def tail(self, seconds: float) -> "Utterance":
+        """What follows the best pause within 0.2 s of this time in the utterance."""
+        frame, reach = int(seconds / FRAME_SECONDS), int(0.2 / FRAME_SECONDS)
+        return self._from_frame(self.quietest(max(frame - reach, 0), frame + reach))
+
+    def _from_frame(self, frame: int) -> "Utterance":
+        cut = frame * FRAME
+        return Utterance(
+            self.start + cut, self.samples[cut:], self.probabilities[frame:], self.voiced[frame:]
+        )
+
     def halves(self) -> list["Utterance"]:
         """Cut at the best pause near the middle. A half with no speech is left out."""
         frame = self.quietest(len(self.voiced) // 4, len(self.voiced) * 3 // 4)
-        cut = frame * FRAME
-        halves = (
-            Utterance(self.start, self.samples[:cut], self.probabilities[:frame], self.voiced[:frame]),
-            Utterance(self.start + cut, self.samples[cut:], self.probabilities[frame:], self.voiced[frame:]),
+        first = Utterance(
+            self.start, self.samples[: frame * FRAME], self.probabilities[:frame], self.voiced[:frame]
         )
-        return [half for half in halves if half.voiced.any()]
+        return [half for half in (first, self._from_frame(frame)) if half.voiced.any()]
 
 
 class Segmenter:

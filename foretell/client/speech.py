@@ -1,11 +1,11 @@
 """A speech stream's messages. Audio is kept until it is acknowledged, so that the stream can resume."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
 
 from foretell.api.errors import InputError
-from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Progress, Stats
+from foretell.api.events import CONTEXT_FINALS, Done, Event, Final, Flush, Flushed, Partial, Progress, Stats
 from foretell.api.offsets import frame_bytes
 from foretell.api.options import AudioFormat, TranscribeOptions, check_stream_name
 from foretell.api.v1 import speech_pb2 as pb
@@ -57,6 +57,9 @@ class SpeechExchange(Exchange[Event]):
         self._given: dict[int, float] = {}
         """By channel, where its last final ended. Split channels resume from the earliest."""
         self._repeated: dict[int, float] = {}
+        self._earlier: dict[int, deque[Final]] = defaultdict(lambda: deque(maxlen=CONTEXT_FINALS))
+        """By channel, the latest finals of the acknowledged audio. A resumed call starts from them."""
+        self._unacknowledged: list[Final] = []
         self._stats = self._lost_stats = Stats()
         self._interrupted = deque[Final]()
         """Their audio is kept, so that the next call hears those utterances whole."""
@@ -64,6 +67,10 @@ class SpeechExchange(Exchange[Event]):
     def opening(self) -> pb.StreamTranscribeRequest:
         if self.resumable:
             self._config.start_sample = self._first + self._kept // self._frame
+            del self._config.earlier[:]
+            self._config.earlier.extend(
+                wire.encode_earlier(f) for some in self._earlier.values() for f in some
+            )
         return pb.StreamTranscribeRequest(config=self._config)
 
     def rewind(self, cause: str) -> None:
@@ -91,6 +98,8 @@ class SpeechExchange(Exchange[Event]):
                 return None
             case Final():
                 self._given[event.channel], self._stats = event.end, self._stats + event.stats
+                if event.text and self.resumable:
+                    self._unacknowledged.append(event)
                 if not self._config.options.split_channels:
                     self._acknowledge(event.end)
             case Done():
@@ -147,3 +156,8 @@ class SpeechExchange(Exchange[Event]):
         if (place := place - place % (self._frame or 1)) > self._kept:
             del self._audio[: place - self._kept]
             self._kept = self.progress = place
+            seconds = (self._sample(place) or 0) / self._rate
+            finals, self._unacknowledged = self._unacknowledged, []
+            for final in finals:
+                acknowledged = (final.start + final.end) / 2 < seconds
+                (self._earlier[final.channel] if acknowledged else self._unacknowledged).append(final)

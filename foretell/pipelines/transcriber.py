@@ -1,15 +1,16 @@
 """Speech recognition in this process."""
 
+import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import BinaryIO
 
 import numpy as np
 
 from foretell.api.errors import OptionError
-from foretell.api.events import Event, Flush, Stats, Transcript
+from foretell.api.events import Event, Final, Flush, Stats, Transcript
 from foretell.api.options import SAMPLE_RATE, AudioFormat, ModelOptions, TranscribeOptions
 from foretell.asr.loading import Loaded, load_recognizer
 from foretell.asr.vad import FRAME, VoiceDetector
@@ -55,20 +56,31 @@ class Transcriber(Pipeline):
         *,
         live: bool = True,
         start_sample: int = 0,
+        earlier: Sequence[Final] = (),
     ) -> EventStream:
         """Transcribe audio as it arrives. `chunks` is read on another thread, no faster than it is decoded.
 
         With `live` there are partials, and a pause ends an utterance at once. Without it there are only
         finals, cut for throughput. `start_sample`, at the stream's own rate, numbers the first sample sent.
+        A stream that resumes another passes that one's last finals as `earlier`, to keep its language.
         """
         if start_sample < 0 or (start_sample and audio_format.encoding == "container"):
             raise OptionError("start_sample must not be negative, and needs a raw encoding")
+        if not all(0 <= f.confidence <= 1 and 0 <= f.start <= f.end < math.inf for f in earlier):
+            raise OptionError("earlier must hold finals as a stream gave them")
         start = round(start_sample * SAMPLE_RATE / audio_format.sample_rate)
         session = self._recognizer.open(options, live)
 
         def open_channel(outbox: Outbox[Event], number: int) -> Channel:
             return Channel(
-                self._engine, session, outbox, number=number, live=live, words=options.words, start=start
+                self._engine,
+                session,
+                outbox,
+                number=number,
+                live=live,
+                words=options.words,
+                start=start,
+                earlier=earlier,
             )
 
         audio = decode_stream(chunks, audio_format, split_channels=options.split_channels, resumed=start > 0)

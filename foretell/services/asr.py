@@ -58,6 +58,7 @@ class SpeechRecognition(Ingress):
             ),
             live=wire.decode_live(config),
             start_sample=config.start_sample,
+            earlier=[wire.decode_final(final) for final in config.earlier],
         )
 
     def _transcribe(self, call: Call) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from google.protobuf.message import Message
@@ -46,10 +46,11 @@ class Recognition:
         *,
         live: bool = True,
         start_sample: int = 0,
+        earlier: Sequence[Final] = (),
     ) -> None:
         with self._admitted() if live else contextlib.nullcontext():
             events = self._transcriber.stream(
-                chunks, audio_format, options, live=live, start_sample=start_sample
+                chunks, audio_format, options, live=live, start_sample=start_sample, earlier=earlier
             )
             with events:
                 call.on_close(events.close)

@@ -1,8 +1,10 @@
 """The guard, with faults put into a real model's decoding by a logit rule."""
 
+import numpy as np
 import pytest
 
 from foretell import TranscribeOptions
+from foretell.asr.vad import FRAME, VoiceDetector
 from foretell.asr.whisper.model import Whisper
 from foretell.asr.whisper.reading import ends_in_loop, is_runaway
 from tests.speech import PCM, SENTENCES, load, samples, silence, spoken, to_pcm
@@ -72,6 +74,21 @@ def test_speech_that_really_repeats_is_kept():
     phrase = [samples(0.2, 2.9), silence(0.1)]
     transcript = load().transcribe(to_pcm(*phrase * 3), audio_format=PCM)
     assert spoken(transcript.text) == spoken(SENTENCES[0]) * 3
+
+
+def test_a_short_ending_that_both_windows_drop_is_read_on_its_own(monkeypatch):
+    """Whisper does this to a short sentence that repeats the one before."""
+    sabotage(monkeypatch, stop_after(8), attempts=2)
+    transcript = transcribe()
+    assert spoken(transcript.text) == spoken(SENTENCES[1])
+    assert transcript.stats.lossy == ("fitted_window", "split_retry", "window_retry")
+
+
+@pytest.mark.parametrize("name", ["hungarian-dance-5.ogg", "trumpet.ogg"])
+def test_music_that_the_voice_detector_takes_for_speech_has_no_text(monkeypatch, data, name):
+    monkeypatch.setattr(VoiceDetector, "__call__", lambda _, frames: np.full(len(frames) // FRAME, 0.95))
+    for start, end in ((0, 1.5), (1, 5)):
+        assert load().transcribe(samples(start, end, path=data / "non-speech" / name)).text == ""
 
 
 def test_loops_are_told_from_ordinary_repetition():

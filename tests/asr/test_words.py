@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from foretell.asr.script import ChineseScript
 from foretell.asr.segmenter import Utterance
 from foretell.asr.whisper.reading import Reading
 from foretell.asr.whisper.vocabulary import Vocabulary
@@ -59,7 +60,7 @@ def test_segments_end_at_sentences_and_fit_a_subtitle(vocabulary):
     utterance = Utterance(16_000, np.zeros(512 * 400, dtype=np.float32), np.ones(400), np.ones(400, bool))
     starts = np.arange(len(tokens) + 1) * 0.2
     reading = Reading(utterance, "en", 0.0, tokens, [np.log(0.5)] * len(starts), True, starts)
-    words, segments = describe(reading, vocabulary, spaced=True)
+    words, segments = describe(reading, vocabulary, spaced=True, script=ChineseScript(None, ()))
     assert [segment.text for segment in segments] == [
         "Mr. Brown left.",
         "Why?",

@@ -99,6 +99,12 @@ def test_acknowledged_audio_is_dropped():
     assert len(exchange._audio) == 0
 
 
+def test_a_resumed_call_is_given_the_latest_finals():
+    exchange = SpeechExchange(FORMAT, TranscribeOptions(), live=True, start_sample=0)
+    converse(exchange, [b"a b c d e f g h i j "], [])
+    assert [final.text for final in exchange.opening().config.earlier] == list("cdefghij")
+
+
 def test_split_channels_resume_from_the_earliest_and_repeat_nothing():
     stereo = AudioFormat(encoding="mulaw", sample_rate=1000, channels=2)
     exchange = SpeechExchange(stereo, TranscribeOptions(split_channels=True), live=True, start_sample=0)

@@ -7,7 +7,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from benchmarks.asr.corpus import error_rate, read_clips
 from foretell import TranscribeOptions
-from foretell.asr.whisper import final
+from foretell.asr.whisper import attempts
 from tests.speech import PCM, finals, load, samples, silence, spoken, to_pcm
 
 
@@ -18,8 +18,10 @@ def in_language(data, language):
 def test_fp32_with_the_full_window_gives_transformers_tokens(data, monkeypatch):
     model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-base")
     processor = WhisperProcessor.from_pretrained("openai/whisper-base")
-    readings, reading = [], final.Reading
-    monkeypatch.setattr(final, "Reading", lambda *fields: readings.append(reading(*fields)) or readings[-1])
+    readings, reading = [], attempts.Reading
+    monkeypatch.setattr(
+        attempts, "Reading", lambda *fields: readings.append(reading(*fields)) or readings[-1]
+    )
     clips = [(clip, "transcribe") for clip in read_clips(data / "speech-eval", 4)]
     clips += [(in_language(data, "ja")[0], "transcribe"), (in_language(data, "de")[0], "translate")]
     for clip, task in clips:

@@ -25,21 +25,21 @@ _sym_db = _symbol_database.Default()
 from foretell.api.v1 import stats_pb2 as foretell_dot_v1_dot_stats__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66oretell/v1/speech.proto\x12\x0b\x66oretell.v1\x1a\x17\x66oretell/v1/stats.proto\"{\n\x0b\x41udioFormat\x12\'\n\x08\x65ncoding\x18\x01 \x01(\x0e\x32\x15.foretell.v1.Encoding\x12\x13\n\x0bsample_rate\x18\x02 \x01(\r\x12\x10\n\x08\x63hannels\x18\x03 \x01(\r\x12\x12\n\x05track\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_track\"7\n\x07HotWord\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x06weight\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\t\n\x07_weight\"\x9b\x03\n\x11TranscribeOptions\x12\x11\n\tlanguages\x18\x01 \x03(\t\x12\x1f\n\x04task\x18\x02 \x01(\x0e\x32\x11.foretell.v1.Task\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12\r\n\x05words\x18\x04 \x01(\x08\x12#\n\x06window\x18\x05 \x01(\x0e\x32\x13.foretell.v1.Window\x12\x16\n\x0esplit_channels\x18\x06 \x01(\x08\x12\x18\n\x10\x65ndpoint_seconds\x18\x07 \x01(\x01\x12\r\n\x05\x64raft\x18\x08 \x01(\t\x12\x0c\n\x04seed\x18\t \x01(\r\x12\x12\n\x05retry\x18\n \x01(\x08H\x00\x88\x01\x01\x12\'\n\thot_words\x18\x0b \x03(\x0b\x32\x14.foretell.v1.HotWord\x12\x11\n\x04\x62\x65\x61m\x18\x0c \x01(\rH\x01\x88\x01\x01\x12\x1b\n\x0e\x66usion_seconds\x18\r \x01(\x01H\x02\x88\x01\x01\x12\x1a\n\rlabel_context\x18\x0e \x01(\x08H\x03\x88\x01\x01\x42\x08\n\x06_retryB\x07\n\x05_beamB\x11\n\x0f_fusion_secondsB\x10\n\x0e_label_context\"\xb8\x01\n\x0cStreamConfig\x12(\n\x06\x66ormat\x18\x01 \x01(\x0b\x32\x18.foretell.v1.AudioFormat\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.foretell.v1.TranscribeOptions\x12%\n\x04mode\x18\x03 \x01(\x0e\x32\x17.foretell.v1.StreamMode\x12\x14\n\x0cstart_sample\x18\x04 \x01(\x04\x12\x10\n\x08progress\x18\x05 \x01(\x08\"F\n\nAudioChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x19\n\x0cstart_sample\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x0f\n\r_start_sample\"\x07\n\x05\x46lush\"\xa0\x01\n\x17StreamTranscribeRequest\x12+\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x19.foretell.v1.StreamConfigH\x00\x12(\n\x05\x61udio\x18\x02 \x01(\x0b\x32\x17.foretell.v1.AudioChunkH\x00\x12#\n\x05\x66lush\x18\x03 \x01(\x0b\x32\x12.foretell.v1.FlushH\x00\x42\t\n\x07request\"U\n\x04Word\x12\x0c\n\x04word\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x01\x12\x12\n\nconfidence\x18\x04 \x01(\x01\x12\x0f\n\x07\x63hannel\x18\x05 \x01(\r\"j\n\x07Segment\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x01\x12\x12\n\nconfidence\x18\x04 \x01(\x01\x12\x10\n\x08language\x18\x05 \x01(\t\x12\x0f\n\x07\x63hannel\x18\x06 \x01(\r\"g\n\x07Partial\x12\x0f\n\x07settled\x18\x01 \x01(\t\x12\x11\n\ttentative\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x01\x12\x0f\n\x07\x63hannel\x18\x05 \x01(\r\x12\x0b\n\x03lag\x18\x06 \x01(\x01\"\xf7\x01\n\x05\x46inal\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x01\x12\x12\n\nconfidence\x18\x05 \x01(\x01\x12&\n\x08segments\x18\x06 \x03(\x0b\x32\x14.foretell.v1.Segment\x12 \n\x05words\x18\x07 \x03(\x0b\x32\x11.foretell.v1.Word\x12!\n\x05stats\x18\x08 \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x0f\n\x07\x63hannel\x18\t \x01(\r\x12\x0b\n\x03lag\x18\n \x01(\x01\x12\x13\n\x0binterrupted\x18\x0b \x01(\x08\"\x17\n\x07\x46lushed\x12\x0c\n\x04time\x18\x01 \x01(\x01\"\x18\n\x08Progress\x12\x0c\n\x04time\x18\x01 \x01(\x01\"M\n\x04\x44one\x12\x10\n\x08\x64uration\x18\x01 \x01(\x01\x12!\n\x05stats\x18\x02 \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x10\n\x08warnings\x18\x1e \x03(\t\"\xe8\x01\n\x18StreamTranscribeResponse\x12\'\n\x07partial\x18\x01 \x01(\x0b\x32\x14.foretell.v1.PartialH\x00\x12#\n\x05\x66inal\x18\x02 \x01(\x0b\x32\x12.foretell.v1.FinalH\x00\x12\'\n\x07\x66lushed\x18\x03 \x01(\x0b\x32\x14.foretell.v1.FlushedH\x00\x12!\n\x04\x64one\x18\x04 \x01(\x0b\x32\x11.foretell.v1.DoneH\x00\x12)\n\x08progress\x18\x05 \x01(\x0b\x32\x15.foretell.v1.ProgressH\x00\x42\x07\n\x05\x65vent\"}\n\x11TranscribeRequest\x12(\n\x06\x66ormat\x18\x01 \x01(\x0b\x32\x18.foretell.v1.AudioFormat\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.foretell.v1.TranscribeOptions\x12\r\n\x05\x61udio\x18\x03 \x01(\x0c\"\xc5\x01\n\x12TranscribeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\x10\n\x08\x64uration\x18\x03 \x01(\x01\x12&\n\x08segments\x18\x04 \x03(\x0b\x32\x14.foretell.v1.Segment\x12 \n\x05words\x18\x05 \x03(\x0b\x32\x11.foretell.v1.Word\x12!\n\x05stats\x18\x06 \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x10\n\x08warnings\x18\x1e \x03(\t*\x8b\x01\n\x08\x45ncoding\x12\x18\n\x14\x45NCODING_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45NCODING_CONTAINER\x10\x01\x12\x12\n\x0e\x45NCODING_S16LE\x10\x02\x12\x12\n\x0e\x45NCODING_F32LE\x10\x03\x12\x12\n\x0e\x45NCODING_MULAW\x10\x04\x12\x11\n\rENCODING_ALAW\x10\x05*E\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x13\n\x0fTASK_TRANSCRIBE\x10\x01\x12\x12\n\x0eTASK_TRANSLATE\x10\x02*A\n\x06Window\x12\x16\n\x12WINDOW_UNSPECIFIED\x10\x00\x12\x0e\n\nWINDOW_FIT\x10\x01\x12\x0f\n\x0bWINDOW_FULL\x10\x02*U\n\nStreamMode\x12\x1b\n\x17STREAM_MODE_UNSPECIFIED\x10\x00\x12\x14\n\x10STREAM_MODE_LIVE\x10\x01\x12\x14\n\x10STREAM_MODE_FILE\x10\x02\x32\xc3\x01\n\rSpeechService\x12\x63\n\x10StreamTranscribe\x12$.foretell.v1.StreamTranscribeRequest\x1a%.foretell.v1.StreamTranscribeResponse(\x01\x30\x01\x12M\n\nTranscribe\x12\x1e.foretell.v1.TranscribeRequest\x1a\x1f.foretell.v1.TranscribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66oretell/v1/speech.proto\x12\x0b\x66oretell.v1\x1a\x17\x66oretell/v1/stats.proto\"{\n\x0b\x41udioFormat\x12\'\n\x08\x65ncoding\x18\x01 \x01(\x0e\x32\x15.foretell.v1.Encoding\x12\x13\n\x0bsample_rate\x18\x02 \x01(\r\x12\x10\n\x08\x63hannels\x18\x03 \x01(\r\x12\x12\n\x05track\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_track\"7\n\x07HotWord\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x06weight\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\t\n\x07_weight\"\x9b\x03\n\x11TranscribeOptions\x12\x11\n\tlanguages\x18\x01 \x03(\t\x12\x1f\n\x04task\x18\x02 \x01(\x0e\x32\x11.foretell.v1.Task\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12\r\n\x05words\x18\x04 \x01(\x08\x12#\n\x06window\x18\x05 \x01(\x0e\x32\x13.foretell.v1.Window\x12\x16\n\x0esplit_channels\x18\x06 \x01(\x08\x12\x18\n\x10\x65ndpoint_seconds\x18\x07 \x01(\x01\x12\r\n\x05\x64raft\x18\x08 \x01(\t\x12\x0c\n\x04seed\x18\t \x01(\r\x12\x12\n\x05retry\x18\n \x01(\x08H\x00\x88\x01\x01\x12\'\n\thot_words\x18\x0b \x03(\x0b\x32\x14.foretell.v1.HotWord\x12\x11\n\x04\x62\x65\x61m\x18\x0c \x01(\rH\x01\x88\x01\x01\x12\x1b\n\x0e\x66usion_seconds\x18\r \x01(\x01H\x02\x88\x01\x01\x12\x1a\n\rlabel_context\x18\x0e \x01(\x08H\x03\x88\x01\x01\x42\x08\n\x06_retryB\x07\n\x05_beamB\x11\n\x0f_fusion_secondsB\x10\n\x0e_label_context\"\xdd\x01\n\x0cStreamConfig\x12(\n\x06\x66ormat\x18\x01 \x01(\x0b\x32\x18.foretell.v1.AudioFormat\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.foretell.v1.TranscribeOptions\x12%\n\x04mode\x18\x03 \x01(\x0e\x32\x17.foretell.v1.StreamMode\x12\x14\n\x0cstart_sample\x18\x04 \x01(\x04\x12\x10\n\x08progress\x18\x05 \x01(\x08\x12#\n\x07\x65\x61rlier\x18\x06 \x03(\x0b\x32\x12.foretell.v1.Final\"F\n\nAudioChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x19\n\x0cstart_sample\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x0f\n\r_start_sample\"\x07\n\x05\x46lush\"\xa0\x01\n\x17StreamTranscribeRequest\x12+\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x19.foretell.v1.StreamConfigH\x00\x12(\n\x05\x61udio\x18\x02 \x01(\x0b\x32\x17.foretell.v1.AudioChunkH\x00\x12#\n\x05\x66lush\x18\x03 \x01(\x0b\x32\x12.foretell.v1.FlushH\x00\x42\t\n\x07request\"U\n\x04Word\x12\x0c\n\x04word\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x01\x12\x12\n\nconfidence\x18\x04 \x01(\x01\x12\x0f\n\x07\x63hannel\x18\x05 \x01(\r\"j\n\x07Segment\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x01\x12\x12\n\nconfidence\x18\x04 \x01(\x01\x12\x10\n\x08language\x18\x05 \x01(\t\x12\x0f\n\x07\x63hannel\x18\x06 \x01(\r\"g\n\x07Partial\x12\x0f\n\x07settled\x18\x01 \x01(\t\x12\x11\n\ttentative\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x01\x12\x0f\n\x07\x63hannel\x18\x05 \x01(\r\x12\x0b\n\x03lag\x18\x06 \x01(\x01\"\xf7\x01\n\x05\x46inal\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x01\x12\x12\n\nconfidence\x18\x05 \x01(\x01\x12&\n\x08segments\x18\x06 \x03(\x0b\x32\x14.foretell.v1.Segment\x12 \n\x05words\x18\x07 \x03(\x0b\x32\x11.foretell.v1.Word\x12!\n\x05stats\x18\x08 \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x0f\n\x07\x63hannel\x18\t \x01(\r\x12\x0b\n\x03lag\x18\n \x01(\x01\x12\x13\n\x0binterrupted\x18\x0b \x01(\x08\"\x17\n\x07\x46lushed\x12\x0c\n\x04time\x18\x01 \x01(\x01\"\x18\n\x08Progress\x12\x0c\n\x04time\x18\x01 \x01(\x01\"M\n\x04\x44one\x12\x10\n\x08\x64uration\x18\x01 \x01(\x01\x12!\n\x05stats\x18\x02 \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x10\n\x08warnings\x18\x1e \x03(\t\"\xe8\x01\n\x18StreamTranscribeResponse\x12\'\n\x07partial\x18\x01 \x01(\x0b\x32\x14.foretell.v1.PartialH\x00\x12#\n\x05\x66inal\x18\x02 \x01(\x0b\x32\x12.foretell.v1.FinalH\x00\x12\'\n\x07\x66lushed\x18\x03 \x01(\x0b\x32\x14.foretell.v1.FlushedH\x00\x12!\n\x04\x64one\x18\x04 \x01(\x0b\x32\x11.foretell.v1.DoneH\x00\x12)\n\x08progress\x18\x05 \x01(\x0b\x32\x15.foretell.v1.ProgressH\x00\x42\x07\n\x05\x65vent\"}\n\x11TranscribeRequest\x12(\n\x06\x66ormat\x18\x01 \x01(\x0b\x32\x18.foretell.v1.AudioFormat\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.foretell.v1.TranscribeOptions\x12\r\n\x05\x61udio\x18\x03 \x01(\x0c\"\xc5\x01\n\x12TranscribeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\x10\n\x08\x64uration\x18\x03 \x01(\x01\x12&\n\x08segments\x18\x04 \x03(\x0b\x32\x14.foretell.v1.Segment\x12 \n\x05words\x18\x05 \x03(\x0b\x32\x11.foretell.v1.Word\x12!\n\x05stats\x18\x06 \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x10\n\x08warnings\x18\x1e \x03(\t*\x8b\x01\n\x08\x45ncoding\x12\x18\n\x14\x45NCODING_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45NCODING_CONTAINER\x10\x01\x12\x12\n\x0e\x45NCODING_S16LE\x10\x02\x12\x12\n\x0e\x45NCODING_F32LE\x10\x03\x12\x12\n\x0e\x45NCODING_MULAW\x10\x04\x12\x11\n\rENCODING_ALAW\x10\x05*E\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x13\n\x0fTASK_TRANSCRIBE\x10\x01\x12\x12\n\x0eTASK_TRANSLATE\x10\x02*A\n\x06Window\x12\x16\n\x12WINDOW_UNSPECIFIED\x10\x00\x12\x0e\n\nWINDOW_FIT\x10\x01\x12\x0f\n\x0bWINDOW_FULL\x10\x02*U\n\nStreamMode\x12\x1b\n\x17STREAM_MODE_UNSPECIFIED\x10\x00\x12\x14\n\x10STREAM_MODE_LIVE\x10\x01\x12\x14\n\x10STREAM_MODE_FILE\x10\x02\x32\xc3\x01\n\rSpeechService\x12\x63\n\x10StreamTranscribe\x12$.foretell.v1.StreamTranscribeRequest\x1a%.foretell.v1.StreamTranscribeResponse(\x01\x30\x01\x12M\n\nTranscribe\x12\x1e.foretell.v1.TranscribeRequest\x1a\x1f.foretell.v1.TranscribeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foretell.api.v1.speech_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ENCODING']._serialized_start=2336
-  _globals['_ENCODING']._serialized_end=2475
-  _globals['_TASK']._serialized_start=2477
-  _globals['_TASK']._serialized_end=2546
-  _globals['_WINDOW']._serialized_start=2548
-  _globals['_WINDOW']._serialized_end=2613
-  _globals['_STREAMMODE']._serialized_start=2615
-  _globals['_STREAMMODE']._serialized_end=2700
+  _globals['_ENCODING']._serialized_start=2373
+  _globals['_ENCODING']._serialized_end=2512
+  _globals['_TASK']._serialized_start=2514
+  _globals['_TASK']._serialized_end=2583
+  _globals['_WINDOW']._serialized_start=2585
+  _globals['_WINDOW']._serialized_end=2650
+  _globals['_STREAMMODE']._serialized_start=2652
+  _globals['_STREAMMODE']._serialized_end=2737
   _globals['_AUDIOFORMAT']._serialized_start=66
   _globals['_AUDIOFORMAT']._serialized_end=189
   _globals['_HOTWORD']._serialized_start=191
@@ -47,33 +47,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TRANSCRIBEOPTIONS']._serialized_start=249
   _globals['_TRANSCRIBEOPTIONS']._serialized_end=660
   _globals['_STREAMCONFIG']._serialized_start=663
-  _globals['_STREAMCONFIG']._serialized_end=847
-  _globals['_AUDIOCHUNK']._serialized_start=849
-  _globals['_AUDIOCHUNK']._serialized_end=919
-  _globals['_FLUSH']._serialized_start=921
-  _globals['_FLUSH']._serialized_end=928
-  _globals['_STREAMTRANSCRIBEREQUEST']._serialized_start=931
-  _globals['_STREAMTRANSCRIBEREQUEST']._serialized_end=1091
-  _globals['_WORD']._serialized_start=1093
-  _globals['_WORD']._serialized_end=1178
-  _globals['_SEGMENT']._serialized_start=1180
-  _globals['_SEGMENT']._serialized_end=1286
-  _globals['_PARTIAL']._serialized_start=1288
-  _globals['_PARTIAL']._serialized_end=1391
-  _globals['_FINAL']._serialized_start=1394
-  _globals['_FINAL']._serialized_end=1641
-  _globals['_FLUSHED']._serialized_start=1643
-  _globals['_FLUSHED']._serialized_end=1666
-  _globals['_PROGRESS']._serialized_start=1668
-  _globals['_PROGRESS']._serialized_end=1692
-  _globals['_DONE']._serialized_start=1694
-  _globals['_DONE']._serialized_end=1771
-  _globals['_STREAMTRANSCRIBERESPONSE']._serialized_start=1774
-  _globals['_STREAMTRANSCRIBERESPONSE']._serialized_end=2006
-  _globals['_TRANSCRIBEREQUEST']._serialized_start=2008
-  _globals['_TRANSCRIBEREQUEST']._serialized_end=2133
-  _globals['_TRANSCRIBERESPONSE']._serialized_start=2136
-  _globals['_TRANSCRIBERESPONSE']._serialized_end=2333
-  _globals['_SPEECHSERVICE']._serialized_start=2703
-  _globals['_SPEECHSERVICE']._serialized_end=2898
+  _globals['_STREAMCONFIG']._serialized_end=884
+  _globals['_AUDIOCHUNK']._serialized_start=886
+  _globals['_AUDIOCHUNK']._serialized_end=956
+  _globals['_FLUSH']._serialized_start=958
+  _globals['_FLUSH']._serialized_end=965
+  _globals['_STREAMTRANSCRIBEREQUEST']._serialized_start=968
+  _globals['_STREAMTRANSCRIBEREQUEST']._serialized_end=1128
+  _globals['_WORD']._serialized_start=1130
+  _globals['_WORD']._serialized_end=1215
+  _globals['_SEGMENT']._serialized_start=1217
+  _globals['_SEGMENT']._serialized_end=1323
+  _globals['_PARTIAL']._serialized_start=1325
+  _globals['_PARTIAL']._serialized_end=1428
+  _globals['_FINAL']._serialized_start=1431
+  _globals['_FINAL']._serialized_end=1678
+  _globals['_FLUSHED']._serialized_start=1680
+  _globals['_FLUSHED']._serialized_end=1703
+  _globals['_PROGRESS']._serialized_start=1705
+  _globals['_PROGRESS']._serialized_end=1729
+  _globals['_DONE']._serialized_start=1731
+  _globals['_DONE']._serialized_end=1808
+  _globals['_STREAMTRANSCRIBERESPONSE']._serialized_start=1811
+  _globals['_STREAMTRANSCRIBERESPONSE']._serialized_end=2043
+  _globals['_TRANSCRIBEREQUEST']._serialized_start=2045
+  _globals['_TRANSCRIBEREQUEST']._serialized_end=2170
+  _globals['_TRANSCRIBERESPONSE']._serialized_start=2173
+  _globals['_TRANSCRIBERESPONSE']._serialized_end=2370
+  _globals['_SPEECHSERVICE']._serialized_start=2740
+  _globals['_SPEECHSERVICE']._serialized_end=2935
 # @@protoc_insertion_point(module_scope)

@@ -306,6 +306,7 @@ class StreamConfig(_message.Message):
     MODE_FIELD_NUMBER: _builtins.int
     START_SAMPLE_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
     mode: Global___StreamMode.ValueType
     """Live (the default) or file."""
     start_sample: _builtins.int
@@ -322,6 +323,12 @@ class StreamConfig(_message.Message):
     def options(self) -> Global___TranscribeOptions:
         """What to do with it."""
 
+    @_builtins.property
+    def earlier(self) -> _containers.RepeatedCompositeFieldContainer[Global___Final]:
+        """To resume a broken stream in the same language and context: its last 8 finals that have text, for
+        each channel, oldest first. Their segments, words and stats are not needed.
+        """
+
     def __init__(
         self,
         *,
@@ -330,10 +337,11 @@ class StreamConfig(_message.Message):
         mode: Global___StreamMode.ValueType = ...,
         start_sample: _builtins.int = ...,
         progress: _builtins.bool = ...,
+        earlier: _abc.Iterable[Global___Final] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "mode", b"mode", "options", b"options", "progress", b"progress", "start_sample", b"start_sample"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier", b"earlier", "format", b"format", "mode", b"mode", "options", b"options", "progress", b"progress", "start_sample", b"start_sample"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

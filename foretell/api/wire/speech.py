@@ -72,6 +72,16 @@ def encode_config(
     )
 
 
+def encode_earlier(final: Final) -> pb.Final:
+    """A final as `StreamConfig.earlier` carries it."""
+    return pb.Final(**fields(final, "text", "language", "start", "end", "confidence", "channel"))
+
+
+def decode_final(message: pb.Final) -> Final:
+    own = fields(message, "language", "start", "end", "confidence", "channel", "lag", "interrupted")
+    return Final(**own, **_decode_result(message))
+
+
 def decode_live(message: pb.StreamConfig) -> bool:
     return choice("stream mode", message.mode, _LIVE, True)
 
@@ -118,8 +128,7 @@ def decode_event(message: pb.StreamTranscribeResponse) -> Event | Progress | Non
                 **fields(message.partial, "settled", "tentative", "start", "end", "channel", "lag")
             )
         case "final":
-            own = fields(message.final, "language", "start", "end", "confidence", "channel", "lag")
-            return Final(**own, **_decode_result(message.final), interrupted=message.final.interrupted)
+            return decode_final(message.final)
         case "flushed":
             return Flushed(time=message.flushed.time)
         case "progress":

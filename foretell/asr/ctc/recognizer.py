@@ -1,21 +1,24 @@
 """A CTC model as a speech stream sees it: files by whole utterances, and live audio block by block."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from foretell.api.errors import OptionError
+from foretell.api.events import Final
 from foretell.api.options import SAMPLE_RATE, TranscribeOptions
+from foretell.asr.context import Context
 from foretell.asr.ctc.alphabet import Alphabet, as_prose
 from foretell.asr.ctc.search import beam_search, collapse
 from foretell.asr.ctc.streaming import BLOCKS, Corrector, FrameStream, company
 from foretell.asr.ctc.trained import Trained
 from foretell.asr.ctc.words import describe
-from foretell.asr.fusion import Balance, Candidate, Fusion, earlier_text
+from foretell.asr.fusion import Balance, Candidate, Fusion
 from foretell.asr.hot_words import Boost, bonus
-from foretell.asr.recognizer import Earlier, Recognized
+from foretell.asr.recognizer import Recognized
 from foretell.asr.segmenter import Policy, Utterance
 from foretell.decoding.engine import Job, Meter
 from foretell.kernels import Backend
@@ -90,7 +93,7 @@ class _Session:
     language: str
     pace: float = 0.06  # a revision costs nothing until a block is full
 
-    def listen(self, language: str, meter: Meter) -> "_Listener":
+    def listen(self, finals: Sequence[Final], meter: Meter) -> "_Listener":
         return _Listener(self, meter)
 
 
@@ -116,7 +119,7 @@ class _Listener:
         settled = " ".join(self._spell(path).rpartition(" ")[0].split())
         return settled, " ".join(self._spell(path + stream.ahead).split())[len(settled) :]
 
-    def finish(self, utterance: Utterance, earlier: Earlier) -> Job[Recognized]:
+    def finish(self, utterance: Utterance, context: Context) -> Job[Recognized]:
         session, meter, alphabet, config = self._session, self._meter, self._alphabet, self._model.config
         frames = config.frames(len(utterance.samples))
         if session.live:
@@ -139,21 +142,21 @@ class _Listener:
         if not recognized.words or (utterance.faint and recognized.confidence < _UNSURE):
             return Recognized()
         if session.beam > 1:
-            labels = yield from self._search(logprobs, earlier)
+            labels = yield from self._search(logprobs, context)
             recognized = timed(labels)
         meter.tokens += len(labels)
         return recognized
 
-    def _search(self, logprobs: np.ndarray, earlier: Earlier) -> Job[list[int]]:
+    def _search(self, logprobs: np.ndarray, context: Context) -> Job[list[int]]:
         session, alphabet = self._session, self._alphabet
         if session.boost:
             self._meter.lossy.add("hot_words")
         found = yield from beam_search(logprobs, session.beam, alphabet.blank, alphabet.space, session.boost)
         if session.fusion is None:
             return found[0].labels
-        context = as_prose((yield from earlier_text(earlier)))
+        earlier = as_prose((yield from context.wait_for_text()))
         texts = [Candidate(as_prose(alphabet.spell(labels)), score) for labels, score in found]
-        best = session.fusion.choose(texts, context, session.options, BALANCE, self._meter)
+        best = session.fusion.choose(texts, earlier, session.options, BALANCE, self._meter)
         return found[best].labels
 
     def _spell(self, path: list[int]) -> str:

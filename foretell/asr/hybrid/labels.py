@@ -70,7 +70,8 @@ def _label(whisper: Whisper, utterance: Utterance) -> Job[Example | None]:
     positions = audio_positions(len(utterance.samples))
     state = yield from whisper.hear(utterance.samples, fitted_window(len(utterance.samples)))
     try:
-        language, _, no_speech = whisper.identify(state, request.languages, Meter())
+        detection = whisper.detect_language(state, utterance, request.languages, Meter())
+        language, no_speech = detection.language, detection.no_speech
         generation = yield from whisper.write(
             state, request, language, drafter=recorder, should_stop=ends_in_loop
         )

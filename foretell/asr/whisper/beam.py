@@ -44,12 +44,13 @@ def lane_rows(whisper: Whisper, request: Request, seconds: float) -> int:
 def search(
     whisper: Whisper, state: WhisperState, request: Request, greedy: Reading, meter: Meter
 ) -> Job[list[Beam]]:
-    """Hypotheses that ended, best first. `state.spare` is split among the beams, and the prompt is cached."""
+    """Hypotheses that ended, best first. `state.spare` is split among the beams."""
     decoder, width, boost = whisper.decoder, request.beam, request.boost
     prompt = whisper.vocabulary.prompt(request.context, greedy.language, request.options.task)
     rows = state.spare.capacity // width
     lanes = [replace(state, cache=KVCache(state.spare.start + i * rows, rows)) for i in range(width)]
-    decoder.pool.copy(state.cache, lanes[0].cache, len(prompt) - 1)
+    verify(decoder, [(lanes[0], prompt[:-1], Draft())])
+    lanes[0].cache.length = len(prompt) - 1
     beams, ended = [Beam()], list[Beam]()
     for _ in range(rows - len(prompt) + 1):
         yield None

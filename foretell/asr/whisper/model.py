@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,6 +12,8 @@ from foretell.api.errors import OptionError
 from foretell.api.options import TranscribeOptions
 from foretell.asr.hot_words import Boost, bonus
 from foretell.asr.hybrid.decoder import FastDecoder
+from foretell.asr.language import Detection
+from foretell.asr.segmenter import Utterance
 from foretell.asr.whisper.features import log_mel
 from foretell.asr.whisper.vocabulary import Vocabulary
 from foretell.asr.whisper.window import fitted_window
@@ -47,12 +48,8 @@ class Request:
     beam: int
     boost: Boost
 
-
-class Identity(NamedTuple):
-    language: str
-    """The likeliest of those that the request allows."""
-    chance: float
-    no_speech: float
+    def without_prompt(self) -> "Request":
+        return replace(self, context=[])
 
 
 class Whisper:
@@ -96,45 +93,58 @@ class Whisper:
             raise OptionError("hot words need a beam of 2 or more")
         if options.task == "translate" and not self.vocabulary.multilingual:
             raise OptionError("this model is English-only and cannot translate")
-        context = self.vocabulary.encode(" " + options.prompt.strip()) if options.prompt.strip() else []
+        prompt = options.prompt.strip()
+        if prompt[-1:].isalnum() and prompt != prompt.lower():
+            prompt += (
+                "."  # or Whisper continues its last word. A prompt all in lower case asks for that style.
+            )
+        context = self.vocabulary.encode(" " + prompt) if prompt else []
         room = self.config.text_positions // 2 - 1  # as in training, the text keeps half of the positions
         languages = self.vocabulary.resolve(options.languages)
         return Request(options, languages, context[-room:], len(context) > room, beam, boost)
 
-    def hear(self, samples: np.ndarray, window: Window, spare_rows: int = 0) -> Job[WhisperState]:
-        """Encode the audio. The caller must pass the state to `decoder.release`."""
+    def hear(
+        self, samples: np.ndarray, window: Window, spare_rows: int = 0, encoded: Tensor | None = None
+    ) -> Job[WhisperState]:
+        """Encode the audio, unless `encoded` is given. Pass the state to `decoder.release` afterwards."""
         rows = len(window.positions), self.config.text_positions, spare_rows
         state = yield from when_free(self.decoder.pool, lambda: self.decoder.reserve(*rows))
         try:
-            yield from self._encode(state, samples, window)
+            yield from self._encode(state, samples, window, encoded)
         except BaseException:
             self.decoder.release(state)
             raise
         return state
 
-    def _encode(self, state: WhisperState, samples: np.ndarray, window: Window) -> Job[None]:
-        encoded = yield from self.encoder.encode(
-            log_mel(samples, self.config.mel_bins, window.frames), window
-        )
-        yield None
+    def _encode(
+        self, state: WhisperState, samples: np.ndarray, window: Window, encoded: Tensor | None = None
+    ) -> Job[None]:
+        if encoded is None:
+            features = log_mel(samples, self.config.mel_bins, window.frames)
+            encoded = yield from self.encoder.encode(features, window)
+            yield None
         self.decoder.listen(state, encoded, window.key_bias)
 
-    def identify(self, state: WhisperState, languages: Sequence[str], meter: Meter) -> Identity:
-        """In a pass of its own."""
+    def detect_language(
+        self, state: WhisperState, utterance: Utterance, languages: Sequence[str], meter: Meter
+    ) -> Detection:
+        """Detect the language in a decoder pass of its own."""
         began, state.cache.length = time.perf_counter(), 0
         _, _, output = verify(self.decoder, [(state, [self.vocabulary.start], Draft())])
-        identity = self.identity(output.hidden[0], languages)
+        detection = self.read_detection(output.hidden[0], utterance, languages)
         meter.passes += 1
         meter.decode_seconds += time.perf_counter() - began
-        return identity
+        return detection
 
-    def identity(self, hidden: Tensor, languages: Sequence[str]) -> Identity:
+    def read_detection(self, hidden: Tensor, utterance: Utterance, languages: Sequence[str]) -> Detection:
         """From the hidden state at the start token, after which the special tokens hold all probability."""
         vocabulary, first = self.vocabulary, self.vocabulary.end + 1
         logits = self.decoder.special_logits(hidden[None])[0].float().cpu()
-        chances = logits[torch.tensor([vocabulary.languages[code] - first for code in languages])].softmax(0)
+        probs = logits[torch.tensor([vocabulary.languages[code] - first for code in languages])].softmax(0)
         no_speech = logits.softmax(0)[vocabulary.no_speech - first].item()
-        return Identity(languages[int(chances.argmax())], chances.max().item(), no_speech)
+        return Detection(
+            dict(zip(languages, probs.tolist(), strict=True)), utterance.speech_seconds, no_speech
+        )
 
     def write(
         self,

@@ -3,15 +3,16 @@
 from dataclasses import dataclass, field
 
 from foretell.api.events import UNSPACED_LANGUAGES
+from foretell.asr.language import Prior
 from foretell.asr.segmenter import Utterance
 from foretell.asr.whisper.drafts import Drafts
 from foretell.asr.whisper.model import Request, Whisper
 from foretell.asr.whisper.reading import NO_SPEECH, ends_in_loop
-from foretell.asr.whisper.window import fitted_window, full_window
+from foretell.asr.whisper.window import first_window
 from foretell.asr.whisper.words import split_words
 from foretell.decoding.engine import Job, Meter
 
-_SURE_OF_LANGUAGE = 0.7
+_LIKELY = 0.7  # the confidence of a detection at which a language that is new to the stream is shown
 _LANGUAGE_SECONDS = 1.5  # before this much audio a detection is too weak to settle words by
 
 
@@ -30,23 +31,26 @@ class Hypothesis:
 
 
 def revise(
-    whisper: Whisper, utterance: Utterance, request: Request, meter: Meter, last: Hypothesis
+    whisper: Whisper, utterance: Utterance, request: Request, meter: Meter, last: Hypothesis, prior: Prior
 ) -> Job[Hypothesis]:
     """Decode what follows the settled words. Words settle when two readings in a row agree on them."""
-    window = fitted_window(len(utterance.samples)) if request.options.window == "fit" else full_window()
-    if last.settled + len(request.context) + 16 > whisper.config.text_positions:
+    window = first_window(len(utterance.samples), request.options.window)
+    if last.settled + 16 > whisper.config.text_positions:
         return last  # the decoder is out of positions; the final reads on from where it stops
     state = yield from whisper.hear(utterance.samples, window)
     try:
         language, may_settle = last.language, True
         if not last.settled:
-            likeliest, chance, no_speech = whisper.identify(state, request.languages, meter)
-            if no_speech > NO_SPEECH or (utterance.faint and utterance.seconds < _LANGUAGE_SECONDS):
+            detection = whisper.detect_language(state, utterance, request.languages, meter)
+            if detection.no_speech > NO_SPEECH or (utterance.faint and utterance.seconds < _LANGUAGE_SECONDS):
                 return Hypothesis(language)
-            if chance > _SURE_OF_LANGUAGE or utterance.seconds > 2 * _LANGUAGE_SECONDS:
-                language = likeliest
-            may_settle = len(request.languages) == 1 or (
-                language == likeliest and utterance.seconds > _LANGUAGE_SECONDS
+            language, overdue = detection.rank(prior)[0][0], utterance.seconds > 2 * _LANGUAGE_SECONDS
+            if not (detection.is_clear or detection.confidence > _LIKELY or language in prior or overdue):
+                return last  # text in the wrong language is worse than none
+            may_settle = (
+                len(request.languages) == 1
+                or overdue
+                or (language == detection.language and utterance.seconds > _LANGUAGE_SECONDS)
             )
         prefix = last.tokens[: last.settled]
         drafts = Drafts(whisper, request, utterance, state, language)

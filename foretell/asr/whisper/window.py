@@ -31,6 +31,11 @@ def full_window() -> Window:
     return Window(2 * POSITIONS, positions, positions, torch.zeros(POSITIONS))
 
 
+def first_window(samples: int, option: str) -> Window:
+    """The window that a request's `window` option asks for."""
+    return fitted_window(samples) if option == "fit" else full_window()
+
+
 def fitted_window(samples: int) -> Window:
     """The full window itself when the audio leaves too little padding to sample."""
     whole = audio_positions(samples) + _MARGIN

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from foretell.api.events import Segment, Word
 from foretell.api.options import SAMPLE_RATE
+from foretell.asr.script import ChineseScript
 from foretell.asr.segmenter import FRAME_SECONDS
 from foretell.asr.segments import group
 from foretell.asr.whisper.reading import Reading
@@ -58,8 +59,12 @@ def split_words(tokens: Sequence[int], vocabulary: Vocabulary, spaced: bool) -> 
     return [piece for piece in pieces if piece.spoken > piece.first]
 
 
-def describe(reading: Reading, vocabulary: Vocabulary, spaced: bool) -> tuple[list[Word], list[Segment]]:
+def describe(
+    reading: Reading, vocabulary: Vocabulary, spaced: bool, script: ChineseScript
+) -> tuple[list[Word], list[Segment]]:
     pieces = split_words(reading.tokens, vocabulary, spaced)
+    for piece, text in zip(pieces, script.convert([p.text for p in pieces], reading.language), strict=True):
+        piece.text = text
 
     def confidence(first: int, last: int) -> float:
         return round(math.exp(sum(reading.logprobs[first:last]) / (last - first)), 4)

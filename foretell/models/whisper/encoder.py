@@ -15,7 +15,7 @@ POSITIONS = 1500
 """The 30 s window, at two mel frames a position."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Window:
     """Which of the window's positions to encode."""
 
