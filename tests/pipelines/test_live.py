@@ -52,12 +52,18 @@ def test_partials_settle_and_each_utterance_has_one_final():
         for is_partial, group in itertools.groupby(events, lambda e: isinstance(e, Partial))
         if is_partial
     ]
-    for partials, final in zip(groups, finals(events), strict=True):
-        assert partials[0].end - final.segments[0].start < 0.6
+    for index, (partials, final) in enumerate(zip(groups, finals(events), strict=True)):
+        # The stream's first partial also waits for enough speech to detect the language.
+        assert partials[0].end - final.segments[0].start < (0.6 if index else 1.0)
         assert len(partials) >= 2 * (final.end - final.start)
         assert all(b.settled.startswith(a.settled) for a, b in itertools.pairwise(partials))
         assert len(spoken(partials[-1].settled)) >= 5
         assert spoken(partials[-1].settled + partials[-1].tentative) == spoken(final.text)
+
+
+def test_with_a_named_language_the_first_partial_does_not_wait_for_detection():
+    events = list(load().stream(patiently(load(), pcm(0, 3.4)), PCM, TranscribeOptions(languages=("en",))))
+    assert events[0].end - finals(events)[0].segments[0].start < 0.6
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
