@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from foretell import Observation
+from foretell.models.weights import Weights
 from foretell.sim.tasks import CAMERA, TASKS
-from foretell.training.weights import Weights
 from foretell.vla.small.network import Network
 from foretell.vla.small.shape import KIND, Shape
 

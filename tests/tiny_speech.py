@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from foretell import Audio, ModelOptions, Spoken
 from foretell.kernels import select_backend
-from foretell.training.decoder import Blocks
-from foretell.training.weights import Weights, fingerprint
+from foretell.models.small_llama import Blocks
+from foretell.models.weights import Weights, fingerprint
+from foretell.training.tts.trainer import Student
 from foretell.tts import groups
-from foretell.tts.drafter.student import Student
 from foretell.tts.loading import load_model
 from foretell.tts.voice.shape import Shape
 from tests.tiny_llama import write_tiny_llama

@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks.serving import inputs
 from foretell import Client, DescribeOptions, Done, InputError, Message, Observation, OptionError, Spoken
 from foretell.services.launcher import Server
-from foretell.tts.voice import reports
+from foretell.training.tts import reports
 
 _SAMPLES = 120  # of memory
 

@@ -10,7 +10,7 @@ from benchmarks.tts import served, speech
 from foretell import ModelOptions, Speaker, Transcriber
 from foretell.services.config import ServerOptions, select_applications
 from foretell.services.launcher import launch
-from foretell.tts.voice import reports
+from foretell.training.tts import reports
 
 SUITES = ("rules", "sweep", "reference", "served")
 

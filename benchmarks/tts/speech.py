@@ -13,8 +13,8 @@ from foretell.decoding.engine import Job
 from foretell.decoding.rules import Groups
 from foretell.kernels import GroupTable, select_backend
 from foretell.models.checkpoint import Checkpoint
+from foretell.training.tts.corpus import Reader, spoken
 from foretell.tts import groups
-from foretell.tts.voice.corpus import Reader, spoken
 
 
 class Take(NamedTuple):

@@ -16,7 +16,7 @@ from foretell.asr.whisper.recognizer import WhisperRecognizer
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2.config import MODEL_TYPES
-from foretell.training.weights import fitting_weights
+from foretell.models.weights import fitting_weights
 
 
 class Loaded(NamedTuple):

@@ -37,31 +37,31 @@ def _check_files(plan: Run, lail: str | None) -> None:
 
 def _train(recipe: str, plan: Run, lail: str | None) -> Mapping[str, object]:
     if recipe == "hybrid":
-        from foretell.asr.hybrid.recipe import train as train_hybrid
+        from foretell.training.asr.hybrid import train as train_hybrid
 
         return train_hybrid(plan)
     if recipe == "eagle":
-        from foretell.vlm.eagle.recipe import train as train_eagle
+        from foretell.training.vlm.eagle import train as train_eagle
 
         return train_eagle(plan)
     if recipe == "policy":
-        from foretell.vla.small.recipe import train as train_policy
+        from foretell.training.vla.policy import train as train_policy
 
         return train_policy(plan)
     if recipe == "ceed":
-        from foretell.vla.small.ceed import train as train_ceed
+        from foretell.training.vla.ceed import train as train_ceed
 
         return train_ceed(plan)
     if recipe == "voice":
-        from foretell.tts.voice.recipe import train as train_voice
+        from foretell.training.tts.voice import train as train_voice
 
         return train_voice(plan)
     if recipe == "speech-drafter":
-        from foretell.pipelines.listener import listener
-        from foretell.tts.drafter.recipe import train as train_drafter
+        from foretell.training.tts.drafter import train as train_drafter
+        from foretell.training.tts.listener import listener
 
         with listener(plan.model) as hear:
             return train_drafter(plan, hear)
-    from foretell.asr.ctc.recipe import train as train_label_context
+    from foretell.training.asr.label_context import train as train_label_context
 
     return train_label_context(plan, lail)

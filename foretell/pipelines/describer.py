@@ -20,11 +20,11 @@ from foretell.api.vision import (
 from foretell.decoding.engine import Meter
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.weights import fitting_weights
 from foretell.pipelines.outbox import Outbox, Stream
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.reply import Reply
 from foretell.pipelines.video_stream import Watcher
-from foretell.training.weights import fitting_weights
 from foretell.vlm.answerer import Answerer, Request
 from foretell.vlm.drafts import check_draft
 from foretell.vlm.eagle.network import SHIPPED

@@ -6,10 +6,10 @@ from foretell.api.errors import OptionError
 from foretell.api.options import ModelOptions
 from foretell.api.speak import SpeakEvent, SpeakInput, SpeakOptions
 from foretell.kernels import Backend
+from foretell.models.weights import fitting_weights
 from foretell.pipelines.outbox import Outbox, Stream
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.voice_stream import VoiceStream
-from foretell.training.weights import fitting_weights
 from foretell.tts.drafter.network import KIND, SHIPPED
 from foretell.tts.drafts import Drafts
 from foretell.tts.loading import DEFAULT_MODEL, load_codec, load_model

@@ -1,16 +1,16 @@
 """Where training finds its inputs and keeps its work."""
 
-import os
 import random
 from pathlib import Path
 
 from foretell.api.errors import OptionError
+from foretell.models.weights import cache_folder
 
 _TEXT = {".csv", ".json", ".jsonl", ".md", ".srt", ".tsv", ".txt", ".vtt"}
 
 
 def default_work_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foretell", "training")
+    return cache_folder() / "training"
 
 
 def find_inputs(folder: Path, what: str) -> list[Path]:

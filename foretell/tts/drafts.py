@@ -6,7 +6,7 @@ from foretell.decoding.draft import Drafter
 from foretell.decoding.drafters.recycling import RecyclingDrafter
 from foretell.decoding.rules import Exact, Groups, Rejection, Rule
 from foretell.kernels import Sampling
-from foretell.training.weights import Weights
+from foretell.models.weights import Weights
 from foretell.tts.drafter.network import KIND, Network, SpeechDrafter
 from foretell.tts.groups import load_groups
 from foretell.tts.model import SpeechModel

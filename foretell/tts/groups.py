@@ -10,13 +10,14 @@ from collections.abc import Sequence
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from foretell.api.errors import OptionError
 from foretell.kernels import GroupTable
-from foretell.training.cache import FeatureCache
-from foretell.training.files import default_work_folder
+from foretell.media.target import write_atomically
+from foretell.models.weights import cache_folder
 from foretell.tts.model import SpeechModel
 
 logger = logging.getLogger(__name__)
@@ -63,13 +64,13 @@ def load_groups(model: SpeechModel, thresholds: Sequence[float]) -> GroupTable:
     vectors, device = directions(model), model.backend.device
     digest = hashlib.sha256(repr((vectors.shape, [*thresholds])).encode())
     digest.update(vectors[:, :, ::16].numpy().tobytes())
-    path = default_work_folder().with_name("groups") / f"{digest.hexdigest()[:32]}.safetensors"
+    path = cache_folder() / "groups" / f"{digest.hexdigest()[:32]}.safetensors"
     try:
-        stored = FeatureCache.read(path)
+        stored = load_file(path)
     except (OSError, SafetensorError):
         stored = dict(zip(("offsets", "members"), build(vectors.to(device), thresholds), strict=True))
         try:
-            FeatureCache.write(path, stored)
+            write_atomically(path, save(stored))
         except OptionError as error:
             logger.warning("The groups cannot be cached, so each start builds them: %s", error)
     return GroupTable(stored["offsets"], stored["members"].to(device), model.vocabulary)

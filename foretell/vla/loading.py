@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from foretell.kernels import Backend
-from foretell.training.weights import Weights
+from foretell.models.weights import Weights
 from foretell.vla.policy import Policy
 from foretell.vla.small.policy import SmallPolicy
 from foretell.vla.small.shape import KIND, SHIPPED

@@ -15,7 +15,7 @@ from foretell.decoding.loop import DecodeLoop, measure_cost
 from foretell.kernels import Backend, Sampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaState
-from foretell.training.weights import Weights
+from foretell.models.weights import Weights
 from foretell.vlm.caches import PrefixCache
 from foretell.vlm.drafts import attach_drafter, check_draft
 from foretell.vlm.eagle.network import Network

@@ -7,8 +7,8 @@ import pytest
 from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
 from foretell.asr.hybrid.decoder import SHIPPED, Slot
 from foretell.asr.hybrid.drafter import LatticeDrafter
-from foretell.asr.hybrid.examples import NONE, to_pieces
 from foretell.decoding.drafters.growth import follow
+from foretell.training.asr.hybrid_examples import NONE, to_pieces
 from tests.speech import PCM, SENTENCES, finals, load, pcm, samples, spoken
 from tests.tiny_whisper import write_tiny_whisper
 

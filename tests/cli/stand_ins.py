@@ -64,5 +64,5 @@ if __name__ == "__main__":
     for name in ("Client", "Transcriber", "Describer", "Speaker", "Controller"):
         setattr(foretell, name, Model)
     if sys.argv[1] == "train":
-        sys.modules["foretell.asr.hybrid.recipe"] = SimpleNamespace(train=lambda run: reach("run") or {})
+        sys.modules["foretell.training.asr.hybrid"] = SimpleNamespace(train=lambda run: reach("run") or {})
     main()

@@ -170,7 +170,7 @@ def test_with_a_server_neither_robot_command_needs_torch(tmp_path):
 
 
 def test_a_policy_trained_on_a_dataset_follows_it(invoke, tmp_path, monkeypatch):
-    monkeypatch.setattr("foretell.vla.small.recipe._BATCH", 4)  # more steps for the same work
+    monkeypatch.setattr("foretell.training.vla.policy._BATCH", 4)  # more steps for the same work
     moves = np.array([[10, -3, 0.5, 200, 0], [30, -7, -0.5, 100, 1]])
     data = write_dataset(
         tmp_path / "data",

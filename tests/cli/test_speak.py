@@ -70,7 +70,7 @@ def test_a_bad_output_is_refused_before_a_model_is_loaded(invoke, flags, message
 
 def test_a_drafter_that_was_trained_here_is_accepted_more_often(invoke, local, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "foretell.pipelines.listener.listener", lambda options: nullcontext(lambda *_: "the same")
+        "foretell.training.tts.listener.listener", lambda options: nullcontext(lambda *_: "the same")
     )
     (tmp_path / "text.txt").write_text(f"{TEXT} The zebra.\n" * 60)
     flags = "--data", ".", "--work", "work", "--epochs", 150, "--threads", 1, "-o", "own.safetensors"

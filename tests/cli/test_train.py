@@ -11,9 +11,9 @@ from foretell import InputError, ModelOptions
 from foretell.training.run import Run
 
 MODULES = {
-    "hybrid": "foretell.asr.hybrid.recipe",
-    "label-context": "foretell.asr.ctc.recipe",
-    "eagle": "foretell.vlm.eagle.recipe",
+    "hybrid": "foretell.training.asr.hybrid",
+    "label-context": "foretell.training.asr.label_context",
+    "eagle": "foretell.training.vlm.eagle",
 }
 
 

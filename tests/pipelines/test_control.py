@@ -21,7 +21,7 @@ from foretell import (
     UnavailableError,
 )
 from foretell.decoding import engine
-from foretell.training.weights import Weights
+from foretell.models.weights import Weights
 from foretell.vla.small.policy import restore
 from foretell.vla.writer import Written
 from tests.tiny_policy import SHAPE, observation, write_tiny_policy

@@ -7,17 +7,15 @@ import pytest
 import torch
 
 from foretell import ModelOptions, OptionError, TranscribeOptions, Transcriber
-from foretell.asr.ctc import recipe as label_context
-from foretell.asr.ctc import tuning
 from foretell.asr.ctc.streaming import BLOCKS, company
-from foretell.asr.hybrid import labels
-from foretell.asr.hybrid import recipe as hybrid
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2.blocks import BlockEncoder
 from foretell.models.wav2vec2.encoder import Wav2Vec2
+from foretell.models.weights import Weights
+from foretell.training.asr import hybrid, label_context, tuning
+from foretell.training.asr import hybrid_labels as labels
 from foretell.training.run import Run
-from foretell.training.weights import Weights
 from tests.speech import LANGUAGE_MODEL, PCM, SENTENCES, finals, pcm, samples
 from tests.tiny_wav2vec2 import write_tiny_wav2vec2
 

@@ -13,9 +13,9 @@ from foretell.decoding.loop import DecodeLoop, verify
 from foretell.decoding.rules import Groups, Rejection
 from foretell.decoding.sizing import PassCost
 from foretell.kernels import Sampling, select_backend
-from foretell.training.weights import Weights
+from foretell.models.weights import Weights
+from foretell.training.tts.calibration import Trial, choose
 from foretell.tts import groups
-from foretell.tts.drafter.calibration import Trial, choose
 from foretell.tts.drafter.network import Network, SpeechDrafter
 from foretell.tts.loading import load_model
 from tests.kernels import oracle

@@ -8,12 +8,12 @@ from transformers import MimiModel
 from foretell import Flush, InputError, ModelOptions, Speaker, SpeakOptions, Spoken
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.pipelines.listener import listener
 from foretell.training.run import Run
+from foretell.training.tts import calibration, corpus, reports
+from foretell.training.tts import voice as recipe
+from foretell.training.tts.corpus import spoken
+from foretell.training.tts.listener import listener
 from foretell.tts.codecs.mimi import MIMI, Mimi
-from foretell.tts.drafter import calibration
-from foretell.tts.voice import corpus, recipe, reports
-from foretell.tts.voice.corpus import spoken
 from tests.tiny_speech import outcomes, sound
 
 MODEL = ModelOptions(device="cpu", threads=1)

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretell import InputError
+from foretell.training.tts import reports
+from foretell.training.tts.corpus import script, spoken
 from foretell.tts.reading import read_aloud
 from foretell.tts.sentences import MAX_CHARACTERS, Splitter
-from foretell.tts.voice import reports
-from foretell.tts.voice.corpus import script, spoken
 
 LATIN = ("LATIN",)
 

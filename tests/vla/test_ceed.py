@@ -7,7 +7,7 @@ import torch
 
 from foretell import Controller, ControlOptions, ModelOptions, OptionError
 from foretell.training.run import Run
-from foretell.vla.small import ceed, examples
+from foretell.training.vla import ceed, examples
 from tests.tiny_policy import SHAPE, observation, write_tiny_policy
 
 

@@ -13,11 +13,14 @@ from foretell.decoding.draft import ROOT, Draft, Verdict
 from foretell.decoding.engine import complete
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.weights import Weights
 from foretell.training.run import Run
-from foretell.training.weights import Weights
-from foretell.vlm.eagle import drafter, labels, recipe, student
+from foretell.training.vlm import eagle as recipe
+from foretell.training.vlm import labels
+from foretell.training.vlm import trainer as student
+from foretell.training.vlm.examples import Lesson
+from foretell.vlm.eagle import drafter
 from foretell.vlm.eagle.compressor import OPERATORS
-from foretell.vlm.eagle.examples import Lesson
 from foretell.vlm.eagle.network import Network
 from foretell.vlm.eagle.shape import Shape
 from foretell.vlm.family import Sight, Turn

@@ -25,7 +25,7 @@ from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2.blocks import BlockEncoder
 from foretell.models.wav2vec2.encoder import Wav2Vec2
-from foretell.training.weights import Weights
+from foretell.models.weights import Weights
 
 BALANCE = Balance(weight=0.35, word_bonus=0.0)
 HOT_LETTER = 2.0  # nats

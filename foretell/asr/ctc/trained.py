@@ -1,7 +1,6 @@
 """The file from `foretell train label-context`."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,10 +11,10 @@ from foretell.asr.ctc.head import LabelContext
 from foretell.asr.ctc.language import LanguageModel, Lstm
 from foretell.models.wav2vec2.blocks import Adapters, Blocks
 from foretell.models.wav2vec2.encoder import Wav2Vec2
-from foretell.training.weights import Weights
+from foretell.models.weights import SHIPPED_FOLDER, Weights
 
 KIND = "label-context"
-SHIPPED = Path(__file__).with_name("wav2vec2-base-960h.safetensors")
+SHIPPED = SHIPPED_FOLDER / "label-context-wav2vec2-base-960h.safetensors"
 
 
 @dataclass(frozen=True)

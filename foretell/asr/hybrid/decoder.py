@@ -1,6 +1,5 @@
 """A trained fast decoder, ready to run: the encoder's output in, a lattice of tokens out."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,11 @@ from foretell.asr.hybrid.network import Network, find_onsets, layer_shapes, to_s
 from foretell.asr.hybrid.spelling import Spelling
 from foretell.kernels import Backend, Norm
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.weights import SHIPPED_FOLDER, Weights
 from foretell.models.whisper.decoder import read_head
-from foretell.training.weights import Weights
 
 KIND = "hybrid"
-SHIPPED = Path(__file__).with_name("whisper-base.safetensors")
+SHIPPED = SHIPPED_FOLDER / "hybrid-whisper-base.safetensors"
 
 _GUESSES, _BLOCK = 6, 64
 _UNLIKELY = 0.03

@@ -5,7 +5,6 @@ head turns into logits. So it is EAGLE without attention or a cache.
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,12 +13,12 @@ from foretell.api.errors import ModelError
 from foretell.decoding.draft import ROOT, Draft, Verdict
 from foretell.kernels import Norm, Sampling, noise
 from foretell.kernels.chain import Recurrence
-from foretell.training.decoder import EPS
-from foretell.training.weights import Weights
+from foretell.models.small_llama import EPS
+from foretell.models.weights import SHIPPED_FOLDER, Weights
 from foretell.tts.model import STOP, SpeechModel
 
 KIND = "speech-drafter"
-SHIPPED = Path(__file__).with_name("reports.safetensors")
+SHIPPED = SHIPPED_FOLDER / "speech-drafter-reports.safetensors"
 
 _STREAM = 2 * noise.SPARE - 1  # a counter that the verifier never uses, so the draws are independent of its
 _ODDS = 0.7  # unused by a draft of fixed size

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from foretell.api.errors import InputError, ModelError
 from foretell.models.checkpoint import Checkpoint
-from foretell.training.decoder import Blocks
-from foretell.training.weights import Weights
+from foretell.models.small_llama import Blocks
+from foretell.models.weights import Weights
 from foretell.tts.layout import Layout, Said
 from foretell.tts.voice.shape import KIND, Shape, words_of
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
+from foretell.models.weights import SHIPPED_FOLDER
 from foretell.tts.codecs.mimi import MIMI
 
 KIND = "voice"
-SHIPPED = {"reports": Path(__file__).with_name("reports.safetensors")}
+SHIPPED = {"reports": SHIPPED_FOLDER / "voice-reports.safetensors"}
 
 
 @dataclass(frozen=True)

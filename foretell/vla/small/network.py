@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from foretell.training.decoder import Blocks, norm
+from foretell.models.small_llama import Blocks, norm
 from foretell.vla.actions import BINS
 from foretell.vla.small.senses import Senses
 from foretell.vla.small.shape import Shape

@@ -9,7 +9,7 @@ from torch import Tensor
 from foretell.api.errors import ModelError, OptionError
 from foretell.kernels import Backend
 from foretell.models.llama import Llama
-from foretell.training.weights import Weights
+from foretell.models.weights import Weights
 from foretell.vla.actions import ActionSpace
 from foretell.vla.policy import Encode, Prompt
 from foretell.vla.small.network import Network

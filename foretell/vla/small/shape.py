@@ -4,17 +4,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from PIL.Image import Image, Resampling
 
 from foretell.api.errors import InputError
+from foretell.models.weights import SHIPPED_FOLDER
 from foretell.vla.actions import ActionSpace
 
 KIND = "policy"
 SHIPPED = {
-    name: Path(__file__).with_name(f"{name}.safetensors") for name in ("metaworld", "metaworld-distilled")
+    name: SHIPPED_FOLDER / f"policy-{name}.safetensors" for name in ("metaworld", "metaworld-distilled")
 }
 SIDE, GRID = 96, 3
 """Along a picture's edge: its pixels, and its tokens."""

@@ -1,7 +1,5 @@
 """The trained drafter's layer, on a back end's kernels."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
@@ -12,11 +10,11 @@ from foretell.kernels.linear import Activation
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaConfig
 from foretell.models.llama.rope import turn
-from foretell.training.weights import Weights
+from foretell.models.weights import SHIPPED_FOLDER, Weights
 from foretell.vlm.eagle.compressor import Compressor
 from foretell.vlm.eagle.shape import EPS, HEAD_SIZE, Shape
 
-SHIPPED = Path(__file__).with_name("smolvlm-500m.safetensors")
+SHIPPED = SHIPPED_FOLDER / "eagle-smolvlm-500m.safetensors"
 
 
 class Network:

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from foretell import ModelError, OptionError
 from foretell.models.checkpoint import Checkpoint
-from foretell.training.weights import Weights, fingerprint
+from foretell.models.weights import Weights, fingerprint
 from tests.tiny_llama import write_tiny_llama
 
 

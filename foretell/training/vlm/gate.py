@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
+from foretell.training.vlm.examples import Lesson
+from foretell.training.vlm.trainer import Student
 from foretell.vlm.eagle.compressor import GATED, summary
-from foretell.vlm.eagle.examples import Lesson
-from foretell.vlm.eagle.student import Student
 
 _ROW_PRICE = 1e-4  # nats for each row that the drafter must attend to
 _STEPS, _RATE, _PENALTY = 300, 0.02, 1e-2  # the penalty leaves only preferences that many inputs share

@@ -18,25 +18,25 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foretell.api.errors import InputError, ModelError, OptionError
-from foretell.asr.ctc import lail as lail_loss
 from foretell.asr.ctc.alphabet import Alphabet, as_prose
-from foretell.asr.ctc.corpus import Heard, encode_rows, hear, read_manifest
 from foretell.asr.ctc.head import LabelContext
 from foretell.asr.ctc.language import LanguageModel, Lstm, list_words
 from foretell.asr.ctc.search import collapse
 from foretell.asr.ctc.streaming import BLOCKS, Corrector, company
 from foretell.asr.ctc.trained import KIND, Trained
-from foretell.asr.ctc.tuning import Tuner
 from foretell.asr.recordings import read_samples
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2.blocks import Adapters, BlockEncoder, Window
 from foretell.models.wav2vec2.config import MODEL_TYPES
 from foretell.models.wav2vec2.encoder import Wav2Vec2
+from foretell.models.weights import Weights, fingerprint
+from foretell.training.asr import lail as lail_loss
+from foretell.training.asr.corpus import Heard, encode_rows, hear, read_manifest
+from foretell.training.asr.tuning import Tuner
 from foretell.training.cache import FeatureCache, digest
 from foretell.training.loop import fit, schedule
 from foretell.training.run import Run
-from foretell.training.weights import Weights, fingerprint
 
 logger = logging.getLogger(__name__)
 

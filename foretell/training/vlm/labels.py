@@ -21,7 +21,7 @@ from foretell.decoding.loop import DecodeLoop
 from foretell.decoding.sizing import PassCost
 from foretell.media.picture import load_picture
 from foretell.training.cache import Example, FeatureCache, pack
-from foretell.vlm.eagle.questions import draw_questions
+from foretell.training.vlm.questions import draw_questions
 from foretell.vlm.family import Sight, Turn
 from foretell.vlm.model import VisionLanguageModel, reusable
 

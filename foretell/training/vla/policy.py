@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from foretell.api.errors import OptionError
 from foretell.kernels import select_backend
+from foretell.models.weights import Weights
 from foretell.training.loop import fit, schedule
 from foretell.training.precision import matmul_type
 from foretell.training.run import Run
-from foretell.training.weights import Weights
+from foretell.training.vla.examples import Batch, Examples
+from foretell.training.vla.jacobi import assess
 from foretell.vla.actions import BINS
-from foretell.vla.small.examples import Batch, Examples
-from foretell.vla.small.jacobi import assess
 from foretell.vla.small.network import Network
 from foretell.vla.small.shape import KIND
 

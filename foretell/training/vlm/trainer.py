@@ -16,8 +16,8 @@ from foretell.api.vision import DraftVisual
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaConfig
 from foretell.training.precision import matmul_type
+from foretell.training.vlm.examples import Lesson
 from foretell.vlm.eagle.compressor import Compressor, text_rows
-from foretell.vlm.eagle.examples import Lesson
 from foretell.vlm.eagle.network import output_head
 from foretell.vlm.eagle.shape import EPS, HEAD_SIZE, Shape
 

@@ -9,21 +9,21 @@ import torch
 
 from foretell.api.errors import OptionError
 from foretell.asr.hybrid.decoder import KIND
-from foretell.asr.hybrid.examples import Dataset
-from foretell.asr.hybrid.labels import label
 from foretell.asr.hybrid.spelling import Spelling
-from foretell.asr.hybrid.student import Student
 from foretell.asr.whisper.model import DEFAULT_MODEL, Whisper
 from foretell.asr.whisper.window import POSITION_SAMPLES
 from foretell.decoding.engine import Engine, Job
 from foretell.kernels import Backend, select_backend
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.weights import Weights, fingerprint
 from foretell.models.whisper.decoder import read_head
+from foretell.training.asr.hybrid_examples import Dataset
+from foretell.training.asr.hybrid_labels import label
+from foretell.training.asr.hybrid_trainer import Student
 from foretell.training.cache import FeatureCache
 from foretell.training.files import find_inputs
 from foretell.training.loop import fit, schedule
 from foretell.training.run import Run
-from foretell.training.weights import Weights, fingerprint
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from foretell.models.small_llama import norm
 from foretell.training.cache import Example
-from foretell.training.decoder import norm
 from foretell.training.precision import matmul_type
 from foretell.tts.drafter.network import standard
 from foretell.tts.model import SpeechModel

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from foretell.asr.hybrid.examples import NONE, Batch, Choices
 from foretell.asr.hybrid.network import BEFORE, SPAN, Names, Network, Shape, find_onsets, layer_shapes
 from foretell.kernels import Linear, Norm
+from foretell.training.asr.hybrid_examples import NONE, Batch, Choices
 
 _COMMON, _SAMPLED = 768, 768  # tokens in each step's softmax, besides the batch's own
 _ONSET_SPREAD, _NEAR = 0.9, 3.0  # in steps

@@ -14,15 +14,15 @@ from torch.nn.utils.rnn import pad_sequence
 from foretell.api.errors import OptionError
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.training.decoder import Blocks, norm
+from foretell.models.small_llama import Blocks, norm
+from foretell.models.weights import Weights
 from foretell.training.loop import fit
 from foretell.training.precision import matmul_type
 from foretell.training.run import Run
-from foretell.training.weights import Weights
+from foretell.training.tts import reports
+from foretell.training.tts.corpus import Phrase, gather
 from foretell.tts.codecs.mimi import code_vectors
 from foretell.tts.model import STOP
-from foretell.tts.voice import reports
-from foretell.tts.voice.corpus import Phrase, gather
 from foretell.tts.voice.shape import KIND, Shape
 
 logger = logging.getLogger(__name__)

@@ -19,8 +19,8 @@ from foretell.models.checkpoint import Checkpoint
 from foretell.models.hub_cache import repair_cached_file
 from foretell.training.cache import FeatureCache
 from foretell.training.precision import matmul_type
+from foretell.training.tts import reports
 from foretell.tts.reading import read_aloud
-from foretell.tts.voice import reports
 from foretell.tts.voice.shape import words_of
 
 logger = logging.getLogger(__name__)

@@ -6,6 +6,7 @@ A tensor of two or more dimensions is int8, and `NAME.scale` holds a scale for e
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,15 @@ from foretell.media.target import write_atomically
 from foretell.models.checkpoint import Checkpoint
 
 FORMAT = 1
+SHIPPED_FOLDER = Path(__file__).parents[1] / "weights"
 
 _SCALE = ".scale"
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 8, 4096
+
+
+def cache_folder() -> Path:
+    """Foretell's folder in the user's cache, for anything that can be computed again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foretell")
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from torch.nn import functional
 
 from foretell.api.errors import OptionError
 from foretell.kernels import select_backend
+from foretell.models.weights import Weights
 from foretell.training.cache import digest
 from foretell.training.loop import fit, schedule
 from foretell.training.precision import matmul_type
 from foretell.training.run import Run
-from foretell.training.weights import Weights
+from foretell.training.vla.examples import Examples
+from foretell.training.vla.jacobi import assess, iterate
 from foretell.vla.loading import DEFAULT_MODEL, policy_file
-from foretell.vla.small.examples import Examples
-from foretell.vla.small.jacobi import assess, iterate
 from foretell.vla.small.policy import restore
 from foretell.vla.small.shape import KIND
 

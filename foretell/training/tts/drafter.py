@@ -7,18 +7,18 @@ from torch import Tensor
 
 from foretell.api.errors import OptionError
 from foretell.kernels import select_backend
+from foretell.models.weights import Weights, fingerprint
 from foretell.training.loop import fit
 from foretell.training.run import Run
-from foretell.training.weights import Weights, fingerprint
+from foretell.training.tts import reports
+from foretell.training.tts.calibration import Hear, calibrate
+from foretell.training.tts.samples import read_sentences, sample, split
+from foretell.training.tts.trainer import Lessons, Student
 from foretell.tts import groups
-from foretell.tts.drafter.calibration import Hear, calibrate
 from foretell.tts.drafter.network import KIND
-from foretell.tts.drafter.samples import read_sentences, sample, split
-from foretell.tts.drafter.student import Lessons, Student
 from foretell.tts.drafts import Drafts
 from foretell.tts.loading import DEFAULT_MODEL, load_codec, load_model
 from foretell.tts.synthesis import Synthesizer
-from foretell.tts.voice import reports
 
 REPORTS, EPOCHS, DEPTH, _BATCH, _RATE, _DECAY = 2000, 10, 5, 256, 4e-3, 0.02
 _WORTH = 0.1  # the least chance of reaching a drafted token at which it repays its cost

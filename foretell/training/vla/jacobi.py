@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foretell.training.vla.examples import Batch
 from foretell.vla.actions import BINS
-from foretell.vla.small.examples import Batch
 from foretell.vla.small.network import Network
 
 _ROWS = 128  # moments at a time

@@ -13,17 +13,17 @@ from foretell.api.errors import OptionError
 from foretell.kernels import Backend, select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaConfig
+from foretell.models.weights import Weights, fingerprint
 from foretell.training.cache import Example, FeatureCache
 from foretell.training.files import find_inputs
 from foretell.training.loop import fit, schedule
 from foretell.training.run import Run
-from foretell.training.weights import Weights, fingerprint
-from foretell.vlm.eagle import labels
+from foretell.training.vlm import labels
+from foretell.training.vlm.examples import Dataset
+from foretell.training.vlm.gate import fit_gate
+from foretell.training.vlm.trainer import Student
 from foretell.vlm.eagle.compressor import OPERATORS
-from foretell.vlm.eagle.examples import Dataset
-from foretell.vlm.eagle.gate import fit_gate
 from foretell.vlm.eagle.shape import KIND, Shape
-from foretell.vlm.eagle.student import Student
 from foretell.vlm.model import DEFAULT_MODEL, VisionLanguageModel
 
 logger = logging.getLogger(__name__)

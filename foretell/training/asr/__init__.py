@@ -1,0 +1,1 @@
+"""Recipes for speech recognition: a drafter for Whisper, and a head for a CTC model."""

@@ -1,0 +1,1 @@
+"""Recipes for speech generation: the demonstration voice, and a drafter for any speech model."""

@@ -1,0 +1,1 @@
+"""Recipes for robot policies: training from demonstrations, and distillation for early exit."""

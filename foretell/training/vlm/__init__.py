@@ -1,0 +1,1 @@
+"""The recipe for a vision-language model's EAGLE drafter."""
