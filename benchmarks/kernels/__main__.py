@@ -40,7 +40,7 @@ def copy_bandwidth(device: torch.device) -> float:
 def report(p: Pass, bandwidth: float) -> None:
     device = p.triton.device
     print(f"\n{p.requests} x {p.nodes} nodes after {p.prefix} rows")
-    print(f"{'':40}{'Triton, us':>12}{'baseline, us':>14}{'speed-up':>10}{'of bandwidth':>14}")
+    print(f"{'':48}{'Triton, us':>12}{'baseline, us':>14}{'speed-up':>10}{'of bandwidth':>14}")
     rows: dict[str, list[tuple[str, float, float]]] = {}
     for kernel in KERNELS:
         rows[kernel.__name__] = []
@@ -48,7 +48,7 @@ def report(p: Pass, bandwidth: float) -> None:
             ours, theirs = seconds(case.kernel, device), seconds(case.baseline, device)
             rows[kernel.__name__].append((case.label, ours, theirs))
             name, share = f"{kernel.__name__}: {case.label}", case.traffic / ours / bandwidth
-            print(f"{name:40}{ours * 1e6:12.1f}{theirs * 1e6:14.1f}{theirs / ours:9.2f}x{share:14.1%}")
+            print(f"{name:48}{ours * 1e6:12.1f}{theirs * 1e6:14.1f}{theirs / ours:9.2f}x{share:14.1%}")
 
     def verdict(met: bool) -> str:
         return "not judged without a GPU" if device.type == "cpu" else "met" if met else "MISSED"
@@ -59,8 +59,8 @@ def report(p: Pass, bandwidth: float) -> None:
         f"Attention is {speedup:.2f}x masked SDPA. "
         f"Target {SDPA_SPEEDUP:.0f}x: {verdict(speedup >= SDPA_SPEEDUP)}"
     )
-    for label, accepting, _ in rows["acceptance"]:
-        share = (accepting + rows["compaction"][0][1]) / step
+    for label, sampling, _ in rows["sampling"]:
+        share = (sampling + rows["verify_tree"][0][1] + rows["kv_compaction"][0][1]) / step
         print(
             f"Acceptance ({label}) and compaction are {share:.1%} of a {step * 1e3:.1f} ms step. "
             f"Target under {STEP_SHARE:.0%}: {verdict(share < STEP_SHARE)}"
@@ -84,21 +84,21 @@ def main() -> None:
 
     precision: Precision
     if options.smoke:
-        device, scale, precision = torch.device("cpu"), SMOKE, options.precision or "fp32"
+        device, model, precision = torch.device("cpu"), SMOKE, options.precision or "fp32"
         print("Smoke run. These are times of a Python interpreter on a CPU, and say nothing about a GPU.")
     else:
         tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/kernels"]
         if subprocess.run(tests, cwd=Path(__file__).parents[2]).returncode:
             sys.exit("The GPU tests failed, so nothing was timed.")
-        device, scale, precision = torch.device("cuda", 0), SEVEN_B, options.precision or "bf16"
+        device, model, precision = torch.device("cuda", 0), SEVEN_B, options.precision or "bf16"
         print(f"{torch.cuda.get_device_name(device)}, {precision}, the shape of a 7B model")
 
     torch.manual_seed(0)
     backends = TritonBackend(device, precision, 1), Backend(device, precision, 1)
     bandwidth = copy_bandwidth(device)
     print(f"A plain copy moves {bandwidth / 1e9:.0f} GB/s. Unless named, the baseline is the torch path.")
-    for shape in scale.passes:
-        report(Pass(scale, *backends, *shape), bandwidth)
+    for shape in model.passes:
+        report(Pass(model, *backends, *shape), bandwidth)
 
 
 if __name__ == "__main__":

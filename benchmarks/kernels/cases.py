@@ -13,22 +13,22 @@ from foretell.kernels import Backend, GroupTable, Paths, Sampling, TreeBatch
 
 
 @dataclass(frozen=True)
-class Scale:
+class ModelShape:
     """A model's shape, and the passes to time on it."""
 
     layers: int
     heads: int
     kv_heads: int
-    size: int
-    inner: int
-    vocabulary: int
+    head_dim: int
+    intermediate_size: int
+    vocab_size: int
     group_size: int
     passes: tuple[tuple[int, int, int], ...]
     """(requests, nodes, prefix)"""
 
 
-SEVEN_B = Scale(28, 28, 4, 128, 18_944, 152_064, 140, ((1, 16, 1024), (1, 64, 8192), (16, 16, 2048)))
-SMOKE = Scale(2, 2, 1, 64, 64, 300, 5, ((2, 4, 20),))
+SEVEN_B = ModelShape(28, 28, 4, 128, 18_944, 152_064, 140, ((1, 16, 1024), (1, 64, 8192), (16, 16, 2048)))
+SMOKE = ModelShape(2, 2, 1, 64, 64, 300, 5, ((2, 4, 20),))
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Case:
 class Pass:
     """Random inputs for one pass."""
 
-    scale: Scale
+    model: ModelShape
     triton: Backend
     torch: Backend
     requests: int
@@ -65,12 +65,14 @@ class Pass:
             trees, range(0, self.requests * rows, rows), [self.prefix] * self.requests, self.triton.device
         )
 
-    def verified(self, batch: TreeBatch) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
+    def sampled_drafts(self, batch: TreeBatch) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
         """Logits, and tokens drawn from a q near p, with those q."""
-        logits = 4 * self.random(batch.nodes, self.scale.vocabulary)
+        logits = 4 * self.random(batch.num_nodes, self.model.vocab_size)
         qs = (logits + self.random(*logits.shape) / 2).float().softmax(-1)
-        above = [s.first + max(p, 0) for s, tree in zip(batch.spans, batch.trees, strict=True) for p in tree]
-        return logits, torch.multinomial(qs[above], 1)[:, 0].int(), {node: qs[node] for node in above}
+        parents = [
+            s.node_start + max(p, 0) for s, tree in zip(batch.spans, batch.trees, strict=True) for p in tree
+        ]
+        return logits, torch.multinomial(qs[parents], 1)[:, 0].int(), {node: qs[node] for node in parents}
 
     def samplings(self, sampling: Sampling) -> list[Sampling]:
         return [replace(sampling, seed=seed) for seed in range(self.requests)]
@@ -84,8 +86,8 @@ def attention(p: Pass) -> Iterator[Case]:
 
     It does not pay for that folding, for its mask or for writing the new KV rows.
     """
-    (heads, kv_heads, size), batch = (p.scale.heads, p.scale.kv_heads, p.scale.size), p.batch()
-    q, k, v = p.random(batch.nodes, heads + 2 * kv_heads, size).split_with_sizes(
+    (heads, kv_heads, size), batch = (p.model.heads, p.model.kv_heads, p.model.head_dim), p.batch()
+    q, k, v = p.random(batch.num_nodes, heads + 2 * kv_heads, size).split_with_sizes(
         [heads, kv_heads, kv_heads], 1
     )
     cache = p.random(2, kv_heads, batch.tree_end, size)
@@ -102,62 +104,64 @@ def attention(p: Pass) -> Iterator[Case]:
     yield p.against_torch("cross", lambda b: b.cross_attention(q, cache, batch), cache.nbytes + 2 * q.nbytes)
 
 
-def acceptance(p: Pass) -> Iterator[Case]:
+def sampling(p: Pass) -> Iterator[Case]:
     batch = p.batch()
-    logits, tokens, _ = p.verified(batch)
+    logits, _, _ = p.sampled_drafts(batch)
 
-    def run(samplings: list[Sampling], backend: Backend) -> Paths:
-        return backend.accept_exact(tokens, backend.pick_tokens(logits, batch, samplings)[0], batch)
+    def run(samplings: list[Sampling], backend: Backend) -> object:
+        return backend.pick_tokens(logits, batch, samplings)
 
-    for label, sampling in [
+    for label, params in [
         ("greedy", Sampling()),
         ("sampled", Sampling(0.8)),
         ("top-k and top-p", Sampling(0.8, top_k=50, top_p=0.9)),
     ]:
-        yield p.against_torch(label, partial(run, p.samplings(sampling)), logits.nbytes)
+        yield p.against_torch(label, partial(run, p.samplings(params)), logits.nbytes)
 
 
-def rejection(p: Pass) -> Iterator[Case]:
+def rejection_sampling(p: Pass) -> Iterator[Case]:
     batch, samplings = p.batch(), p.samplings(Sampling(1.0))
-    logits, tokens, qs = p.verified(batch)
+    logits, tokens, qs = p.sampled_drafts(batch)
     yield p.against_torch(
         "tree", lambda b: b.accept_rejection(logits, tokens, batch, samplings, qs), logits.nbytes
     )
 
-
-def groups(p: Pass) -> Iterator[Case]:
-    batch, samplings, size = p.batch(chains=True), p.samplings(Sampling(1.0)), p.scale.group_size
-    logits, tokens, qs = p.verified(batch)
-    seeds = torch.arange(p.scale.vocabulary, device=batch.device)
+    chains, size = p.batch(chains=True), p.model.group_size
+    chain_logits, chain_tokens, chain_qs = p.sampled_drafts(chains)
+    seeds = torch.arange(p.model.vocab_size, device=batch.device)
     members = (seeds[:, None] + 31 * seeds[:size]).flatten() % len(seeds)
     table = GroupTable(torch.arange(len(seeds) + 1) * size, members, len(seeds))
     yield p.against_torch(
         f"chain, {size} a group",
-        lambda b: b.accept_groups(logits, tokens, batch, samplings, qs, table),
+        lambda b: b.accept_groups(chain_logits, chain_tokens, chains, samplings, chain_qs, table),
         logits.nbytes,
     )
 
 
-def tolerance(p: Pass) -> Iterator[Case]:
+def verify_tree(p: Pass) -> Iterator[Case]:
     batch, samplings = p.batch(), p.samplings(Sampling())
-    logits, tokens, _ = p.verified(batch)
-    arguments = logits, tokens, batch, samplings, torch.full_like(tokens, 9), range(p.scale.vocabulary)
-    yield p.against_torch("greedy", lambda b: b.accept_tolerance(*arguments), logits.nbytes)
-
-
-def compaction(p: Pass) -> Iterator[Case]:
-    """The worst case: the path to each tree's last node."""
-    batch, lines = p.batch(), []
-    for tree in batch.trees:
-        line = [len(tree) - 1]
-        while line[0]:
-            line.insert(0, tree[line[0]])
-        lines.append(line)
-    caches, paths = (
-        p.random(p.scale.layers, 2, p.scale.kv_heads, batch.tree_end, p.scale.size),
-        Paths.pack(lines, batch),
+    logits, tokens, _ = p.sampled_drafts(batch)
+    picks, _ = p.torch.pick_tokens(logits, batch, samplings)
+    yield p.against_torch("exact", lambda b: b.accept_exact(tokens, picks, batch), 2 * tokens.nbytes)
+    arguments = logits, tokens, batch, samplings, torch.full_like(tokens, 9), range(p.model.vocab_size)
+    yield p.against_torch(
+        "tolerance, with greedy sampling", lambda b: b.accept_tolerance(*arguments), logits.nbytes
     )
-    moved = sum(node != depth for line in lines for depth, node in enumerate(line))
+
+
+def kv_compaction(p: Pass) -> Iterator[Case]:
+    """The worst case: the path to each tree's last node."""
+    batch, accepted = p.batch(), []
+    for tree in batch.trees:
+        path = [len(tree) - 1]
+        while path[0]:
+            path.insert(0, tree[path[0]])
+        accepted.append(path)
+    caches, paths = (
+        p.random(p.model.layers, 2, p.model.kv_heads, batch.tree_end, p.model.head_dim),
+        Paths.pack(accepted, batch),
+    )
+    moved = sum(node != depth for path in accepted for depth, node in enumerate(path))
     yield p.against_torch(
         f"{moved} rows",
         lambda b: b.compact(caches, batch, paths),
@@ -165,7 +169,7 @@ def compaction(p: Pass) -> Iterator[Case]:
     )
 
 
-KERNELS = (attention, acceptance, rejection, groups, tolerance, compaction)
+KERNELS = (attention, sampling, verify_tree, rejection_sampling, kv_compaction)
 
 
 def model_step(p: Pass) -> Callable[[], Tensor]:
@@ -173,24 +177,29 @@ def model_step(p: Pass) -> Callable[[], Tensor]:
 
     All layers share one layer's weights. Those are far larger than a GPU's cache, so the traffic is the same.
     """
-    scale, batch, width = p.scale, p.batch(), p.scale.heads * p.scale.size
-    parts = [scale.heads, scale.kv_heads, scale.kv_heads]
+    model, batch, hidden_size = p.model, p.batch(), p.model.heads * p.model.head_dim
+    parts = [model.heads, model.kv_heads, model.kv_heads]
     qkv, out, down, head = (
         p.triton.linear(p.random(outputs, inputs) / inputs)
         for outputs, inputs in [
-            (sum(parts) * scale.size, width),
-            (width, width),
-            (width, scale.inner),
-            (scale.vocabulary, width),
+            (sum(parts) * model.head_dim, hidden_size),
+            (hidden_size, hidden_size),
+            (hidden_size, model.intermediate_size),
+            (model.vocab_size, hidden_size),
         ]
     )
-    up = p.triton.linear(p.random(2 * scale.inner, width) / width, activation="swiglu")
-    inputs, cache = p.random(batch.nodes, width), p.random(2, scale.kv_heads, batch.tree_end, scale.size)
+    up = p.triton.linear(
+        p.random(2 * model.intermediate_size, hidden_size) / hidden_size, activation="swiglu"
+    )
+    inputs, cache = (
+        p.random(batch.num_nodes, hidden_size),
+        p.random(2, model.kv_heads, batch.tree_end, model.head_dim),
+    )
 
     def step() -> Tensor:
         x = inputs
-        for _ in range(scale.layers):
-            q, k, v = qkv(x).view(batch.nodes, -1, scale.size).split_with_sizes(parts, 1)
+        for _ in range(model.layers):
+            q, k, v = qkv(x).view(batch.num_nodes, -1, model.head_dim).split_with_sizes(parts, 1)
             x = out(p.triton.tree_attention(q, k, v, cache, batch), x)
             x = down(up(x), x)
         return head(x)

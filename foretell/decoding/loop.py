@@ -49,16 +49,16 @@ class DecodeLoop:
         rows = [(g.state, trunks[g], drafts.get(g, Draft())) for g in generations]
         batch, tokens, output = verify(target, rows)
         for g, span in zip(generations, batch.spans, strict=True):
-            if g.vet is not None and span.prefix == 0:
-                g.finished = not g.vet(output.hidden[span.first])
+            if g.vet is not None and span.prefix_len == 0:
+                g.finished = not g.vet(output.hidden[span.node_start])
             g.state.cache.length += len(trunks[g]) - (g in drafts)  # a draft's root waits for its path
         if not ready:
             return
-        if batch.nodes > sum(len(draft) + 1 for draft in drafts.values()):
+        if batch.num_nodes > sum(len(draft) + 1 for draft in drafts.values()):
             tokens, output = _drop_prompts(tokens, output, batch, [drafts.get(g) for g in generations])
             batch = _layout(target, [(g.state, trunks[g][-1:], drafts[g]) for g in ready])
         logits = target.logits(output.hidden)
-        owned = [slice(span.first, span.first + span.nodes) for span in batch.spans]
+        owned = [span.node_slice for span in batch.spans]
         for g, own in zip(ready, owned, strict=True):
             if g.logit_rule is not None:
                 g.logit_rule(logits[own], g.output, drafts[g])
@@ -69,7 +69,7 @@ class DecodeLoop:
         accepted = accept(backend, [g.rule for g in ready], candidates)
 
         # Commit. Rejected rows stay where they are, past the cache's length.
-        if batch.branches:
+        if batch.has_branches:
             backend.compact(target.pool.tensor, batch, accepted.paths)
         picks, logprobs = accepted.picks.tolist(), accepted.logprobs.tolist()
         for g, own, padded in zip(ready, owned, accepted.paths.nodes.tolist(), strict=True):

@@ -29,7 +29,7 @@ class Candidates(NamedTuple):
 
     def proposals(self) -> dict[int, Tensor]:
         return {
-            span.first + 1 + parent: q
+            span.node_start + 1 + parent: q
             for span, draft in zip(self.batch.spans, self.drafts, strict=True)
             for parent, q in draft.distributions.items()
         }
@@ -37,8 +37,10 @@ class Candidates(NamedTuple):
     def select(self, streams: slice) -> "Candidates":
         """Neighbouring streams, whose tensors are views."""
         trees, spans = self.batch.trees[streams], self.batch.spans[streams]
-        batch = TreeBatch(trees, [s.start for s in spans], [s.prefix for s in spans], self.batch.device)
-        own = slice(spans[0].first, spans[0].first + batch.nodes)
+        batch = TreeBatch(
+            trees, [s.kv_start for s in spans], [s.prefix_len for s in spans], self.batch.device
+        )
+        own = slice(spans[0].node_start, spans[0].node_start + batch.num_nodes)
         lists = self.drafts[streams], self.samplings[streams], self.written[streams]
         return Candidates(self.logits[own], self.tokens[own], batch, *lists)
 
@@ -136,7 +138,7 @@ class Tolerance(Rule):
         radii = [
             self.radii[(before + depth - 1) % len(self.radii)]
             for span, before in zip(batch.spans, written, strict=True)
-            for depth in batch.depths[span.first : span.first + span.nodes]
+            for depth in batch.depths[span.node_slice]
         ]
         tolerances = torch.tensor(radii, dtype=torch.int32).to(batch.device, non_blocking=True)
         return backend.accept_tolerance(logits, tokens, batch, samplings, tolerances, self.bins)

@@ -1,17 +1,19 @@
-"""Kernels that verify draft trees: attention, acceptance and KV compaction, with the int8 layer beside them.
+"""Kernels that verify draft trees (attention, acceptance and KV compaction), and fused int8 linear layers.
 
-`select_backend` returns one set of implementations: torch anywhere, Triton on CUDA, or C on an x86 CPU.
+`select_backend` returns one set of implementations: `torch/` runs anywhere and is the reference, `triton/`
+runs on CUDA, and `native/` is C for x86 CPUs.
 """
 
-from foretell.kernels.acceptance import Accepted, Paths, Sampling
 from foretell.kernels.backend import Backend
-from foretell.kernels.batch import TreeBatch
-from foretell.kernels.groups import GroupTable
-from foretell.kernels.linear import Linear, Norm
+from foretell.kernels.batch import Accepted, Paths, TreeBatch
 from foretell.kernels.selection import select_backend
+from foretell.kernels.torch.linear import Activation, Linear, Norm
+from foretell.kernels.torch.rejection_sampling import GroupTable
+from foretell.kernels.torch.sampling import Sampling
 
 __all__ = [
     "Accepted",
+    "Activation",
     "Backend",
     "GroupTable",
     "Linear",

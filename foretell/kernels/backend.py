@@ -1,6 +1,6 @@
-"""One set of kernels for a device and precision. This is the torch path; others replace parts of it."""
+"""The kernels that a model calls, for one device and precision."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -8,32 +8,51 @@ from torch import Tensor
 from torch.nn import functional
 
 from foretell.api.options import Precision
-from foretell.kernels import acceptance, attention, chain, compaction, groups, int8, rejection, tolerance
-from foretell.kernels.acceptance import Accepted, Paths, Sampling
-from foretell.kernels.batch import TreeBatch
-from foretell.kernels.chain import Recurrence, Slots
-from foretell.kernels.groups import GroupTable
-from foretell.kernels.linear import Activation, Linear, Norm, UnfusedLinear
-from foretell.kernels.rejection import Proposals
+from foretell.kernels.batch import Accepted, TreeBatch
+from foretell.kernels.torch import (
+    attention,
+    kv_compaction,
+    recurrent_draft,
+    rejection_sampling,
+    sampling,
+    verify_tree,
+)
+from foretell.kernels.torch.linear import Activation, Linear, Norm, UnfusedLinear, int8_engine, int8_matmul
 
 _DTYPES = {"int8": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Backend:
-    """The functions that each method calls document its arguments."""
+    """The torch back end. The Triton and C back ends are subclasses that override the kernels they have."""
+
+    tree_attention = staticmethod(attention.tree_attention)
+    cross_attention = staticmethod(attention.cross_attention)
+    dense_attention = staticmethod(attention.dense_attention)
+    pick_tokens = staticmethod(sampling.pick_tokens)
+    draw = staticmethod(sampling.draw)
+    accept_exact = staticmethod(verify_tree.accept_exact)
+    accept_tolerance = staticmethod(verify_tree.accept_tolerance)
+    accept_rejection = staticmethod(rejection_sampling.accept_rejection)
+    compact = staticmethod(kv_compaction.compact)
+    slot_logits = staticmethod(recurrent_draft.slot_logits)
+    draw_chain = staticmethod(recurrent_draft.draw_chain)
 
     def __init__(self, device: torch.device, precision: Precision, threads: int) -> None:
-        self.name = f"torch ({int8.provider()})" if precision == "int8" else "torch"
+        self.name = f"torch ({int8_engine()})" if precision == "int8" else "torch"
         self.device = device
         self.precision = precision
         self.threads = threads
         self.dtype = _DTYPES[precision]
-        """Of activations."""
+        """The type of activations."""
         self.cache_dtype = self.dtype
 
     def claim_threads(self) -> None:
-        """Call on the thread that will run the model."""
+        """Set torch's thread count. Call it on the thread that will run the model."""
         torch.set_num_threads(self.threads)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """Move a tensor to this device, and convert it to the type of activations."""
+        return tensor.to(self.device, self.dtype)
 
     def linear(
         self,
@@ -42,86 +61,22 @@ class Backend:
         norm: Norm | None = None,
         activation: Activation | None = None,
     ) -> Linear:
-        """Prepare a layer from weights on the CPU, of any float type."""
-        matmul: Callable[[Tensor], Tensor]
+        """Build a layer from a CPU weight of [out_features, in_features], of any float type."""
         if self.precision == "int8":
-            matmul = int8.int8_matmul(weight, bias, int8.provider())
+            matmul = int8_matmul(weight, bias)
         else:
-            offset = None if bias is None else self.place(bias)
-            matmul = partial(functional.linear, weight=self.place(weight), bias=offset)
+            bias = None if bias is None else self.place(bias)
+            matmul = partial(functional.linear, weight=self.place(weight), bias=bias)
         return UnfusedLinear(matmul, norm and norm.to(self.device, self.dtype), activation)
-
-    def place(self, tensor: Tensor) -> Tensor:
-        """The tensor on this device, in the type of activations."""
-        return tensor.to(self.device, self.dtype)
-
-    def tree_attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: TreeBatch) -> Tensor:
-        return attention.tree_attention(q, k, v, cache, batch)
-
-    def cross_attention(
-        self, q: Tensor, cache: Tensor, batch: TreeBatch, key_bias: Tensor | None = None
-    ) -> Tensor:
-        return attention.cross_attention(q, cache, batch, key_bias)
-
-    def dense_attention(self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = None) -> Tensor:
-        return attention.dense_attention(q, k, v, key_bias)
-
-    def pick_tokens(
-        self, logits: Tensor, batch: TreeBatch, samplings: Sequence[Sampling]
-    ) -> tuple[Tensor, Tensor]:
-        return acceptance.pick_tokens(logits, batch, samplings)
-
-    def draw(self, logits: Tensor, sampling: Sampling, key: int) -> tuple[int, Tensor]:
-        return rejection.draw(logits, sampling, key)
-
-    def slot_logits(self, slots: Slots, hidden: Tensor, which: Sequence[int]) -> Tensor:
-        return chain.slot_logits(slots, hidden, which)
-
-    def draw_chain(
-        self,
-        network: Recurrence,
-        hidden: Tensor,
-        token: int,
-        slot: int,
-        sampling: Sampling,
-        keys: Sequence[int],
-    ) -> tuple[list[int], Tensor]:
-        return chain.draw_chain(self.draw, network, hidden, token, slot, sampling, keys)
-
-    def accept_exact(self, tokens: Tensor, picks: Tensor, batch: TreeBatch) -> Paths:
-        return acceptance.accept_exact(tokens, picks, batch)
-
-    def accept_rejection(
-        self,
-        logits: Tensor,
-        tokens: Tensor,
-        batch: TreeBatch,
-        samplings: Sequence[Sampling],
-        proposals: Proposals,
-    ) -> Accepted:
-        return rejection.accept_rejection(logits, tokens, batch, samplings, proposals)
 
     def accept_groups(
         self,
         logits: Tensor,
         tokens: Tensor,
         batch: TreeBatch,
-        samplings: Sequence[Sampling],
-        proposals: Proposals,
-        table: GroupTable,
+        samplings: Sequence[sampling.Sampling],
+        draft_probs: rejection_sampling.DraftProbs,
+        table: rejection_sampling.GroupTable,
     ) -> Accepted:
-        return groups.accept_groups(logits, tokens, batch, samplings, proposals, table)
-
-    def accept_tolerance(
-        self,
-        logits: Tensor,
-        tokens: Tensor,
-        batch: TreeBatch,
-        samplings: Sequence[Sampling],
-        tolerances: Tensor,
-        bins: range,
-    ) -> Accepted:
-        return tolerance.accept_tolerance(logits, tokens, batch, samplings, tolerances, bins)
-
-    def compact(self, caches: Tensor, batch: TreeBatch, paths: Paths) -> None:
-        compaction.compact(caches, batch, paths)
+        """Group acceptance: rejection sampling over the groups of `table`. Every draft must be a chain."""
+        return self.accept_rejection(logits, tokens, batch, samplings, draft_probs, table)

@@ -1,4 +1,4 @@
-"""The layout of one pass: every request's tree, packed end to end, and where its KV rows live."""
+"""The input of one verification pass (every request's draft tree, packed end to end), and its result."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,19 +10,24 @@ from torch import Tensor
 
 
 class Span(NamedTuple):
-    """One request. It owns packed nodes `[first, first + nodes)` and cache rows from `start` on."""
+    """Where one request lies among the packed nodes and in the KV cache."""
 
-    first: int
-    nodes: int
-    start: int
-    prefix: int
-    """Committed rows, which every node sees. Node `i` is written to row `start + prefix + i`."""
+    node_start: int
+    num_nodes: int
+    kv_start: int
+    prefix_len: int
+    """Committed KV rows, which every node attends to. Node `i` goes to row `kv_start + prefix_len + i`."""
+
+    @property
+    def node_slice(self) -> slice:
+        return slice(self.node_start, self.node_start + self.num_nodes)
 
 
 class TreeBatch:
     """Trees as parent arrays: node 0 is the root, with parent -1, and a parent comes before its children.
 
-    Lists on the host are the truth. Each tensor is made on first use, so a back end pays for those it reads.
+    The batch is held in lists on the host. Each tensor is built on first use, so a back end pays only for
+    those that it reads.
     """
 
     def __init__(
@@ -32,47 +37,48 @@ class TreeBatch:
         prefixes: Sequence[int],
         device: torch.device,
     ) -> None:
+        """`starts` has each request's first KV row, and `prefixes` its number of committed rows."""
         self.trees = trees
         self.device = device
         self.spans: list[Span] = []
         self.depths: list[int] = []
-        for tree, start, prefix in zip(trees, starts, prefixes, strict=True):
+        for tree, kv_start, prefix_len in zip(trees, starts, prefixes, strict=True):
             if not tree or tree[0] != -1 or not all(0 <= tree[i] < i for i in range(1, len(tree))):
                 raise ValueError(f"not a tree with its root first and parents before children: {tree}")
-            if start < 0 or prefix < 0:
-                raise ValueError(f"negative start or prefix: {start}, {prefix}")
+            if kv_start < 0 or prefix_len < 0:
+                raise ValueError(f"negative start or prefix: {kv_start}, {prefix_len}")
             depths = [0]
             for parent in tree[1:]:
                 depths.append(depths[parent] + 1)
-            self.spans.append(Span(len(self.depths), len(tree), start, prefix))
+            self.spans.append(Span(len(self.depths), len(tree), kv_start, prefix_len))
             self.depths += depths
-        self.nodes = len(self.depths)
+        self.num_nodes = len(self.depths)
         self.max_depth = max(self.depths)
 
     @cached_property
-    def branches(self) -> bool:
-        """Whether any tree is more than a chain. A chain's accepted rows are already in place."""
-        return any(self.depths[s.first + s.nodes - 1] != s.nodes - 1 for s in self.spans)
+    def has_branches(self) -> bool:
+        """Whether any tree is more than a chain. A chain's accepted KV rows need no compaction."""
+        return any(self.depths[s.node_start + s.num_nodes - 1] != s.num_nodes - 1 for s in self.spans)
 
     @cached_property
     def prefix_end(self) -> int:
-        """One past the last committed row."""
-        return max(s.start + s.prefix for s in self.spans)
+        """One past the last committed KV row."""
+        return max(s.kv_start + s.prefix_len for s in self.spans)
 
     @cached_property
     def tree_end(self) -> int:
-        """One past the last row that a node is written to."""
-        return max(s.start + s.prefix + s.nodes for s in self.spans)
+        """One past the last KV row that a node is written to."""
+        return max(s.kv_start + s.prefix_len + s.num_nodes for s in self.spans)
 
     @cached_property
     def node_bucket(self) -> int:
         """The largest tree's size, rounded up to a power of two so that many batches share a launch shape."""
-        return 1 << (max(s.nodes for s in self.spans) - 1).bit_length()
+        return 1 << (max(s.num_nodes for s in self.spans) - 1).bit_length()
 
     @cached_property
     def prefix_bucket(self) -> int:
-        """The longest prefix, rounded up likewise."""
-        return 1 << max(max(s.prefix for s in self.spans) - 1, 0).bit_length()
+        """The longest prefix, rounded up to a power of two."""
+        return 1 << max(max(s.prefix_len for s in self.spans) - 1, 0).bit_length()
 
     @cached_property
     def span_table(self) -> Tensor:
@@ -81,37 +87,64 @@ class TreeBatch:
 
     @cached_property
     def parents(self) -> Tensor:
-        """int32 [nodes], counted within each request."""
+        """int32 [nodes]: each node's parent, numbered within its request."""
         return self._tensor([parent for tree in self.trees for parent in tree])
 
     @cached_property
     def positions(self) -> Tensor:
-        """int32 [nodes]: each node's place in its sequence. It follows depth, so siblings share one."""
-        return self._tensor([s.prefix + self.depths[s.first + i] for s in self.spans for i in range(s.nodes)])
+        """int32 [nodes]: each node's position in its sequence. It follows depth, so siblings share one."""
+        return self._tensor([s.prefix_len + depth for s in self.spans for depth in self.depths[s.node_slice]])
 
     @cached_property
     def ancestors(self) -> Tensor:
-        """int64 [nodes, words]: bit `j % 64` of word `j // 64` is set if the node is `j` or is below it."""
-        words, packed = max(self.node_bucket // 64, 1), bytearray()
+        """int64 [nodes, words]: a bit mask for each node, with the bits of itself and its ancestors set."""
+        num_words, packed = max(self.node_bucket // 64, 1), bytearray()
         for tree in self.trees:
-            lines = [1]
+            masks = [1]
             for node in range(1, len(tree)):
-                lines.append(lines[tree[node]] | 1 << node)
-            packed += b"".join(line.to_bytes(8 * words, "little") for line in lines)
-        table = torch.frombuffer(packed, dtype=torch.int64).view(self.nodes, words)
+                masks.append(masks[tree[node]] | 1 << node)
+            packed += b"".join(mask.to_bytes(8 * num_words, "little") for mask in masks)
+        table = torch.frombuffer(packed, dtype=torch.int64).view(self.num_nodes, num_words)
         return table.to(self.device, non_blocking=True)
 
     @cached_property
     def masks(self) -> list[Tensor]:
-        """For each request, bool [nodes, prefix + nodes]: the rows that each node sees."""
+        """Each request's attention mask, bool [nodes, prefix_len + nodes]."""
         masks = []
-        for tree, span in zip(self.trees, self.spans, strict=True):
-            mask = np.eye(span.nodes, span.prefix + span.nodes, span.prefix, dtype=bool)
-            mask[0, : span.prefix] = True
-            for node in range(1, span.nodes):
+        for tree, (_, num_nodes, _, prefix_len) in zip(self.trees, self.spans, strict=True):
+            mask = np.eye(num_nodes, prefix_len + num_nodes, prefix_len, dtype=bool)
+            mask[0, :prefix_len] = True
+            for node in range(1, num_nodes):
                 mask[node] |= mask[tree[node]]
             masks.append(torch.from_numpy(mask).to(self.device))
         return masks
 
     def _tensor(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.from_numpy(np.array(values, dtype=np.int32)).to(self.device, non_blocking=True)
+
+
+class Paths(NamedTuple):
+    """The accepted path of each request."""
+
+    nodes: Tensor
+    """int32 [requests, max_depth + 1]: node numbers within the request, root first, padded with -1."""
+    lengths: Tensor
+    """int32 [requests], at least 1: the root is always on the path."""
+
+    @classmethod
+    def pack(cls, paths: Sequence[Sequence[int]], batch: TreeBatch) -> "Paths":
+        nodes = np.full((len(paths), batch.max_depth + 1), -1, dtype=np.int32)
+        lengths = np.empty(len(paths), dtype=np.int32)
+        for request, path in enumerate(paths):
+            nodes[request, : len(path)], lengths[request] = path, len(path)
+        return cls(torch.from_numpy(nodes).to(batch.device), torch.from_numpy(lengths).to(batch.device))
+
+
+class Accepted(NamedTuple):
+    """The result of an acceptance rule. A request's new tokens are the `picks` of the nodes on its path."""
+
+    paths: Paths
+    picks: Tensor
+    """int32 [nodes]: the token after each node. On a path the rule chose it, and elsewhere the target."""
+    logprobs: Tensor
+    """fp32 [nodes]: the log-probability of each of those tokens, at temperature 1 with no top-k or top-p."""

@@ -20,34 +20,36 @@ def select_backend(
     device: str = "auto", precision: Precision | None = None, threads: int | None = None
 ) -> Backend:
     """The fastest back end that runs here. `FORETELL_KERNELS=torch` asks for the torch path instead."""
-    wanted = os.environ.get("FORETELL_KERNELS") or "auto"
-    if wanted not in ("auto", "torch"):
-        raise OptionError(f"FORETELL_KERNELS must be auto or torch, not {wanted!r}")
-    place = _device(device)
-    threads = threads or _cores()
-    if place.type == "cuda":
+    requested = os.environ.get("FORETELL_KERNELS") or "auto"
+    if requested not in ("auto", "torch"):
+        raise OptionError(f"FORETELL_KERNELS must be auto or torch, not {requested!r}")
+    torch_device = _parse_device(device)
+    threads = threads or _cpu_count()
+    if torch_device.type == "cuda":
         if precision == "int8":
             raise OptionError("int8 runs on a CPU only; on CUDA choose bf16, fp16 or fp32")
-        precision = precision or ("bf16" if torch.cuda.get_device_capability(place) >= (8, 0) else "fp16")
-        if wanted == "auto":
+        precision = precision or (
+            "bf16" if torch.cuda.get_device_capability(torch_device) >= (8, 0) else "fp16"
+        )
+        if requested == "auto":
             try:
                 from foretell.kernels.triton.backend import TritonBackend
             except ImportError as error:
                 logger.warning("Using torch's slower kernels, because Triton cannot be imported: %s", error)
             else:
-                return TritonBackend(place, precision, threads)
-        return Backend(place, precision, threads)
+                return TritonBackend(torch_device, precision, threads)
+        return Backend(torch_device, precision, threads)
 
     precision = precision or "int8"
-    if precision == "int8" and wanted == "auto":
+    if precision == "int8" and requested == "auto":
         try:
             return NativeBackend(load_library(), threads)
         except BuildError as error:
             logger.warning("Using torch's slower int8 kernels: %s", error)
-    return Backend(place, precision, threads)
+    return Backend(torch_device, precision, threads)
 
 
-def _device(name: str) -> torch.device:
+def _parse_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -63,5 +65,5 @@ def _device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _cores() -> int:
+def _cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

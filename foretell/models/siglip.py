@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.kernels import Backend, Linear, Norm
-from foretell.kernels.linear import Activation
+from foretell.kernels import Activation, Backend, Linear, Norm
 from foretell.models.checkpoint import Checkpoint
 
 _ACTIVATIONS: dict[str, Activation] = {"gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu"}

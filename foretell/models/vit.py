@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.kernels import Backend, Linear, Norm, attention
-from foretell.kernels.linear import Activation
+from foretell.kernels import Activation, Backend, Linear, Norm
 from foretell.models.checkpoint import Checkpoint
 
 _EPS = 1e-6
@@ -20,7 +19,7 @@ class Vit:
     def __init__(self, checkpoint: Checkpoint, prefix: str, head_size: int, backend: Backend) -> None:
         """Every other size comes from the weights. Class and register tokens take no position."""
         self._backend, self._head_size = backend, head_size
-        self._attend = attention.dense_attention if head_size % _HEAD_MULTIPLE else backend.dense_attention
+        self._attend = Backend.dense_attention if head_size % _HEAD_MULTIPLE else backend.dense_attention
 
         # Pixels stay in floating point, as in `Siglip`.
         kernel = checkpoint[f"{prefix}patch_embed.proj.weight"]

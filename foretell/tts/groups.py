@@ -1,4 +1,4 @@
-"""Acoustic similarity groups, for Principled Coarse-Graining. `kernels/groups.py` accepts by them.
+"""Acoustic similarity groups, for Principled Coarse-Graining. `Backend.accept_groups` accepts by them.
 
 Each code seeds a group: the codes of its slot whose embeddings have a cosine above a threshold with its own.
 Unlike in the paper, each slot's mean is taken from its embeddings first, and each slot has its own threshold.

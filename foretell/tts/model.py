@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foretell.api.errors import ModelError
 from foretell.kernels import Backend, TreeBatch
-from foretell.kernels.chain import Slots
+from foretell.kernels.torch.recurrent_draft import CodebookHeads
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaConfig, LlamaState
 from foretell.models.target import Output
@@ -35,7 +35,7 @@ class SpeechModel:
         """By slot. Speech may stop only between frames."""
         ids = torch.tensor(self.ids)
         self.decoder = Llama(checkpoint, backend, _KV_ROWS, [ids[own.start : own.stop] for own in self.legal])
-        self.slots = Slots(self.decoder.heads, self.legal, self.vocabulary)
+        self.slots = CodebookHeads(self.decoder.heads, self.legal, self.vocabulary)
         self.pool = self.decoder.pool
         self._ids = torch.cat([ids, torch.arange(known)]).to(backend.device, torch.int32)
         following = [self.slot_after(token) for token in range(len(self._ids))]

@@ -13,7 +13,7 @@ from foretell.decoding.draft import Draft
 from foretell.decoding.engine import Decode, Job, Meter, when_free
 from foretell.decoding.generation import Generation
 from foretell.decoding.loop import DecodeLoop, measure_cost
-from foretell.kernels import Sampling, noise
+from foretell.kernels import Sampling, rng
 from foretell.tts.codecs.codec import Codec
 from foretell.tts.drafts import Drafts
 from foretell.tts.layout import Said
@@ -90,7 +90,7 @@ class Voice:
         synthesizer, whole = self.synthesizer, True
         for phrase in phrases:
             self._count += 1
-            seed = noise.key(self._options.seed, self._count)
+            seed = rng.position_key(self._options.seed, self._count)
             begin = partial(synthesizer.begin, phrase, self._first, self._options, seed)
             generation = yield from when_free(synthesizer.model.pool, begin)
             if generation.rule.lossy:

@@ -11,13 +11,13 @@ from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.generation import Generation
 from foretell.decoding.rules import Exact, Groups, Rejection, Tolerance
 from foretell.decoding.sizing import Ledger, PassCost
-from foretell.kernels import Backend, GroupTable, Sampling
+from foretell.kernels import Backend, Sampling
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaState
 from foretell.models.target import Output
 from tests.kernels import oracle
-from tests.kernels.cases import CPU, randn
+from tests.kernels.cases import CPU, group_table, randn
 from tests.tiny_llama import VOCABULARY, write_tiny_llama
 
 BACKEND = Backend(CPU, "fp32", 1)
@@ -84,7 +84,7 @@ def llama(tmp_path_factory):
 def streams(llama):
     """One of each rule, out of order. The long prompt is still being read when the others first accept."""
     qs = randn(VOCABULARY, VOCABULARY).softmax(-1)
-    table = GroupTable.from_lists([range(0, 60), range(40, VOCABULARY)], VOCABULARY, CPU)
+    table = group_table([range(0, 60), range(40, VOCABULARY)], VOCABULARY, CPU)
     settings = [
         (Rejection(6), Sampling(3.0, seed=1), 3),
         (Exact(), Sampling(), 150),
@@ -140,7 +140,7 @@ def test_whole_outputs_under_rejection_follow_the_target():
 
 @pytest.mark.parametrize(
     ("rule", "parents"),
-    [(Rejection(4), [ROOT, ROOT, 0, 0]), (Groups(GroupTable.from_lists([], 2, CPU), 2), [ROOT, 0])],
+    [(Rejection(4), [ROOT, ROOT, 0, 0]), (Groups(group_table([], 2, CPU), 2), [ROOT, 0])],
     ids=["rejection", "groups"],
 )
 def test_a_fixed_draft_is_neither_cut_by_cost_nor_paused(rule, parents):

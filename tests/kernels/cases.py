@@ -1,12 +1,13 @@
-"""Random trees, and inputs whose every unwritten or neighbouring value is poison."""
+"""Random trees and kernel inputs. Memory that a kernel must not touch is filled with NaN or -77."""
 
 import random
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from hypothesis import strategies as st
 
-from foretell.kernels import TreeBatch
+from foretell.kernels import GroupTable, TreeBatch
 
 CPU = torch.device("cpu")
 MARGIN = 4096
@@ -27,7 +28,7 @@ def forests(max_nodes, max_trees=3):
     return st.lists(st.builds(random_tree, st.integers(1, max_nodes), SEEDS), min_size=1, max_size=max_trees)
 
 
-def layout(trees, prefixes=None, device=CPU):
+def make_batch(trees, prefixes=None, device=CPU):
     """Requests in falling order of their rows, with rows between them that belong to nobody."""
     prefixes = prefixes or [3 + 2 * request for request in range(len(trees))]
     starts, row = [], 1
@@ -37,8 +38,10 @@ def layout(trees, prefixes=None, device=CPU):
     return TreeBatch(trees, starts[::-1], prefixes, device)
 
 
-def moved(batch, device):
-    return TreeBatch(batch.trees, [s.start for s in batch.spans], [s.prefix for s in batch.spans], device)
+def batch_on(batch, device):
+    return TreeBatch(
+        batch.trees, [s.kv_start for s in batch.spans], [s.prefix_len for s in batch.spans], device
+    )
 
 
 def randn(*shape, seed=0):
@@ -78,7 +81,7 @@ def call(backend, method, *arguments):
         if isinstance(argument, torch.Tensor):
             return guards.around(argument, device)
         if isinstance(argument, TreeBatch):
-            batch = moved(argument, device)
+            batch = batch_on(argument, device)
             for table in ("span_table", "parents", "ancestors"):
                 setattr(batch, table, place(getattr(batch, table)))
             return batch
@@ -105,7 +108,7 @@ def unpadded(paths):
 def emitted(accepted, batch):
     picks = accepted.picks.tolist()
     return [
-        [picks[s.first + n] for n in path]
+        [picks[s.node_start + n] for n in path]
         for s, path in zip(batch.spans, unpadded(accepted.paths), strict=True)
     ]
 
@@ -120,6 +123,11 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+def group_table(groups, vocabulary, device):
+    members = torch.tensor([token for group in groups for token in group], dtype=torch.int64, device=device)
+    return GroupTable(torch.tensor([0, *accumulate(map(len, groups))]), members, vocabulary)
+
+
 class Attention(NamedTuple):
     """The arguments of `tree_attention`."""
 
@@ -131,7 +139,7 @@ class Attention(NamedTuple):
 
     @classmethod
     def random(cls, batch, heads, kv_heads, size, dtype=torch.float32, cache_dtype=None, seed=0):
-        qkv = randn(batch.nodes, heads + 2 * kv_heads, size, seed=seed).to(dtype)
+        qkv = randn(batch.num_nodes, heads + 2 * kv_heads, size, seed=seed).to(dtype)
         cache = torch.full((2, kv_heads, batch.tree_end, size), torch.nan, dtype=cache_dtype or dtype)
         for _, _, start, prefix in batch.spans:
             cache[:, :, start : start + prefix] = randn(2, kv_heads, prefix, size, seed=seed + start)
@@ -139,10 +147,12 @@ class Attention(NamedTuple):
 
 
 def sampled_drafts(trees, vocabulary, seed, closeness=1.0):
-    """Logits, tokens and proposals, where each q is a disturbed p. One parent in five has no q."""
-    batch, generator = layout(trees), torch.Generator().manual_seed(seed)
-    logits = 3 * torch.randn(batch.nodes, vocabulary, generator=generator)
+    """Logits, tokens and draft_probs, where each q is p with noise added. One parent in five has no q."""
+    batch, generator = make_batch(trees), torch.Generator().manual_seed(seed)
+    logits = 3 * torch.randn(batch.num_nodes, vocabulary, generator=generator)
     qs = (logits + torch.randn(logits.shape, generator=generator) / closeness).softmax(-1)
-    above = [s.first + max(parent, 0) for s, tree in zip(batch.spans, trees, strict=True) for parent in tree]
+    above = [
+        s.node_start + max(parent, 0) for s, tree in zip(batch.spans, trees, strict=True) for parent in tree
+    ]
     tokens = torch.multinomial(qs[above], 1, generator=generator)[:, 0].int()
     return logits, tokens, batch, {node: qs[node] for node in set(above) if (node + seed) % 5}

@@ -12,32 +12,34 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from foretell.kernels import GroupTable, Sampling
-from foretell.kernels.triton import acceptance, attention, compaction, groups, rejection, tolerance
-from tests.kernels.cases import CPU, Attention, chain, layout
+from foretell.kernels import Sampling
+from foretell.kernels.triton import kv_compaction, rejection_sampling, sampling, verify_tree
+from foretell.kernels.triton.attention import attention
+from tests.kernels.cases import CPU, Attention, chain, group_table, make_batch
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def launch_everything():
     # The largest tiles of each type, then the smallest with a split prefix.
-    large, small = layout([chain(70)], [100]), layout([[-1]], [1000])
+    large, small = make_batch([chain(70)], [100]), make_batch([[-1]], [1000])
     for dtype in DTYPES:
-        attention.tree_attention(*Attention.random(large, 4, 1, 128, dtype), programs=1)
+        q, k, v, cache, _ = Attention.random(large, 4, 1, 128, dtype)
+        attention(q, (k, v), cache, large, None, min_programs=1)
     for dtype in (torch.bfloat16, torch.float32):
-        q, _, _, cache, _ = case = Attention.random(small, 2, 2, 64, dtype)
-        attention.tree_attention(*case, programs=100)
-        attention.cross_attention(q, cache, small, torch.zeros(cache.shape[2]), programs=100)
+        q, k, v, cache, _ = Attention.random(small, 2, 2, 64, dtype)
+        attention(q, (k, v), cache, small, None, min_programs=100)
+        attention(q, None, cache, small, torch.zeros(cache.shape[2]), min_programs=100)
 
-    batch, samplings = layout([chain(4)]), [Sampling(1.0, top_k=5)]
+    batch, samplings = make_batch([chain(4)]), [Sampling(1.0, top_k=5)]
     logits, tokens = torch.zeros(4, 51865, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.int32)
-    acceptance.pick_tokens(logits.float(), batch, samplings)
-    paths = acceptance.accept_exact(tokens, tokens, batch)
+    sampling.pick_tokens(logits.float(), batch, samplings)
+    paths = verify_tree.accept_exact(tokens, tokens, batch)
     arguments = logits, tokens, batch, samplings
-    tolerance.accept_tolerance(*arguments, tokens, range(256))
-    rejection.accept_rejection(*arguments, {0: logits[0].float()})
-    groups.accept_groups(*arguments, {}, GroupTable.from_lists([], logits.shape[1], CPU))
-    compaction.compact(torch.zeros(2, 2, 4, 64, 128, dtype=torch.bfloat16), batch, paths)
+    verify_tree.accept_tolerance(*arguments, tokens, range(256))
+    rejection_sampling.accept_rejection(*arguments, {0: logits[0].float()})
+    rejection_sampling.accept_rejection(*arguments, {}, group_table([], logits.shape[1], CPU))
+    kv_compaction.compact(torch.zeros(2, 2, 4, 64, 128, dtype=torch.bfloat16), batch, paths)
 
 
 def main():

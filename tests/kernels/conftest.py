@@ -1,4 +1,4 @@
-"""The tiers. A test that takes `backend` runs on the torch path, on interpreted Triton, and on a GPU.
+"""The tiers. A test that takes `backend` runs on the torch back end, on interpreted Triton, and on a GPU.
 
 Triton either interprets or compiles in a process. Without a GPU it interprets. With one it compiles, and
 TRITON_INTERPRET=1 runs the interpreter's tier instead.
@@ -52,17 +52,17 @@ def make_backend(tier):
 
 
 @pytest.fixture(scope="session")
-def torch_path():
+def torch_backend():
     return make_backend("torch")
 
 
 @pytest.fixture(scope="session", params=TRITON)
-def triton_path(request):
+def triton_backend(request):
     return make_backend(request.param)
 
 
 @pytest.fixture(scope="session", params=["torch", "native", "haswell"])
-def cpu_path(request):
+def cpu_backend(request):
     return make_backend(request.param)
 
 
@@ -72,13 +72,13 @@ def backend(request):
 
 
 @pytest.fixture(scope="session", params=["torch", TRITON[1]])
-def fast_path(request):
-    """For tests of thousands of draws. The interpreter is shown to draw what the torch path draws instead."""
+def fast_backend(request):
+    """For tests of thousands of samples. The interpreter is too slow, so it is compared with torch."""
     return make_backend(request.param)
 
 
 @pytest.fixture
-def launches(triton_path, monkeypatch):
+def launches(triton_backend, monkeypatch):
     """The name and grid of each Triton kernel that is launched during the test."""
     from triton.runtime import KernelInterface
 
@@ -94,10 +94,10 @@ def launches(triton_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def guarded_outputs(request, monkeypatch):
-    """Put margins around what the Triton path allocates, and check afterwards that they are untouched."""
+    """Put margins around what the Triton back end allocates, and check afterwards that they are untouched."""
     guards, allocate = Guards(), torch.Tensor.new_empty
     tiers = request.node.callspec.params if hasattr(request.node, "callspec") else {}
-    if tiers.get("triton_path", tiers.get("backend")) in ("interpreter", "gpu"):
+    if tiers.get("triton_backend", tiers.get("backend")) in ("interpreter", "gpu"):
 
         def new_empty(*args, **options):
             tensor = allocate(*args, **options)

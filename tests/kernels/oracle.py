@@ -5,8 +5,8 @@ import math
 import torch
 
 
-def lineage(tree, node):
-    return [node] if tree[node] < 0 else [*lineage(tree, tree[node]), node]
+def path_to(tree, node):
+    return [node] if tree[node] < 0 else [*path_to(tree, tree[node]), node]
 
 
 def _attend(query, keys, values, bias=0.0):
@@ -24,7 +24,7 @@ def tree_attention(q, k, v, cache, batch):
     rows, written = [], cache.clone()
     for tree, (first, _, start, prefix) in zip(batch.trees, batch.spans, strict=True):
         for node in range(len(tree)):
-            path = [first + above for above in lineage(tree, node)]
+            path = [first + above for above in path_to(tree, node)]
             new = torch.stack([k[path], v[path]]).transpose(1, 2)
             keys, values = torch.cat([cache[:, :, start : start + prefix].double(), new.double()], 2)
             rows.append(_attend(q[first + node], keys, values))
@@ -57,14 +57,14 @@ def distribution(logits, sampling):
 
 def best_path(tree, tokens, picks, error=lambda node, token, pick: 0 if token == pick else math.inf):
     """Of all paths from the root with a finite error: the longest, then the least wrong, then the first."""
-    paths = [lineage(tree, node) for node in range(len(tree))]
+    paths = [path_to(tree, node) for node in range(len(tree))]
     errors = [sum(error(node, tokens[node], picks[tree[node]]) for node in path[1:]) for path in paths]
     return min((-len(p), e, p[-1], p) for p, e in zip(paths, errors, strict=True) if e < math.inf)[-1]
 
 
-def group_masses(chances, groups):
-    counts = [sum(token in group for group in groups) for token in range(len(chances))]
-    return torch.stack([sum(chances[token] / counts[token] for token in group) for group in groups])
+def group_masses(probs, groups):
+    counts = [sum(token in group for group in groups) for token in range(len(probs))]
+    return torch.stack([sum(probs[token] / counts[token] for token in group) for group in groups])
 
 
 def group_emission(p, q, groups):
@@ -78,10 +78,10 @@ def group_emission(p, q, groups):
     return (torch.stack(by_group) * members).sum(0) / members.sum(0)
 
 
-def chi_square(outcomes, chances):
-    """The p-value of these outcomes under these chances. Rare ones are pooled; an impossible one gives 0."""
-    counts = torch.tensor(outcomes).bincount(minlength=len(chances)).double()
-    expected = chances.double() * len(outcomes)
+def chi_square(outcomes, probs):
+    """The p-value of these outcomes under these probs. Rare ones are pooled; an impossible one gives 0."""
+    counts = torch.tensor(outcomes).bincount(minlength=len(probs)).double()
+    expected = probs.double() * len(outcomes)
     if counts[expected == 0].any():
         return 0.0
     rare = expected < 5

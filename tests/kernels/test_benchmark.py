@@ -31,7 +31,7 @@ def test_the_smoke_run_times_every_kernel_and_judges_no_target():
 @pytest.mark.parametrize("name", [kernel.__name__ for kernel in KERNELS])
 def test_a_kernel_has_one_name(name):
     files = (
-        f"foretell/kernels/{name}.py",
+        f"foretell/kernels/torch/{name}.py",
         f"foretell/kernels/triton/{name}.py",
         f"tests/kernels/test_{name}.py",
     )

@@ -1,4 +1,4 @@
-"""Ahead-of-time compilation catches type errors that the interpreter lets through, and shows no more."""
+"""Ahead-of-time compilation catches type errors that the interpreter lets through; it runs nothing."""
 
 import json
 import os
@@ -43,7 +43,7 @@ def test_every_kernel_compiles_and_fits(compilers, architecture):
     assert {kernel["name"] for kernel in compiled} == {
         name for name in jitted if re.search(rf"\b{name}\[", source)
     }
-    assert {k["dtype"] for k in compiled if k["name"] == "attend"} == {
+    assert {k["dtype"] for k in compiled if k["name"] == "attention_kernel"} == {
         "torch.bfloat16",
         "torch.float16",
         "torch.float32",

@@ -3,9 +3,10 @@ import itertools
 import pytest
 import torch
 
-from foretell.kernels import Backend, Norm, int8
+from foretell.kernels import Backend, Norm
 from foretell.kernels.native.backend import NativeBackend
 from foretell.kernels.native.library import load_library
+from foretell.kernels.torch.linear import hadamard_transform
 
 CPU = torch.device("cpu")
 EXACT = Backend(CPU, "fp32", 1)
@@ -15,7 +16,7 @@ EXACT = Backend(CPU, "fp32", 1)
 def backend(request, monkeypatch):
     if request.param in ("native", "haswell"):
         return NativeBackend(load_library(request.param), threads=3)
-    monkeypatch.setattr(int8, "provider", lambda: request.param)
+    monkeypatch.setattr("foretell.kernels.torch.linear.int8_engine", lambda: request.param)
     return Backend(CPU, "int8", 1)
 
 
@@ -56,14 +57,14 @@ def test_the_rotation_absorbs_an_outlier_column(backend):
 def test_the_largest_products_do_not_saturate(backend):
     """After the rotation every weight and activation has the largest size, in each pattern of signs."""
     signs = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]).repeat(1, 64)
-    x = signs @ int8.rotate(torch.eye(128)).T
+    x = signs @ hadamard_transform(torch.eye(128)).T
     torch.testing.assert_close(backend.linear(x)(x), x @ x.T, atol=0.01 * 128 * 64, rtol=0)
 
 
 def test_activations_keep_eight_bits(backend):
     """The weights are exact, so rounding 255 levels is the only error. 127 levels would double it."""
     torch.manual_seed(0)
-    weight, x = int8.rotate(torch.eye(64)).T, torch.randn(200, 64)
+    weight, x = hadamard_transform(torch.eye(64)).T, torch.randn(200, 64)
     assert (backend.linear(weight)(x) - x @ weight.T).norm() < 0.008 * (x @ weight.T).norm()
 
 

@@ -11,11 +11,22 @@ import torch
 from foretell.api.errors import OptionError
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.generation import Generation
-from foretell.kernels import GroupTable, Paths, Sampling, TreeBatch, noise
+from foretell.kernels import Paths, Sampling, TreeBatch, rng
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama
 from tests.kernels import oracle
-from tests.kernels.cases import CPU, Attention, call, chain, emitted, ints, layout, random_tree, unpadded
+from tests.kernels.cases import (
+    CPU,
+    Attention,
+    call,
+    chain,
+    emitted,
+    group_table,
+    ints,
+    make_batch,
+    random_tree,
+    unpadded,
+)
 from tests.kernels.decoding import BranchingDrafter, decode, loop_for
 from tests.tiny_llama import write_tiny_llama
 
@@ -24,34 +35,34 @@ MASK = 2**32 - 1
 
 def unmix(x):
     """The inverse of the hash's mixer."""
-    x = (x ^ x >> 16) * pow(noise.MULTIPLIERS[1], -1, 2**32) & MASK
-    x = (x ^ x >> 13 ^ x >> 26) * pow(noise.MULTIPLIERS[0], -1, 2**32) & MASK
+    x = (x ^ x >> 16) * pow(rng.MURMUR_MULTIPLIERS[1], -1, 2**32) & MASK
+    x = (x ^ x >> 13 ^ x >> 26) * pow(rng.MURMUR_MULTIPLIERS[0], -1, 2**32) & MASK
     return x ^ x >> 16
 
 
 def key_that_gives(bits, counter):
-    key = unmix(bits) ^ unmix(noise.bits(0, counter))
-    assert noise.bits(key, counter) == bits
+    key = unmix(bits) ^ unmix(rng.random_bits(0, counter))
+    assert rng.random_bits(key, counter) == bits
     return key
 
 
 @pytest.mark.parametrize("rule", ["gumbel 0", "gumbel 1", "rejection", "groups"])
 def test_a_uniform_of_zero_does_not_accept_an_impossible_token(backend, monkeypatch, rule):
-    """SGLang issue 35771. The key is chosen so that the draw which judges token 1 is the most extreme one."""
-    zero = key_that_gives(0, noise.SPARE + 1)
+    """SGLang issue 35771. The key makes the random number that decides on token 1 an extreme one."""
+    zero = key_that_gives(0, rng.AUX_COUNTER + 1)
     keys = {
         "gumbel 0": key_that_gives(0, 1),
         "gumbel 1": key_that_gives(MASK, 0),
         "rejection": zero,
-        "groups": key_that_gives(zero, noise.SPARE),
+        "groups": key_that_gives(zero, rng.AUX_COUNTER),
     }
-    monkeypatch.setattr(noise, "key", lambda seed, position: keys[rule])
-    logits, batch, samplings = torch.tensor([[0.0, -torch.inf]] * 2), layout([chain(2)]), [Sampling(1.0)]
+    monkeypatch.setattr(rng, "position_key", lambda seed, position: keys[rule])
+    logits, batch, samplings = torch.tensor([[0.0, -torch.inf]] * 2), make_batch([chain(2)]), [Sampling(1.0)]
     if rule.startswith("gumbel"):
         assert call(backend, "pick_tokens", logits, batch, samplings)[0].tolist() == [0, 0]
-        assert noise.gumbel(keys[rule], 2, CPU).isfinite().all()
+        assert rng.gumbel(keys[rule], 2, CPU).isfinite().all()
     else:
-        table = [GroupTable.from_lists([], 2, backend.device)] if rule == "groups" else []
+        table = [group_table([], 2, backend.device)] if rule == "groups" else []
         arguments = logits, ints([0, 1]), batch, samplings, {0: torch.tensor([0.5, 0.5])}, *table
         assert emitted(call(backend, f"accept_{rule}", *arguments), batch) == [[0]]
 
@@ -69,7 +80,7 @@ def test_scattered_accepted_rows_are_not_taken_as_a_dense_prefix(backend, tmp_pa
 
 def test_path_width_is_not_confused_with_node_count(backend):
     """SGLang pull 26866. Requests of 7, 2 and 4 nodes have paths 3 wide, and each has its own last pick."""
-    batch = layout([[-1, 0, 0, 0, 0, 0, 5], [-1, 0], [-1, 0, 0, 0]])
+    batch = make_batch([[-1, 0, 0, 0, 0, 0, 5], [-1, 0], [-1, 0, 0, 0]])
     tokens = ints([0, 1, 2, 3, 4, 20, 25, 0, 1, 0, 1, 2, 29])
     picks = torch.arange(20, 33, dtype=torch.int32)
     assert unpadded(call(backend, "accept_exact", tokens, picks, batch)) == [[0, 5, 6], [0], [0, 3]]
@@ -77,7 +88,7 @@ def test_path_width_is_not_confused_with_node_count(backend):
     assert emitted(call(backend, "accept_rejection", *arguments), batch) == [[20, 25, 26], [27], [29, 32]]
 
 
-def test_nan_draft_scores_orphan_no_node_and_cycles_are_refused(torch_path, tmp_path):
+def test_nan_draft_scores_orphan_no_node_and_cycles_are_refused(torch_backend, tmp_path):
     """SGLang issue 7477 and pull 36201. A tree is checked before any kernel climbs it."""
 
     class Unsure(BranchingDrafter):
@@ -87,7 +98,7 @@ def test_nan_draft_scores_orphan_no_node_and_cycles_are_refused(torch_path, tmp_
             draft.add(4, draft.add(self.answer[len(tokens)], ROOT, math.inf), math.nan)
             return draft
 
-    model = Llama(Checkpoint(write_tiny_llama(tmp_path)), torch_path, 40)
+    model = Llama(Checkpoint(write_tiny_llama(tmp_path)), torch_backend, 40)
     (plain,) = decode(model, [model.reserve(20)], [[1]], [Sampling()])
     drafted = Generation(state=model.reserve(20), prompt=[1], max_tokens=9, drafter=Unsure(plain.tokens))
     loop_for(model).run(drafted)
@@ -98,51 +109,51 @@ def test_nan_draft_scores_orphan_no_node_and_cycles_are_refused(torch_path, tmp_
 
 
 def check_temperature_counts(backend):
-    logits, batch = torch.tensor([[0.1, 0, 0, 0]] * 16), layout([chain(4), chain(12)])
+    logits, batch = torch.tensor([[0.1, 0, 0, 0]] * 16), make_batch([chain(4), chain(12)])
     picks = call(backend, "pick_tokens", logits, batch, [Sampling(), Sampling(1.0)])[0].tolist()
     assert set(picks[:4]) == {0} and len(set(picks[4:])) > 2
 
 
-def test_no_cpu_path_samples_greedily_whatever_the_temperature(cpu_path):
-    """SGLang pull 31214, in its ROCm fallback. Our analogue is the C back end, whose own kernel is greedy."""
-    check_temperature_counts(cpu_path)
+def test_no_cpu_path_samples_greedily_whatever_the_temperature(cpu_backend):
+    """SGLang pull 31214, in its ROCm fallback. Our analogue is the C back end, which has a greedy kernel."""
+    check_temperature_counts(cpu_backend)
 
 
-def test_triton_does_not_sample_greedily_whatever_the_temperature(triton_path):
-    check_temperature_counts(triton_path)
+def test_triton_does_not_sample_greedily_whatever_the_temperature(triton_backend):
+    check_temperature_counts(triton_backend)
 
 
-def test_the_kv_move_is_one_launch_for_all_layers_and_requests(triton_path, launches):
+def test_the_kv_move_is_one_launch_for_all_layers_and_requests(triton_backend, launches):
     """SGLang pull 40734, where it was a large share of a step. The benchmark measures that share."""
-    batch = layout([[-1, 0, 0, 2]] * 3)
+    batch = make_batch([[-1, 0, 0, 2]] * 3)
     call(
-        triton_path,
+        triton_backend,
         "compact",
         torch.zeros(12, 2, 2, batch.tree_end, 64),
         batch,
         Paths.pack([[0, 2, 3]] * 3, batch),
     )
-    assert launches == [("move_rows", (3, 3))]
+    assert launches == [("kv_compaction_kernel", (3, 3))]
 
 
 @pytest.mark.parametrize("nodes", [1, 17, 33, 65])
 def test_padded_tiles_do_not_read_past_the_mask(backend, nodes):
     """FlashInfer issue 1005. Each size is one past a tile, and all that lies beyond it is NaN or set bits."""
-    case = Attention.random(layout([random_tree(nodes)], [nodes]), 1, 1, 64)
+    case = Attention.random(make_batch([random_tree(nodes)], [nodes]), 1, 1, 64)
     expected, _ = oracle.tree_attention(*case)
     torch.testing.assert_close(
         call(backend, "tree_attention", *case).cpu(), expected.float(), rtol=2e-5, atol=2e-5
     )
 
 
-def test_a_window_under_a_draft_mask_follows_depth_not_slot(torch_path, tmp_path):
+def test_a_window_under_a_draft_mask_follows_depth_not_slot(torch_backend, tmp_path):
     """FlashInfer pull 4137. We have no sliding window, and refuse a request that would need one.
 
     What a window would be measured from is each node's position, which must be its depth and not its slot.
     """
-    assert layout([[-1, 0, 0, 0, 1], [-1, 0]], [10, 4]).positions.tolist() == [10, 11, 11, 11, 12, 4, 5]
+    assert make_batch([[-1, 0, 0, 0, 1], [-1, 0]], [10, 4]).positions.tolist() == [10, 11, 11, 11, 12, 4, 5]
     folder = write_tiny_llama(
         tmp_path, model_type="qwen2", sliding_window=16, use_sliding_window=True, max_window_layers=0
     )
     with pytest.raises(OptionError, match="sliding window"):
-        Llama(Checkpoint(folder), torch_path, 40).reserve(17)
+        Llama(Checkpoint(folder), torch_backend, 40).reserve(17)

@@ -20,12 +20,16 @@ def cuda(monkeypatch):
     )
 
 
-def test_cuda_gets_the_triton_path(triton_path, cuda):
+def test_cuda_gets_the_triton_backend(triton_backend, cuda):
     backend = select_backend(precision="fp16")
-    assert (type(backend), backend.name, backend.device.type) == (type(triton_path), triton_path.name, "cuda")
+    assert (type(backend), backend.name, backend.device.type) == (
+        type(triton_backend),
+        triton_backend.name,
+        "cuda",
+    )
 
 
-def test_the_torch_path_can_be_asked_for(cuda, monkeypatch, caplog):
+def test_the_torch_backend_can_be_asked_for(cuda, monkeypatch, caplog):
     monkeypatch.setenv("FORETELL_KERNELS", "torch")
     backend = select_backend()
     assert (type(backend), backend.name, backend.precision, caplog.text) == (Backend, "torch", "bf16", "")
@@ -38,8 +42,8 @@ def test_a_missing_triton_is_announced(cuda, monkeypatch, caplog):
     assert "Triton cannot be imported" in caplog.text
 
 
-@pytest.mark.parametrize("triton_path", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("triton_backend", ["interpreter"], indirect=True)
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
-def test_the_interpreter_refuses_a_precision_that_it_would_get_wrong(triton_path, precision):
+def test_the_interpreter_refuses_a_precision_that_it_would_get_wrong(triton_backend, precision):
     with pytest.raises(OptionError, match=precision):
-        type(triton_path)(triton_path.device, precision, 1)
+        type(triton_backend)(triton_backend.device, precision, 1)

@@ -167,11 +167,12 @@ def test_rollout(newest, tmp_path):
 def test_the_newest_torch_runs_the_kernels_that_other_processors_use(newest):
     program = """if True:
         import torch
-        from foretell.kernels.int8 import int8_matmul, provider
+        from foretell.kernels.torch import linear
 
         x = torch.linspace(-1, 1, 128).view(2, 64)
-        for name in (provider(), "weight-only"):
-            torch.testing.assert_close(int8_matmul(torch.eye(64), None, name)(x), x, atol=0.05, rtol=0)
+        for engine in (linear.int8_engine(), "weight-only"):
+            linear.int8_engine = lambda: engine
+            torch.testing.assert_close(linear.int8_matmul(torch.eye(64), None)(x), x, atol=0.05, rtol=0)
     """
     newest.run("python", "-c", program)
 

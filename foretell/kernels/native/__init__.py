@@ -1,1 +1,1 @@
-"""The int8 path for x86 processors: C kernels, which a wheel carries and a checkout compiles on first use."""
+"""The int8 back end for x86: C kernels, which a wheel carries and a checkout compiles on first use."""

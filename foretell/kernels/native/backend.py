@@ -2,30 +2,29 @@
 
 import ctypes
 from collections.abc import Sequence
+from ctypes import c_int32, c_long, c_uint32, c_void_p
 
 import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.kernels.acceptance import Accepted, Paths, Sampling
+from foretell.kernels import rng
 from foretell.kernels.backend import Backend
-from foretell.kernels.batch import TreeBatch
-from foretell.kernels.chain import Recurrence, Slots
-from foretell.kernels.groups import GroupTable, check_table
-from foretell.kernels.linear import Activation, Linear, Norm
-from foretell.kernels.native import sampling as sampler
-from foretell.kernels.native.chain import Chains
-from foretell.kernels.native.linear import NativeLinear
-from foretell.kernels.rejection import Proposals, check_proposals
+from foretell.kernels.batch import Accepted, Paths, TreeBatch
+from foretell.kernels.native.linear import NativeLinear, check_rows, layer_address
+from foretell.kernels.torch.linear import Activation, Linear, Norm
+from foretell.kernels.torch.recurrent_draft import CodebookHeads, RecurrentDrafter
+from foretell.kernels.torch.rejection_sampling import DraftProbs, GroupTable, check_arguments
+from foretell.kernels.torch.sampling import Sampling
 
 
 class NativeBackend(Backend):
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         super().__init__(torch.device("cpu"), "int8", threads)
-        vectors = "AVX-512" if library.lanes() == 16 else "AVX2"
-        self.name = f"native ({vectors}{' VNNI' if library.vnni() else ''})"
+        instructions = "AVX-512" if library.lanes() == 16 else "AVX2"
+        self.name = f"native ({instructions}{' VNNI' if library.has_vnni() else ''})"
         self.cache_dtype = torch.float16  # decoding is bound by memory traffic
-        self._library, self._chains = library, Chains(library, threads)
+        self._library = library
 
     def claim_threads(self) -> None:
         # The C kernels have their own threads, and torch's would spin beside them.
@@ -40,48 +39,43 @@ class NativeBackend(Backend):
     ) -> Linear:
         return NativeLinear(self._library, self.threads, weight, bias, norm, activation)
 
-    def tree_attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: TreeBatch) -> Tensor:
-        stride = _row_stride(k)
-        shape = (batch.nodes, cache.shape[1], cache.shape[3])
-        if k.shape != shape or v.shape != shape or _row_stride(v) != stride:
+    def tree_attention(self, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, batch: TreeBatch) -> Tensor:
+        stride, shape = _node_stride(k), (batch.num_nodes, kv_cache.shape[1], kv_cache.shape[3])
+        if k.shape != shape or v.shape != shape or _node_stride(v) != stride:
             raise ValueError(f"keys and values must both be {shape}, with the same strides")
-        return self._attend(q, (k.data_ptr(), v.data_ptr(), stride), cache, batch, batch.tree_end, None)
+        return self._attention(q, (k.data_ptr(), v.data_ptr(), stride), kv_cache, batch, None)
 
     def cross_attention(
-        self, q: Tensor, cache: Tensor, batch: TreeBatch, key_bias: Tensor | None = None
+        self, q: Tensor, kv_cache: Tensor, batch: TreeBatch, key_bias: Tensor | None = None
     ) -> Tensor:
-        bias = _bias_address(key_bias, cache.shape[2])
-        return self._attend(q, (None, None, 0), cache, batch, batch.prefix_end, bias)
+        return self._attention(q, None, kv_cache, batch, _bias_address(key_bias, kv_cache.shape[2]))
 
-    def _attend(
-        self,
-        q: Tensor,
-        new: tuple[int | None, int | None, int],
-        cache: Tensor,
-        batch: TreeBatch,
-        end: int,
-        bias: int | None,
+    def _attention(
+        self, q: Tensor, kv: tuple[int, int, int] | None, kv_cache: Tensor, batch: TreeBatch, bias: int | None
     ) -> Tensor:
-        (nodes, heads, size), (halves, kv_heads, capacity, cache_size) = q.shape, cache.shape
-        if cache.dtype is not torch.float16 or not cache.is_contiguous() or (halves, cache_size) != (2, size):
-            raise ValueError(f"the cache must be contiguous fp16 of [2, kv_heads, rows, {size}]")
-        if nodes != batch.nodes or heads % kv_heads or end > capacity:
-            raise ValueError(f"queries of {q.shape} and a cache of {cache.shape} do not fit this batch")
-        out = torch.empty(nodes, heads * size, dtype=torch.float32)
+        """`kv` has the addresses of the nodes' keys and values and their stride. Cross-attention has none."""
+        (num_nodes, heads, head_dim), (two, kv_heads, capacity, kv_dim) = q.shape, kv_cache.shape
+        if kv_cache.dtype is not torch.half or not kv_cache.is_contiguous() or (two, kv_dim) != (2, head_dim):
+            raise ValueError(f"the cache must be contiguous fp16 of [2, kv_heads, rows, {head_dim}]")
+        kv_end = batch.tree_end if kv else batch.prefix_end
+        if num_nodes != batch.num_nodes or heads % kv_heads or kv_end > capacity:
+            raise ValueError(f"queries of {q.shape} and a cache of {kv_cache.shape} do not fit this batch")
+        out = torch.empty(num_nodes, heads * head_dim, dtype=torch.float32)
         self._library.tree_attention(
-            *(q.data_ptr(), _row_stride(q), *new, cache.data_ptr(), capacity, heads, kv_heads, size),
+            *(q.data_ptr(), _node_stride(q), *(kv or (None, None, 0))),
+            *(kv_cache.data_ptr(), capacity, heads, kv_heads, head_dim),
             *(batch.span_table.data_ptr(), len(batch.spans), batch.parents.data_ptr(), bias),
             *(out.data_ptr(), self.threads),
         )
         return out
 
     def dense_attention(self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = None) -> Tensor:
-        (length, heads, size), stride = q.shape, _row_stride(q)
-        if any(x.shape != q.shape or _row_stride(x) != stride for x in (k, v)):
+        (length, heads, head_dim), stride = q.shape, _node_stride(q)
+        if any(x.shape != q.shape or _node_stride(x) != stride for x in (k, v)):
             raise ValueError("queries, keys and values must have the same shape and strides")
-        out = torch.empty(length, heads * size, dtype=torch.float32)
+        out = torch.empty(length, heads * head_dim, dtype=torch.float32)
         self._library.dense_attention(
-            *(q.data_ptr(), k.data_ptr(), v.data_ptr(), stride, length, heads, size),
+            *(q.data_ptr(), k.data_ptr(), v.data_ptr(), stride, length, heads, head_dim),
             *(_bias_address(key_bias, length), out.data_ptr(), self.threads),
         )
         return out
@@ -90,32 +84,19 @@ class NativeBackend(Backend):
         self, logits: Tensor, batch: TreeBatch, samplings: Sequence[Sampling]
     ) -> tuple[Tensor, Tensor]:
         if not any(sampling.temperature for sampling in samplings):
-            return self._greedy(logits)
-        if not sampler.suits(samplings):
-            return super().pick_tokens(logits, batch, samplings)
-        sampler.sample(self._library, logits, picked := self._greedy(logits), batch, samplings)
-        return picked
+            return self._argmax(logits)
+        if all(map(_is_top_k, samplings)):
+            return self._sample_top_k(logits, batch, samplings)[1:]
+        return Backend.pick_tokens(logits, batch, samplings)
 
     def draw(self, logits: Tensor, sampling: Sampling, key: int) -> tuple[int, Tensor]:
-        if not sampler.suits([sampling]):
-            return super().draw(logits, sampling, key)
+        if not _is_top_k(sampling):
+            return Backend.draw(logits, sampling, key)
         _check_logits(logits)
-        return sampler.draw(self._library, logits, sampling, key)
-
-    def slot_logits(self, slots: Slots, hidden: Tensor, which: Sequence[int]) -> Tensor:
-        return self._chains.slot_logits(slots, hidden, which)
-
-    def draw_chain(
-        self,
-        network: Recurrence,
-        hidden: Tensor,
-        token: int,
-        slot: int,
-        sampling: Sampling,
-        keys: Sequence[int],
-    ) -> tuple[list[int], Tensor]:
-        draw = self._chains.draw if sampler.suits([sampling]) else super().draw_chain
-        return draw(network, hidden, token, slot, sampling, keys)
+        token, probs = c_int32(), torch.empty(logits.shape[1], dtype=torch.float32)
+        params = _sampling_params(sampling, len(probs))
+        self._library.sample_draft(logits.data_ptr(), params, key, ctypes.byref(token), probs.data_ptr())
+        return token.value, probs
 
     def accept_rejection(
         self,
@@ -123,51 +104,129 @@ class NativeBackend(Backend):
         tokens: Tensor,
         batch: TreeBatch,
         samplings: Sequence[Sampling],
-        proposals: Proposals,
+        draft_probs: DraftProbs,
+        table: GroupTable | None = None,
     ) -> Accepted:
-        walked = self._walk(logits, tokens, batch, samplings, proposals, None)
-        return walked or super().accept_rejection(logits, tokens, batch, samplings, proposals)
-
-    def accept_groups(
-        self,
-        logits: Tensor,
-        tokens: Tensor,
-        batch: TreeBatch,
-        samplings: Sequence[Sampling],
-        proposals: Proposals,
-        table: GroupTable,
-    ) -> Accepted:
-        check_table(table, logits, batch)
-        walked = self._walk(logits, tokens, batch, samplings, proposals, table)
-        return walked or super().accept_groups(logits, tokens, batch, samplings, proposals, table)
-
-    def _walk(
-        self,
-        logits: Tensor,
-        tokens: Tensor,
-        batch: TreeBatch,
-        samplings: Sequence[Sampling],
-        proposals: Proposals,
-        table: GroupTable | None,
-    ) -> Accepted | None:
-        """None for what only the torch path does: trees, chosen drafts, and other truncations."""
-        if not (sampler.suits(samplings) and sampler.are_drawn_chains(batch, proposals)):
-            return None
-        check_proposals(logits, samplings, proposals)
-        picked = self._greedy(logits)
-        lengths = sampler.sample(
-            self._library, logits, picked, batch, samplings, tokens.tolist(), proposals, table
-        )
+        """C takes chains in which every token was sampled under a top-k. Anything else is left to torch."""
+        parents = (n for s in batch.spans for n in range(s.node_start, s.node_start + s.num_nodes - 1))
+        all_sampled = all(node in draft_probs and draft_probs[node].is_contiguous() for node in parents)
+        if batch.has_branches or not all_sampled or not all(map(_is_top_k, samplings)):
+            return Backend.accept_rejection(logits, tokens, batch, samplings, draft_probs, table)
+        check_arguments(logits, batch, samplings, draft_probs, table)
+        lengths, *picked = self._sample_top_k(logits, batch, samplings, tokens.tolist(), draft_probs, table)
         return Accepted(Paths.pack([range(length) for length in lengths], batch), *picked)
 
-    def _greedy(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _argmax(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         _check_logits(logits)
-        (rows, vocabulary), stride = logits.shape, logits.stride(0)
+        (rows, vocab_size), stride = logits.shape, logits.stride(0)
         tokens, logprobs = torch.empty(rows, dtype=torch.int32), torch.empty(rows, dtype=torch.float32)
-        self._library.pick_greedy(
-            logits.data_ptr(), stride, rows, vocabulary, tokens.data_ptr(), logprobs.data_ptr(), self.threads
+        self._library.argmax(
+            logits.data_ptr(), stride, rows, vocab_size, tokens.data_ptr(), logprobs.data_ptr(), self.threads
         )
         return tokens, logprobs
+
+    def _sample_top_k(
+        self,
+        logits: Tensor,
+        batch: TreeBatch,
+        samplings: Sequence[Sampling],
+        draft_tokens: Sequence[int] = (),
+        draft_probs: DraftProbs | None = None,
+        table: GroupTable | None = None,
+    ) -> tuple[list[int], Tensor, Tensor]:
+        """The length of each request's accepted chain, and each node's next token and its log-probability."""
+        tokens, logprobs = self._argmax(logits)  # C overwrites both, and reuses the softmax's denominator
+        (rows, vocab_size), stride = logits.shape, logits.stride(0)
+        if rows != batch.num_nodes or (draft_probs is not None and len(draft_tokens) != rows):
+            raise ValueError(f"the batch has {batch.num_nodes} nodes, and each needs one row")
+        groups = table and (c_void_p * 5)(*(tensor.data_ptr() for tensor in table.tensors))
+        length, lengths = c_int32(), []
+        for (first, num_nodes, _, prefix_len), sampling in zip(batch.spans, samplings, strict=True):
+            nodes, probs = range(first, first + num_nodes), None
+            keys = [rng.position_key(sampling.seed, prefix_len + batch.depths[node]) for node in nodes]
+            if draft_probs is not None:
+                probs = (c_void_p * num_nodes)(*(draft_probs[node].data_ptr() for node in nodes[:-1]))
+            self._library.sample_top_k(
+                *(logits.data_ptr() + 4 * first * stride, stride, num_nodes),
+                *(_sampling_params(sampling, vocab_size), (c_uint32 * num_nodes)(*keys)),
+                *((c_int32 * num_nodes)(*draft_tokens[first : nodes.stop]), probs, groups),
+                *(tokens.data_ptr() + 4 * first, logprobs.data_ptr() + 4 * first, ctypes.byref(length)),
+            )
+            lengths.append(length.value)
+        return lengths, tokens, logprobs
+
+    def slot_logits(self, codebooks: CodebookHeads, hidden: Tensor, slots: Sequence[int]) -> Tensor:
+        heads, rows = _pack_heads(codebooks, hidden), len(slots)
+        if len(hidden) != rows:
+            raise ValueError(f"{len(hidden)} rows need as many slots, not {rows}")
+        logits = torch.empty(rows, codebooks.vocab_size, dtype=torch.float32)
+        self._library.slot_logits(
+            heads, hidden.data_ptr(), hidden.stride(0), rows, _longs(*slots), logits.data_ptr(), self.threads
+        )
+        return logits
+
+    def draw_chain(
+        self,
+        drafter: RecurrentDrafter,
+        hidden: Tensor,
+        token: int,
+        slot: int,
+        sampling: Sampling,
+        keys: Sequence[int],
+    ) -> tuple[list[int], Tensor]:
+        if not _is_top_k(sampling):
+            return Backend.draw_chain(drafter, hidden, token, slot, sampling, keys)
+        codebooks, vocab_size = drafter.codebooks, drafter.codebooks.vocab_size
+        if not (0 <= token < vocab_size and 0 <= slot < len(codebooks.heads) and len(hidden) == 1):
+            raise ValueError("a chain starts from one hidden state, a token and a slot")
+        chain, probs = _longs(*keys), torch.empty(len(keys), vocab_size, dtype=torch.float32)
+        self._library.draw_chain(
+            *(_pack_drafter(drafter, hidden.shape[1]), _pack_heads(codebooks, hidden)),
+            *(hidden.data_ptr(), token, slot, _sampling_params(sampling, vocab_size)),
+            *(len(keys), chain, probs.data_ptr(), self.threads),
+        )
+        return [token for token in chain if token >= 0], probs
+
+
+class _SamplingParams(ctypes.Structure):
+    _fields_ = (("temperature", ctypes.c_double), ("top_k", c_long), ("vocab_size", c_long))
+
+
+def _sampling_params(sampling: Sampling, vocab_size: int) -> object:
+    return ctypes.byref(_SamplingParams(sampling.temperature, min(sampling.top_k, vocab_size), vocab_size))
+
+
+def _is_top_k(sampling: Sampling) -> bool:
+    """Whether C samples this request. Without a top-k, torch's vectorised noise is faster."""
+    return sampling.temperature > 0 and sampling.top_k > 0 and sampling.top_p == 1
+
+
+def _longs(*values: int) -> "ctypes.Array[c_long]":
+    """A C array, or a structure whose every field is a pointer or a long."""
+    return (c_long * len(values))(*values)
+
+
+def _pack_heads(codebooks: CodebookHeads, hidden: Tensor) -> object:
+    """The `CodebookHeads` of recurrent_draft.c, for inputs like `hidden`."""
+    check_rows(hidden, hidden_size := hidden.shape[1])
+    fields = [len(codebooks.heads), codebooks.vocab_size, hidden_size]
+    for head, tokens in zip(codebooks.heads, codebooks.token_ranges, strict=True):
+        if not 0 <= tokens.start < tokens.stop <= codebooks.vocab_size:
+            raise ValueError("a slot's tokens must be within the vocabulary")
+        fields += layer_address(head, hidden_size, len(tokens)), tokens.start, len(tokens)
+    return _longs(*fields)
+
+
+def _pack_drafter(drafter: RecurrentDrafter, hidden_size: int) -> object:
+    """The `RecurrentDrafter` of recurrent_draft.c."""
+    embeddings, shape = drafter.embeddings, (drafter.codebooks.vocab_size, hidden_size)
+    if embeddings.shape != shape or embeddings.dtype is not torch.float32 or not embeddings.is_contiguous():
+        raise ValueError(f"the embeddings must be contiguous fp32 of {shape}")
+    mlp_size = getattr(drafter.up_proj, "out_features", 0)
+    state_proj = layer_address(drafter.state_proj, hidden_size, hidden_size)
+    up_proj = layer_address(drafter.up_proj, hidden_size, mlp_size)
+    down_proj = layer_address(drafter.down_proj, mlp_size, hidden_size)
+    return _longs(state_proj, up_proj, down_proj, embeddings.data_ptr(), mlp_size, drafter.stop_token)
 
 
 def _check_logits(logits: Tensor) -> None:
@@ -175,15 +234,15 @@ def _check_logits(logits: Tensor) -> None:
         raise ValueError("logits must be fp32 rows of adjacent values")
 
 
-def _row_stride(x: Tensor) -> int:
-    (_, heads, size), (stride, head_stride, step) = x.shape, x.stride()
-    if size % 64:
+def _node_stride(x: Tensor) -> int:
+    (_, heads, head_dim), (node_stride, head_stride, dim_stride) = x.shape, x.stride()
+    if head_dim % 64:
         raise ModelError(
-            f"the C kernels need a head size divisible by 64, not {size}; set FORETELL_KERNELS=torch"
+            f"the C kernels need a head size divisible by 64, not {head_dim}; set FORETELL_KERNELS=torch"
         )
-    if x.dtype is not torch.float32 or step != 1 or (heads > 1 and head_stride != size):
-        raise ValueError("expected fp32 [nodes, heads, size] with each node's heads side by side")
-    return stride
+    if x.dtype is not torch.float32 or dim_stride != 1 or (heads > 1 and head_stride != head_dim):
+        raise ValueError("expected fp32 [nodes, heads, head_dim] with each node's heads contiguous")
+    return node_stride
 
 
 def _bias_address(key_bias: Tensor | None, length: int) -> int | None:

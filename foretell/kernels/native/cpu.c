@@ -3,7 +3,7 @@
 
 #define HAS __builtin_cpu_supports /* which also checks that the system saves the registers */
 
-/* It is compiled for any x86-64 processor, unlike the rest of the library, so that it is always safe to call. */
+/* Unlike the rest of the library, this is compiled for any x86-64 processor, so it is always safe to call. */
 __attribute__((target("arch=x86-64"))) int supported(void) {
     if (!(HAS("avx2") && HAS("fma") && HAS("bmi2"))) return 0;
 #ifdef __AVX512F__

@@ -14,15 +14,16 @@ from foretell.kernels.native.build import BuildError
 logger = logging.getLogger(__name__)
 
 _TYPES = {"p": c_void_p, "l": c_long, "i": c_int}
+# Each function's arguments: p is a pointer, l a long and i an int.
 _SIGNATURES = {
     "linear": "ppllppi",
     "tree_attention": "plpplpllllplpppi",
     "dense_attention": "pppllllppi",
-    "pick_greedy": "plllppi",
-    "draw": "pplpp",
+    "argmax": "plllppi",
+    "sample_draft": "pplpp",
     "slot_logits": "ppllppi",
     "draw_chain": "pppllplppi",
-    "sample": "pllpppppppp",
+    "sample_top_k": "pllpppppppp",
 }
 
 

@@ -2,8 +2,8 @@
  * Each output row depends on its own input row alone, bit for bit, whatever the batch or thread count. */
 #include "simd.h"
 
-#define ROTATION 64
-#define SIGNS 0x6A09E667F3BCC908ULL /* as in int8.py */
+#define HADAMARD_SIZE 64
+#define HADAMARD_SIGNS 0x6A09E667F3BCC908ULL /* as in torch/linear.py */
 #define ZERO_POINT 128              /* likewise */
 #define BLOCK_ROWS (8 * TILE_ROWS) /* rows that one thread quantises and keeps in its cache */
 
@@ -16,15 +16,15 @@ struct Layer {
     const float *bias;     /* [panels * PANEL] */
     const int32_t *offset; /* [panels * PANEL]: what the activations' zero point adds to each sum */
     const float *gamma, *beta; /* [depth], zero past `inputs` */
-    long inputs, outputs, depth, panels, norm, activation; /* depth: inputs, rounded up to ROTATION */
+    long inputs, outputs, depth, panels, norm, activation; /* depth: inputs, rounded up to whole blocks */
     double eps;
 };
 
 int lanes(void) { return LANES; }
-int panel(void) { return PANEL; }
-int vnni(void) { return HAS_VNNI; }
+int panel_width(void) { return PANEL; }
+int has_vnni(void) { return HAS_VNNI; }
 
-static void normalise(const Layer *layer, float *x) {
+static void apply_norm(const Layer *layer, float *x) {
     vf sum = {0}, squares = {0};
     if (layer->norm == LAYER_NORM)
         for (long i = 0; i < layer->depth; i += LANES) sum += load(x + i);
@@ -40,13 +40,13 @@ static void normalise(const Layer *layer, float *x) {
 
 /* Fixed sign flips, then the unscaled Walsh-Hadamard transform, of each block in place.
  * Returns the largest magnitude. */
-static float rotate(float *x, long depth) {
-    enum { VECS = ROTATION / LANES };
-    vf peak = {0};
-    for (; depth; x += ROTATION, depth -= ROTATION) {
+static float hadamard_transform(float *x, long depth) {
+    enum { VECS = HADAMARD_SIZE / LANES };
+    vf absmax = {0};
+    for (; depth; x += HADAMARD_SIZE, depth -= HADAMARD_SIZE) {
         vf v[VECS];
         UNROLL for (int i = 0; i < VECS; i++) {
-            vi flips = ((vi){0} + (int32_t)(SIGNS >> i * LANES)) >> IOTA << 31;
+            vi flips = ((vi){0} + (int32_t)(HADAMARD_SIGNS >> i * LANES)) >> IOTA << 31;
             v[i] = (vf)((vi)load(x + i * LANES) ^ flips);
             UNROLL for (int step = 1; step < LANES; step *= 2)
                 v[i] = fmadd(v[i], to_float(((IOTA & step) != 0) | 1), permute(v[i], IOTA ^ step));
@@ -56,41 +56,45 @@ static float rotate(float *x, long depth) {
                 vf low = v[i], high = v[i + step];
                 v[i] = low + high, v[i + step] = low - high;
             }
-        UNROLL for (int i = 0; i < VECS; i++) store(x + i * LANES, v[i]), peak = vmax(peak, vabs(v[i]));
+        UNROLL for (int i = 0; i < VECS; i++) store(x + i * LANES, v[i]), absmax = vmax(absmax, vabs(v[i]));
     }
-    return max_lanes(peak);
+    return max_lanes(absmax);
 }
 
 /* Writes one row as unsigned bytes and returns its scale. */
-static float quantise(const Layer *layer, const float *input, uint8_t *out) {
+static float quantize_row(const Layer *layer, const float *input, uint8_t *out) {
     float x[layer->depth] __attribute__((aligned(64)));
     memcpy(x, input, layer->inputs * sizeof(float));
     memset(x + layer->inputs, 0, (layer->depth - layer->inputs) * sizeof(float));
-    if (layer->norm != NO_NORM) normalise(layer, x);
-    float scale = fmaxf(rotate(x, layer->depth), 1e-20f) / INT8_MAX, inverse = 1 / scale;
+    if (layer->norm != NO_NORM) apply_norm(layer, x);
+    float scale = fmaxf(hadamard_transform(x, layer->depth), 1e-20f) / INT8_MAX, inverse = 1 / scale;
     for (long i = 0; i < layer->depth; i += LANES)
         store_bytes(out + i, to_int(load(x + i) * inverse) + ZERO_POINT);
     return scale;
 }
 
-/* x times the logistic function of t, with t in base 2. */
-INLINE vf gate(vf x, vf t) { return x / (1.0f + vexp2(vmin(-t, splat(120.0f)))); }
+/* x * sigmoid(t), with t in base 2. */
+INLINE vf mul_sigmoid(vf x, vf t) { return x / (1.0f + vexp2(vmin(-t, splat(120.0f)))); }
 
-/* The normal CDF as the logistic function of an odd polynomial: within 3e-5 of the erf form. */
+/* GELU, with the normal CDF as the sigmoid of an odd polynomial: within 3e-5 of the erf form. */
 INLINE vf gelu(vf x) {
     vf square = vmin(x * x, splat(49.0f));
     vf slope = fmadd(splat(-7.0303358e-4f * LOG2E), square, splat(7.4011292e-2f * LOG2E));
-    return gate(x, x * fmadd(slope, square, splat(1.5950158f * LOG2E)));
+    return mul_sigmoid(x, x * fmadd(slope, square, splat(1.5950158f * LOG2E)));
 }
 
-INLINE vf gelu_tanh(vf x) { return gate(x, x * fmadd(splat(7.1354816e-2f * LOG2E), x * x, splat(1.5957691f * LOG2E))); }
+INLINE vf gelu_tanh(vf x) {
+    return mul_sigmoid(x, x * fmadd(splat(7.1354816e-2f * LOG2E), x * x, splat(1.5957691f * LOG2E)));
+}
 
-INLINE void finish(const Layer *layer, long panel, const vi *sums, float scale, const float *residual, float *out) {
+/* Dequantises one row of one panel, and applies the bias, the activation and the residual. */
+INLINE void epilogue(const Layer *layer, long panel, const vi *sums, float scale, const float *residual,
+                     float *out) {
     vf y[TILE_VECS];
     UNROLL for (int v = 0; v < TILE_VECS; v++) {
-        long at = panel * PANEL + v * LANES;
-        vf sum = to_float(sums[v] - load_int(layer->offset + at));
-        y[v] = fmadd(sum, load(layer->scale + at) * scale, load(layer->bias + at));
+        long col = panel * PANEL + v * LANES;
+        vf sum = to_float(sums[v] - load_int(layer->offset + col));
+        y[v] = fmadd(sum, load(layer->scale + col) * scale, load(layer->bias + col));
     }
     int vecs = TILE_VECS;
     if (layer->activation == GELU) {
@@ -99,35 +103,38 @@ INLINE void finish(const Layer *layer, long panel, const vi *sums, float scale, 
         UNROLL for (int v = 0; v < TILE_VECS; v++) y[v] = gelu_tanh(y[v]);
     } else if (layer->activation == SWIGLU) {
         vecs /= 2;
-        UNROLL for (int v = 0; v < TILE_VECS / 2; v++) y[v] = gate(y[2 * v], y[2 * v] * LOG2E) * y[2 * v + 1];
+        UNROLL for (int v = 0; v < TILE_VECS / 2; v++)
+            y[v] = mul_sigmoid(y[2 * v], y[2 * v] * LOG2E) * y[2 * v + 1];
     }
     UNROLL for (int v = 0; v < TILE_VECS; v++) {
-        long at = (panel * vecs + v) * LANES;
+        long col = (panel * vecs + v) * LANES;
         if (v >= vecs) break;
-        if (at + LANES <= layer->outputs) store(out + at, residual ? y[v] + load(residual + at) : y[v]);
-        else for (long i = at; i < layer->outputs; i++) out[i] = y[v][i - at] + (residual ? residual[i] : 0);
+        if (col + LANES <= layer->outputs) store(out + col, residual ? y[v] + load(residual + col) : y[v]);
+        else for (long i = col; i < layer->outputs; i++)
+            out[i] = y[v][i - col] + (residual ? residual[i] : 0);
     }
 }
 
 /* Rows [0, rows) of the output, in the columns of panels [first, last). */
-static void multiply(const Layer *layer, const float *x, long stride, long rows, long first, long last,
-                     const float *residual, float *out) {
-    long depth = layer->depth, pitch = depth + 64; /* off a power of two, or the rows share cache sets */
+static void matmul(const Layer *layer, const float *x, long stride, long rows, long first, long last,
+                   const float *residual, float *out) {
+    long depth = layer->depth, pitch = depth + 64; /* not a power of two, or rows would share cache sets */
     uint8_t *bytes = scratch(rows * pitch);
     float scales[rows];
-    for (long r = 0; r < rows; r++) scales[r] = quantise(layer, x + r * stride, bytes + r * pitch);
+    for (long r = 0; r < rows; r++) scales[r] = quantize_row(layer, x + r * stride, bytes + r * pitch);
 
-    int tiles = CEIL_DIV(rows, TILE_ROWS), pace = CEIL_DIV(PANEL * 4, tiles);
+    int tiles = CEIL_DIV(rows, TILE_ROWS), prefetch_step = CEIL_DIV(PANEL * 4, tiles);
     for (long panel = first; panel < last; panel++) {
         const char *weight = layer->weight + panel * PANEL * depth;
-        const char *ahead = weight + (tiles == 1 ? 4096 : PANEL * depth);
-        for (long tile = 0, row = 0; tile < tiles; tile++, ahead += pace * (depth / 4)) {
+        const char *prefetch = weight + (tiles == 1 ? 4096 : PANEL * depth);
+        for (long tile = 0, row = 0; tile < tiles; tile++, prefetch += prefetch_step * (depth / 4)) {
             int count = (rows - row) / (tiles - tile); /* even tiles: 8 rows are 4 + 4, not 6 + 2 */
             vi sums[TILE_ROWS * TILE_VECS];
             WITH_CONSTANT(ROWS, count, TILE_ROWS,
-                          tile_of(ROWS, 1, (char *)bytes + row * pitch, pitch, weight, depth / 4, ahead, pace, sums));
+                          matmul_tile(ROWS, 1, (char *)bytes + row * pitch, pitch, weight, depth / 4,
+                                      prefetch, prefetch_step, sums));
             for (int r = 0; r < count; r++, row++)
-                finish(layer, panel, sums + r * TILE_VECS, scales[row],
+                epilogue(layer, panel, sums + r * TILE_VECS, scales[row],
                        residual ? residual + row * layer->outputs : NULL, out + row * layer->outputs);
         }
     }
@@ -139,24 +146,26 @@ typedef struct {
     const float *x, *residual;
     float *out;
     long stride, rows, blocks, parts;
-} Call;
+} LinearArgs;
 
-static void multiply_share(const void *context, long task) {
-    const Call *call = context;
-    const Layer *layer = call->layer;
-    long block = task / call->parts, part = task % call->parts;
-    long row = call->rows * block / call->blocks, end = call->rows * (block + 1) / call->blocks;
-    multiply(layer, call->x + row * call->stride, call->stride, end - row, layer->panels * part / call->parts,
-             layer->panels * (part + 1) / call->parts, call->residual ? call->residual + row * layer->outputs : NULL,
-             call->out + row * layer->outputs);
+static void matmul_task(const void *context, long task) {
+    const LinearArgs *args = context;
+    const Layer *layer = args->layer;
+    long block = task / args->parts, part = task % args->parts;
+    long row = args->rows * block / args->blocks, end = args->rows * (block + 1) / args->blocks;
+    matmul(layer, args->x + row * args->stride, args->stride, end - row,
+           layer->panels * part / args->parts, layer->panels * (part + 1) / args->parts,
+           args->residual ? args->residual + row * layer->outputs : NULL, args->out + row * layer->outputs);
 }
 
 /* x: [rows][stride]; residual (or NULL) and out: [rows][outputs]. */
-void linear(const Layer *layer, const float *x, long stride, long rows, const float *residual, float *out, int threads) {
+void linear(const Layer *layer, const float *x, long stride, long rows, const float *residual, float *out,
+            int threads) {
     if (!rows) return;
-    /* Few rows are bound by reading the weights, so threads split those; many rows are split themselves. */
+    /* Few rows are bound by memory traffic, so threads split the weights. With many, they split the rows. */
     long blocks = CEIL_DIV(rows, BLOCK_ROWS);
     if (blocks > threads) blocks = CEIL_DIV(blocks, threads) * threads;
     long parts = blocks % threads ? CEIL_DIV(threads, blocks) : 1;
-    parallel(multiply_share, &(Call){layer, x, residual, out, stride, rows, blocks, parts}, blocks * parts, threads);
+    LinearArgs args = {layer, x, residual, out, stride, rows, blocks, parts};
+    parallel_for(matmul_task, &args, blocks * parts, threads);
 }

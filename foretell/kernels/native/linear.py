@@ -1,21 +1,23 @@
-"""Weights packed for `linear.c`."""
+"""The fused int8 linear layer: packing its weights for `linear.c`, and calling it."""
 
 import ctypes
+from ctypes import c_double, c_long, c_void_p
 from typing import get_args
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foretell.kernels.int8 import ZERO_POINT, quantize
-from foretell.kernels.linear import Activation, Norm
+from foretell.kernels.torch.linear import ZERO_POINT, Activation, Linear, Norm, quantize_weight
 
 
 class _Layer(ctypes.Structure):
+    """The `Layer` of linear.c, which documents its fields."""
+
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("weight", "scale", "bias", "offset", "gamma", "beta")),
-        *((name, ctypes.c_long) for name in ("inputs", "outputs", "depth", "panels", "norm", "activation")),
-        ("eps", ctypes.c_double),
+        *((name, c_void_p) for name in ("weight", "scale", "bias", "offset", "gamma", "beta")),
+        *((name, c_long) for name in ("inputs", "outputs", "depth", "panels", "norm", "activation")),
+        ("eps", c_double),
     )
 
 
@@ -29,38 +31,38 @@ class NativeLinear:
         norm: Norm | None,
         activation: Activation | None,
     ) -> None:
-        self._run, self._threads = library.linear, threads
+        self._kernel, self._threads = library.linear, threads
         parts = 2 if activation == "swiglu" else 1
-        self.outputs, self.inputs = len(weight) // parts, weight.shape[1]
-        lanes, panel = library.lanes(), library.panel()
+        self.out_features, self.in_features = len(weight) // parts, weight.shape[1]
+        lanes, panel_width = library.lanes(), library.panel_width()
 
-        def arrange(rows: Tensor) -> Tensor:
-            """Pad to whole panels, with a vector of each part in turn."""
-            rows = rows.view(parts, self.outputs, -1)
-            rows = pad(rows, (0, 0, 0, -self.outputs % (panel // parts)))
+        def pad_to_panels(rows: Tensor) -> Tensor:
+            """Under SwiGLU it also interleaves the gate and up projections, `lanes` rows at a time."""
+            rows = rows.view(parts, self.out_features, -1)
+            rows = pad(rows, (0, 0, 0, -self.out_features % (panel_width // parts)))
             return rows.view(parts, -1, lanes, rows.shape[2]).transpose(0, 1).flatten(0, 2).contiguous()
 
-        rows, scales = quantize(weight, paired=not library.vnni())
-        rows, depth = arrange(rows), rows.shape[1]
-        sums = torch.cat([slab.sum(1, dtype=torch.int32) for slab in torch.split(rows, 256)])
+        qweight, scales = quantize_weight(weight, limit_pair_sums=not library.has_vnni())
+        qweight, depth = pad_to_panels(qweight), qweight.shape[1]
+        row_sums = torch.cat([chunk.sum(1, dtype=torch.int32) for chunk in torch.split(qweight, 256)])
         gamma, beta = torch.zeros(2, depth)
         if norm is not None:
-            gamma[: self.inputs] = norm.weight
-            beta[: self.inputs] = 0 if norm.bias is None else norm.bias
-        self._tensors = (  # the structure below points into these
-            rows.view(torch.int32).view(-1, panel, depth // 4).transpose(1, 2).contiguous(),
-            arrange(scales),
-            arrange(torch.zeros(len(weight)) if bias is None else bias.float()),
-            sums * ZERO_POINT,
+            gamma[: self.in_features] = norm.weight
+            beta[: self.in_features] = 0 if norm.bias is None else norm.bias
+        self._tensors = (  # kept alive, since the structure below points into them
+            qweight.view(torch.int32).view(-1, panel_width, depth // 4).transpose(1, 2).contiguous(),
+            pad_to_panels(scales),
+            pad_to_panels(torch.zeros(len(weight)) if bias is None else bias.float()),
+            row_sums * ZERO_POINT,
             gamma,
             beta,
         )
         self._layer = _Layer(
             *(tensor.data_ptr() for tensor in self._tensors),
-            self.inputs,
-            self.outputs,
+            self.in_features,
+            self.out_features,
             depth,
-            len(rows) // panel,
+            len(qweight) // panel_width,
             0 if norm is None else 2 if norm.bias is None else 1,
             (None, *get_args(Activation)).index(activation),
             0.0 if norm is None else norm.eps,
@@ -68,14 +70,27 @@ class NativeLinear:
         self.address = ctypes.addressof(self._layer)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        (rows, inputs), (stride, step) = x.shape, x.stride()
-        if inputs != self.inputs or step != 1 or x.dtype is not torch.float32:
-            raise ValueError(f"expected fp32 rows of {self.inputs} adjacent values, not {x.dtype} {x.shape}")
-        out = torch.empty(rows, self.outputs, dtype=torch.float32)
-        addend = None
+        rows, stride = check_rows(x, self.in_features)
+        out = torch.empty(rows, self.out_features, dtype=torch.float32)
+        residual_ptr = None
         if residual is not None:
             if residual.shape != out.shape or residual.dtype is not out.dtype or not residual.is_contiguous():
                 raise ValueError(f"the residual must be contiguous fp32 of {out.shape}")
-            addend = residual.data_ptr()
-        self._run(self.address, x.data_ptr(), stride, rows, addend, out.data_ptr(), self._threads)
+            residual_ptr = residual.data_ptr()
+        self._kernel(self.address, x.data_ptr(), stride, rows, residual_ptr, out.data_ptr(), self._threads)
         return out
+
+
+def check_rows(x: Tensor, in_features: int) -> tuple[int, int]:
+    """Check a layer's input, and return its number of rows and their stride."""
+    (rows, columns), (stride, column_stride) = x.shape, x.stride()
+    if columns != in_features or column_stride != 1 or x.dtype is not torch.float32:
+        raise ValueError(f"expected fp32 rows of {in_features} adjacent values, not {x.dtype} {x.shape}")
+    return rows, stride
+
+
+def layer_address(layer: Linear, inputs: int, outputs: int) -> int:
+    """The address of a layer's C structure, for a kernel that expects these numbers of features."""
+    if not isinstance(layer, NativeLinear) or (layer.in_features, layer.out_features) != (inputs, outputs):
+        raise ValueError(f"expected one of this back end's layers, from {inputs} values to {outputs}")
+    return layer.address

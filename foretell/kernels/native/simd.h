@@ -1,4 +1,4 @@
-/* One vector vocabulary for AVX-512 and AVX2, and the integer tile that every matmul here is made of. */
+/* Vector operations that compile to AVX-512 or AVX2, and the integer microkernel that every matmul uses. */
 #pragma once
 #include <immintrin.h>
 #include <math.h>
@@ -71,7 +71,9 @@ INLINE __m128i shorts(vi v) {
     return _mm_packs_epi32(_mm256_castsi256_si128((raw)v), _mm256_extracti128_si256((raw)v, 1));
 }
 INLINE void store_shorts(int16_t *p, vi v) { _mm_storeu_si128((void *)p, shorts(v)); }
-INLINE void store_bytes(uint8_t *p, vi v) { _mm_storel_epi64((void *)p, _mm_packus_epi16(shorts(v), shorts(v))); }
+INLINE void store_bytes(uint8_t *p, vi v) {
+    _mm_storel_epi64((void *)p, _mm_packus_epi16(shorts(v), shorts(v)));
+}
 INLINE vf pair_sums(vf a, vf b) { return (vf)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xd8); }
 #endif
 
@@ -90,16 +92,16 @@ INLINE float max_lanes(vf v) {
 /* 2^x for x < 127, within 4e-6 of its value. Exactly 0 from -127 down, so masked keys add nothing. */
 INLINE vf vexp2(vf x) {
     x = vmax(x, splat(-127.0f));
-    vi whole = to_int(x);
-    vf f = x - to_float(whole);
+    vi integer = to_int(x);
+    vf f = x - to_float(integer);
     vf p = fmadd(splat(9.6007680e-3f), f, splat(5.5916952e-2f));
     p = fmadd(fmadd(fmadd(p, f, splat(2.4023718e-1f)), f, splat(6.9312197e-1f)), f, splat(1.0f));
-    return p * (vf)((whole + 127) << 23);
+    return p * (vf)((integer + 127) << 23);
 }
 
 /* Adds to each lane the products of its four unsigned and four signed bytes, or of its two shorts.
- * Without VNNI each pair of bytes passes through a saturating 16-bit sum, so the weights must be `paired`
- * (see int8.py). */
+ * Without VNNI each pair of bytes passes through a saturating 16-bit sum, so the weights must be quantised
+ * with `limit_pair_sums` (see torch/linear.py). */
 #ifdef VNNI
 #define HAS_VNNI 1
 INLINE vi dot_bytes(vi sum, vi a, vi b) { return (vi)VNNI(dpbusd)((raw)sum, (raw)a, (raw)b); }
@@ -113,41 +115,43 @@ INLINE vi dot_bytes(vi sum, vi a, vi b) {
 #endif
 
 /* out[rows][PANEL] = a[rows][steps] x b[steps][PANEL], where every element is a 32-bit group of bytes or
- * shorts. Each step also prefetches `pace` bytes from `ahead`, so that the next panel arrives from memory
+ * shorts. Each step also prefetches `prefetch_step` bytes from `prefetch`, so that the next panel arrives
  * while this one is multiplied. `rows` and `bytes` must be constants, so that the sums stay in registers. */
-INLINE void tile_of(int rows, int bytes, const char *a, long stride, const char *b, long steps,
-                    const char *ahead, int pace, vi *out) {
+INLINE void matmul_tile(int rows, int bytes, const char *a, long stride, const char *b, long steps,
+                        const char *prefetch, int prefetch_step, vi *out) {
     vi sums[TILE_ROWS][TILE_VECS];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi){0};
-    for (long step = 0; step < steps; step++, a += 4, b += PANEL * 4, ahead += pace) {
+    for (long step = 0; step < steps; step++, a += 4, b += PANEL * 4, prefetch += prefetch_step) {
         vi columns[TILE_VECS];
         UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load_int(b + v * sizeof(vi));
         if (bytes) {
             UNROLL for (int line = 0; line < PANEL / 16; line++)
-                __builtin_prefetch(ahead + line * pace / (PANEL / 16), 0, LOCALITY);
+                __builtin_prefetch(prefetch + line * prefetch_step / (PANEL / 16), 0, LOCALITY);
         }
         UNROLL for (int r = 0; r < rows; r++) {
             int32_t group;
             memcpy(&group, a + r * stride, 4);
             vi row = (vi)SIMD(set1_epi32)(group);
             UNROLL for (int v = 0; v < TILE_VECS; v++) {
-                vi sum = bytes ? dot_bytes(sums[r][v], row, columns[v]) : dot_shorts(sums[r][v], row, columns[v]);
+                vi sum = bytes ? dot_bytes(sums[r][v], row, columns[v])
+                               : dot_shorts(sums[r][v], row, columns[v]);
                 __asm__("" : "+v"(sum)); /* GCC otherwise copies every sum between registers on each step */
                 sums[r][v] = sum;
             }
         }
     }
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < TILE_VECS; v++) out[r * TILE_VECS + v] = sums[r][v];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < TILE_VECS; v++) out[r * TILE_VECS + v] = sums[r][v];
 }
 
-/* Runs the statement with `name` as a compile-time constant equal to `count`, which is 1 to `most` <= 6. */
-#define CONSTANT_CASE(value, name, most, ...) \
-    case value: if (value <= most) { enum { name = MIN(value, most) }; __VA_ARGS__; } break;
-#define WITH_CONSTANT(name, count, most, ...)                                                   \
+/* Runs the statement with `name` as a compile-time constant equal to `count`, which is 1 to `limit` <= 6. */
+#define CONSTANT_CASE(value, name, limit, ...) \
+    case value: if (value <= limit) { enum { name = MIN(value, limit) }; __VA_ARGS__; } break;
+#define WITH_CONSTANT(name, count, limit, ...)                                                   \
     switch (count) {                                                                            \
-        CONSTANT_CASE(1, name, most, __VA_ARGS__) CONSTANT_CASE(2, name, most, __VA_ARGS__)     \
-        CONSTANT_CASE(3, name, most, __VA_ARGS__) CONSTANT_CASE(4, name, most, __VA_ARGS__)     \
-        CONSTANT_CASE(5, name, most, __VA_ARGS__) CONSTANT_CASE(6, name, most, __VA_ARGS__)     \
+        CONSTANT_CASE(1, name, limit, __VA_ARGS__) CONSTANT_CASE(2, name, limit, __VA_ARGS__)     \
+        CONSTANT_CASE(3, name, limit, __VA_ARGS__) CONSTANT_CASE(4, name, limit, __VA_ARGS__)     \
+        CONSTANT_CASE(5, name, limit, __VA_ARGS__) CONSTANT_CASE(6, name, limit, __VA_ARGS__)     \
     }
 
 /* Cache-line aligned memory for the length of one call. */
@@ -159,13 +163,14 @@ INLINE void *scratch(size_t bytes) {
 
 /* Runs task(context, i) for every i below count, on at most `threads` threads, the caller's among them. */
 typedef void Task(const void *context, long index);
-void parallel(Task *task, const void *context, long count, int threads);
+void parallel_for(Task *task, const void *context, long count, int threads);
 
-/* What one file calls in another. */
+/* The kernels that recurrent_draft.c calls. */
 typedef struct Layer Layer;
 typedef struct {
     double temperature;
-    long top_k, vocabulary;
-} Sampling;
-void linear(const Layer *layer, const float *x, long stride, long rows, const float *residual, float *out, int threads);
-void draw(const float *logits, const Sampling *sampling, long key, int32_t *token, float *p);
+    long top_k, vocab_size;
+} SamplingParams;
+void linear(const Layer *layer, const float *x, long stride, long rows, const float *residual, float *out,
+            int threads);
+void sample_draft(const float *logits, const SamplingParams *params, long key, int32_t *token, float *p);

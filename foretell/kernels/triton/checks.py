@@ -1,19 +1,13 @@
-"""A kernel trusts its pointers, so what it assumes is checked before the launch."""
+"""Checks of a launch's arguments. A Triton kernel itself checks no bounds, types or strides."""
 
 import torch
 from torch import Tensor
 
-from foretell.kernels.batch import TreeBatch
 
-
-def check_rows(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    """The last axis must be adjacent in memory. Making it so here would hide a copy."""
+def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.int32) -> None:
+    """The last axis must also be contiguous. Making it so here would hide a copy."""
     if tensor.shape != shape or tensor.dtype != dtype or (shape[-1] > 1 and tensor.stride(-1) != 1):
         raise ValueError(
-            f"{name} must be {dtype} of {list(shape)} with adjacent values in its last axis, "
+            f"{name} must be {dtype} of {list(shape)} with a contiguous last axis, "
             f"not {tensor.dtype} of {list(tensor.shape)} with strides {tensor.stride()}"
         )
-
-
-def check_per_node(name: str, tensor: Tensor, batch: TreeBatch) -> None:
-    check_rows(name, tensor, (batch.nodes,), torch.int32)

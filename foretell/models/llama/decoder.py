@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from foretell.api.errors import ModelError, OptionError
-from foretell.kernels import Backend, Norm, TreeBatch
-from foretell.kernels.linear import Activation
+from foretell.kernels import Activation, Backend, Norm, TreeBatch
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama.config import LlamaConfig
@@ -81,7 +80,7 @@ class _Block:
     def attend(self, x: Tensor, factors: Tensor, cache: Tensor, batch: TreeBatch) -> tuple[Tensor, Tensor]:
         """The block's first half, with its residual, and its queries."""
         config, qkv = self._config, self.qkv(x)
-        heads = qkv.view(batch.nodes, -1, config.head_size)  # queries, keys and values; a view of `qkv`
+        heads = qkv.view(batch.num_nodes, -1, config.head_size)  # queries, keys and values; a view of `qkv`
         if self._head_gains is not None:
             qk = heads[:, : len(self._head_gains)]
             torch.mul(rms_norm(qk, (config.head_size,), None, config.eps), self._head_gains, out=qk)
@@ -194,12 +193,12 @@ class Llama:
         for state, span in zip(states, batch.spans, strict=True):
             for position, rows in state.embeddings.items():
                 # A prompt is a chain at the head of its tree, so its node `i` is at position `prefix + i`.
-                at = position - span.prefix
-                first, end = max(at, 0), min(at + len(rows), span.nodes)
+                at = position - span.prefix_len
+                first, end = max(at, 0), min(at + len(rows), span.num_nodes)
                 if first < end:
-                    x[span.first + first : span.first + end] = rows[first - at : end - at]
+                    x[span.node_start + first : span.node_start + end] = rows[first - at : end - at]
             if state.offsets is not None:
-                own = slice(span.first, span.first + span.nodes)
+                own = span.node_slice
                 x[own] += state.offsets.index_select(0, batch.positions[own])
 
         factors, tapped = self._rope.factors(batch.positions), []

@@ -12,8 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from foretell.kernels import Backend, Linear, Norm
-from foretell.kernels.linear import Activation
+from foretell.kernels import Activation, Backend, Linear, Norm
 
 _FLOOR = 0.25  # of the mean energy: a column that is quiet in the probe may not be so in real text
 _SAMPLED_ROWS = 4096

@@ -120,6 +120,6 @@ class BlockEncoder:
         return Window(*model.finish(x), size)
 
     def _attend(self, cache: Tensor, batch: TreeBatch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rows = slice(batch.spans[0].start, self._blocks.window)
+        rows = slice(batch.spans[0].kv_start, self._blocks.window)
         cache[0, :, rows], cache[1, :, rows] = k.transpose(0, 1), v.transpose(0, 1)
         return self._model.backend.cross_attention(q, cache, batch)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foretell.kernels import Backend, Linear, Norm
-from foretell.kernels.linear import Activation
+from foretell.kernels import Activation, Backend, Linear, Norm
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2.config import Wav2Vec2Config
 from foretell.models.wav2vec2.front import Front, overlapping

@@ -94,7 +94,7 @@ class WhisperDecoder:
 
     def verify(self, states: Sequence[WhisperState], tokens: Tensor, batch: TreeBatch) -> Output:
         """The features are cross-attention's queries in the layers that have alignment heads."""
-        backend, nodes, heads = self.backend, batch.nodes, self.heads
+        backend, nodes, heads = self.backend, batch.num_nodes, self.heads
         audio = TreeBatch(
             batch.trees, [s.audio.start for s in states], [s.audio.length for s in states], batch.device
         )

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from foretell.kernels import Backend, Linear, Norm
-from foretell.kernels.linear import Activation
+from foretell.kernels import Activation, Backend, Linear, Norm
 from foretell.models.checkpoint import Checkpoint
 
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foretell.api.errors import InputError
-from foretell.kernels import Backend, Linear, Norm
-from foretell.kernels.linear import Activation, UnfusedLinear
+from foretell.kernels import Activation, Backend, Linear, Norm
+from foretell.kernels.torch.linear import UnfusedLinear
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2.blocks import Adapters, Blocks
 from foretell.models.wav2vec2.encoder import Layer, Wav2Vec2

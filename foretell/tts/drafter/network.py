@@ -11,8 +11,8 @@ from torch import Tensor
 
 from foretell.api.errors import ModelError
 from foretell.decoding.draft import ROOT, Draft, Verdict
-from foretell.kernels import Norm, Sampling, noise
-from foretell.kernels.chain import Recurrence
+from foretell.kernels import Norm, Sampling, rng
+from foretell.kernels.torch.recurrent_draft import RecurrentDrafter
 from foretell.models.small_llama import EPS
 from foretell.models.weights import SHIPPED_FOLDER, Weights
 from foretell.tts.model import STOP, SpeechModel
@@ -20,7 +20,8 @@ from foretell.tts.model import STOP, SpeechModel
 KIND = "speech-drafter"
 SHIPPED = SHIPPED_FOLDER / "speech-drafter-reports.safetensors"
 
-_STREAM = 2 * noise.SPARE - 1  # a counter that the verifier never uses, so the draws are independent of its
+# A counter that the verifier never uses, so that the drafter's random numbers are independent of its own.
+_STREAM = 2 * rng.AUX_COUNTER - 1
 _ODDS = 0.7  # unused by a draft of fixed size
 
 
@@ -35,13 +36,13 @@ class Network:
             self.thresholds: list[float] = weights.settings["thresholds"]
             self.depth: int = weights.settings["depth"]
             norm = Norm(torch.ones(model.decoder.config.width), None, EPS)
-            self.recurrence = Recurrence(
-                tokens=backend.place(standard(model.embeddings()) @ tensors["token.weight"].T),
-                state=backend.linear(tensors["state.weight"], norm=norm),
-                up=backend.linear(tensors["up.weight"], None, norm, "swiglu"),
-                down=backend.linear(tensors["down.weight"]),
-                slots=model.slots,
-                stop=STOP,
+            self.recurrence = RecurrentDrafter(
+                embeddings=backend.place(standard(model.embeddings()) @ tensors["token.weight"].T),
+                state_proj=backend.linear(tensors["state.weight"], norm=norm),
+                up_proj=backend.linear(tensors["up.weight"], None, norm, "swiglu"),
+                down_proj=backend.linear(tensors["down.weight"]),
+                codebooks=model.slots,
+                stop_token=STOP,
             )
         except (KeyError, RuntimeError) as error:
             raise ModelError(f"the file does not hold a whole speech drafter: {error}") from error
@@ -58,7 +59,9 @@ class SpeechDrafter:
         if self._hidden is None:
             return Draft()
         model, sampling, last = self._network.model, self._sampling, tokens[-1]
-        keys = [noise.bits(noise.key(sampling.seed, len(tokens) + n), _STREAM) for n in range(limit)]
+        keys = [
+            rng.random_bits(rng.position_key(sampling.seed, len(tokens) + n), _STREAM) for n in range(limit)
+        ]
         drawn, q = model.backend.draw_chain(
             self._network.recurrence, self._hidden, last, model.slot_after(last), sampling, keys
         )

@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from foretell.api.errors import ModelError
-from foretell.kernels import Linear, Norm
-from foretell.kernels.linear import Activation
+from foretell.kernels import Activation, Linear, Norm
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaConfig
 from foretell.models.llama.rope import turn

@@ -64,17 +64,17 @@ MODELS = [whisper, llama, vlm, speech]
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_drafted_decoding_on_triton_gives_the_torch_path_s_tokens(
-    model, triton_path, torch_path, launches, tmp_path
+def test_drafted_decoding_on_triton_gives_the_torch_backend_s_tokens(
+    model, triton_backend, torch_backend, launches, tmp_path
 ):
     samplings = [Sampling(), Sampling(1.0, seed=3, top_k=20)]
-    plain = decode(*model(tmp_path, torch_path), samplings)
+    plain = decode(*model(tmp_path, torch_backend), samplings)
     assert not launches
-    drafted = decode(*model(tmp_path, triton_path), samplings, plain)
+    drafted = decode(*model(tmp_path, triton_backend), samplings, plain)
 
     for actual, expected in zip(drafted, plain, strict=True):
         assert actual.output == expected.output
         assert actual.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
         assert actual.drafter.paths[:2] == [[0, 2, 4, 6]] * 2
-    kernels = {"attend", "find_cutoffs", "scan_slices", "merge_slices", "walk", "move_rows"}
-    assert {name for name, _ in launches} == kernels
+    kernels = {"attention", "top_k_top_p", "sample_blocks", "sample_reduce", "verify_tree", "kv_compaction"}
+    assert {name.removesuffix("_kernel") for name, _ in launches} == kernels

@@ -15,7 +15,7 @@ from tests.kernels.cases import (
     emitted,
     forests,
     ints,
-    layout,
+    make_batch,
     randn,
     unpadded,
 )
@@ -23,12 +23,35 @@ from tests.kernels.cases import (
 BINS = range(1, 7)
 
 
+def check_accept_exact(backend, trees, seed):
+    """Two tokens only, so that paths are long and siblings often hold the same one."""
+    batch, rng = make_batch(trees), random.Random(seed)
+    tokens, picks = ([int(rng.random() < 0.85) for _ in range(batch.num_nodes)] for _ in range(2))
+    paths = call(backend, "accept_exact", ints(tokens), ints(picks), batch)
+    assert paths.nodes.shape == (len(trees), batch.max_depth + 1)
+    assert unpadded(paths) == [
+        oracle.best_path(tree, tokens[s.node_start :], picks[s.node_start :])
+        for tree, s in zip(trees, batch.spans, strict=True)
+    ]
+
+
+@given(forests(150), SEEDS)
+def test_exact_acceptance_finds_the_deepest_matching_path(torch_backend, trees, seed):
+    check_accept_exact(torch_backend, trees, seed)
+
+
+@settings(max_examples=15)
+@given(forests(150), SEEDS)
+def test_triton_finds_the_deepest_matching_path(triton_backend, trees, seed):
+    check_accept_exact(triton_backend, trees, seed)
+
+
 def random_case(trees, seed, temperature=0.0):
-    batch, rng = layout(trees), random.Random(seed)
-    tokens = ints(rng.choices(range(8), k=batch.nodes))
-    tolerances = ints(rng.choices([0, 2, 4, 9], k=batch.nodes))
+    batch, rng = make_batch(trees), random.Random(seed)
+    tokens = ints(rng.choices(range(8), k=batch.num_nodes))
+    tolerances = ints(rng.choices([0, 2, 4, 9], k=batch.num_nodes))
     return (
-        randn(batch.nodes, 8, seed=seed),
+        randn(batch.num_nodes, 8, seed=seed),
         tokens,
         batch,
         [Sampling(temperature)] * len(trees),
@@ -38,7 +61,7 @@ def random_case(trees, seed, temperature=0.0):
 
 
 def accept(backend, tree, tokens, picks, tolerances):
-    batch, logits = layout([tree]), torch.eye(8)[picks]
+    batch, logits = make_batch([tree]), torch.eye(8)[picks]
     accepted = call(
         backend, "accept_tolerance", logits, ints(tokens), batch, [Sampling()], ints(tolerances), BINS
     )
@@ -46,9 +69,9 @@ def accept(backend, tree, tokens, picks, tolerances):
 
 
 @given(forests(80), SEEDS)
-def test_the_deepest_path_within_tolerance_is_emitted_as_drafted(torch_path, trees, seed):
+def test_the_deepest_path_within_tolerance_is_emitted_as_drafted(torch_backend, trees, seed):
     logits, tokens, batch, _, tolerances, _ = case = random_case(trees, seed)
-    accepted = torch_path.accept_tolerance(*case)
+    accepted = torch_backend.accept_tolerance(*case)
     results = zip(trees, batch.spans, unpadded(accepted.paths), emitted(accepted, batch), strict=True)
     for tree, (first, *_), path, output in results:
 
@@ -59,14 +82,18 @@ def test_the_deepest_path_within_tolerance_is_emitted_as_drafted(torch_path, tre
         drafted, picks = tokens[first:].tolist(), logits[first:].argmax(-1).tolist()
         assert path == oracle.best_path(tree, drafted, picks, error)
         assert output == [*(drafted[node] for node in path[1:]), picks[path[-1]]]
-    torch.testing.assert_close(accepted.logprobs, logits.log_softmax(-1)[range(batch.nodes), accepted.picks])
+    torch.testing.assert_close(
+        accepted.logprobs, logits.log_softmax(-1)[range(batch.num_nodes), accepted.picks]
+    )
 
 
 @settings(max_examples=8)
 @given(forests(14, 2), SEEDS)
-def test_triton_decides_as_torch_does(triton_path, torch_path, trees, seed):
+def test_triton_decides_as_torch_does(triton_backend, torch_backend, trees, seed):
     case = random_case(trees, seed, temperature=seed % 2)
-    assert_same_decisions(call(triton_path, "accept_tolerance", *case), torch_path.accept_tolerance(*case))
+    assert_same_decisions(
+        call(triton_backend, "accept_tolerance", *case), torch_backend.accept_tolerance(*case)
+    )
 
 
 def test_tolerance_zero_is_exact(backend):

@@ -1,0 +1,1 @@
+"""The reference kernels, in plain torch. Their docstrings are the contract of every back end."""

@@ -1,0 +1,47 @@
+"""Attention over draft trees, cross-attention, and an encoder's self-attention.
+
+Queries, keys and values are [nodes, heads, head_dim], and results are [nodes, heads * head_dim].
+`kv_cache` is one layer's [2, kv_heads, rows, head_dim]: keys, then values.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from foretell.kernels.batch import TreeBatch
+
+
+def tree_attention(q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, batch: TreeBatch) -> Tensor:
+    """Write the nodes' keys and values after each prefix. A node attends to its prefix and its ancestors."""
+    outputs = []
+    for request, span in enumerate(batch.spans):
+        keys, values = kv_cache[:, :, span.kv_start : span.kv_start + span.prefix_len + span.num_nodes]
+        keys[:, span.prefix_len :] = k[span.node_slice].transpose(0, 1)
+        values[:, span.prefix_len :] = v[span.node_slice].transpose(0, 1)
+        mask = batch.masks[request] if span.num_nodes > 1 else None
+        outputs.append(_sdpa(q[span.node_slice], keys, values, mask))
+    return torch.cat(outputs)
+
+
+def cross_attention(q: Tensor, kv_cache: Tensor, batch: TreeBatch, key_bias: Tensor | None = None) -> Tensor:
+    """Attend to each request's prefix alone. `key_bias`, fp32 [rows], is added to the scores of each key."""
+    outputs = []
+    for span in batch.spans:
+        rows = slice(span.kv_start, span.kv_start + span.prefix_len)
+        keys, values = kv_cache[:, :, rows]
+        bias = None if key_bias is None else key_bias[None, rows].to(q.dtype)
+        outputs.append(_sdpa(q[span.node_slice], keys, values, bias))
+    return torch.cat(outputs)
+
+
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = None) -> Tensor:
+    """Unmasked self-attention over one sequence, as in an encoder."""
+    bias = None if key_bias is None else key_bias[None].to(q.dtype)
+    return _sdpa(q, k.transpose(0, 1), v.transpose(0, 1), bias)
+
+
+def _sdpa(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    out = scaled_dot_product_attention(
+        q.transpose(0, 1)[None], keys[None], values[None], mask, enable_gqa=q.shape[1] != keys.shape[0]
+    )
+    return out[0].transpose(0, 1).flatten(1)
