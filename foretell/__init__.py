@@ -94,8 +94,8 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _LAZY = {
-    "AsyncClient": "foretell.client.aio",
-    "Client": "foretell.client.blocking",
+    "AsyncClient": "foretell.client.client",
+    "Client": "foretell.client.client",
     "ControlLoop": "foretell.client.loop",
     "Controller": "foretell.pipelines.controller",
     "Tick": "foretell.client.loop",
@@ -112,8 +112,7 @@ _IN_PROCESS = {
 }
 
 if TYPE_CHECKING:
-    from foretell.client.aio import AsyncClient
-    from foretell.client.blocking import Client
+    from foretell.client.client import AsyncClient, Client
     from foretell.client.loop import ControlLoop, Tick
     from foretell.media.picture import RawFrame
     from foretell.pipelines.controller import Controller

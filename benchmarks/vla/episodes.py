@@ -9,14 +9,14 @@ import numpy as np
 
 from benchmarks import intervals
 from foretell import Chunk, ControlOptions, Observation
-from foretell.client.loop import Chunks, Controls
+from foretell.client.loop import ChunkStream, SupportsControl
 from foretell.sim.rollout import Episode, play
 from foretell.sim.scene import Scene
 from foretell.sim.tasks import CAMERA, TASKS
 
 
 class Mode(NamedTuple):
-    policy: Controls
+    policy: SupportsControl
     options: ControlOptions = ControlOptions()
     realtime: bool = False
 
@@ -25,12 +25,12 @@ class Mode(NamedTuple):
 class Altered:
     """A policy whose observations are changed on their way to it."""
 
-    policy: Controls
+    policy: SupportsControl
     alter: Callable[[Observation], Observation]
 
     def control(
         self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
-    ) -> Chunks:
+    ) -> ChunkStream:
         return self.policy.control(map(self.alter, observations), options)
 
 
@@ -38,17 +38,17 @@ class Altered:
 class Stubborn:
     """It follows the policy for one chunk, and then repeats the last action."""
 
-    policy: Controls
+    policy: SupportsControl
 
     def control(
         self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
-    ) -> Chunks:
+    ) -> ChunkStream:
         return _Repeats(self.policy.control(observations, options))
 
 
 @dataclass
 class _Repeats:
-    _chunks: Chunks
+    _chunks: ChunkStream
 
     def __iter__(self) -> Iterator[Chunk]:
         last = None

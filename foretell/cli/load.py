@@ -11,7 +11,7 @@ from foretell.api.options import TranscribeOptions
 from foretell.cli import batch, files, terminal
 from foretell.client.load.generator import measure
 from foretell.client.load.playlist import read_clips
-from foretell.client.load.results import Capacity, Level, Spread, Targets, search
+from foretell.client.load.results import Capacity, Level, Percentiles, Targets, search
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,7 @@ def _heading(level: Level, targets: Targets) -> str:
     return f"{_count(level.streams, 'stream')}: {verdict if level.valid else 'not valid'}"
 
 
-def _figures(spread: Spread | None) -> str:
+def _figures(spread: Percentiles | None) -> str:
     if spread is None:
         return "none"
     return f"p50 {spread.p50:.2f} s, p95 {spread.p95:.2f} s, worst {spread.worst:.2f} s, of {spread.count}"

@@ -13,7 +13,7 @@ from foretell.api.options import ModelOptions
 from foretell.cli import batch, files
 from foretell.cli.output import json_line
 from foretell.cli.scores import Score
-from foretell.client.loop import Controls
+from foretell.client.loop import SupportsControl
 from foretell.media.demonstrations import Moment
 from foretell.media.lerobot import LeRobotDataset
 
@@ -35,7 +35,7 @@ class Job:
 class _Lockstep:
     """A control stream with one observation in flight, so that none is replaced."""
 
-    def __init__(self, policy: Controls, options: ControlOptions) -> None:
+    def __init__(self, policy: SupportsControl, options: ControlOptions) -> None:
         self._requests: queue.SimpleQueue[Observation | None] = queue.SimpleQueue()
         self._stream = policy.control(iter(self._requests.get, None), options)
         self._chunks = iter(self._stream)

@@ -12,8 +12,8 @@ from foretell.api.errors import InputError
 from foretell.api.options import ModelOptions
 from foretell.cli import batch, files, terminal
 from foretell.cli.output import json_line
-from foretell.client.load.results import Spread
-from foretell.client.loop import Controls
+from foretell.client.load.results import Percentiles
+from foretell.client.loop import SupportsControl
 from foretell.media.film import VideoWriter
 from foretell.sim.rollout import FILM_EVERY, Episode, rollouts
 from foretell.sim.tasks import RATE
@@ -49,7 +49,7 @@ def run(job: Job, model: ModelOptions | str) -> int:
         return status
 
 
-def _episodes(policy: Controls, job: Job, film: VideoWriter | None) -> Iterator[Episode | _Refused]:
+def _episodes(policy: SupportsControl, job: Job, film: VideoWriter | None) -> Iterator[Episode | _Refused]:
     """A refusal ends `rollouts`, so it is begun again: for the rest of that round, then for the others."""
     done, size, record = 0, len(job.tasks), None if film is None else film.add
     while done < job.episodes:
@@ -84,7 +84,7 @@ def _report(episodes: Iterator[Episode | _Refused], job: Job) -> Iterator[bool]:
 
 
 def _json(episode: Episode) -> str:
-    latency = Spread.of(episode.latencies)
+    latency = Percentiles.of(episode.latencies)
     fields = {
         "task": episode.task,
         "success": episode.success,
@@ -102,7 +102,7 @@ def _json(episode: Episode) -> str:
 def _text(episode: Episode) -> str:
     outcome = "success" if episode.success else "failure"
     parts = [f"{episode.task}, seed {episode.seed}: {outcome} after {len(episode.actions)} steps"]
-    if (latency := Spread.of(episode.latencies)) is not None:
+    if (latency := Percentiles.of(episode.latencies)) is not None:
         parts.append(
             f"{latency.count} chunks, p50 {latency.p50 * 1e3:.1f} ms, p95 {latency.p95 * 1e3:.1f} ms"
         )

@@ -1,4 +1,4 @@
-"""A robot's side of a control stream: a fixed-rate loop that asks ahead."""
+"""A robot's side of a control stream: a fixed-rate loop that requests each chunk before it is needed."""
 
 import math
 import queue
@@ -13,19 +13,19 @@ from foretell.api.control import Action, Chunk, ControlOptions, Observation
 from foretell.api.errors import InputError, UnavailableError
 from foretell.api.options import check_range
 
-_RECENT = 8  # replies whose slowest says how many actions to force
+_LATENCY_WINDOW = 8  # the slowest of this many replies predicts how many actions run before the next
 
 
-class Chunks(Protocol):
+class ChunkStream(Protocol):
     def __iter__(self) -> Iterator[Chunk]: ...
 
     def close(self) -> None: ...
 
 
-class Controls(Protocol):
+class SupportsControl(Protocol):
     """A `Controller` or a `Client`."""
 
-    def control(self, observations: Iterable[Observation], options: ControlOptions = ...) -> Chunks: ...
+    def control(self, observations: Iterable[Observation], options: ControlOptions = ...) -> ChunkStream: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class ControlLoop:
 
     def __init__(
         self,
-        policy: Controls,
+        policy: SupportsControl,
         observe: Callable[[], Observation],
         rate: float | None,
         options: ControlOptions = ControlOptions(),
@@ -61,9 +61,9 @@ class ControlLoop:
             check_range("rate", rate, 0.01, 10_000)
         check_range("blend", blend, 0, 1)
         self._observe, self._rate, self._blend = observe, rate, blend
-        self._plan: deque[Action] = deque()
+        self._actions: deque[Action] = deque()
         self._step = self._horizon = 0
-        self._latencies: deque[float] = deque(maxlen=_RECENT)
+        self._latencies: deque[float] = deque(maxlen=_LATENCY_WINDOW)
         self._requests: queue.SimpleQueue[Observation | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[Chunk, float] | Exception] = queue.SimpleQueue()
         self._chunks = policy.control(iter(self._requests.get, None), options)
@@ -96,53 +96,56 @@ class ControlLoop:
             self._replies.put(error)
 
     def _run(self) -> Generator[Tick, None, None]:
-        asked, due = None, -math.inf
+        sent_at, next_tick = None, -math.inf
         try:
             while True:
-                if asked is None and len(self._plan) <= self._horizon // 2:
-                    asked = self._ask()
+                if sent_at is None and len(self._actions) <= self._horizon // 2:
+                    sent_at = self._send_observation()
                 if self._rate is not None:
                     # A tick that is a whole period late starts the count afresh, so that no burst follows.
                     now, period = time.monotonic(), 1 / self._rate
-                    due = due + period if due + 2 * period > now else now
-                    time.sleep(max(due - now, 0))
+                    next_tick = next_tick + period if next_tick + 2 * period > now else now
+                    time.sleep(max(next_tick - now, 0))
                 chunk, latency = None, 0.0
-                if (asked is not None and self._rate is None) or not self._replies.empty():
+                if (sent_at is not None and self._rate is None) or not self._replies.empty():
                     if isinstance(reply := self._replies.get(), Exception):
                         raise reply
-                    assert asked is not None
-                    chunk, latency, asked = reply[0], reply[1] - asked, None
+                    assert sent_at is not None
+                    chunk, received_at = reply
+                    latency, sent_at = received_at - sent_at, None
                     if chunk.status != "lost":
                         self._latencies.append(latency)
                         self._merge(chunk)
-                step, action = self._step, self._plan.popleft() if self._plan else None
+                step, action = self._step, self._actions.popleft() if self._actions else None
                 self._step += action is not None
                 yield Tick(step=step, action=action, chunk=chunk, latency=latency)
         finally:
             self.close()
 
-    def _ask(self) -> float:
-        observation, asked = self._observe(), time.monotonic()
+    def _send_observation(self) -> float:
+        """Send it with the actions that will run before its reply comes, and return the time."""
+        observation, sent_at = self._observe(), time.monotonic()
         if not isinstance(observation, Observation):
             raise InputError(f"observe must return an Observation, not {type(observation).__name__}")
-        forced, deadline = 0, observation.deadline
-        if self._rate is not None and self._plan:
-            forced = int(max(self._latencies) * self._rate)
-            deadline = deadline or len(self._plan) / self._rate
-        scheduled = list(self._plan)[:forced]
+        num_scheduled, deadline = 0, observation.deadline
+        if self._rate is not None and self._actions:
+            num_scheduled = int(max(self._latencies) * self._rate)
+            deadline = deadline or len(self._actions) / self._rate
+        scheduled = list(self._actions)[:num_scheduled]
         self._requests.put(replace(observation, step=self._step, scheduled=scheduled, deadline=deadline))
-        return asked
+        return sent_at
 
     def _merge(self, chunk: Chunk) -> None:
+        """Blend a chunk into the queued actions. A gripper is open or closed, so it takes the new value."""
         if chunk.status == "refused":
             raise InputError(chunk.error)
         self._horizon = max(self._horizon, len(chunk.actions))
-        plan, passed = self._plan, self._step - chunk.step
-        for index, new in enumerate(chunk.actions[passed:]):
-            if index == len(plan):
-                plan.append(new)
+        actions, executed = self._actions, self._step - chunk.step
+        for index, new in enumerate(chunk.actions[executed:]):
+            if index == len(actions):
+                actions.append(new)
             else:
-                plan[index] = tuple(
-                    value if d in chunk.grippers else value + self._blend * (old - value)
-                    for d, (old, value) in enumerate(zip(plan[index], new, strict=True))
+                actions[index] = tuple(
+                    value if dim in chunk.grippers else value + self._blend * (old - value)
+                    for dim, (old, value) in enumerate(zip(actions[index], new, strict=True))
                 )

@@ -69,6 +69,13 @@ PictureSource = (
 )
 
 
+def copy_if_mutable(picture: Any) -> Any:
+    """A picture that is safe to keep, since a camera may write its next frame into the same buffer."""
+    if isinstance(picture, np.ndarray):
+        return picture.copy()
+    return bytes(picture) if isinstance(picture, bytearray | memoryview) else picture
+
+
 def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
     """A new upright RGB image. It has no metadata, so loading it again changes nothing.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ray import serve
 
-from foretell.client.aio import AsyncClient
+from foretell.client.client import AsyncClient
 from foretell.services import notices, ports, replica
 from foretell.services.config import APPLICATIONS, LOOPBACK, ServerOptions, join_address
 from foretell.services.front_door import FrontDoor

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 from foretell.api.errors import AuthenticationError, UnavailableError
 from foretell.api.status import KIND_KEY, Status
 from foretell.api.wire import NAME_KEY
-from foretell.client.aio_call import keep_status
+from foretell.client.runtime import keep_status
 from foretell.services import access, broadcast, health, tunnel
 from foretell.services.config import LOOPBACK, ServerOptions, join_address
 from foretell.services.metrics import Metrics

@@ -10,7 +10,7 @@ import numpy as np
 from foretell.api.control import Action, ControlOptions, Observation
 from foretell.api.errors import InputError
 from foretell.api.events import Stats
-from foretell.client.loop import ControlLoop, Controls
+from foretell.client.loop import ControlLoop, SupportsControl
 from foretell.sim.scene import Scene
 from foretell.sim.tasks import CAMERA, GRIPPER, MOST_STEPS, RATE, TASKS
 
@@ -38,7 +38,7 @@ class Episode:
 
 
 def rollouts(
-    policy: Controls,
+    policy: SupportsControl,
     tasks: Sequence[str],
     episodes: int,
     seed: int,
@@ -69,7 +69,7 @@ def _reset(scene: Scene, episode: Episode) -> None:
 
 
 def play(
-    policy: Controls,
+    policy: SupportsControl,
     scene: Scene,
     seed: int,
     options: ControlOptions,

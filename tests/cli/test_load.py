@@ -5,7 +5,7 @@ import json
 import pytest
 
 from foretell.cli import load
-from foretell.client.load.results import Level, Spread
+from foretell.client.load.results import Level, Percentiles
 from tests.speech import SAMPLE
 
 COMMAND = ("load", SAMPLE, "--server", "127.0.0.1:1")
@@ -16,8 +16,8 @@ def made_up(monkeypatch):
     """A server that carries 6 streams, and a generator that falls behind at 100."""
 
     def measure(address, clips, streams, seconds, options):
-        final, lag = Spread.of([streams / 4]), Spread.of([float(streams >= 100)])
-        return Level(streams=streams, final=final, gap=Spread.of([0.5]), lag=lag)
+        final, lag = Percentiles.of([streams / 4]), Percentiles.of([float(streams >= 100)])
+        return Level(streams=streams, final=final, gap=Percentiles.of([0.5]), lag=lag)
 
     monkeypatch.setattr(load, "measure", measure)
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -25,7 +27,7 @@ from foretell import (
     UnavailableError,
 )
 from foretell.api.wire import speech as wire
-from foretell.client.speech import MESSAGE_BYTES, SpeechExchange
+from foretell.client.protocols import AUDIO_MESSAGE_BYTES, TranscribeProtocol
 
 PCM = AudioFormat(encoding="s16le")
 DONE = Done(duration=0, stats=Stats())
@@ -66,7 +68,7 @@ def test_bytes_flushes_and_offsets_arrive_in_order(peer, collect):
     assert b"".join(chunk.data for chunk in peer.audio) == b"abc" + chunks[4] + b"z"
     before = itertools.accumulate((len(chunk.data) for chunk in peer.audio[:-1]), initial=0)
     assert [chunk.start_sample for chunk in peer.audio] == [10 + size // 2 for size in before]
-    assert max(len(chunk.data) for chunk in peer.audio) <= MESSAGE_BYTES
+    assert max(len(chunk.data) for chunk in peer.audio) <= AUDIO_MESSAGE_BYTES
 
 
 def test_options_arrive_whole(peer, collect):
@@ -90,14 +92,14 @@ def test_a_tiny_chunk_does_not_wait_for_the_next(peer, collect):
 
 
 def test_queued_chunks_leave_as_one_message():
-    exchange = SpeechExchange(PCM, TranscribeOptions(), live=True, start_sample=0)
+    protocol = TranscribeProtocol(PCM, TranscribeOptions(), live=True, start_sample=0)
     for chunk in [b"a"] * 100 + [Flush(), b"b"]:
-        for piece in exchange.pieces(chunk):
-            exchange.put(piece)
-    assert exchange.take().audio.data == b"a" * 100
-    assert exchange.take().HasField("flush")
-    assert exchange.take().audio.start_sample == 50
-    assert not exchange.ready
+        for piece in protocol.split(chunk):
+            protocol.enqueue(piece)
+    assert protocol.dequeue().audio.data == b"a" * 100
+    assert protocol.dequeue().HasField("flush")
+    assert protocol.dequeue().audio.start_sample == 50
+    assert not protocol.has_request
 
 
 def test_the_callers_own_exception_comes_out_unchanged(peer, collect):
@@ -115,12 +117,12 @@ def test_the_callers_own_exception_comes_out_unchanged(peer, collect):
 
 def test_audio_before_a_fault_in_the_input_is_still_sent(peer, collect):
     def chunks():
-        yield from [bytes(MESSAGE_BYTES)] * 4
+        yield from [bytes(AUDIO_MESSAGE_BYTES)] * 4
         raise InputError("truncated")
 
     with pytest.raises(InputError, match="truncated"):
         collect(peer.address, chunks(), PCM)
-    assert sum(len(chunk.data) for chunk in peer.audio) == 4 * MESSAGE_BYTES
+    assert sum(len(chunk.data) for chunk in peer.audio) == 4 * AUDIO_MESSAGE_BYTES
 
 
 def test_a_chunk_of_the_wrong_type_is_named(peer, collect):
@@ -192,6 +194,42 @@ def test_an_async_stream_can_be_stopped_from_another_task(peer, how):
             assert await asyncio.to_thread(peer.ended.wait, 60)
 
     asyncio.run(run())
+
+
+def test_ctrl_c_interrupts_a_blocking_read_and_the_stream_can_go_on(peer):
+    chunks = queue.SimpleQueue()
+    with Client(peer.address) as client, client.stream(iter(chunks.get, None), PCM) as events:
+        ctrl_c = threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                ctrl_c.start()
+                next(events)
+        finally:
+            signal.signal(signal.SIGINT, previous)
+        chunks.put(None)
+        assert list(events) == [DONE]
+
+
+def test_a_stream_that_is_dropped_ends_its_call(peer):
+    async def run():
+        async with AsyncClient(peer.address) as client:
+            await client.stream([b"ab"], PCM).__aenter__()
+            assert await asyncio.to_thread(peer.ended.wait, 60)
+
+    peer.faults = ["deaf", "deaf"]
+    asyncio.run(run())
+    peer.ended.clear()
+    with Client(peer.address) as client:
+        client.stream([b"ab"], PCM)
+        assert peer.ended.wait(60)
+
+
+def test_the_blocking_client_works_inside_an_event_loop(peer):
+    async def run():
+        return collect_blocking(peer.address, [b"ab"], PCM)
+
+    assert asyncio.run(run()) == [DONE]
 
 
 def test_only_a_replica_or_a_pipeline_imports_torch():

@@ -16,7 +16,7 @@ from foretell import AsyncClient, Client, ControlOptions, ForetellError, InputEr
 from foretell.api.v1 import control_pb2 as pb
 from foretell.api.v1 import control_pb2_grpc
 from foretell.api.wire import MAX_MESSAGE_BYTES, OPEN_KEY
-from foretell.client import control
+from foretell.client import protocols
 from tests.client.conftest import serve
 from tests.client.test_vision import call_async, call_blocking
 from tests.speech import wait_until
@@ -74,7 +74,7 @@ def test_only_the_newest_follows_a_chunk_and_each_replaced_one_is_told(run, poli
 @pytest.mark.parametrize(("waited", "left"), [(2, 3), (7, 1e-9)])
 def test_a_deadline_counts_the_wait_in_the_client(run, policy, monkeypatch, waited, left):
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(control, "time", clock)
+    monkeypatch.setattr(protocols, "time", clock)
 
     def observations():
         yield from (at(0), at(1, deadline=5))
@@ -154,21 +154,20 @@ def test_a_reply_that_cannot_be_understood_ends_the_stream(run, policy):
 
 @given(st.lists(st.sampled_from(["observe", "send", "reply", "break", "resume"]), max_size=30))
 def test_whatever_happens_every_observation_gets_one_chunk(steps):
-    exchange, sent, made = control.ControlExchange(ControlOptions()), [], 0
+    protocol, sent, made = protocols.ControlProtocol(ControlOptions()), [], 0
     for step in [*steps, "break"]:
         if step == "observe":
-            exchange.put(*exchange.pieces(at(made)))
+            protocol.enqueue(*protocol.split(at(made)))
             made += 1
-        elif step == "send" and exchange.sendable:
-            sent.append(exchange.take().observation.step)
+        elif step == "send" and protocol.can_send:
+            sent.append(protocol.dequeue().observation.step)
             assert len(sent) == 1
         elif step == "reply" and sent:
-            exchange.receive(
-                pb.ControlResponse(chunk={"step": sent.pop(), "status": "CHUNK_STATUS_COMPLETE"})
-            )
+            reply = pb.ControlResponse(chunk={"step": sent.pop(), "status": "CHUNK_STATUS_COMPLETE"})
+            protocol.events.append(protocol.receive(reply))
         elif step == "break":
-            exchange.stranded, sent = True, []
-            exchange.rewind("gone")
-        elif step == "resume" and exchange.stranded:
-            exchange.resume()
-    assert sorted(chunk.step for chunk in exchange.unread) == [*range(made)]
+            sent = []
+            protocol.on_disconnect("gone")
+        elif step == "resume" and protocol.reconnecting:
+            protocol.on_reconnect()
+    assert sorted(chunk.step for chunk in protocol.events) == [*range(made)]

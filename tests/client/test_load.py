@@ -8,8 +8,7 @@ from grpc import StatusCode
 from foretell import Final, OptionError, Partial, Segment, Stats, UnavailableError
 from foretell.client.load import generator, playlist
 from foretell.client.load.generator import measure
-from foretell.client.load.results import Level, Spread, Targets, search
-from foretell.client.load.timeline import Timeline
+from foretell.client.load.results import Level, Percentiles, Targets, Timeline, search
 from tests.speech import SAMPLE, pcm
 
 PARTIAL = Partial(settled="", tentative="a", start=0, end=0)
@@ -26,13 +25,17 @@ def final(*spans):
 def timeline(*arrivals):
     timeline = Timeline()
     for time, event in arrivals:
-        timeline.note(event, time)
+        timeline.record(event, time)
     return timeline.finals, timeline.gaps
 
 
 def level(streams=1, final=1.0, gap=1.0, lag=0.0, **fields):
     return Level(
-        streams=streams, final=Spread.of([final]), gap=Spread.of([gap]), lag=Spread.of([lag]), **fields
+        streams=streams,
+        final=Percentiles.of([final]),
+        gap=Percentiles.of([gap]),
+        lag=Percentiles.of([lag]),
+        **fields,
     )
 
 
@@ -55,13 +58,13 @@ def test_noise_and_empty_partials_are_not_measured():
 
 
 def test_percentiles_are_by_nearest_rank():
-    assert Spread.of(range(100, 0, -1)) == Spread(count=100, p50=50, p95=95, worst=100)
-    assert Spread.of([3, 1, 2]) == Spread(count=3, p50=2, p95=3, worst=3)
-    assert Spread.of([]) is None
+    assert Percentiles.of(range(100, 0, -1)) == Percentiles(count=100, p50=50, p95=95, worst=100)
+    assert Percentiles.of([3, 1, 2]) == Percentiles(count=3, p50=2, p95=3, worst=3)
+    assert Percentiles.of([]) is None
 
 
 def test_the_targets_are_on_p95_of_finals_and_the_worst_gap():
-    one_slow = Spread.of([1.0] * 99 + [9.0])
+    one_slow = Percentiles.of([1.0] * 99 + [9.0])
     assert Level(streams=1, final=one_slow, gap=one_slow, lag=None).misses(Targets()) == [
         "partials were too far apart"
     ]
@@ -75,7 +78,7 @@ def test_the_targets_are_on_p95_of_finals_and_the_worst_gap():
     ("lags", "valid"), [([0.01] * 99 + [0.2], True), ([0.01] * 99 + [0.3], False), ([0.06] * 100, False)]
 )
 def test_a_stall_or_a_steady_lag_spoils_a_run(lags, valid):
-    assert Level(streams=1, final=None, gap=None, lag=Spread.of(lags)).valid is valid
+    assert Level(streams=1, final=None, gap=None, lag=Percentiles.of(lags)).valid is valid
 
 
 @pytest.mark.parametrize("most", range(20))
@@ -127,7 +130,7 @@ def test_streams_refusals_and_errors_are_counted_and_nothing_is_flushed(peer):
 
 
 def test_a_stream_that_is_never_finished_is_an_error(peer, monkeypatch):
-    monkeypatch.setattr(generator, "_PATIENCE", 0)
+    monkeypatch.setattr(generator, "_FINISH_TIMEOUT", 0)
     peer.faults = ["deaf"]
     with pytest.raises(UnavailableError, match="had not finished"):
         measure(peer.address, [CLIP], 1, 0.1)

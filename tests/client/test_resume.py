@@ -25,8 +25,8 @@ from foretell.api.events import Progress
 from foretell.api.v1 import speech_pb2_grpc
 from foretell.api.wire import OPEN_KEY
 from foretell.api.wire import speech as wire
-from foretell.client import channel
-from foretell.client.speech import SpeechExchange
+from foretell.client import connection
+from foretell.client.protocols import TranscribeProtocol
 from tests.client.conftest import serve
 from tests.client.test_clients import collect_async, collect_blocking
 
@@ -39,7 +39,7 @@ def final(text, end, channel=0):
     return Final(text=text, language="en", confidence=1, segments=(), words=(), stats=Stats(tokens=1), **span)
 
 
-class Hearing:
+class FakeRecognizer:
     """One call. Each sample is a letter, and a space ends an utterance."""
 
     def __init__(self, config):
@@ -64,23 +64,23 @@ class Hearing:
 
 
 def undisturbed(items):
-    exchange = SpeechExchange(FORMAT, TranscribeOptions(), live=True, start_sample=7)
-    return converse(exchange, items, [])
+    protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=7)
+    return converse(protocol, items, [])
 
 
-def converse(exchange, items, breaks):
+def converse(protocol, items, breaks):
     """Each of `breaks` is the replies that one call delivers before it dies."""
     for item in items:
-        for piece in exchange.pieces(item):
-            exchange.put(piece)
+        for piece in protocol.split(item):
+            protocol.enqueue(piece)
     events = []
     for delivered in [*breaks, None]:
-        hearing, replies = Hearing(exchange.opening().config), []
-        while exchange.ready:
-            replies += hearing.take(exchange.take())
-        replies += hearing.take(None) if delivered is None else ()
-        events += filter(None, (exchange.receive(wire.encode_event(reply)) for reply in replies[:delivered]))
-        exchange.rewind("gone")
+        recognizer, replies = FakeRecognizer(protocol.first_request().config), []
+        while protocol.has_request:
+            replies += recognizer.take(protocol.dequeue())
+        replies += recognizer.take(None) if delivered is None else ()
+        events += filter(None, (protocol.receive(wire.encode_event(reply)) for reply in replies[:delivered]))
+        protocol.on_disconnect("gone")
     return events
 
 
@@ -89,33 +89,33 @@ def converse(exchange, items, breaks):
     st.lists(st.integers(0, 4), max_size=4),
 )
 def test_wherever_a_call_breaks_the_events_are_those_of_an_unbroken_one(items, breaks):
-    exchange = SpeechExchange(FORMAT, TranscribeOptions(), live=True, start_sample=7)
-    assert converse(exchange, items, breaks) == undisturbed(items)
+    protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=7)
+    assert converse(protocol, items, breaks) == undisturbed(items)
 
 
 def test_acknowledged_audio_is_dropped():
-    exchange = SpeechExchange(FORMAT, TranscribeOptions(), live=True, start_sample=0)
-    converse(exchange, [b"word" + b" " * 5000], [])
-    assert len(exchange._audio) == 0
+    protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=0)
+    converse(protocol, [b"word" + b" " * 5000], [])
+    assert len(protocol._audio) == 0
 
 
 def test_a_resumed_call_is_given_the_latest_finals():
-    exchange = SpeechExchange(FORMAT, TranscribeOptions(), live=True, start_sample=0)
-    converse(exchange, [b"a b c d e f g h i j "], [])
-    assert [final.text for final in exchange.opening().config.earlier] == list("cdefghij")
+    protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=0)
+    converse(protocol, [b"a b c d e f g h i j "], [])
+    assert [final.text for final in protocol.first_request().config.earlier] == list("cdefghij")
 
 
 def test_split_channels_resume_from_the_earliest_and_repeat_nothing():
     stereo = AudioFormat(encoding="mulaw", sample_rate=1000, channels=2)
-    exchange = SpeechExchange(stereo, TranscribeOptions(split_channels=True), live=True, start_sample=0)
-    exchange.put(memoryview(bytes(200)))
-    exchange.take()
+    protocol = TranscribeProtocol(stereo, TranscribeOptions(split_channels=True), live=True, start_sample=0)
+    protocol.enqueue(memoryview(bytes(200)))
+    protocol.dequeue()
     for event in (Progress(0.01), final("left", 50)):
-        exchange.receive(wire.encode_event(event))
-    exchange.rewind("gone")
-    assert exchange.opening().config.start_sample == 10
+        protocol.receive(wire.encode_event(event))
+    protocol.on_disconnect("gone")
+    assert protocol.first_request().config.start_sample == 10
     again = [final("left", 51), final("right", 40, 1), final("more", 60)]
-    assert [exchange.receive(wire.encode_event(event)) for event in again] == [None, *again[1:]]
+    assert [protocol.receive(wire.encode_event(event)) for event in again] == [None, *again[1:]]
 
 
 class Flaky(speech_pb2_grpc.SpeechServiceServicer):
@@ -125,15 +125,15 @@ class Flaky(speech_pb2_grpc.SpeechServiceServicer):
 
     def StreamTranscribe(self, requests, context):
         self.calls += 1
-        hearing, fault = Hearing(next(requests).config), self.faults.pop(0) if self.faults else -1
+        recognizer, fault = FakeRecognizer(next(requests).config), self.faults.pop(0) if self.faults else -1
         if isinstance(fault, grpc.StatusCode):
             context.abort(fault, "refused")
         context.send_initial_metadata(((OPEN_KEY, "1"),))
         if isinstance(fault, str):
-            yield wire.encode_event(replace(final(fault, hearing.position + len(fault)), interrupted=True))
+            yield wire.encode_event(replace(final(fault, recognizer.position + len(fault)), interrupted=True))
             context.abort(grpc.StatusCode.UNAVAILABLE, "stopping")
         for request in (*requests, None):
-            for event in hearing.take(request):
+            for event in recognizer.take(request):
                 if (fault := fault - 1) == -1:
                     context.abort(grpc.StatusCode.UNAVAILABLE, "gone")
                 yield wire.encode_event(event)
@@ -141,7 +141,7 @@ class Flaky(speech_pb2_grpc.SpeechServiceServicer):
 
 @pytest.fixture
 def flaky(monkeypatch):
-    monkeypatch.setattr(channel, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(connection, "_INITIAL_BACKOFF", 0.001)
     yield from serve(Flaky(), speech_pb2_grpc.add_SpeechServiceServicer_to_server)
 
 

@@ -221,7 +221,7 @@ def test_replicas_follow_the_load_and_idle_calls_end(server, client, channel, ce
 
 def test_draining_sends_the_finals_and_then_a_retryable_status(server, client, certificate):
     audio, impatient = queue.SimpleQueue(), Client.__new__(Client)
-    impatient._link = replace(client._link, resume_seconds=0)
+    impatient._connection = replace(client._connection, resume_seconds=0)
     address, access = f"wss://{server.http_address}/captions", {"additional_headers": BEARER}
     with (
         impatient.stream(iter(audio.get, None), PCM) as events,

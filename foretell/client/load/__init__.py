@@ -1,1 +1,1 @@
-"""A load generator: live streams at speaking pace, and the delays that their listeners would see."""
+"""A load generator: live streams at speaking pace, and the latencies that their users would see."""

@@ -7,16 +7,15 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 from foretell.api.errors import ForetellError, OptionError, OverloadedError, UnavailableError
 from foretell.api.options import TranscribeOptions
-from foretell.client.aio import AsyncClient
+from foretell.client.client import AsyncClient
 from foretell.client.load import playlist
-from foretell.client.load.results import Level, Spread
-from foretell.client.load.timeline import Timeline
+from foretell.client.load.results import Level, Percentiles, Timeline
 
 MAX_STREAMS = 10_000
 
 _PAUSE_MARGIN = 0.4  # silence beyond the endpoint pause, so that the server ends each utterance by itself
-_PATIENCE = 30.0  # seconds that a server may take to finish a stream after its audio
-_TICK = 0.05
+_FINISH_TIMEOUT = 30.0  # seconds that a server may take to finish a stream after its audio
+_LAG_INTERVAL = 0.05
 
 
 def measure(
@@ -57,16 +56,16 @@ async def _measure(
     with contextlib.suppress(OverloadedError):
         await _play(address, iter([bytes(playlist.MESSAGE_BYTES)] * 5), 0.5, options, Timeline())
     lags: list[float] = []
-    watcher = asyncio.create_task(_watch(lags))
+    lag_task = asyncio.create_task(_measure_lag(lags))
     try:
         failures = [error for error in await asyncio.gather(*map(play, range(streams))) if error]
     finally:
-        watcher.cancel()
+        lag_task.cancel()
     return Level(
         streams=streams,
-        final=Spread.of(delay for timeline in timelines for delay in timeline.finals),
-        gap=Spread.of(gap for timeline in timelines for gap in timeline.gaps),
-        lag=Spread.of(lags),
+        final=Percentiles.of(delay for timeline in timelines for delay in timeline.finals),
+        gap=Percentiles.of(gap for timeline in timelines for gap in timeline.gaps),
+        lag=Percentiles.of(lags),
         refused=sum(isinstance(error, OverloadedError) for error in failures),
         errors=tuple(str(error) for error in failures if not isinstance(error, OverloadedError)),
     )
@@ -78,7 +77,7 @@ async def _play(
     # The speaker waits neither to be admitted nor for a server that stops reading: both count as delay.
     began = time.monotonic()
 
-    async def spoken() -> AsyncIterator[bytes]:
+    async def paced_messages() -> AsyncIterator[bytes]:
         sent = 0
         for message in messages:
             sent += len(message)
@@ -87,21 +86,21 @@ async def _play(
 
     try:
         async with (
-            asyncio.timeout(seconds + _PATIENCE),
+            asyncio.timeout(seconds + _FINISH_TIMEOUT),
             AsyncClient(address, resume_seconds=0) as client,
-            client.stream(spoken(), playlist.FORMAT, options) as events,
+            client.stream(paced_messages(), playlist.FORMAT, options) as events,
         ):
             async for event in events:
-                timeline.note(event, time.monotonic() - began)
+                timeline.record(event, time.monotonic() - began)
     except TimeoutError:
         raise UnavailableError(
-            f"the server at {address} had not finished a stream {_PATIENCE:g} s after its audio"
+            f"the server at {address} had not finished a stream {_FINISH_TIMEOUT:g} s after its audio"
         ) from None
 
 
-async def _watch(lags: list[float]) -> None:
-    """A late message may be the doing of a server that does not read. A late timer can only be ours."""
+async def _measure_lag(lags: list[float]) -> None:
+    """Record how late this loop's timers fire. Unlike a late message, that is never the server's doing."""
     while True:
-        due = time.monotonic() + _TICK
-        await asyncio.sleep(_TICK)
+        due = time.monotonic() + _LAG_INTERVAL
+        await asyncio.sleep(_LAG_INTERVAL)
         lags.append(max(time.monotonic() - due, 0.0))

@@ -1,4 +1,4 @@
-"""What each stream says, and when it starts."""
+"""The audio that each stream of a load plays, and when it starts."""
 
 import itertools
 import os
@@ -25,7 +25,7 @@ def check_seconds(seconds: float) -> None:
 def read_clips(paths: Iterable[str | os.PathLike[str]], seconds: float) -> list[bytes]:
     """Decode the first `seconds` of each file to `FORMAT` now, so that playing costs nothing."""
     check_seconds(seconds)
-    return [_read(path, _size(seconds)) for path in paths]
+    return [_read(path, _to_bytes(seconds)) for path in paths]
 
 
 def _read(path: str | os.PathLike[str], limit: int) -> bytes:
@@ -42,7 +42,7 @@ def _read(path: str | os.PathLike[str], limit: int) -> bytes:
     return bytes(clip[:limit])
 
 
-def _size(seconds: float) -> int:
+def _to_bytes(seconds: float) -> int:
     return 2 * round(seconds * SAMPLE_RATE)
 
 
@@ -60,7 +60,7 @@ def start_delay(clips: Sequence[bytes], stream: int, streams: int, seconds: floa
 
 def messages(clips: Sequence[bytes], seconds: float, pause: float) -> Iterator[bytes]:
     """The clips over and over, each followed by `pause` of silence. The one playing at `seconds` is cut."""
-    left, silence, rest = _size(seconds), bytes(_size(pause)), b""
+    left, silence, rest = _to_bytes(seconds), bytes(_to_bytes(pause)), b""
     for clip in itertools.cycle(clips):
         if left <= 0:
             break

@@ -1,13 +1,43 @@
 """What a load measured, whether that is good enough, and the search for the largest load that is."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from foretell.api.errors import OptionError
+from foretell.api.events import Event, Final, Partial
 
 # The generator's lag adds to every delay that it reports.
-_MOST_USUAL_LAG, _MOST_LAG = 0.05, 0.25
+_MAX_P95_LAG, _MAX_LAG = 0.05, 0.25
+
+
+@dataclass
+class Timeline:
+    """One stream's latencies. Arrivals, like the events' times, are in seconds since its first sample."""
+
+    finals: list[float] = field(default_factory=list)
+    """For each utterance, from the end of its last word to its final. The endpoint pause is part of it."""
+    gaps: list[float] = field(default_factory=list)
+    """The pieces into which an utterance's partials cut the time from its first word to the end of its last.
+
+    The wait after the last word is left to `finals`. An utterance with no partial is one gap.
+    """
+    _partials: list[float] = field(default_factory=list)
+
+    def record(self, event: Event, arrival: float) -> None:
+        if isinstance(event, Partial):
+            if event.settled or event.tentative:
+                self._partials.append(arrival)
+        elif isinstance(event, Final):
+            partials, self._partials = self._partials, []
+            if not event.segments:
+                return  # It withdraws partials that proved to be noise.
+            # Not the final's own times, which include some silence on each side.
+            start, end = event.segments[0].start, event.segments[-1].end
+            self.finals.append(arrival - end)
+            marks = [start, *(time for time in partials if start < time < end), end]
+            self.gaps += (later - earlier for earlier, later in itertools.pairwise(marks))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +54,7 @@ class Targets:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spread:
+class Percentiles:
     """Seconds. Percentiles are by nearest rank, so each is a value that was seen."""
 
     count: int
@@ -33,7 +63,7 @@ class Spread:
     worst: float
 
     @classmethod
-    def of(cls, values: Iterable[float]) -> "Spread | None":
+    def of(cls, values: Iterable[float]) -> "Percentiles | None":
         if not (ordered := sorted(values)):
             return None
         p50, p95 = (ordered[math.ceil(len(ordered) * percent / 100) - 1] for percent in (50, 95))
@@ -45,11 +75,11 @@ class Level:
     """One run at a fixed number of streams. `Timeline` defines the delays."""
 
     streams: int
-    final: Spread | None
+    final: Percentiles | None
     """From the end of speech to the final. None if no final had text."""
-    gap: Spread | None
+    gap: Percentiles | None
     """Between partials while speech goes on."""
-    lag: Spread | None
+    lag: Percentiles | None
     """How late the generator's event loop ran."""
     refused: int = 0
     """Streams for which the server had no room."""
@@ -59,7 +89,7 @@ class Level:
     @property
     def valid(self) -> bool:
         """Whether the generator kept up. If not, the delays say nothing about the server."""
-        return self.lag is None or (self.lag.p95 <= _MOST_USUAL_LAG and self.lag.worst <= _MOST_LAG)
+        return self.lag is None or (self.lag.p95 <= _MAX_P95_LAG and self.lag.worst <= _MAX_LAG)
 
     def misses(self, targets: Targets) -> list[str]:
         faults = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from starlette.requests import HTTPConnection
 
 from foretell.api.errors import UnavailableError
-from foretell.client.aio import AsyncClient
+from foretell.client.client import AsyncClient
 from foretell.services.tunnel import ID_KEY, About
 
 _PIPELINES = {
@@ -34,7 +34,7 @@ class Models:
         self._check(application)
         client, state = copy.copy(self.inner), connection.state
         key = (("authorization", f"Bearer {state.key}"),) if self.key_digests else ()
-        client._link = replace(client._link, metadata=((ID_KEY, state.request_id), *key))
+        client._connection = replace(client._connection, metadata=((ID_KEY, state.request_id), *key))
         return client
 
     async def about(self, application: str) -> About:

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 
 from foretell.api.errors import InputError
 from foretell.api.vision import Answer, Delta, DescribeOptions, Message, answer_of
-from foretell.client.aio_stream import AsyncRemoteStream
+from foretell.client.stream import AsyncRemoteStream
 from foretell.services.gateway.errors import Fields
 from foretell.services.gateway.models import models_of
 from foretell.services.gateway.transport import EVENTS, JSON, Reply, event, loads

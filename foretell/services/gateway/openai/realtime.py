@@ -11,7 +11,7 @@ from fastapi import APIRouter, WebSocket
 from foretell.api.errors import InputError, OptionError
 from foretell.api.events import Event, Flush
 from foretell.api.offsets import frame_bytes
-from foretell.client.aio_stream import AsyncRemoteStream
+from foretell.client.stream import AsyncRemoteStream
 from foretell.services.gateway.errors import FieldError, describe
 from foretell.services.gateway.models import models_of
 from foretell.services.gateway.openai.realtime_items import Items, Message

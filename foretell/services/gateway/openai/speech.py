@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request
 from foretell.api.errors import ModelError
 from foretell.api.events import Stats
 from foretell.api.speak import Audio, SpeakEvent, SpeakOptions, Spoken
-from foretell.client.aio_stream import AsyncRemoteStream
+from foretell.client.stream import AsyncRemoteStream
 from foretell.media.recording import Encoder, Kind
 from foretell.services.gateway.errors import FieldError, Fields
 from foretell.services.gateway.models import models_of

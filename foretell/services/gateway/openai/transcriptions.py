@@ -17,7 +17,7 @@ from starlette.datastructures import UploadFile
 from foretell.api.errors import UnavailableError
 from foretell.api.events import Done, Event, Final, Segment, Transcript, join_segments
 from foretell.api.options import MAX_TRACK, AudioFormat, HotWord, Task, TranscribeOptions
-from foretell.client.aio import AsyncClient
+from foretell.client.client import AsyncClient
 from foretell.media.source import open_audio
 from foretell.media.subtitles import SubtitleWriter
 from foretell.services.gateway.errors import FieldError, Fields
