@@ -31,3 +31,17 @@ class AuthenticationError(ForetellError):
 
 class IdleError(ForetellError):
     """The server ended a call whose client had neither sent nor read for too long."""
+
+
+def check_text(
+    name: str, text: object, max_length: int | None = None, error: type[ForetellError] = InputError
+) -> None:
+    """Refuse anything but a string that can be encoded. A lone surrogate cannot be sent or tokenized."""
+    if not isinstance(text, str):
+        raise error(f"{name} must be a string, not {type(text).__name__}")
+    if max_length is not None and len(text) > max_length:
+        raise error(f"{name} may have at most {max_length} characters, not {len(text)}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as cause:
+        raise error(f"{name} is not valid Unicode at character {cause.start}") from cause

@@ -5,9 +5,12 @@ Times are seconds from the start of the audio, on its container's clock if it ha
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from foretell.api.errors import UnavailableError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Stats:
             seconds=self.seconds + other.seconds,
             lossy=tuple(sorted({*self.lossy, *other.lossy})),
         )
+
+
+def add_seconds(result: T, seconds: float) -> T:
+    """Add to a result's `stats` the time that its caller spent opening the input, which no stream saw."""
+    timed: Any = result
+    return replace(timed, stats=timed.stats + Stats(seconds=seconds))  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, kw_only=True)

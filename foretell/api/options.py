@@ -1,31 +1,28 @@
-"""Frozen, validated options."""
+"""The options of a model, of an audio stream and of speech recognition."""
 
 import re
 from dataclasses import dataclass
 from numbers import Real
-from typing import Literal, get_args
+from typing import Literal
 
-from foretell.api.errors import OptionError
+from foretell.api.errors import OptionError, check_text
+from foretell.api.schema import Options, option
 
 SAMPLE_RATE = 16_000
-"""Samples a second of the audio that speech models hear."""
+"""The sample rate of the speech models' input."""
 
 MAX_CHANNELS = 32
 MAX_TRACK = 999
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1_000, 768_000
 MAX_PROMPT_CHARACTERS = 10_000
-MAX_BEAM = 64
+MAX_SEED = 2**32 - 1
 MAX_HOT_WORDS, MAX_HOT_WORD_CHARACTERS, MAX_HOT_WORD_WEIGHT = 1_000, 100, 10.0
 
 Precision = Literal["int8", "fp32", "bf16", "fp16"]
 Encoding = Literal["container", "s16le", "f32le", "mulaw", "alaw"]
 Task = Literal["transcribe", "translate"]
-Window = Literal["fit", "full"]
 
-
-def check_choice(name: str, value: object, choices: object) -> None:
-    if value not in get_args(choices):
-        raise OptionError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
+_SAMPLE_BYTES = {"container": 0, "s16le": 2, "f32le": 4, "mulaw": 1, "alaw": 1}
 
 
 def check_range(name: str, value: float, low: float, high: float) -> None:
@@ -39,53 +36,68 @@ def check_stream_name(name: object) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions:
+class ModelOptions(Options):
     """Which model to load and how to run it. These belong to a process; a request cannot set them."""
 
-    model: str | None = None
-    """A hub name or a folder. None is the pipeline's default."""
-    precision: Precision | None = None
-    """None is int8 on a CPU, and bf16 on CUDA (fp16 where the card lacks it)."""
-    device: str = "auto"
-    """`auto`, `cpu`, `cuda` or `cuda:N`."""
-    threads: int | None = None
-    """CPU threads for the model. None is one for each core that the process may use."""
-    drafter: str | None = None
-    """A file from `foretell train`, or a smaller model of the same vocabulary, for `auto` to draft with."""
-    head: str | None = None
-    """For a CTC model, a file from `foretell train label-context` in place of the one in the package."""
-    language_model: str | None = None
-    """A Llama-family model, by hub name or folder, that helps to choose among a recognizer's hypotheses."""
-
-    def __post_init__(self) -> None:
-        if self.precision is not None:
-            check_choice("precision", self.precision, Precision)
-        if self.threads is not None:
-            check_range("threads", self.threads, 1, 1024)
+    model: str | None = option(None, "A hub name, a folder or a file of weights.", is_path=True)
+    precision: Precision | None = option(
+        None, "On a card that lacks bf16, the default is fp16.", unset="int8 on a CPU, bf16 on CUDA"
+    )
+    device: str = option("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
+    threads: int | None = option(
+        None, "CPU threads for the model.", unset="one for each core that the process may use", ge=1, le=1024
+    )
+    drafter: str | None = option(
+        None,
+        "What `auto` drafts with: a file from `foretell train`, or a smaller Whisper.",
+        is_path=True,
+        modalities=("asr", "vlm", "tts"),
+        flag="--draft",
+    )
+    head: str | None = option(
+        None,
+        "For a CTC model, a file from `foretell train label-context` in place of the one in the package.",
+        is_path=True,
+        modalities=("asr",),
+        metavar="FILE",
+    )
+    language_model: str | None = option(
+        None,
+        "A Llama-family model, by hub name or folder, that rescores the recognizer's hypotheses.",
+        is_path=True,
+        modalities=("asr",),
+        flag="--lm",
+        metavar="NAME",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class AudioFormat:
-    """How to read a stream's bytes.
+class AudioFormat(Options):
+    """How to read a stream's bytes. A container ignores `sample_rate` and `channels`."""
 
-    `container` is anything that describes itself (WAV, Ogg, WebM, MP3...), and ignores `sample_rate` and
-    `channels`. The other encodings are raw interleaved samples.
-    """
-
-    encoding: Encoding = "container"
-    sample_rate: int = SAMPLE_RATE
-    channels: int = 1
-    track: int | None = None
-    """Which of a container's audio tracks to read, from 0. None is the one that it marks as the default."""
+    encoding: Encoding = option(
+        "container", "`container` is any file that describes itself. The others are raw interleaved samples."
+    )
+    sample_rate: int = option(SAMPLE_RATE, "Of raw samples.", ge=MIN_SAMPLE_RATE, le=MAX_SAMPLE_RATE)
+    channels: int = option(1, "Of raw samples.", ge=1, le=MAX_CHANNELS)
+    track: int | None = option(
+        None,
+        "Which of a container's audio tracks to read.",
+        unset="the one that it marks as the default",
+        ge=0,
+        le=MAX_TRACK,
+        flag="--audio-track",
+    )
 
     def __post_init__(self) -> None:
-        check_choice("encoding", self.encoding, Encoding)
-        check_range("sample_rate", self.sample_rate, MIN_SAMPLE_RATE, MAX_SAMPLE_RATE)
-        check_range("channels", self.channels, 1, MAX_CHANNELS)
-        if self.track is not None:
-            check_range("the audio track", self.track, 0, MAX_TRACK)
-            if self.track and self.encoding != "container":
-                raise OptionError(f"raw samples have one audio track, so track {self.track} does not exist")
+        super().__post_init__()
+        if self.track and self.encoding != "container":
+            raise OptionError(f"raw samples have one audio track, so track {self.track} does not exist")
+
+    @property
+    def frame_bytes(self) -> int:
+        """The size of one sample of every channel. 0 for a container."""
+        return _SAMPLE_BYTES[self.encoding] * self.channels
 
 
 @dataclass(frozen=True)
@@ -97,55 +109,55 @@ class HotWord:
     """1 is the tuned strength. More recovers more, and puts the word in more places where it was not said."""
 
     def __post_init__(self) -> None:
+        check_text("a hot word", self.text, error=OptionError)
         check_range("a hot word's length", len(self.text.strip()), 1, MAX_HOT_WORD_CHARACTERS)
         check_range("a hot word's weight", self.weight, 0, MAX_HOT_WORD_WEIGHT)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TranscribeOptions:
+class TranscribeOptions(Options):
     """What one speech recognition request asks for."""
 
-    languages: tuple[str, ...] = ()
-    """Codes such as `en`. One fixes the language, several limit detection to them, none allows any."""
-    task: Task = "transcribe"
-    """`translate` writes English whatever is spoken."""
-    prompt: str = ""
-    """Text that the model takes as coming just before each utterance: names, spellings, style."""
-    words: bool = False
-    """Report each word's time and confidence."""
-    window: Window = "fit"
-    """`fit` encodes little more than the audio; `full` encodes Whisper's whole 30 s window."""
-    retry: bool = True
-    """Decode again when the text loops or stops before the speech does."""
-    split_channels: bool = False
-    """Transcribe each channel on its own instead of mixing them down."""
-    endpoint_seconds: float = 0.6
-    """The pause that ends a live utterance."""
-    draft: str = "auto"
-    """`auto`, `none` or the name of a drafter. Drafts change speed, not text."""
-    seed: int = 0
-    """Seeds the sampled retry that follows a repetition loop."""
-    hot_words: tuple[HotWord, ...] = ()
-    beam: int | None = None
-    """Hypotheses that the search keeps; 1 is greedy. None leaves it to the model and the other options."""
-    fusion_seconds: float = 1.0
-    """The time that a loaded language model may take over an utterance. 0 leaves it out."""
-    label_context: bool = True
-    """Let a CTC model's trained head, if it has one, read the earlier labels of a live utterance."""
-
-    def __post_init__(self) -> None:
-        if isinstance(self.languages, str):
-            raise OptionError(f"languages must be a tuple of codes, such as ({self.languages!r},)")
-        object.__setattr__(self, "languages", tuple(self.languages))
-        check_choice("task", self.task, Task)
-        check_choice("window", self.window, Window)
-        check_range("endpoint_seconds", self.endpoint_seconds, 0.1, 10)
-        check_range("seed", self.seed, 0, 2**32 - 1)
-        if isinstance(self.hot_words, str) or not all(isinstance(word, HotWord) for word in self.hot_words):
-            raise OptionError("hot_words must be a tuple of HotWord, such as (HotWord('Foretell'),)")
-        object.__setattr__(self, "hot_words", tuple(self.hot_words))
-        check_range("the number of hot words", len(self.hot_words), 0, MAX_HOT_WORDS)
-        if self.beam is not None:
-            check_range("beam", self.beam, 1, MAX_BEAM)
-        check_range("fusion_seconds", self.fusion_seconds, 0, 600)
-        check_range("the prompt's length", len(self.prompt), 0, MAX_PROMPT_CHARACTERS)
+    languages: tuple[str, ...] = option(
+        (),
+        "One code fixes the language. Several, as in `en,fr`, limit detection to them.",
+        unset="any",
+        pattern=(r"\s*[A-Za-z]{2,3}([-_]\S*)?\s*", "a code such as en"),
+        flag="--language",
+        metavar="CODES",
+        commas=True,
+    )
+    task: Task = option("transcribe", "`translate` writes English, whatever is spoken.")
+    prompt: str = option(
+        "",
+        "Names, spellings or a style, as text that comes just before each utterance.",
+        max_length=MAX_PROMPT_CHARACTERS,
+    )
+    words: bool = option(False, "Report each word's time and confidence.")
+    window: Literal["fit", "full"] = option(
+        "fit", "Encode little more than the audio, or Whisper's whole 30 s."
+    )
+    retry: bool = option(True, "Decode again when the text loops or stops before the speech does.")
+    split_channels: bool = option(False, "Transcribe each channel on its own instead of mixing them down.")
+    endpoint_seconds: float = option(
+        0.6, "Seconds of pause that end a live utterance.", ge=0.1, le=10, flag="--endpoint"
+    )
+    draft: Literal["auto", "none", "hypothesis", "hybrid"] = option("auto", "Drafts change speed, not text.")
+    seed: int = option(0, "Seeds the sampled retry that follows a repetition loop.", ge=0, le=MAX_SEED)
+    hot_words: tuple[HotWord, ...] = option((), "Words to prefer.", max_items=MAX_HOT_WORDS, flag=None)
+    beam: int | None = option(
+        None,
+        "Hypotheses that the search keeps, at most 12 for Whisper. 1 is greedy, with no language model.",
+        unset="the model's choice",
+        ge=1,
+        le=64,
+    )
+    fusion_seconds: float = option(
+        1.0,
+        "The time that a loaded language model may take over an utterance. 0 leaves it out.",
+        ge=0,
+        le=600,
+    )
+    label_context: bool = option(
+        True, "Let a CTC model's trained head, if it has one, read the earlier labels of a live utterance."
+    )

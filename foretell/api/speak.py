@@ -3,38 +3,36 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from foretell.api.errors import InputError, OptionError
+from foretell.api.errors import InputError, OptionError, check_text
 from foretell.api.events import Flush, Stats
-from foretell.api.options import check_choice, check_range
+from foretell.api.options import MAX_SEED
+from foretell.api.schema import Options, option
 
-SpeakDraft = Literal["auto", "none"]
-Accept = Literal["exact", "groups"]
 Outcome = Literal["complete", "interrupted", "refused", "runaway"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeakOptions:
-    draft: SpeakDraft = "auto"
-    accept: Accept | None = None
-    """`exact` keeps the model's distribution. `groups` also accepts drafts that sound alike, and is lossy.
-    None is `groups` where a trained drafter is in use."""
-    temperature: float | None = None
-    """None is the model's own."""
-    seed: int = 0
-    strict: bool = False
-    """Read all of the text first, and raise before any sound if some sentence would be refused."""
+class SpeakOptions(Options):
+    """How to turn text into speech."""
+
+    draft: Literal["auto", "none"] = option("auto", "`none` is plain sampling.")
+    accept: Literal["exact", "groups"] | None = option(
+        None,
+        "`exact` keeps the model's distribution. `groups` also accepts drafts that sound alike: lossy.",
+        unset="groups, where a trained drafter fits",
+    )
+    temperature: float | None = option(None, "Of sampling.", unset="the model's", ge=0.05, le=2)
+    seed: int = option(0, "Seeds sampling.", ge=0, le=MAX_SEED)
+    strict: bool = option(
+        False,
+        "Read all of the text first, and raise before any sound if a sentence would be refused.",
+        flag=None,
+    )
 
     def __post_init__(self) -> None:
-        check_choice("draft", self.draft, SpeakDraft)
-        if self.accept is not None:
-            check_choice("accept", self.accept, Accept)
+        super().__post_init__()
         if self.accept == "groups" and self.draft == "none":
             raise OptionError("accept 'groups' needs a draft, not draft 'none'")
-        if self.temperature is not None:
-            check_range("temperature", self.temperature, 0.05, 2)
-        if not isinstance(self.seed, int):
-            raise OptionError(f"seed must be a whole number, not {self.seed!r}")
-        check_range("seed", self.seed, 0, 2**32 - 1)
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,4 @@ def check_input(item: object) -> None:
     if not isinstance(item, SpeakInput):
         raise InputError(f"speech is made from str, Flush and Interrupt, not {type(item).__name__}")
     if isinstance(item, str):
-        try:
-            item.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text is not valid Unicode at character {error.start}") from error
+        check_text("the text", item)

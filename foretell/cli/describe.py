@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 import foretell
 from foretell.api import interrupt
 from foretell.api.errors import ForetellError, InputError, OptionError
+from foretell.api.events import add_seconds
 from foretell.api.options import ModelOptions
-from foretell.api.timing import charged
 from foretell.api.vision import (
     DEFAULT_PROMPT,
     Answer,
@@ -178,7 +178,7 @@ def _answer(
             if isinstance(event, Delta):
                 batch.emit(out.delta, event.text)
             elif isinstance(event, Answer):
-                batch.emit(out.answer, charged(event, opening))
+                batch.emit(out.answer, add_seconds(event, opening))
 
 
 def _caption(
@@ -205,4 +205,4 @@ def _caption(
                 if job.one_sentence and event.finish == "stop":
                     event = dataclasses.replace(event, text=event.text + ".")
                 end, decoding = unanswered.pop(event.time)
-                batch.emit(out.caption, charged(event, decoding), end)
+                batch.emit(out.caption, add_seconds(event, decoding), end)

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 import foretell
 from foretell.api import interrupt
 from foretell.api.errors import ForetellError, InputError, OptionError
-from foretell.api.events import Event, Final, Transcript
+from foretell.api.events import Event, Final, Transcript, add_seconds
 from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
-from foretell.api.timing import charged
 from foretell.cli import batch, files, output, terminal
 from foretell.cli.display import Display
 from foretell.media.microphone import open_microphone
@@ -126,7 +125,7 @@ def _stream(
     except ForetellError as error:
         batch.emit(out.error, batch.report(name, error))
         return False
-    batch.emit(out.end, charged(transcript, opening))
+    batch.emit(out.end, add_seconds(transcript, opening))
     return True
 
 

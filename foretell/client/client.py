@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 import grpc
 
 from foretell.api.control import Chunk, ControlOptions, Observation
-from foretell.api.events import Event, Flush, Transcript
+from foretell.api.events import Event, Flush, Transcript, add_seconds
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.speak import SpeakEvent, SpeakInput, SpeakOptions
-from foretell.api.timing import charged
 from foretell.api.vision import (
     DEFAULT_PROMPT,
     Answer,
@@ -87,7 +86,7 @@ class Client(_BaseClient):
         with open_audio(source, audio_format, split_channels=options.split_channels) as audio:
             open_seconds = time.perf_counter() - began
             with self.stream(audio.chunks, audio.format, options, live=False) as events:
-                return charged(Transcript.from_events(events, audio.warnings), open_seconds)
+                return add_seconds(Transcript.from_events(events, audio.warnings), open_seconds)
 
     def describe(
         self,
@@ -174,7 +173,7 @@ class AsyncClient(_BaseClient):
             open_seconds = time.perf_counter() - began
             async with self.stream(audio.chunks, audio.format, options, live=False) as events:
                 transcript = Transcript.from_events([event async for event in events], audio.warnings)
-        return charged(transcript, open_seconds)
+        return add_seconds(transcript, open_seconds)
 
     async def describe(
         self,

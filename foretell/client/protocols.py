@@ -9,16 +9,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from foretell.api import wire
 from foretell.api.control import Chunk, ControlOptions, Observation
-from foretell.api.errors import ForetellError, InputError
-from foretell.api.events import CONTEXT_FINALS, Done, Event, Final, Flush, Flushed, Partial, Progress, Stats
-from foretell.api.offsets import frame_bytes
+from foretell.api.errors import ForetellError, InputError, OptionError
+from foretell.api.events import (
+    CONTEXT_FINALS,
+    Done,
+    Event,
+    Final,
+    Flush,
+    Flushed,
+    Partial,
+    Progress,
+    Stats,
+    add_seconds,
+)
 from foretell.api.options import AudioFormat, TranscribeOptions, check_stream_name
 from foretell.api.speak import SpeakEvent, SpeakInput, SpeakOptions, check_input
-from foretell.api.timing import charged
 from foretell.api.v1 import control_pb2, speech_pb2, vision_pb2, voice_pb2
 from foretell.api.vision import Answer, Delta, DescribeOptions, Frame, Message, Refused, VisionEvent
-from foretell.api.wire import NAME_KEY, control, speech, vision, voice
 from foretell.media.picture import copy_if_mutable
 from foretell.media.wire import encode_act, encode_chat, encode_input, encode_observation
 
@@ -114,7 +123,7 @@ class TranscribeProtocol(StreamProtocol[Event]):
     Offsets count bytes from the start of the stream.
     """
 
-    method = f"/{speech.SERVICE}/StreamTranscribe"
+    method = f"/{wire.SPEECH_SERVICE}/StreamTranscribe"
     reply_type = speech_pb2.StreamTranscribeResponse
     deferred_errors = InputError
 
@@ -129,10 +138,17 @@ class TranscribeProtocol(StreamProtocol[Event]):
         super().__init__()
         if name is not None:
             check_stream_name(name)
-            self.metadata = ((NAME_KEY, name),)
-        self._config = speech.encode_config(audio_format, options, live=live, start_sample=start_sample)
+            self.metadata = ((wire.NAME_KEY, name),)
+        if not 0 <= start_sample < 2**63:
+            raise OptionError(f"start_sample must be a position in the audio, not {start_sample}")
+        self._config = speech_pb2.StreamConfig(
+            format=wire.encode(speech_pb2.AudioFormat, audio_format),
+            options=wire.encode(speech_pb2.TranscribeOptions, options),
+            mode=speech_pb2.STREAM_MODE_LIVE if live else speech_pb2.STREAM_MODE_FILE,
+            start_sample=start_sample,
+        )
         self._start_sample, self._sample_rate = start_sample, audio_format.sample_rate
-        self._frame_bytes = frame_bytes(audio_format)
+        self._frame_bytes = audio_format.frame_bytes
         self.resumable = self._config.progress = self._frame_bytes > 0  # A container's bytes are not samples.
         self._audio = bytearray()  # It starts at the offset `_acked`.
         self._acked = self._sent = 0
@@ -151,7 +167,8 @@ class TranscribeProtocol(StreamProtocol[Event]):
             self._config.start_sample = self._start_sample + self._acked // self._frame_bytes
             del self._config.earlier[:]
             for finals in self._earlier.values():
-                self._config.earlier.extend(map(speech.encode_earlier, finals))
+                brief = (replace(final, segments=(), words=()) for final in finals)
+                self._config.earlier.extend(wire.encode(speech_pb2.Final, final) for final in brief)
         return speech_pb2.StreamTranscribeRequest(config=self._config)
 
     def split(self, item: bytes | Flush) -> Iterable[memoryview | Flush]:
@@ -189,7 +206,8 @@ class TranscribeProtocol(StreamProtocol[Event]):
         return self._sent < self._end or bool(self._unsent_flushes)
 
     def receive(self, reply: speech_pb2.StreamTranscribeResponse) -> Event | None:
-        match event := speech.decode_event(reply):
+        event: Event | Progress | None = wire.decode_oneof(reply)
+        match event:
             case Progress():
                 self._ack_time(event.time)
                 return None
@@ -241,7 +259,7 @@ class TranscribeProtocol(StreamProtocol[Event]):
 
 
 class ChatProtocol(StreamProtocol[Delta | Answer]):
-    method = f"/{vision.SERVICE}/Chat"
+    method = f"/{wire.VISION_SERVICE}/Chat"
     reply_type = vision_pb2.ChatResponse
     encodes_images = input_ended = True
 
@@ -256,8 +274,8 @@ class ChatProtocol(StreamProtocol[Delta | Answer]):
         return request
 
     def receive(self, reply: vision_pb2.ChatResponse) -> Delta | Answer | None:
-        event = vision.decode_chat_event(reply)
-        return charged(event, self._encode_seconds) if isinstance(event, Answer) else event
+        event: Delta | Answer | None = wire.decode_oneof(reply)
+        return add_seconds(event, self._encode_seconds) if isinstance(event, Answer) else event
 
     def annotate_error(self, error: ForetellError) -> ForetellError:
         """Name a bad picture by its path, where the server could only give its number."""
@@ -276,13 +294,13 @@ class WatchProtocol(StreamProtocol[VisionEvent]):
     Without `live`, every input is sent, in order.
     """
 
-    method = f"/{vision.SERVICE}/Watch"
+    method = f"/{wire.VISION_SERVICE}/Watch"
     reply_type = vision_pb2.WatchResponse
     encodes_images = True
 
     def __init__(self, options: DescribeOptions, live: bool) -> None:
         super().__init__()
-        self._live, self._options = live, vision.encode_options(options)
+        self._live, self._options = live, wire.encode(vision_pb2.DescribeOptions, options)
         self._held_frame: Frame | None = None
         self._frames_in_flight = 0
         self._frame_errors: deque[tuple[float, str]] = deque(maxlen=_MAX_FRAME_ERRORS)  # time and cause
@@ -333,7 +351,7 @@ class WatchProtocol(StreamProtocol[VisionEvent]):
     def receive(self, reply: vision_pb2.WatchResponse) -> VisionEvent | None:
         if reply.HasField("taken"):
             self._frames_in_flight -= 1
-        event = vision.decode_watch_event(reply)
+        event: VisionEvent | None = wire.decode_oneof(reply)
         if isinstance(event, Refused) and "empty" in event.error:
             return replace(event, error=dict(self._frame_errors.copy()).get(event.time, event.error))
         return event
@@ -346,7 +364,7 @@ class WatchProtocol(StreamProtocol[VisionEvent]):
 
 
 class ActProtocol(StreamProtocol[Chunk]):
-    method = f"/{control.SERVICE}/Act"
+    method = f"/{wire.CONTROL_SERVICE}/Act"
     reply_type = control_pb2.ActResponse
     encodes_images = input_ended = True
 
@@ -360,7 +378,7 @@ class ActProtocol(StreamProtocol[Chunk]):
         return request
 
     def receive(self, reply: control_pb2.ActResponse) -> Chunk:
-        return control.decode_chunk(reply.chunk)
+        return wire.decode(Chunk, reply.chunk)
 
 
 class _HeldObservation(NamedTuple):
@@ -374,13 +392,13 @@ class ControlProtocol(StreamProtocol[Chunk]):
     So none grows stale in the buffers on the way, and a round trip is one message in each direction.
     """
 
-    method = f"/{control.SERVICE}/Control"
+    method = f"/{wire.CONTROL_SERVICE}/Control"
     reply_type = control_pb2.ControlResponse
     encodes_images = resumable = True
 
     def __init__(self, options: ControlOptions) -> None:
         super().__init__()
-        self._config = control_pb2.ControlConfig(options=control.encode_options(options))
+        self._config = control_pb2.ControlConfig(options=wire.encode(control_pb2.ControlOptions, options))
         self._held: _HeldObservation | None = None
         self._in_flight: deque[tuple[int, int]] = deque()  # episode and step
         self._disconnect_cause = ""
@@ -424,7 +442,7 @@ class ControlProtocol(StreamProtocol[Chunk]):
     def receive(self, reply: control_pb2.ControlResponse) -> Chunk | None:
         if not reply.HasField("chunk"):
             return None
-        chunk = control.decode_chunk(reply.chunk)
+        chunk = wire.decode(Chunk, reply.chunk)
         self.progress += 1
         with contextlib.suppress(ValueError):
             self._in_flight.remove((chunk.episode, chunk.step))
@@ -449,12 +467,12 @@ class ControlProtocol(StreamProtocol[Chunk]):
 
 
 class SpeakProtocol(StreamProtocol[SpeakEvent]):
-    method = f"/{voice.SERVICE}/Speak"
+    method = f"/{wire.VOICE_SERVICE}/Speak"
     reply_type = voice_pb2.SpeakResponse
 
     def __init__(self, options: SpeakOptions) -> None:
         super().__init__()
-        self._config = voice_pb2.SpeakConfig(options=voice.encode_options(options))
+        self._config = voice_pb2.SpeakConfig(options=wire.encode(voice_pb2.SpeakOptions, options))
 
     def first_request(self) -> voice_pb2.SpeakRequest:
         return voice_pb2.SpeakRequest(config=self._config)
@@ -463,10 +481,11 @@ class SpeakProtocol(StreamProtocol[SpeakEvent]):
         """A long text is sent in slices, so that any length fits the limit on a message."""
         check_input(item)
         pieces = _slices(item, _TEXT_MESSAGE_CHARACTERS) if isinstance(item, str) else [item]
-        return map(voice.encode_input, pieces)
+        return (wire.encode_oneof(voice_pb2.SpeakRequest, piece) for piece in pieces)
 
     def receive(self, reply: voice_pb2.SpeakResponse) -> SpeakEvent | None:
-        return voice.decode_event(reply)
+        event: SpeakEvent | None = wire.decode_oneof(reply)
+        return event
 
 
 def _slices(whole: str | memoryview, size: int) -> Iterator[Any]:

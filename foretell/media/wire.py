@@ -5,39 +5,27 @@ Only bytes and pixels come out of a message, so nothing that a client sends can 
 
 import io
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 from google.protobuf.message import Message as Request
 
+from foretell.api import wire
 from foretell.api.control import ControlOptions, Observation, check_observation
 from foretell.api.errors import InputError
 from foretell.api.v1 import control_pb2, picture_pb2
 from foretell.api.v1 import vision_pb2 as pb
-from foretell.api.vision import Cancel, DescribeOptions, Frame, Message, Picture, Question, Role, VideoInput
-from foretell.api.wire import MAX_MESSAGE_BYTES, control
-from foretell.api.wire.shared import choice, fields, present
-from foretell.api.wire.vision import encode_options
+from foretell.api.vision import Cancel, DescribeOptions, Frame, Message, Picture, Question, VideoInput
+from foretell.api.wire import MAX_MESSAGE_BYTES
 from foretell.media.picture import RawFrame, encode_picture, load_picture
 from foretell.media.reader import naming
 
-_LAYOUTS: dict[Literal["rgb", "bgr"], picture_pb2.PixelLayout.ValueType] = {
-    "rgb": picture_pb2.PIXEL_LAYOUT_RGB,
-    "bgr": picture_pb2.PIXEL_LAYOUT_BGR,
-}
-_ROLES: dict[Role, pb.Role.ValueType] = {
-    "system": pb.ROLE_SYSTEM,
-    "user": pb.ROLE_USER,
-    "assistant": pb.ROLE_ASSISTANT,
-}
-
 
 def encode_chat(messages: Sequence[Message], options: DescribeOptions) -> pb.ChatRequest:
-    request = pb.ChatRequest(options=encode_options(options))
+    request = pb.ChatRequest(options=wire.encode(pb.DescribeOptions, options))
     pictures = []
     for message in messages:
         if not isinstance(message, Message):
             raise InputError(f"a conversation is a list of Message, not of {type(message).__name__}")
-        parts = request.messages.add(role=_ROLES[message.role]).parts
+        parts = request.messages.add(role=f"ROLE_{message.role.upper()}").parts
         for part in message.parts:
             if isinstance(part, str):
                 parts.add(text=part)
@@ -49,7 +37,7 @@ def encode_chat(messages: Sequence[Message], options: DescribeOptions) -> pb.Cha
 
 def decode_messages(request: pb.ChatRequest) -> list[Message]:
     return [
-        Message(choice("role", message.role, _ROLES, "user"), tuple(map(_decode_part, message.parts)))
+        Message(wire.decode_enum(message, "role", "user"), tuple(map(_decode_part, message.parts)))
         for message in request.messages
     ]
 
@@ -60,26 +48,21 @@ def encode_input(item: VideoInput) -> pb.WatchRequest:
             request = pb.WatchRequest(frame=pb.Frame(time=item.time))
             _fit(request, [_fill(request.frame.picture, item.picture)], "frame")
             return request
-        case Question():
-            return pb.WatchRequest(question=pb.Question(**vars(item)))
-        case Cancel():
-            return pb.WatchRequest(cancel=pb.Cancel(**vars(item)))
+        case Question() | Cancel():
+            return wire.encode_oneof(pb.WatchRequest, item)
     raise InputError(f"a video's input must be a Frame, a Question or a Cancel, not {type(item).__name__}")
 
 
 def decode_input(request: pb.WatchRequest) -> VideoInput:
-    match request.WhichOneof("request"):
-        case "frame":
-            return Frame(_decode_picture(request.frame.picture), request.frame.time)
-        case "question":
-            return Question(**present(request.question, "text"), **fields(request.question, "id", "repeat"))
-        case "cancel":
-            return Cancel(request.cancel.id)
+    if request.HasField("frame"):
+        return Frame(_decode_picture(request.frame.picture), request.frame.time)
+    if isinstance(item := wire.decode_oneof(request), Question | Cancel):
+        return item
     raise InputError("after its config, each message of a stream must be a frame, a question or a cancel")
 
 
 def encode_act(observation: Observation, options: ControlOptions) -> control_pb2.ActRequest:
-    request = control_pb2.ActRequest(options=control.encode_options(options))
+    request = control_pb2.ActRequest(options=wire.encode(control_pb2.ControlOptions, options))
     _fill_observation(request, observation)
     return request
 
@@ -95,24 +78,17 @@ def decode_observation(message: control_pb2.Observation) -> Observation:
     for name in sorted(message.images):  # A map has no order.
         with naming(f"images[{name!r}]"):
             images[name] = _decode_picture(message.images[name])
-    return Observation(
-        images,
-        state=tuple(message.state),
-        scheduled=control.decode_actions(message.scheduled),
-        **fields(message, "instruction", "episode", "step"),
-        **present(message, "deadline"),
-    )
+    return wire.decode(Observation, message, images=images)
 
 
 def _fill_observation(
     request: control_pb2.ActRequest | control_pb2.ControlRequest, observation: Observation
 ) -> None:
     check_observation(observation)
-    plain = fields(observation, "instruction", "state", "episode", "step", "deadline")
+    plain = {name: value for name, value in vars(observation).items() if name not in ("images", "scheduled")}
+    scheduled = [control_pb2.Action(values=action) for action in observation.scheduled]
     message = request.observation
-    message.CopyFrom(
-        control_pb2.Observation(scheduled=control.encode_actions(observation.scheduled), **plain)
-    )
+    message.CopyFrom(control_pb2.Observation(scheduled=scheduled, **plain))
     for name, picture in observation.images.items():
         with naming(f"images[{name!r}]"):
             _fill(message.images[name], picture)
@@ -132,7 +108,7 @@ def _decode_picture(message: picture_pb2.Picture) -> bytes | RawFrame:
     if not message.HasField("raw"):
         return message.encoded
     raw = message.raw
-    return RawFrame(raw.data, raw.width, raw.height, choice("pixel layout", raw.layout, _LAYOUTS, "rgb"))
+    return RawFrame(raw.data, raw.width, raw.height, wire.decode_enum(raw, "layout", "rgb"))
 
 
 def _fill(message: picture_pb2.Picture, picture: Picture) -> picture_pb2.Picture:
@@ -141,7 +117,7 @@ def _fill(message: picture_pb2.Picture, picture: Picture) -> picture_pb2.Picture
     if isinstance(content, RawFrame):
         raw = message.raw
         raw.data, raw.width, raw.height = content.data, content.width, content.height
-        raw.layout = _LAYOUTS[content.layout]
+        raw.layout = picture_pb2.PixelLayout.Value(f"PIXEL_LAYOUT_{content.layout.upper()}")
     else:
         message.encoded = content
     return message

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from ray import serve
 
 import foretell
+from foretell.api import wire
 from foretell.api.errors import InputError
-from foretell.api.events import Flush, Progress
-from foretell.api.offsets import SampleCounter
+from foretell.api.events import Final, Flush, Progress
+from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.v1 import speech_pb2 as pb
-from foretell.api.wire import speech as wire
+from foretell.api.wire import SampleCounter
 from foretell.services import replica, riva
 from foretell.services.call import Call
 from foretell.services.config import Application
@@ -22,7 +23,7 @@ MAX_CALLS = 32
 
 ROUTES = (
     Route(
-        service=wire.SERVICE,
+        service=wire.SPEECH_SERVICE,
         stubs=pb.__name__,
         patient={"StreamTranscribe": pb.StreamTranscribeRequest.AUDIO_FIELD_NUMBER},
     ),
@@ -38,8 +39,8 @@ class SpeechRecognition(Ingress):
         describe, gauge = replica.facts(application, transcriber)
         self._recognition = Recognition(transcriber, describe().model, application)
         handlers = {
-            f"/{wire.SERVICE}/StreamTranscribe": self._stream_transcribe,
-            f"/{wire.SERVICE}/Transcribe": self._transcribe,
+            f"/{wire.SPEECH_SERVICE}/StreamTranscribe": self._stream_transcribe,
+            f"/{wire.SPEECH_SERVICE}/Transcribe": self._transcribe,
             **riva.Riva(self._recognition).handlers,
         }
         super().__init__(application, handlers, describe, gauge)
@@ -47,28 +48,31 @@ class SpeechRecognition(Ingress):
     def _stream_transcribe(self, call: Call) -> None:
         first, requests = call.configured(pb.StreamTranscribeRequest)
         config = first.config
-        audio_format = wire.decode_format(config.format)
+        audio_format = wire.decode(AudioFormat, config.format)
         self._recognition.stream(
             call,
             _chunks(requests, SampleCounter(audio_format, config.start_sample)),
             audio_format,
-            wire.decode_options(config.options),
-            lambda event: (
-                None if isinstance(event, Progress) and not config.progress else wire.encode_event(event)
-            ),
-            live=wire.decode_live(config),
+            wire.decode(TranscribeOptions, config.options),
+            lambda event: None if isinstance(event, Progress) and not config.progress else _response(event),
+            live=wire.decode_enum(config, "mode", "live") == "live",
             start_sample=config.start_sample,
-            earlier=[wire.decode_final(final) for final in config.earlier],
+            earlier=[wire.decode(Final, final) for final in config.earlier],
         )
 
     def _transcribe(self, call: Call) -> None:
         request = call.request(pb.TranscribeRequest)
-        audio_format, options = wire.decode_format(request.format), wire.decode_options(request.options)
+        audio_format = wire.decode(AudioFormat, request.format)
+        options = wire.decode(TranscribeOptions, request.options)
         whole = self._recognition.transcribe(call, request.audio, audio_format, options)
-        call.send(wire.encode_transcript(whole), whole)
+        call.send(wire.encode(pb.TranscribeResponse, whole), whole)
 
     def _occupancy(self) -> float:
         return max(super()._occupancy(), self._recognition.occupancy)
+
+
+def _response(event: object) -> pb.StreamTranscribeResponse:
+    return wire.encode_oneof(pb.StreamTranscribeResponse, event)
 
 
 def _chunks(

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
+from foretell.api import wire
 from foretell.api.events import Final, Partial
 from foretell.api.v1 import speech_pb2 as pb
-from foretell.api.wire import speech as wire
 
-METHOD = f"/{wire.SERVICE}/StreamTranscribe"
+METHOD = f"/{wire.SPEECH_SERVICE}/StreamTranscribe"
 
 _UNREAD = 64  # a follower that is further behind loses the oldest
 
@@ -21,7 +21,7 @@ class Broadcast:
 
     def publish(self, tenant: str, name: str, reply: bytes) -> None:
         if (tenant, name) in self._followers:
-            event = wire.decode_event(pb.StreamTranscribeResponse.FromString(reply))
+            event = wire.decode_oneof(pb.StreamTranscribeResponse.FromString(reply))
             if isinstance(event, Final) and event.interrupted:  # A resumed stream will say it again.
                 span = {"start": event.start, "end": event.end}
                 event = Partial(settled="", tentative=event.text, channel=event.channel, **span)

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 from google.protobuf.message import Message
 
 from foretell.api.errors import OverloadedError, UnavailableError
-from foretell.api.events import Event, Final, Flush, Progress, Transcript
+from foretell.api.events import Event, Final, Flush, Progress, Transcript, add_seconds
 from foretell.api.options import AudioFormat, TranscribeOptions
-from foretell.api.timing import charged
 from foretell.media.source import open_audio
 from foretell.services.call import Call
 from foretell.services.config import Application
@@ -70,7 +69,7 @@ class Recognition:
             opening = time.perf_counter() - began
             with self._transcriber.stream(audio.chunks, audio.format, options, live=False) as events:
                 call.on_close(events.close)
-                return charged(Transcript.from_events(events, audio.warnings), opening)
+                return add_seconds(Transcript.from_events(events, audio.warnings), opening)
 
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[None]:

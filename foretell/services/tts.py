@@ -3,8 +3,10 @@
 from ray import serve
 
 import foretell
+from foretell.api import wire
+from foretell.api.errors import InputError
+from foretell.api.speak import SpeakInput, SpeakOptions
 from foretell.api.v1 import voice_pb2 as pb
-from foretell.api.wire import voice as wire
 from foretell.services import replica
 from foretell.services.call import Call
 from foretell.services.config import Application
@@ -14,19 +16,26 @@ from foretell.services.tunnel import Route
 MAX_CALLS = 16
 """Calls that one replica takes at a time, by default."""
 
-ROUTES = (Route(service=wire.SERVICE, stubs=pb.__name__),)  # Any piece of text may end a sentence.
+ROUTES = (Route(service=wire.VOICE_SERVICE, stubs=pb.__name__),)  # Any piece of text may end a sentence.
 
 
 class SpeechGeneration(Ingress):
     def __init__(self, application: Application) -> None:
         self._speaker = replica.load(application, lambda: foretell.Speaker(application.model))
-        handlers = {f"/{wire.SERVICE}/Speak": self._speak}
+        handlers = {f"/{wire.VOICE_SERVICE}/Speak": self._speak}
         super().__init__(application, handlers, *replica.facts(application, self._speaker))
 
     def _speak(self, call: Call) -> None:
         first, requests = call.configured(pb.SpeakRequest)
-        options = wire.decode_options(first.config.options)
-        call.relay(self._speaker.speak(map(wire.decode_input, requests), options), wire.encode_event)
+        options = wire.decode(SpeakOptions, first.config.options)
+        events = self._speaker.speak(map(_input, requests), options)
+        call.relay(events, lambda event: wire.encode_oneof(pb.SpeakResponse, event))
+
+
+def _input(request: pb.SpeakRequest) -> SpeakInput:
+    if not isinstance(item := wire.decode_oneof(request), SpeakInput):
+        raise InputError("after its config, each message of a stream must be text, a flush or an interrupt")
+    return item
 
 
 def build(application: Application) -> serve.Application:

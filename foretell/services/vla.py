@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from ray import serve
 
 import foretell
-from foretell.api.control import Chunk, Observation
+from foretell.api import wire
+from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.errors import InputError, OptionError
 from foretell.api.v1 import control_pb2 as pb
-from foretell.api.wire import control as wire
 from foretell.media.wire import decode_observation
 from foretell.services import replica
 from foretell.services.call import Call
@@ -19,27 +19,30 @@ from foretell.services.tunnel import Route
 MAX_CALLS = 16
 """Calls that one replica takes at a time, by default."""
 
-ROUTES = (Route(service=wire.SERVICE, stubs=pb.__name__),)  # No observation waits to be batched.
+ROUTES = (Route(service=wire.CONTROL_SERVICE, stubs=pb.__name__),)  # No observation waits to be batched.
 
 
 class Control(Ingress):
     def __init__(self, application: Application) -> None:
-        handlers = {f"/{wire.SERVICE}/Act": self._act, f"/{wire.SERVICE}/Control": self._control}
+        handlers = {
+            f"/{wire.CONTROL_SERVICE}/Act": self._act,
+            f"/{wire.CONTROL_SERVICE}/Control": self._control,
+        }
         self._controller = replica.load(application, lambda: foretell.Controller(application.model))
         facts = replica.facts(application, self._controller, self._controller.cameras)
         super().__init__(application, handlers, *facts)
 
     def _act(self, call: Call) -> None:
         request = call.request(pb.ActRequest)
-        options = wire.decode_options(request.options)
+        options = wire.decode(ControlOptions, request.options)
         chunk = self._controller.act(decode_observation(request.observation), options)
-        response = pb.ActResponse(chunk=wire.encode_chunk(chunk))
+        response = pb.ActResponse(chunk=wire.encode(pb.Chunk, chunk))
         call.open()  # Only now, so that the headers can share the reply's trip through the proxy.
         call.send(response, chunk)
 
     def _control(self, call: Call) -> None:
         first, requests = call.configured(pb.ControlRequest)
-        options = wire.decode_options(first.config.options)
+        options = wire.decode(ControlOptions, first.config.options)
         call.relay(self._controller.control(_observations(requests, call), options), _response)
 
 
@@ -59,7 +62,7 @@ def _observations(requests: Iterator[pb.ControlRequest], call: Call) -> Iterator
 
 
 def _response(chunk: Chunk) -> pb.ControlResponse:
-    return pb.ControlResponse(chunk=wire.encode_chunk(chunk))
+    return pb.ControlResponse(chunk=wire.encode(pb.Chunk, chunk))
 
 
 def build(application: Application) -> serve.Application:

@@ -93,7 +93,7 @@ def test_in_python_too_applications_share_hardware_but_no_model():
         ([*REMOTE, "a", "--head", "h"], "--head cannot be used with --server"),
         ([*REMOTE, "a", "--draft", "openai/whisper-tiny"], "with --server, --draft is one of"),
         ([*REMOTE, "a", "--sample-rate", "8000"], "--encoding"),
-        ([*REMOTE, "a", "--audio-track", "-1"], "audio track"),
+        ([*REMOTE, "a", "--audio-track", "-1"], "track"),
         ([*REMOTE, "--mic", "--audio-track", "1"], "do not apply to --mic"),
         ([*REMOTE, "a", "--endpoint", "0"], "endpoint"),
         ([*REMOTE, "a", "--beam", "0"], "beam"),

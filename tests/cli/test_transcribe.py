@@ -194,9 +194,9 @@ def test_an_unreachable_server_is_one_line(invoke):
 
 
 def test_an_option_that_the_server_refuses_is_one_line(invoke, remote):
-    result = invoke(*remote, SAMPLE, SAMPLE, "--language", "klingon")
+    result = invoke(*remote, SAMPLE, SAMPLE, "--language", "tlh")
     assert (result.returncode, result.stdout) == (2, "")
-    assert re.fullmatch(r"error: .*klingon.*\n", result.stderr)
+    assert re.fullmatch(r"error: .*tlh.*\n", result.stderr)
 
 
 def test_the_track_that_was_read_is_named_once_for_each_file(remote, tmp_path):

@@ -3,15 +3,17 @@
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import pytest
 
-from foretell import Delta, Done, Flushed, Frame, InputError, Question, Refused, Stats
+from foretell import Delta, DescribeOptions, Done, Flushed, Frame, InputError, Question, Refused, Stats
+from foretell.api import wire
 from foretell.api.status import KIND_KEY
+from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1 import speech_pb2_grpc, vision_pb2, vision_pb2_grpc
-from foretell.api.wire import MAX_MESSAGE_BYTES, OPEN_KEY, vision
-from foretell.api.wire import speech as wire
+from foretell.api.wire import MAX_MESSAGE_BYTES, OPEN_KEY
 from foretell.media.picture import load_picture
 from foretell.media.wire import decode_input, decode_messages
 from tests.answers import answer
@@ -44,11 +46,16 @@ class Recorder(speech_pb2_grpc.SpeechServiceServicer):
         for request in requests:
             if request.HasField("flush"):
                 self.flushes += 1
-                yield wire.encode_event(Flushed(time=sum(len(chunk.data) for chunk in self.audio)))
+                yield wire.encode_oneof(
+                    pb.StreamTranscribeResponse, Flushed(time=sum(len(chunk.data) for chunk in self.audio))
+                )
             else:
                 self.audio.append(request.audio)
                 self.heard.set()
-        yield from map(wire.encode_event, [*self.replies, Done(duration=0, stats=Stats())])
+        yield from map(
+            partial(wire.encode_oneof, pb.StreamTranscribeResponse),
+            [*self.replies, Done(duration=0, stats=Stats())],
+        )
 
 
 class Viewer(vision_pb2_grpc.VisionServiceServicer):
@@ -59,9 +66,11 @@ class Viewer(vision_pb2_grpc.VisionServiceServicer):
         self.ended = threading.Event()
 
     def Chat(self, request, context):
-        self.messages, self.options = decode_messages(request), vision.decode_options(request.options)
+        self.messages, self.options = decode_messages(request), wire.decode(DescribeOptions, request.options)
         context.send_initial_metadata(((OPEN_KEY, "1"),))
-        yield from map(vision.encode_chat_event, [Delta(text="A cat."), answer("A cat.")])
+        yield from map(
+            partial(wire.encode_oneof, vision_pb2.ChatResponse), [Delta(text="A cat."), answer("A cat.")]
+        )
 
     def Watch(self, requests, context):
         context.add_callback(self.ended.set)
@@ -78,7 +87,7 @@ class Viewer(vision_pb2_grpc.VisionServiceServicer):
                     event = answer(str(load_picture(frame.picture).size), time=frame.time)
                 except InputError as error:
                     event = Refused(error=str(error), time=frame.time)
-                yield vision.encode_watch_event(event)
+                yield wire.encode_oneof(vision_pb2.WatchResponse, event)
 
 
 @pytest.fixture

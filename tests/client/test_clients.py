@@ -26,7 +26,7 @@ from foretell import (
     TranscribeOptions,
     UnavailableError,
 )
-from foretell.api.wire import speech as wire
+from foretell.api import wire
 from foretell.client.protocols import AUDIO_MESSAGE_BYTES, TranscribeProtocol
 
 PCM = AudioFormat(encoding="s16le")
@@ -75,7 +75,7 @@ def test_options_arrive_whole(peer, collect):
     hot_words = (HotWord("Z\u00fcrich"), HotWord("3:30 train", 2.5))
     options = TranscribeOptions(hot_words=hot_words, beam=4, fusion_seconds=0, label_context=False)
     collect(peer.address, [b"ab"], PCM, options)
-    assert wire.decode_options(peer.config.options) == options
+    assert wire.decode(TranscribeOptions, peer.config.options) == options
 
 
 def test_a_containers_chunks_carry_no_offsets(peer, collect):
@@ -134,7 +134,7 @@ def test_a_refused_stream_takes_no_chunk(peer, collect):
     chunks = iter([b"ab"])
     peer.faults = [(grpc.StatusCode.INVALID_ARGUMENT, "option", "no such drafter")]
     with pytest.raises(OptionError, match="no such drafter"):
-        collect(peer.address, chunks, PCM, TranscribeOptions(draft="unknown"))
+        collect(peer.address, chunks, PCM, TranscribeOptions(draft="hybrid"))
     assert list(chunks) == [b"ab"]
 
 

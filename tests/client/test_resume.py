@@ -21,10 +21,10 @@ from foretell import (
     TranscribeOptions,
     UnavailableError,
 )
+from foretell.api import wire
 from foretell.api.events import Progress
-from foretell.api.v1 import speech_pb2_grpc
+from foretell.api.v1 import speech_pb2, speech_pb2_grpc
 from foretell.api.wire import OPEN_KEY
-from foretell.api.wire import speech as wire
 from foretell.client import connection
 from foretell.client.protocols import TranscribeProtocol
 from tests.client.conftest import serve
@@ -32,6 +32,10 @@ from tests.client.test_clients import collect_async, collect_blocking
 
 FORMAT = AudioFormat(encoding="mulaw", sample_rate=1000)
 WORDS = [b"on", b"e two th", b"ree ", Flush(), b"fo", Flush(), b"ur five"]
+
+
+def response(event):
+    return wire.encode_oneof(speech_pb2.StreamTranscribeResponse, event)
 
 
 def final(text, end, channel=0):
@@ -79,7 +83,7 @@ def converse(protocol, items, breaks):
         while protocol.has_request:
             replies += recognizer.take(protocol.dequeue())
         replies += recognizer.take(None) if delivered is None else ()
-        events += filter(None, (protocol.receive(wire.encode_event(reply)) for reply in replies[:delivered]))
+        events += filter(None, (protocol.receive(response(reply)) for reply in replies[:delivered]))
         protocol.on_disconnect("gone")
     return events
 
@@ -111,11 +115,11 @@ def test_split_channels_resume_from_the_earliest_and_repeat_nothing():
     protocol.enqueue(memoryview(bytes(200)))
     protocol.dequeue()
     for event in (Progress(0.01), final("left", 50)):
-        protocol.receive(wire.encode_event(event))
+        protocol.receive(response(event))
     protocol.on_disconnect("gone")
     assert protocol.first_request().config.start_sample == 10
     again = [final("left", 51), final("right", 40, 1), final("more", 60)]
-    assert [protocol.receive(wire.encode_event(event)) for event in again] == [None, *again[1:]]
+    assert [protocol.receive(response(event)) for event in again] == [None, *again[1:]]
 
 
 class Flaky(speech_pb2_grpc.SpeechServiceServicer):
@@ -130,13 +134,13 @@ class Flaky(speech_pb2_grpc.SpeechServiceServicer):
             context.abort(fault, "refused")
         context.send_initial_metadata(((OPEN_KEY, "1"),))
         if isinstance(fault, str):
-            yield wire.encode_event(replace(final(fault, recognizer.position + len(fault)), interrupted=True))
+            yield response(replace(final(fault, recognizer.position + len(fault)), interrupted=True))
             context.abort(grpc.StatusCode.UNAVAILABLE, "stopping")
         for request in (*requests, None):
             for event in recognizer.take(request):
                 if (fault := fault - 1) == -1:
                     context.abort(grpc.StatusCode.UNAVAILABLE, "gone")
-                yield wire.encode_event(event)
+                yield response(event)
 
 
 @pytest.fixture

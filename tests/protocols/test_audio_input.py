@@ -4,9 +4,9 @@ import grpc
 import pytest
 
 from foretell import AudioFormat, Transcript
+from foretell.api import wire
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
-from foretell.api.wire import speech as wire
 from tests.containers import with_times, with_tracks
 from tests.services.harness import MODEL
 from tests.speech import SENTENCES, cut, load, samples, silence, spoken
@@ -27,8 +27,8 @@ def transcribe(request, server, own):
         audio_format = AudioFormat(track=track)
         if request.param == "unary":
             with grpc.insecure_channel(server.grpc_address) as channel:
-                message = pb.TranscribeRequest(format=wire.encode_format(audio_format), audio=data)
-                return wire.decode_transcript(SpeechServiceStub(channel).Transcribe(message))
+                message = pb.TranscribeRequest(format=wire.encode(pb.AudioFormat, audio_format), audio=data)
+                return wire.decode(Transcript, SpeechServiceStub(channel).Transcribe(message))
         engine = load(MODEL.model, MODEL.precision) if request.param.startswith("local") else own
         if request.param.endswith("stream"):
             return Transcript.from_events(engine.stream(cut(data, 50_000), audio_format))

@@ -23,10 +23,11 @@ from foretell import (
     OverloadedError,
     Partial,
     TranscribeOptions,
+    Transcript,
 )
+from foretell.api import wire
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
-from foretell.api.wire import speech as wire
 from tests.services.harness import MODEL, eventually
 from tests.speech import PCM, SAMPLE, SENTENCES, cut, load, pcm, spoken, wav
 
@@ -77,9 +78,9 @@ def words(events):
 
 def stock(stub, chunks, audio_format=PCM):
     """One message for each chunk, which Foretell's clients would coalesce."""
-    requests = [pb.StreamTranscribeRequest(config={"format": wire.encode_format(audio_format)})]
+    requests = [pb.StreamTranscribeRequest(config={"format": wire.encode(pb.AudioFormat, audio_format)})]
     requests += [pb.StreamTranscribeRequest(audio={"data": chunk}) for chunk in chunks]
-    return [wire.decode_event(reply) for reply in stub.StreamTranscribe(iter(requests))]
+    return [wire.decode_oneof(reply) for reply in stub.StreamTranscribe(iter(requests))]
 
 
 @contextlib.contextmanager
@@ -118,7 +119,7 @@ def test_files_give_the_in_process_result(server, client, stub, local):
     for result in (
         client.transcribe(SAMPLE, options),
         asyncio.run(transcribe()),
-        wire.decode_transcript(unary),
+        wire.decode(Transcript, unary),
     ):
         assert essence(result) == essence(expected)
 
@@ -272,8 +273,8 @@ def test_the_stream_limit_refuses_and_dropped_streams_free_their_slots(client):
 def test_bad_options_are_refused_as_the_stream_opens(client):
     def refused():
         with pytest.raises((OptionError, OverloadedError)) as raised:
-            client.stream([], PCM, TranscribeOptions(languages=("klingon",)))
-        return "klingon" in str(raised.value)
+            client.stream([], PCM, TranscribeOptions(languages=("tlh",)))
+        return "tlh" in str(raised.value)
 
     eventually(refused)
 

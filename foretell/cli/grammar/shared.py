@@ -2,22 +2,22 @@
 
 import os
 import re
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 
-from foretell.api.control import ControlDraft
+from foretell.api.control import ControlOptions
 from foretell.api.errors import OptionError
 from foretell.api.options import ModelOptions, Precision
-from foretell.api.speak import SpeakDraft
-from foretell.api.vision import VisionDraft
+from foretell.api.speak import SpeakOptions
+from foretell.api.vision import DescribeOptions
 from foretell.cli.output import Format
 
 DRAFTS = {
     "asr": ("auto", "none", "hypothesis", "hybrid"),
-    "vlm": get_args(VisionDraft),
-    "vla": get_args(ControlDraft),
-    "tts": get_args(SpeakDraft),
+    "vlm": DescribeOptions.declared()["draft"].choices,
+    "vla": ControlOptions.declared()["draft"].choices,
+    "tts": SpeakOptions.declared()["draft"].choices,
 }
 """What a request to each application may ask for. Any other `--draft` is for the process to load."""
 

@@ -1,12 +1,12 @@
 """The options of `foretell speak`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from foretell.api.errors import OptionError
-from foretell.api.speak import Accept, SpeakOptions
+from foretell.api.speak import SpeakOptions
 from foretell.cli.batch import STDIN
 from foretell.cli.grammar.control import ReportFormat
 from foretell.cli.grammar.shared import DRAFTS, Bits, Device, Server, Threads, choose_model
@@ -27,7 +27,7 @@ def speak(
     ] = STDIN,
     output_format: ReportFormat = "text",
     accept: Annotated[
-        Accept | None,
+        Literal["exact", "groups"] | None,
         typer.Option(help="groups also accepts drafts that sound alike, and is lossy. [default: groups]"),
     ] = None,
     temperature: Annotated[float | None, typer.Option(help="[default: the model's]")] = None,

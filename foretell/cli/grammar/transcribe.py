@@ -1,12 +1,12 @@
 """The options of `foretell transcribe`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from foretell.api.errors import OptionError
-from foretell.api.options import AudioFormat, Encoding, Task, TranscribeOptions, Window
+from foretell.api.options import AudioFormat, Encoding, Task, TranscribeOptions
 from foretell.cli.grammar.shared import (
     DRAFTS,
     Bits,
@@ -53,7 +53,9 @@ def transcribe(
         bool, typer.Option(help="Let a CTC model's head read the earlier labels of a live utterance.")
     ] = _DEFAULT.label_context,
     words: Annotated[bool, typer.Option("--words", help="Add each word's time to JSON.")] = False,
-    window: Annotated[Window, typer.Option(help="Encode just the audio, or all 30 s.")] = _DEFAULT.window,
+    window: Annotated[
+        Literal["fit", "full"], typer.Option(help="Encode just the audio, or all 30 s.")
+    ] = _DEFAULT.window,
     retry: Annotated[bool, typer.Option(help="Decode again after a loop or a lost ending.")] = _DEFAULT.retry,
     audio_track: Annotated[
         int | None,
@@ -88,7 +90,9 @@ def transcribe(
 ) -> None:
     """Turn speech into text."""
     hardware = given(precision=precision, device=device, threads=threads)
-    engine, draft = choose_model("asr", server, draft, model=model, language_model=lm, head=head, **hardware)
+    engine, request_draft = choose_model(
+        "asr", server, draft, model=model, language_model=lm, head=head, **hardware
+    )
     if name is not None and server is None:
         raise OptionError("--name needs --server")
     raw = given(sample_rate=sample_rate, channels=channels)
@@ -104,7 +108,7 @@ def transcribe(
         retry=retry,
         split_channels=split_channels,
         endpoint_seconds=endpoint,
-        draft=draft,
+        draft=request_draft,
         seed=seed,
         hot_words=(*listed, *parse_hot_words(hot_word or ())),
         beam=beam,

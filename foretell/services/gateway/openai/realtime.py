@@ -10,7 +10,6 @@ from fastapi import APIRouter, WebSocket
 
 from foretell.api.errors import InputError, OptionError
 from foretell.api.events import Event, Flush
-from foretell.api.offsets import frame_bytes
 from foretell.client.stream import AsyncRemoteStream
 from foretell.services.gateway.errors import FieldError, describe
 from foretell.services.gateway.models import models_of
@@ -122,7 +121,7 @@ class _Session:
         if self._stream is None:  # not sooner, or the usual first update would need room for two streams
             await self._start(self._settings)
         audio_format = self._settings.audio_format
-        samples = len(data) // (size := frame_bytes(audio_format))
+        samples = len(data) // (size := audio_format.frame_bytes)
         self._odd = data[samples * size :]
         self._items.position += samples / audio_format.sample_rate
         if samples:

@@ -1,0 +1,142 @@
+"""Declares options. Each is one dataclass field, with its type, default, range and help:
+
+    beam: int | None = option(None, "Hypotheses that the search keeps.", ge=1, le=64)
+
+Its validation is here. Its flag (`cli.flags`), its configuration key (`services.config_file`), its wire
+conversion (`api.wire`) and its row in the docs (`docs/generate.py`) are derived from the same field.
+
+Pydantic is not used for the validation: it would slow `import foretell` several times over, and it either
+refuses NumPy's integers (strict mode) or accepts "0.5" for a number (lax mode).
+"""
+
+import dataclasses
+import functools
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any, Literal, get_args, get_origin
+
+from foretell.api.errors import OptionError, check_text
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """One option's declaration. For a tuple, the limits apply to each item."""
+
+    default: Any
+    """`dataclasses.MISSING` if the option is required."""
+    help: str
+    unset: str = ""
+    """What a default of None or () means, for the help."""
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None
+    """A number's bounds. Without `le` it must be finite."""
+    pattern: tuple[str, str] | None = None
+    """A regular expression that a string must match, and the same in words."""
+    max_length: int | None = None
+    max_items: int | None = None
+    is_path: bool = False
+    """It may name a file, so it is resolved against the configuration file's folder and never overwritten."""
+    modalities: tuple[str, ...] = ()
+    """Those to which it applies. Empty is all of them."""
+    flag: str | None = ""
+    """Its flags, where they are not `--` and its name. None gives it none, and "argument" is positional."""
+    metavar: str | None = None
+    commas: bool = False
+    """On the command line, a tuple is one comma-separated value instead of a repeated flag."""
+    name: str = ""
+    type: Any = None
+    """Its field's annotation, without `| None` and `tuple[...]`. `declared` fills in this and the next."""
+    is_tuple: bool = False
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return get_args(self.type) if get_origin(self.type) is Literal else ()
+
+    @property
+    def bounds(self) -> str:
+        """A number's range in words."""
+        if self.ge is not None and self.le is not None:
+            return f"between {self.ge} and {self.le}"
+        limits = {"at least": self.ge, "above": self.gt, "at most": self.le}
+        return " and ".join(f"{words} {limit}" for words, limit in limits.items() if limit is not None)
+
+    def applies_to(self, modality: str) -> bool:
+        return not self.modalities or modality in self.modalities
+
+    def validate(self, value: Any, name: str) -> Any:
+        """Return the value as the declared type, or raise an `OptionError` that calls the option `name`."""
+        if value is self.default:
+            return value
+        if not self.is_tuple:
+            return self._validate_item(value, name)
+        if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+            raise OptionError(f"{name} must be a tuple or list, not {value!r:.80}")
+        items = tuple(value)
+        if self.max_items is not None and len(items) > self.max_items:
+            raise OptionError(f"{name} may have at most {self.max_items} items, not {len(items)}")
+        return tuple(self._validate_item(item, name) for item in items)
+
+    def _validate_item(self, value: Any, name: str) -> Any:
+        def require(condition: object, expected: str) -> None:
+            if not condition:
+                raise OptionError(f"{name} must be {expected}, not {value!r:.80}")
+
+        if self.choices:
+            require(isinstance(value, str) and value in self.choices, f"one of {', '.join(self.choices)}")
+            return value
+        if self.type is bool:
+            require(value in (True, False), "true or false")
+        elif self.type in (int, float):
+            require(isinstance(value, Real) and not isinstance(value, bool), "a number")
+            above = (self.ge is None or value >= self.ge) and (self.gt is None or value > self.gt)
+            require(above and (self.le is None or value <= self.le), self.bounds)
+            require(self.le is not None or abs(value) < math.inf, "finite")
+            require(self.type is float or value == int(value), "a whole number")
+        elif self.is_path:
+            require(isinstance(value, str | os.PathLike), "a string")
+            return os.fspath(value)
+        elif self.type is str:
+            check_text(name, value, self.max_length, OptionError)
+            if self.pattern is not None:
+                require(re.fullmatch(self.pattern[0], value), self.pattern[1])
+            return value
+        else:
+            require(isinstance(value, self.type), f"of type {self.type.__name__}")
+            return value
+        return self.type(value)
+
+
+def option(default: Any, help: str, **details: Any) -> Any:
+    """Declare a field of an `Options` class. `details` are fields of `Option`."""
+    return dataclasses.field(default=default, metadata={"option": Option(default, help, **details)})
+
+
+class Options:
+    """The base of frozen dataclasses whose fields are declared with `option`. It validates them."""
+
+    @classmethod
+    @functools.cache
+    def declared(cls: Any) -> dict[str, Option]:
+        """The class's options by name."""
+        options = {}
+        for field in dataclasses.fields(cls):
+            if declaration := field.metadata.get("option"):
+                is_tuple, arguments = get_origin(field.type) is tuple, get_args(field.type)
+                item_type = arguments[0] if is_tuple or type(None) in arguments else field.type
+                options[field.name] = dataclasses.replace(
+                    declaration, name=field.name, type=item_type, is_tuple=is_tuple
+                )
+        return options
+
+    def __post_init__(self) -> None:
+        for name, declaration in self.declared().items():
+            object.__setattr__(self, name, declaration.validate(getattr(self, name), name))
+
+    def paths(self) -> dict[str, Any]:
+        """The options that are set and may name a file, by name."""
+        values = {name: getattr(self, name) for name, each in self.declared().items() if each.is_path}
+        return {name: value for name, value in values.items() if value}
