@@ -20,8 +20,7 @@ from foretell.asr.fusion import Fusion, PrefixTree
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.loop import verify
 from foretell.models.llama import LlamaState
-from foretell.models.wav2vec2.blocks import BlockEncoder
-from foretell.models.wav2vec2.encoder import Wav2Vec2
+from foretell.models.wav2vec2 import BlockEncoder, Wav2Vec2
 
 CTC, LANGUAGE_MODEL = "facebook/wav2vec2-base-960h", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -94,7 +93,7 @@ def ctc(model: ModelOptions, clips: Sequence[Clip], rare: RareWords) -> None:
 @contextmanager
 def _acoustics_once() -> Iterator[None]:
     """Rows share the frozen model's output, which does not depend on their options."""
-    whole, step, kept = Wav2Vec2.whole, BlockEncoder.step, dict[object, Any]()
+    whole, step, kept = Wav2Vec2.encode, BlockEncoder.step, dict[object, Any]()
 
     def whole_once(self: Wav2Vec2, samples: np.ndarray) -> Generator[None, None, Any]:
         if (key := hash(samples.tobytes())) not in kept:
@@ -110,7 +109,10 @@ def _acoustics_once() -> Iterator[None]:
             return kept[key]
         return kept.setdefault(key, step(self, samples, ended))
 
-    with mock.patch.object(Wav2Vec2, "whole", whole_once), mock.patch.object(BlockEncoder, "step", step_once):
+    with (
+        mock.patch.object(Wav2Vec2, "encode", whole_once),
+        mock.patch.object(BlockEncoder, "step", step_once),
+    ):
         yield
 
 

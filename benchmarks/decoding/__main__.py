@@ -76,7 +76,7 @@ def batch(track: Track, questions: Mapping[str, str], tokens: int) -> None:
 
 
 def useless(track: Track, questions: Mapping[str, str], tokens: int) -> None:
-    vocabulary, one_pass = track.model.config.vocabulary, track.loop.cost.seconds[0]
+    vocabulary, one_pass = track.model.config.vocab_size, track.loop.cost.seconds[0]
     drafters: dict[str, MakeDrafter] = {
         f"{cost:g} passes a proposal": lambda _, cost=cost: Useless(vocabulary, cost * one_pass)
         for cost in (0, 0.5, 2)
@@ -115,7 +115,7 @@ def small_model(track: Track, small: Track, questions: Mapping[str, str], tokens
 
     def drafter(prompt: list[int]) -> Drafter:
         states.append(small.model.reserve(len(prompt) + tokens + 32))
-        follower = Follower(small.model, states[-1], track.model.config.vocabulary)
+        follower = Follower(small.model, states[-1], track.model.config.vocab_size)
         for _ in follower.read(prompt):  # untimed, like the target's reading of it
             pass
         return ModelDrafter(follower, step_cost)

@@ -12,7 +12,7 @@ from foretell.decoding.draft import Draft
 from foretell.decoding.loop import verify
 from foretell.decoding.sizing import PassCost
 from foretell.kernels import select_backend
-from foretell.models.checkpoint import Assembled, Checkpoint
+from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
 from foretell.models.llama import Llama
 from foretell.vla.actions import BINS
 from foretell.vlm.model import DEFAULT_MODEL
@@ -66,7 +66,7 @@ def _cost(decoder: Llama, scale: float) -> PassCost:
     return PassCost(_BLOCKS, (scale * np.median(seconds, 0)).tolist())
 
 
-def _part_of_7b() -> Assembled:
+def _part_of_7b() -> InMemoryCheckpoint:
     """A few layers of OpenVLA's decoder, with random weights. They are far larger than any cache."""
     matrix, ones = torch.randn(_INNER, _WIDTH) / 64, torch.ones(_WIDTH)
     parts = {f"self_attn.{x}_proj": matrix[:_WIDTH] for x in "qkvo"}
@@ -80,4 +80,6 @@ def _part_of_7b() -> Assembled:
         "num_attention_heads": 32,
         "num_hidden_layers": _BUILT,
     }
-    return Assembled("7B", config | {"max_position_embeddings": 2048, "tie_word_embeddings": True}, tensors)
+    return InMemoryCheckpoint(
+        "7B", config | {"max_position_embeddings": 2048, "tie_word_embeddings": True}, tensors
+    )

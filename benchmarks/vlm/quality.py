@@ -38,7 +38,7 @@ def _top_tokens(describer: Describer, photo: Photo, text: str) -> torch.Tensor:
         tokens = prompt.tokens + model.tokenizer.encode(f" {text}", add_special_tokens=False).ids[:-1]
         state = model.decoder.reserve(len(tokens))
         state.embeddings.update(prompt.embeddings)
-        hidden = model.decoder.read(state, tokens)[0].hidden
+        hidden = model.decoder.prefill(state, tokens)[0].hidden
         model.decoder.release(state)
         return model.decoder.logits(hidden[len(prompt.tokens) - 1 :]).argmax(1)
 

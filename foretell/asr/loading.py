@@ -15,7 +15,7 @@ from foretell.asr.whisper.model import Whisper
 from foretell.asr.whisper.recognizer import WhisperRecognizer
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.wav2vec2.config import MODEL_TYPES
+from foretell.models.wav2vec2 import MODEL_TYPES
 from foretell.models.weights import fitting_weights
 
 

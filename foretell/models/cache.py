@@ -1,4 +1,4 @@
-"""KV memory: one bounded pool for a model, in which each stream holds a run of rows."""
+"""KV memory: one bounded pool for a model, in which each stream reserves a contiguous range of rows."""
 
 from bisect import insort
 from dataclasses import dataclass
@@ -22,19 +22,20 @@ class KVCache:
 class KVPool:
     """One tensor for all streams, so that a kernel serves a whole batch in one launch. Not thread-safe."""
 
-    def __init__(self, backend: Backend, layers: int, kv_heads: int, head_size: int, rows: int) -> None:
-        # Never cleared: kernels read only rows that the stream itself has written.
+    def __init__(self, backend: Backend, layers: int, kv_heads: int, head_dim: int, rows: int) -> None:
+        # [layers, keys and values, kv_heads, rows, head_dim]
+        # It is never cleared: kernels read only rows that the stream itself has written.
         self.tensor = torch.empty(
-            layers, 2, kv_heads, rows, head_size, dtype=backend.cache_dtype, device=backend.device
+            layers, 2, kv_heads, rows, head_dim, dtype=backend.cache_dtype, device=backend.device
         )
         self.layers = self.tensor.unbind()
         self.rows = rows
-        self._held: list[KVCache] = []
+        self._reserved: list[KVCache] = []
         _POOLS.add(self)
 
     @property
     def used(self) -> int:
-        return sum(cache.capacity for cache in self._held)
+        return sum(cache.capacity for cache in self._reserved)
 
     def reserve(self, rows: int) -> KVCache:
         """Take the lowest gap that fits, which leaves the pool's far pages untouched under light load."""
@@ -43,16 +44,16 @@ class KVPool:
         if rows > self.rows:
             raise OptionError(f"the request needs {rows} rows of KV memory, and there are only {self.rows}")
         start = 0
-        for held in self._held:
-            if held.start - start >= rows:
+        for other in self._reserved:
+            if other.start - start >= rows:
                 break
-            start = held.start + held.capacity
+            start = other.start + other.capacity
         if start + rows > self.rows:
             raise OverloadedError(
                 f"KV memory is full: {self.used} of {self.rows} rows are in use, with no gap of {rows}"
             )
         cache = KVCache(start, rows)
-        insort(self._held, cache, key=lambda held: held.start)
+        insort(self._reserved, cache, key=lambda other: other.start)
         return cache
 
     def copy(self, source: KVCache, target: KVCache, length: int) -> None:
@@ -64,12 +65,12 @@ class KVPool:
         target.length = length
 
     def release(self, cache: KVCache) -> None:
-        self._held.remove(cache)
+        self._reserved.remove(cache)
 
 
 _POOLS = WeakSet[KVPool]()
 
 
 def rows_in_use() -> int:
-    """In all of this process's pools."""
+    """The reserved rows of all pools in this process."""
     return sum(pool.used for pool in _POOLS)

@@ -76,7 +76,7 @@ class Checkpoint:
             raise ModelError(f"cannot read {file} of {self.name}: {error}") from error
 
 
-class Assembled(Checkpoint):
+class InMemoryCheckpoint(Checkpoint):
     """A configuration and tensors that were put together in code. It has no files."""
 
     def __init__(self, name: str, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:

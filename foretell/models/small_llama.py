@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from foretell.models.checkpoint import Assembled
+from foretell.models.checkpoint import InMemoryCheckpoint
+from foretell.models.rope import compute_freqs_cis, inverse_frequencies, rotate_halves
 
 HEAD_SIZE, EPS, THETA = 64, 1e-6, 1000.0
 
@@ -21,9 +22,9 @@ class _Block(nn.Module):
         self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
         self.up, self.down = nn.Linear(width, 2 * inner, bias=False), nn.Linear(inner, width, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, freqs_cis: Tensor) -> Tensor:
         qkv = self.qkv(norm(x)).unflatten(2, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
-        q, k = qkv[:2] * cos + qkv[:2].roll(HEAD_SIZE // 2, -1) * sin
+        q, k = rotate_halves(qkv[:2], freqs_cis)
         attended = functional.scaled_dot_product_attention(q, k, qkv[2], is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         gate, up = self.up(norm(x)).chunk(2, -1)
@@ -37,16 +38,12 @@ class Blocks(nn.ModuleList):
 
     def outputs(self, x: Tensor) -> Iterator[Tensor]:
         """Of each block in turn, for [batch, length, width]."""
-        angles = torch.outer(torch.arange(x.shape[1]), THETA ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE))
-        cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
-        kind = (
-            torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-        )
+        freqs_cis = compute_freqs_cis(inverse_frequencies(HEAD_SIZE, THETA), torch.arange(x.shape[1]))
         for block in self:
-            x = block(x, cos.to(x.device, kind), sin.to(x.device, kind))
+            x = block(x, freqs_cis.to(x.device))
             yield x
 
-    def as_checkpoint(self, name: str, embeddings: Tensor, head: Tensor, context: int) -> Assembled:
+    def as_checkpoint(self, name: str, embeddings: Tensor, head: Tensor, context: int) -> InMemoryCheckpoint:
         width = embeddings.shape[1]
         ones = torch.ones(width)
         tensors = {"model.embed_tokens.weight": embeddings, "model.norm.weight": ones, "lm_head.weight": head}
@@ -70,4 +67,4 @@ class Blocks(nn.ModuleList):
             "rope_theta": THETA,
             "max_position_embeddings": context,
         }
-        return Assembled(name, config, tensors)
+        return InMemoryCheckpoint(name, config, tensors)

@@ -10,7 +10,7 @@ from foretell.models.cache import KVCache, KVPool
 
 
 class State(Protocol):
-    """One stream's side of a model: its KV cache, and whatever else conditions it, such as encoded audio."""
+    """A model's state for one stream: its KV cache, and any other conditioning, such as encoded audio."""
 
     @property
     def cache(self) -> KVCache: ...
@@ -18,9 +18,9 @@ class State(Protocol):
 
 class Output(NamedTuple):
     hidden: Tensor
-    """[nodes, width]: what `Target.logits` takes."""
+    """[nodes, hidden_size]: what `Target.logits` takes."""
     features: Tensor | None = None
-    """[nodes, ...]: inner states that a modality wants kept for the tokens that are accepted."""
+    """[nodes, ...]: intermediate states. The loop keeps those of the accepted tokens."""
 
 
 S_contra = TypeVar("S_contra", bound=State, contravariant=True)
@@ -34,4 +34,4 @@ class Target(Protocol[S_contra]):
         """One pass over every stream's tree. It writes the nodes' KV rows and commits none of them."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[nodes, vocabulary], in a tensor that the caller may change."""
+        """[nodes, vocab_size], in a tensor that the caller may change."""

@@ -1,85 +1,115 @@
-"""A vision transformer under timm's tensor names, read at its second-to-last block."""
+"""Vision transformers for square images of the size that they were trained at."""
 
 from collections.abc import Generator
-from functools import partial
 from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.kernels import Activation, Backend, Linear, Norm
+from foretell.kernels import Activation, Backend, Linear
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.layers import Loader, TransformerBlock
 
-_EPS = 1e-6
-_HEAD_MULTIPLE = 64  # the C kernel takes no other head sizes
+_ACTIVATIONS: dict[str, Activation] = {"gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu"}
 
 
-class Vit:
-    def __init__(self, checkpoint: Checkpoint, prefix: str, head_size: int, backend: Backend) -> None:
-        """Every other size comes from the weights. Class and register tokens take no position."""
-        self._backend, self._head_size = backend, head_size
-        self._attend = Backend.dense_attention if head_size % _HEAD_MULTIPLE else backend.dense_attention
+class _PatchEmbedding:
+    """It stays in floating point: in int8, a patch's faint texture would be lost beside its brightness."""
 
-        # Pixels stay in floating point, as in `Siglip`.
-        kernel = checkpoint[f"{prefix}patch_embed.proj.weight"]
-        positions = checkpoint[f"{prefix}pos_embed"][0].float()
-        self._patch, self.side = kernel.shape[-1], round(len(positions) ** 0.5)
-        self.size: int = self.side * self._patch
-        """Pixels along the picture's edge."""
-        if self.side**2 != len(positions) or len(kernel) % head_size:
-            raise ModelError(
-                f"{prefix}pos_embed of {checkpoint.name} is {list(positions.shape)}, "
-                f"which is not a square of patches with heads of {head_size}"
-            )
-        self._kernel = backend.place(kernel.permute(2, 3, 1, 0).flatten(0, 2))
-        self._positions = backend.place(positions + checkpoint[f"{prefix}patch_embed.proj.bias"])
-        leading = [name for name in (f"{prefix}cls_token", f"{prefix}reg_token") if name in checkpoint]
-        self._leading = [backend.place(checkpoint[name][0]) for name in leading]
+    def __init__(self, loader: Loader, conv: str, positions: Tensor) -> None:
+        weight, self._place = loader[f"{conv}.weight"], loader.backend.place
+        self.patch_size: int = weight.shape[-1]
+        self.grid_size: int = round(len(positions) ** 0.5)
+        self._weight = self._place(weight.permute(2, 3, 1, 0).flatten(0, 2))
+        self._bias = self._place(positions.float() + loader[f"{conv}.bias"])
 
-        depth = next(n for n in count() if f"{prefix}blocks.{n}.norm1.weight" not in checkpoint)
-        if depth < 2:
-            raise ModelError(f"{checkpoint.name} has no tensor named {prefix}blocks.{depth}.norm1.weight")
-        layers = (partial(_layer, checkpoint, f"{prefix}blocks.{n}.", backend) for n in range(depth - 1))
+    def __call__(self, pixels: Tensor) -> Tensor:
+        patches = pixels.view(self.grid_size, self.patch_size, self.grid_size, -1).transpose(1, 2)
+        return torch.addmm(self._bias, self._place(patches.reshape(self.grid_size**2, -1)), self._weight)
+
+
+class Siglip:
+    """SigLIP's vision tower, under the tensor names of transformers."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str, config: dict[str, Any], backend: Backend) -> None:
+        """`config` may leave out what transformers takes as the default."""
+        activation = config.get("hidden_act", "gelu_pytorch_tanh")
+        if activation not in _ACTIVATIONS:
+            raise ModelError(f"the vision tower of {checkpoint.name} has the activation {activation!r}")
+        loader = Loader(checkpoint, backend, prefix, config.get("layer_norm_eps", 1e-6))
+        positions = loader["embeddings.position_embedding.weight"]
+        self._embed = _PatchEmbedding(loader, "embeddings.patch_embedding", positions)
+        self.grid_size = self._embed.grid_size
+        self.image_size = self.grid_size * self._embed.patch_size
+        layers = (loader.submodule(f"encoder.layers.{i}") for i in range(config.get("num_hidden_layers", 12)))
         self._blocks = [
-            (
-                layer("attn.qkv", norm="norm1"),
-                layer("attn.proj", scale="ls1"),
-                layer("mlp.fc1", norm="norm2", activation="gelu"),
-                layer("mlp.fc2", scale="ls2"),
+            TransformerBlock(
+                config.get("num_attention_heads", 16),
+                layer.linear(*(f"self_attn.{x}_proj" for x in "qkv"), norm=layer.norm("layer_norm1")),
+                layer.linear("self_attn.out_proj"),
+                layer.linear("mlp.fc1", norm=layer.norm("layer_norm2"), activation=_ACTIVATIONS[activation]),
+                layer.linear("mlp.fc2"),
             )
             for layer in layers
         ]
+        self._attention, self._norm = backend.dense_attention, loader.device_norm("post_layernorm")
 
     def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
-        """Normalised [size, size, 3] to [side * side, width], with no last norm. It pauses at each block."""
-        patches = pixels.view(self.side, self._patch, self.side, -1).transpose(1, 2)
-        x = torch.addmm(self._positions, self._backend.place(patches.reshape(self.side**2, -1)), self._kernel)
-        x = torch.cat([*self._leading, x])
-        for qkv, out, up, down in self._blocks:
+        """Normalised [image_size, image_size, 3] to [patches, hidden_size]. It yields before each block."""
+        x = self._embed(pixels)
+        for block in self._blocks:
             yield
-            q, k, v = qkv(x).view(len(x), 3, -1, self._head_size).unbind(1)
-            x = out(self._attend(q, k, v), x)
-            x = down(up(x), x)
-        return x[-(self.side**2) :]
+            x = block(x, self._attention)
+        return self._norm(x)
 
 
-def _layer(
-    checkpoint: Checkpoint,
-    block: str,
-    backend: Backend,
-    name: str,
-    norm: str | None = None,
-    activation: Activation | None = None,
-    scale: str | None = None,
-) -> Linear:
-    def read(module: str) -> tuple[Tensor, Tensor]:
-        return checkpoint[f"{block}{module}.weight"], checkpoint[f"{block}{module}.bias"]
+class TimmVit:
+    """A ViT under timm's tensor names. Its output is that of the second-to-last block, with no norm."""
 
-    weight, bias = read(name)
-    # LayerScale folds into the layer's rows. OpenVLA renames timm's `gamma`.
-    for key in (f"{block}{scale}.scale_factor", f"{block}{scale}.gamma") if scale else ():
-        if key in checkpoint:
-            gains = checkpoint[key].float()
-            weight, bias = weight * gains[:, None], bias * gains
-    return backend.linear(weight, bias, Norm(*read(norm), _EPS) if norm else None, activation)
+    def __init__(self, checkpoint: Checkpoint, prefix: str, head_dim: int, backend: Backend) -> None:
+        """Every other size comes from the weights. Class and register tokens have no position embedding."""
+        loader = Loader(checkpoint, backend, prefix, norm_eps=1e-6)
+        positions = loader["pos_embed"][0]
+        self._embed = _PatchEmbedding(loader, "patch_embed.proj", positions)
+        self.grid_size = self._embed.grid_size
+        self.image_size = self.grid_size * self._embed.patch_size
+        if self.grid_size**2 != len(positions) or positions.shape[1] % head_dim:
+            raise ModelError(
+                f"{prefix}pos_embed of {checkpoint.name} is {list(positions.shape)}, "
+                f"which is not a square of patches with heads of {head_dim}"
+            )
+        self._prefix_tokens = [backend.place(loader[x][0]) for x in ("cls_token", "reg_token") if x in loader]
+        depth = next(i for i in count() if f"blocks.{i}.norm1.weight" not in loader)
+        if depth < 2:
+            raise ModelError(f"{checkpoint.name} has no tensor named {prefix}blocks.{depth}.norm1.weight")
+        self._blocks = [
+            TransformerBlock(
+                positions.shape[1] // head_dim,
+                layer.linear("attn.qkv", norm=layer.norm("norm1")),
+                _fold_layer_scale(layer, "attn.proj", "ls1"),
+                layer.linear("mlp.fc1", norm=layer.norm("norm2"), activation="gelu"),
+                _fold_layer_scale(layer, "mlp.fc2", "ls2"),
+            )
+            for layer in (loader.submodule(f"blocks.{i}") for i in range(depth - 1))
+        ]
+        # The C kernel needs a head size that is divisible by 64.
+        self._attention = Backend.dense_attention if head_dim % 64 else backend.dense_attention
+
+    def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
+        """Normalised [image_size, image_size, 3] to [patches, hidden_size]. It yields before each block."""
+        x = torch.cat([*self._prefix_tokens, self._embed(pixels)])
+        for block in self._blocks:
+            yield
+            x = block(x, self._attention)
+        return x[-(self.grid_size**2) :]
+
+
+def _fold_layer_scale(loader: Loader, name: str, scale: str) -> Linear:
+    """A linear layer with the LayerScale after it, if there is one, folded into its rows."""
+    weight, bias = loader[f"{name}.weight"], loader[f"{name}.bias"]
+    for key in (f"{scale}.scale_factor", f"{scale}.gamma"):  # OpenVLA's name, and timm's
+        if key in loader:
+            weight, bias = weight * loader[key].float()[:, None], bias * loader[key].float()
+    return loader.backend.linear(weight, bias)

@@ -25,7 +25,7 @@ _KV_ROWS = 16384
 class SpeechModel:
     def __init__(self, checkpoint: Checkpoint, layout: Layout, backend: Backend) -> None:
         self.checkpoint, self.layout, self.backend = checkpoint, layout, backend
-        size, slots, known = layout.size, layout.slots, LlamaConfig.read(checkpoint).vocabulary
+        size, slots, known = layout.size, layout.slots, LlamaConfig.from_checkpoint(checkpoint).vocab_size
         self.vocabulary = 1 + slots * size
         self.ids = [layout.stop, *range(layout.first_code, layout.first_code + slots * size)]
         """The checkpoint's token for each that has a logit."""
@@ -35,7 +35,7 @@ class SpeechModel:
         """By slot. Speech may stop only between frames."""
         ids = torch.tensor(self.ids)
         self.decoder = Llama(checkpoint, backend, _KV_ROWS, [ids[own.start : own.stop] for own in self.legal])
-        self.slots = CodebookHeads(self.decoder.heads, self.legal, self.vocabulary)
+        self.slots = CodebookHeads(self.decoder.lm_heads, self.legal, self.vocabulary)
         self.pool = self.decoder.pool
         self._ids = torch.cat([ids, torch.arange(known)]).to(backend.device, torch.int32)
         following = [self.slot_after(token) for token in range(len(self._ids))]
@@ -63,7 +63,7 @@ class SpeechModel:
         return Output(torch.cat([hidden, self._following.index_select(0, tokens)], 1))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        states, heads = hidden[:, :-1], self.decoder.heads
+        states, heads = hidden[:, :-1], self.decoder.lm_heads
         if len(heads) == 1:
             return heads[0](states)
         return self.backend.slot_logits(self.slots, states, [*map(int, hidden[:, -1].tolist())])

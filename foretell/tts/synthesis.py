@@ -48,7 +48,7 @@ class Synthesizer:
         most = layout.slots * math.ceil(self.frame_rate * (_MOST_BESIDES + _MOST_A_LETTER * letters))
         least, context = (
             layout.slots * self.frame_rate * _LEAST_A_LETTER * letters,
-            model.decoder.config.context,
+            model.decoder.config.max_positions,
         )
         prompt = layout.prompt(phrase, before)
         if len(prompt) + most > context:

@@ -64,7 +64,7 @@ class Writer:
         offsets = self._policy.offsets
         state = LlamaState(cache, {0: rows}, None if offsets is None else torch.cat([0 * rows, offsets]))
         try:
-            decoder.read(state, prompt[:-1])
+            decoder.prefill(state, prompt[:-1])
             return (yield from self._decode(task, state, prompt))
         finally:
             decoder.release(state)

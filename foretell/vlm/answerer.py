@@ -68,7 +68,7 @@ class Answerer:
         self.model = model = VisionLanguageModel(checkpoint, backend, KV_ROWS)
         decoder, trained = model.decoder, weights()
         self.network = None if trained is None else Network(trained, checkpoint, decoder)
-        self.context = min(decoder.config.context, decoder.config.window or KV_ROWS, KV_ROWS)
+        self.context = min(decoder.config.max_positions, decoder.config.sliding_window or KV_ROWS, KV_ROWS)
         self.looks = Looks(model.family, CACHED_TILES)
         self.prefixes = PrefixCache(decoder.pool, CACHED_ROWS)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from foretell.api.errors import ModelError
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.siglip import Siglip
+from foretell.models.vit import Siglip
 from foretell.vlm.family import Piece, Sight, Slot, Special, Tiles, Turn
 
 _EDGE = Special("<fake_token_around_image>")
@@ -25,7 +25,7 @@ class Idefics3:
         self._shuffle: int = checkpoint.config.get("scale_factor", 2)
         self._connector = backend.linear(checkpoint["model.connector.modality_projection.proj.weight"])
         processor = checkpoint.json("preprocessor_config.json")
-        if processor["max_image_size"]["longest_edge"] != self._tower.size:
+        if processor["max_image_size"]["longest_edge"] != self._tower.image_size:
             raise ModelError(f"the processor and vision tower of {checkpoint.name} differ in tile size")
         self._longest: int = processor["size"]["longest_edge"]
         self._resampling = Resampling(processor.get("resample", Resampling.LANCZOS))
@@ -35,12 +35,12 @@ class Idefics3:
         self._start = Special(start if isinstance(start, str) else start["content"])
         # Older checkpoints have no tokens for the tiles' labels, and read them as text.
         self._specials = {token["content"] for token in checkpoint.json("tokenizer.json")["added_tokens"]}
-        self.most_tiles = math.ceil(self._longest / self._tower.size) ** 2 + 1
-        self.tile_tokens = (self._tower.side // self._shuffle) ** 2
+        self.most_tiles = math.ceil(self._longest / self._tower.image_size) ** 2 + 1
+        self.tile_tokens = (self._tower.grid_size // self._shuffle) ** 2
 
     def cut(self, picture: Image, budget: int) -> Tiles:
         """The finest grid that fits, then the whole picture. The resizes are the stock processor's."""
-        size = self._tower.size
+        size = self._tower.image_size
         for across in range(math.ceil(self._longest / size), 1, -1):
             fitted = _fit(picture.size, min(across * size, self._longest))
             columns, rows = (math.ceil(edge / size) for edge in fitted)
@@ -58,7 +58,7 @@ class Idefics3:
 
     def encode(self, tile: np.ndarray) -> Generator[None, None, Tensor]:
         patches = yield from self._tower.encode((torch.from_numpy(tile) / 255 - self._mean) / self._std)
-        side = self._tower.side // self._shuffle
+        side = self._tower.grid_size // self._shuffle
         squares = patches.view(side, self._shuffle, side, -1).transpose(1, 2)
         return self._connector(squares.reshape(side * side, -1))
 

@@ -46,8 +46,8 @@ class VisionLanguageModel:
             raise ModelError(f"the configuration of {checkpoint.name} lacks {error}") from error
         self.checkpoint, self.backend = checkpoint, backend
         self.decoder = Llama(checkpoint, backend, kv_rows)
-        layers = self.decoder.config.layers
-        self.decoder.taps = sorted({(layers - 1) // 2, (layers - 1) * 3 // 4, layers - 1})
+        layers = self.decoder.config.num_layers
+        self.decoder.aux_layers = sorted({(layers - 1) // 2, (layers - 1) * 3 // 4, layers - 1})
         self.tokenizer = checkpoint.tokenizer(split_special_tokens=True)
 
     def prompt(self, turns: Sequence[Turn]) -> Prompt:
@@ -60,10 +60,10 @@ class VisionLanguageModel:
         while (left := end - cache.length) > 0:
             yield
             count = left if left < _SLICE + ASKING else _SLICE
-            output, queries = self.decoder.read(state, prompt.tokens[cache.length : cache.length + count])
+            output, queries = self.decoder.prefill(state, prompt.tokens[cache.length : cache.length + count])
             assert output.features is not None
             parts.append(output.features)
-        return Reading(torch.cat(parts), self.decoder.attention(cache, queries[-ASKING:]))
+        return Reading(torch.cat(parts), self.decoder.mean_attention(cache, queries[-ASKING:]))
 
 
 def reusable(prompt: Prompt, keys: Sequence[Hashable]) -> int:

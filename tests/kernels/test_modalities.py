@@ -7,8 +7,7 @@ from foretell.decoding.engine import complete
 from foretell.kernels import Sampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama
-from foretell.models.whisper.config import WhisperConfig
-from foretell.models.whisper.decoder import WhisperDecoder
+from foretell.models.whisper import WhisperConfig, WhisperDecoder
 from foretell.tts.loading import load_model
 from foretell.vlm.family import Sight, Turn
 from foretell.vlm.model import VisionLanguageModel
@@ -25,14 +24,14 @@ def whisper(folder, backend):
     if not any(folder.iterdir()):
         write_tiny_whisper(folder)
     checkpoint = Checkpoint(str(folder))
-    config = WhisperConfig.read(checkpoint)
+    config = WhisperConfig.from_checkpoint(checkpoint)
     decoder = WhisperDecoder(checkpoint, config, backend, END, 200)
     decoder.pool.tensor.fill_(torch.nan)
     states = [decoder.reserve(rows, 24) for rows in (45, 20)]
     for state in states:
-        rows = state.audio.capacity
-        encoded, key_bias = randn(rows, config.width, seed=rows), randn(rows)
-        decoder.listen(state, backend.place(encoded), key_bias.to(backend.device))
+        rows = state.cross_kv.capacity
+        encoded, key_bias = randn(rows, config.d_model, seed=rows), randn(rows)
+        decoder.set_cross_kv(state, backend.place(encoded), key_bias.to(backend.device))
     return decoder, states, [[START], [START, 7, 8]]
 
 

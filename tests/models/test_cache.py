@@ -8,7 +8,7 @@ from foretell.models.cache import KVPool
 
 
 def make_pool(rows):
-    return KVPool(select_backend("cpu", "fp32", 1), layers=1, kv_heads=1, head_size=2, rows=rows)
+    return KVPool(select_backend("cpu", "fp32", 1), layers=1, kv_heads=1, head_dim=2, rows=rows)
 
 
 @given(st.lists(st.integers(-8, 20), max_size=60))

@@ -10,8 +10,7 @@ from foretell import ModelOptions, OptionError, TranscribeOptions, Transcriber
 from foretell.asr.ctc.streaming import BLOCKS, company
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.wav2vec2.blocks import BlockEncoder
-from foretell.models.wav2vec2.encoder import Wav2Vec2
+from foretell.models.wav2vec2 import BlockEncoder, Wav2Vec2
 from foretell.models.weights import Weights
 from foretell.training.asr import hybrid, label_context, tuning
 from foretell.training.asr import hybrid_labels as labels
@@ -112,7 +111,7 @@ def test_the_adapters_are_trained_on_what_a_stream_computes(tmp_path, monkeypatc
     tuner.up.normal_()
     encoder = BlockEncoder(model, blocks, *tuner.export())
     streamed = torch.cat([encoder.step(audio, ended=False).logits[:16] for _ in range(12)])
-    finish = model.finish
-    monkeypatch.setattr(model, "finish", lambda x: seen.append(finish(x)) or seen[-1])
+    finish = model.ctc_head
+    monkeypatch.setattr(model, "ctc_head", lambda x: seen.append(finish(x)) or seen[-1])
     tuner.loss(audio)
     torch.testing.assert_close(seen[0][1], streamed, atol=2e-3, rtol=0)

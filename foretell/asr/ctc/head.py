@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from foretell.asr.ctc.language import Context, LanguageModel
 from foretell.asr.ctc.search import collapse
-from foretell.models.wav2vec2.blocks import Window
+from foretell.models.wav2vec2 import Window
 
 _WIDE, _ACOUSTIC = 96, 32
 _FLOOR = -16.0  # of a log-probability as an input

@@ -23,8 +23,7 @@ from foretell.asr.segmenter import Policy, Utterance
 from foretell.decoding.engine import Job, Meter
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.wav2vec2.blocks import BlockEncoder
-from foretell.models.wav2vec2.encoder import Wav2Vec2
+from foretell.models.wav2vec2 import BlockEncoder, Wav2Vec2
 from foretell.models.weights import Weights
 
 BALANCE = Balance(weight=0.35, word_bonus=0.0)
@@ -39,7 +38,7 @@ class CtcRecognizer:
         self, checkpoint: Checkpoint, backend: Backend, head: Weights | None, fusion: Fusion | None
     ) -> None:
         self.model = model = Wav2Vec2(checkpoint, backend)
-        self.alphabet = alphabet = Alphabet(checkpoint, model.labels)
+        self.alphabet = alphabet = Alphabet(checkpoint, model.vocab_size)
         self.trained = trained = head and Trained.load(head, model, alphabet)
         self._setting = (
             (trained.blocks, trained.company, trained.adapters) if trained else (BLOCKS, company(model), None)
@@ -121,19 +120,19 @@ class _Listener:
 
     def finish(self, utterance: Utterance, context: Context) -> Job[Recognized]:
         session, meter, alphabet, config = self._session, self._meter, self._alphabet, self._model.config
-        frames = config.frames(len(utterance.samples))
+        frames = config.num_frames(len(utterance.samples))
         if session.live:
             # The look-ahead runs on into the audio after the cut, just as it did for any partial.
             yield from self._stream.hear(np.concatenate([utterance.samples, utterance.after]), until=frames)
             logprobs = np.concatenate(self._stream.blocks)[:frames]
             meter.passes += len(self._stream.blocks)
         else:
-            logprobs = (yield from self._model.whole(utterance.samples)).log_softmax(1).cpu().numpy()
+            logprobs = (yield from self._model.encode(utterance.samples)).log_softmax(1).cpu().numpy()
             meter.passes += 1
         logprobs[:, alphabet.silent] = -1e3
 
         def timed(labels: list[int]) -> Recognized:
-            start, hop = utterance.start / SAMPLE_RATE, config.hop / SAMPLE_RATE
+            start, hop = utterance.start / SAMPLE_RATE, config.hop_length / SAMPLE_RATE
             return describe(logprobs, labels, alphabet, start, hop, session.language)
 
         # The greedy text alone decides whether this is speech, so no hot word can turn noise into text.

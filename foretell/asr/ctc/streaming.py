@@ -9,10 +9,9 @@ from torch import Tensor
 
 from foretell.asr.ctc.head import LabelContext
 from foretell.asr.recordings import read_samples
-from foretell.models.wav2vec2.blocks import BlockEncoder, Blocks, Window, remember
-from foretell.models.wav2vec2.encoder import Wav2Vec2
+from foretell.models.wav2vec2 import BlockConfig, BlockEncoder, Wav2Vec2, Window, compute_prefix_kv
 
-BLOCKS = Blocks(size=16, ahead=18, behind=192)
+BLOCKS = BlockConfig(size=16, ahead=18, behind=192)
 """0.32 s, 0.36 s and 3.84 s."""
 
 # One sentence, spoken by Piper's en_US-ljspeech-medium, a voice trained on public-domain recordings.
@@ -27,7 +26,7 @@ def company(model: Wav2Vec2) -> Tensor:
     The model was trained on long utterances. Its attention spends part of its weight on distant speech, and
     it mishears when there is none: in a window's case, all the time at first and always to the right.
     """
-    return remember(model, read_samples(_COMPANY), _EVERY)
+    return compute_prefix_kv(model, read_samples(_COMPANY), _EVERY)
 
 
 class Corrector:

@@ -9,8 +9,7 @@ from foretell.api.errors import ModelError
 from foretell.asr.ctc.alphabet import Alphabet
 from foretell.asr.ctc.head import LabelContext
 from foretell.asr.ctc.language import LanguageModel, Lstm
-from foretell.models.wav2vec2.blocks import Adapters, Blocks
-from foretell.models.wav2vec2.encoder import Wav2Vec2
+from foretell.models.wav2vec2 import Adapters, BlockConfig, Wav2Vec2
 from foretell.models.weights import SHIPPED_FOLDER, Weights
 
 KIND = "label-context"
@@ -19,7 +18,7 @@ SHIPPED = SHIPPED_FOLDER / "label-context-wav2vec2-base-960h.safetensors"
 
 @dataclass(frozen=True)
 class Trained:
-    blocks: Blocks
+    blocks: BlockConfig
     company: Tensor
     adapters: Adapters
     head: LabelContext
@@ -39,19 +38,19 @@ class Trained:
     @classmethod
     def load(cls, weights: Weights, model: Wav2Vec2, alphabet: Alphabet) -> "Trained":
         config, backend, tensors = model.config, model.backend, weights.tensors
-        lstm = Lstm(model.labels)
+        lstm = Lstm(model.vocab_size)
         try:
             lstm.load_state_dict({name: tensors[f"lstm.{name}"] for name in lstm.state_dict()})
             language = LanguageModel(lstm, tensors["words"], tensors["counts"], alphabet.space)
-            head = LabelContext(language, config.width, alphabet.blank)
+            head = LabelContext(language, config.hidden_size, alphabet.blank)
             head.load_state_dict({name: tensors[f"head.{name}"] for name in head.state_dict()})
-            company = torch.unflatten(tensors["company"], 0, (config.layers, 2, config.heads, -1))
+            company = torch.unflatten(tensors["company"], 0, (config.num_layers, 2, config.num_heads, -1))
             adapters = (
-                backend.place(torch.unflatten(tensors[name], 0, (config.layers, -1)))
+                backend.place(torch.unflatten(tensors[name], 0, (config.num_layers, -1)))
                 for name in Adapters._fields
             )
             return cls(
-                Blocks(**weights.settings),
+                BlockConfig(**weights.settings),
                 company.to(backend.device, backend.cache_dtype),
                 Adapters(*adapters),
                 head.eval().requires_grad_(False),

@@ -13,7 +13,7 @@ from foretell.asr.hybrid.spelling import Spelling
 from foretell.kernels import Backend, Norm
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.weights import SHIPPED_FOLDER, Weights
-from foretell.models.whisper.decoder import read_head
+from foretell.models.whisper import load_lm_head
 
 KIND = "hybrid"
 SHIPPED = SHIPPED_FOLDER / "hybrid-whisper-base.safetensors"
@@ -40,7 +40,7 @@ class FastDecoder:
         self, weights: Weights, checkpoint: Checkpoint, backend: Backend, spelling: Spelling
     ) -> None:
         self.spelling = spelling
-        (embeddings, norm), tensors = read_head(checkpoint), weights.tensors
+        (embeddings, norm), tensors = load_lm_head(checkpoint), weights.tensors
         try:
             self.languages = frozenset(weights.settings["languages"])
             self._joined, self._marks = tensors["joined"].tolist(), tensors["marks"].tolist()

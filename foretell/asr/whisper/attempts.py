@@ -20,8 +20,7 @@ from foretell.asr.whisper.reading import Reading, ends_in_loop, is_runaway
 from foretell.asr.whisper.window import audio_positions, full_window
 from foretell.decoding.engine import Job, Meter
 from foretell.decoding.generation import Generation
-from foretell.models.whisper.decoder import WhisperState
-from foretell.models.whisper.encoder import Window
+from foretell.models.whisper import WhisperState, Window
 
 _RETRY_TEMPERATURES = (0.3, 0.6, 0.9)
 
@@ -96,7 +95,7 @@ class Attempts:
             self.utterance.samples, window, spare_rows, self._encoded.get(window)
         )
         try:
-            self._encoded[window] = state.encoded
+            self._encoded[window] = state.encoder_output
             return (yield from run(state))
         finally:
             self.whisper.decoder.release(state)
@@ -158,4 +157,4 @@ class Attempts:
 
     def _align(self, state: WhisperState, features: list[Tensor]) -> np.ndarray:
         positions = audio_positions(len(self.utterance.samples))
-        return align(self.whisper.decoder.alignment(state, torch.stack(features), positions))
+        return align(self.whisper.decoder.alignment_weights(state, torch.stack(features), positions))

@@ -17,7 +17,7 @@ from foretell.decoding.drafters.recycling import top_tokens
 from foretell.decoding.engine import Job, Meter
 from foretell.decoding.loop import verify
 from foretell.models.cache import KVCache
-from foretell.models.whisper.decoder import WhisperState
+from foretell.models.whisper import WhisperState
 
 _MARGIN = 12.0  # a hypothesis this far behind the best is dropped
 
@@ -38,7 +38,7 @@ class Beam:
 
 def lane_rows(whisper: Whisper, request: Request, seconds: float) -> int:
     """Room for the prompt and for faster speech than anyone's, in a dense script."""
-    return min(len(request.context) + 32 + round(16 * seconds), whisper.config.text_positions)
+    return min(len(request.context) + 32 + round(16 * seconds), whisper.config.max_target_positions)
 
 
 def search(
@@ -47,8 +47,8 @@ def search(
     """Hypotheses that ended, best first. `state.spare` is split among the beams."""
     decoder, width, boost = whisper.decoder, request.beam, request.boost
     prompt = whisper.vocabulary.prompt(request.context, greedy.language, request.options.task)
-    rows = state.spare.capacity // width
-    lanes = [replace(state, cache=KVCache(state.spare.start + i * rows, rows)) for i in range(width)]
+    rows = state.beam_kv.capacity // width
+    lanes = [replace(state, cache=KVCache(state.beam_kv.start + i * rows, rows)) for i in range(width)]
     verify(decoder, [(lanes[0], prompt[:-1], Draft())])
     lanes[0].cache.length = len(prompt) - 1
     beams, ended = [Beam()], list[Beam]()

@@ -15,7 +15,7 @@ from foretell.asr.whisper.window import audio_positions, fitted_window
 from foretell.decoding.draft import Draft, Drafter, Verdict
 from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.engine import Job, Meter
-from foretell.models.whisper.decoder import WhisperState
+from foretell.models.whisper import WhisperState
 
 # Whisper's count of spoken tokens stays under this line of the fast decoder's on training speech.
 _EXTRA_SHARE, _EXTRA_TOKENS = 0.3, 4
@@ -37,7 +37,7 @@ class Drafts:
         fast = self.whisper.fast
         if fast is None or self.language not in fast.languages or self.request.options.task != "transcribe":
             return []
-        return fast.read(self.state.encoded[: audio_positions(len(self.utterance.samples))])
+        return fast.read(self.state.encoder_output[: audio_positions(len(self.utterance.samples))])
 
     def drafter(self, hypothesis: Sequence[int], settled: int, meter: Meter) -> Job[Drafter | None]:
         """For the text after the first `settled` tokens of `hypothesis`."""

@@ -16,7 +16,7 @@ from foretell.asr.whisper.partial import Hypothesis
 from foretell.asr.whisper.reading import Reading, same_speech
 from foretell.asr.whisper.window import first_window, full_window
 from foretell.decoding.engine import Job, Meter
-from foretell.models.whisper.encoder import Window
+from foretell.models.whisper import Window
 
 _UNREAD = 1.5  # seconds of speech under one token; less is often a laugh or a long number
 _MOST_SPLITS = 2

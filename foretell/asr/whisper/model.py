@@ -23,9 +23,7 @@ from foretell.decoding.generation import Generation
 from foretell.decoding.loop import DecodeLoop, measure_cost, verify
 from foretell.kernels import Backend, Sampling
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.whisper.config import WhisperConfig
-from foretell.models.whisper.decoder import WhisperDecoder, WhisperState
-from foretell.models.whisper.encoder import WhisperEncoder, Window
+from foretell.models.whisper import WhisperConfig, WhisperDecoder, WhisperEncoder, WhisperState, Window
 
 DEFAULT_MODEL = "openai/whisper-base"
 MAX_BEAM = 12  # with the longest prompt and the full window, more would not fit the KV memory
@@ -56,8 +54,8 @@ class Whisper:
     """Build and use it on the engine's thread. Only `prepare` and `vocabulary` are safe elsewhere."""
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        self.config = config = WhisperConfig.read(checkpoint)
-        self.vocabulary = Vocabulary(checkpoint, config.multilingual)
+        self.config = config = WhisperConfig.from_checkpoint(checkpoint)
+        self.vocabulary = Vocabulary(checkpoint, config.is_multilingual)
         self.decoder = WhisperDecoder(
             checkpoint, config, backend, self.vocabulary.end, _KV_ROWS[backend.device.type]
         )
@@ -65,10 +63,10 @@ class Whisper:
         self.fast: FastDecoder | None = None
         self.small: Whisper | None = None
         """A smaller model that drafts for this one."""
-        self._banned_first = [token for token in config.suppressed_first if token <= self.vocabulary.end]
+        self._banned_first = [token for token in config.begin_suppress_tokens if token <= self.vocabulary.end]
 
         window = fitted_window(7 * 16_000)  # a typical utterance
-        state = self.decoder.reserve(len(window.positions), config.text_positions)
+        state = self.decoder.reserve(len(window.positions), config.max_target_positions)
         for _ in self._encode(state, np.zeros(0, dtype=np.float32), window):
             pass
         self.loop = DecodeLoop(self.decoder, measure_cost(self.decoder, state))
@@ -84,7 +82,7 @@ class Whisper:
             (tokens, bonus(word, _HOT_LETTER))
             for word in options.hot_words
             if word.weight
-            for tokens in self.vocabulary.spellings(word.text, self.config.suppressed)
+            for tokens in self.vocabulary.spellings(word.text, self.config.suppress_tokens)
         )
         beam = options.beam or (_BEAM if boost or fused else 1)
         if beam > MAX_BEAM:
@@ -99,7 +97,9 @@ class Whisper:
                 "."  # or Whisper continues its last word. A prompt all in lower case asks for that style.
             )
         context = self.vocabulary.encode(" " + prompt) if prompt else []
-        room = self.config.text_positions // 2 - 1  # as in training, the text keeps half of the positions
+        room = (
+            self.config.max_target_positions // 2 - 1
+        )  # as in training, the text keeps half of the positions
         languages = self.vocabulary.resolve(options.languages)
         return Request(options, languages, context[-room:], len(context) > room, beam, boost)
 
@@ -107,7 +107,7 @@ class Whisper:
         self, samples: np.ndarray, window: Window, spare_rows: int = 0, encoded: Tensor | None = None
     ) -> Job[WhisperState]:
         """Encode the audio, unless `encoded` is given. Pass the state to `decoder.release` afterwards."""
-        rows = len(window.positions), self.config.text_positions, spare_rows
+        rows = len(window.positions), self.config.max_target_positions, spare_rows
         state = yield from when_free(self.decoder.pool, lambda: self.decoder.reserve(*rows))
         try:
             yield from self._encode(state, samples, window, encoded)
@@ -120,10 +120,10 @@ class Whisper:
         self, state: WhisperState, samples: np.ndarray, window: Window, encoded: Tensor | None = None
     ) -> Job[None]:
         if encoded is None:
-            features = log_mel(samples, self.config.mel_bins, window.frames)
+            features = log_mel(samples, self.config.num_mel_bins, window.frames)
             encoded = yield from self.encoder.encode(features, window)
             yield None
-        self.decoder.listen(state, encoded, window.key_bias)
+        self.decoder.set_cross_kv(state, encoded, window.key_bias)
 
     def detect_language(
         self, state: WhisperState, utterance: Utterance, languages: Sequence[str], meter: Meter
@@ -165,7 +165,7 @@ class Whisper:
         generation = Generation(
             state=state,
             prompt=prompt,
-            max_tokens=self.config.text_positions - len(prompt),
+            max_tokens=self.config.max_target_positions - len(prompt),
             end_tokens=(self.vocabulary.end,),
             should_stop=should_stop,
             vet=vet,

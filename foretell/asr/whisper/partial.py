@@ -35,7 +35,7 @@ def revise(
 ) -> Job[Hypothesis]:
     """Decode what follows the settled words. Words settle when two readings in a row agree on them."""
     window = first_window(len(utterance.samples), request.options.window)
-    if last.settled + 16 > whisper.config.text_positions:
+    if last.settled + 16 > whisper.config.max_target_positions:
         return last  # the decoder is out of positions; the final reads on from where it stops
     state = yield from whisper.hear(utterance.samples, window)
     try:

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from foretell.asr.whisper.features import HOP
-from foretell.models.whisper.encoder import POSITIONS, Window
+from foretell.models.whisper import MAX_SOURCE_POSITIONS, Window
 
 POSITION_SAMPLES = 2 * HOP
-WINDOW_SAMPLES = POSITIONS * POSITION_SAMPLES
+WINDOW_SAMPLES = MAX_SOURCE_POSITIONS * POSITION_SAMPLES
 
 _MARGIN = 16  # positions kept whole after the audio
 _SAMPLED = 32  # positions that stand for the rest of the padding
@@ -27,8 +27,8 @@ def audio_positions(samples: int) -> int:
 
 @cache
 def full_window() -> Window:
-    positions = torch.arange(POSITIONS)
-    return Window(2 * POSITIONS, positions, positions, torch.zeros(POSITIONS))
+    positions = torch.arange(MAX_SOURCE_POSITIONS)
+    return Window(2 * MAX_SOURCE_POSITIONS, positions, positions, torch.zeros(MAX_SOURCE_POSITIONS))
 
 
 def first_window(samples: int, option: str) -> Window:
@@ -39,11 +39,13 @@ def first_window(samples: int, option: str) -> Window:
 def fitted_window(samples: int) -> Window:
     """The full window itself when the audio leaves too little padding to sample."""
     whole = audio_positions(samples) + _MARGIN
-    span = (POSITIONS - _LAST - whole) / _SAMPLED
+    span = (MAX_SOURCE_POSITIONS - _LAST - whole) / _SAMPLED
     if span < 2:
         return full_window()
     sampled = (whole + span * (np.arange(_SAMPLED) + 0.5)).astype(np.int64)
-    positions = np.concatenate([np.arange(whole), sampled, np.arange(POSITIONS - _LAST, POSITIONS)])
+    positions = np.concatenate(
+        [np.arange(whole), sampled, np.arange(MAX_SOURCE_POSITIONS - _LAST, MAX_SOURCE_POSITIONS)]
+    )
     key_bias = np.zeros(len(positions), dtype=np.float32)
     key_bias[whole : whole + _SAMPLED] = np.log(span)
     # The convolutions give all padding the same row, but for the last, which borders their own zeros.

@@ -75,7 +75,7 @@ class Follower:
         cache.length += len(trunk)
 
     def _run(self, trunk: Sequence[int], tree: Draft) -> Tensor:
-        known = self._model.config.vocabulary  # a token that only the target has is read as token 0
+        known = self._model.config.vocab_size  # a token that only the target has is read as token 0
         trunk = [token if token < known else 0 for token in trunk]
         return verify(self._model, [(self._state, trunk, tree)])[2].hidden
 

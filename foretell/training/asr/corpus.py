@@ -13,7 +13,7 @@ import torch
 from foretell.api.errors import InputError, OptionError
 from foretell.asr.ctc.alphabet import Alphabet
 from foretell.asr.recordings import read_samples
-from foretell.models.wav2vec2.blocks import BlockEncoder, Window
+from foretell.models.wav2vec2 import BlockEncoder, Window
 from foretell.training.cache import Example, FeatureCache, pack
 
 logger = logging.getLogger(__name__)

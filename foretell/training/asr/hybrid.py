@@ -16,7 +16,7 @@ from foretell.decoding.engine import Engine, Job
 from foretell.kernels import Backend, select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.weights import Weights, fingerprint
-from foretell.models.whisper.decoder import read_head
+from foretell.models.whisper import load_lm_head
 from foretell.training.asr.hybrid_examples import Dataset
 from foretell.training.asr.hybrid_labels import label
 from foretell.training.asr.hybrid_trainer import Student
@@ -53,7 +53,7 @@ def train(run: Run) -> dict[str, Any]:
 
     torch.set_num_threads(backend.threads)
     torch.manual_seed(run.seed)
-    student = Student(*read_head(checkpoint), dataset.choices).to(backend.device)
+    student = Student(*load_lm_head(checkpoint), dataset.choices).to(backend.device)
     batches = schedule(range(held_out, len(dataset)), run.epochs or EPOCHS, _BATCH, run.seed)
     fit(
         student,

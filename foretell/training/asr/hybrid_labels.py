@@ -75,7 +75,7 @@ def _label(whisper: Whisper, utterance: Utterance) -> Job[Example | None]:
         generation = yield from whisper.write(
             state, request, language, drafter=recorder, should_stop=ends_in_loop
         )
-        attention = whisper.decoder.alignment(state, torch.stack(generation.features), positions)
+        attention = whisper.decoder.alignment_weights(state, torch.stack(generation.features), positions)
     finally:
         whisper.decoder.release(state)
     tokens, starts = generation.output, align(attention)
@@ -84,8 +84,8 @@ def _label(whisper: Whisper, utterance: Utterance) -> Job[Example | None]:
     )
     if reading.doubtful or reading.is_noise or language in UNSPACED_LANGUAGES:
         return None
-    width = [state.encoded.shape[1]]
-    audio, audio_scale = pack(layer_norm(state.encoded[:positions].float(), width))
+    width = [state.encoder_output.shape[1]]
+    audio, audio_scale = pack(layer_norm(state.encoder_output[:positions].float(), width))
     hidden, hidden_scale = pack(layer_norm(torch.stack(recorder.hidden).float(), width))
     return {
         "audio": audio,

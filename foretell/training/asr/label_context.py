@@ -27,9 +27,7 @@ from foretell.asr.ctc.trained import KIND, Trained
 from foretell.asr.recordings import read_samples
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.wav2vec2.blocks import Adapters, BlockEncoder, Window
-from foretell.models.wav2vec2.config import MODEL_TYPES
-from foretell.models.wav2vec2.encoder import Wav2Vec2
+from foretell.models.wav2vec2 import MODEL_TYPES, Adapters, BlockEncoder, Wav2Vec2, Window
 from foretell.models.weights import Weights, fingerprint
 from foretell.training.asr import lail as lail_loss
 from foretell.training.asr.corpus import Heard, encode_rows, hear, read_manifest
@@ -60,7 +58,7 @@ def train(run: Run, lail: str | None = None) -> dict[str, Any]:
     backend = select_backend(run.model.device, run.model.precision, run.model.threads)
     backend.claim_threads()
     model, identity = Wav2Vec2(checkpoint, backend), fingerprint(checkpoint)
-    alphabet = Alphabet(checkpoint, model.labels)
+    alphabet = Alphabet(checkpoint, model.vocab_size)
     rows = encode_rows(manifest, alphabet)
     torch.manual_seed(run.seed)
     teacher = [lail_loss.Lail(lail, LabelContext.FEATURES)] if lail else []
@@ -88,7 +86,7 @@ def train(run: Run, lail: str | None = None) -> dict[str, Any]:
     lstm = _learn_text([text for text in texts if alphabet.space in text] or texts, alphabet, identity, run)
     language = LanguageModel(lstm, *list_words(texts, alphabet.space), alphabet.space)
     torch.manual_seed(run.seed)
-    head = LabelContext(language, model.config.width, alphabet.blank)
+    head = LabelContext(language, model.config.hidden_size, alphabet.blank)
     facts = (state.name, texts, [example.labels for example in taught], lail)
     _learn_blocks(nn.ModuleList([head, *teacher]), head, taught, alphabet, run, run.state(KIND, *facts))
 
@@ -97,7 +95,7 @@ def train(run: Run, lail: str | None = None) -> dict[str, Any]:
 
     frames = sum(int(example.stored["sizes"].sum()) for example in taught)
     result = {
-        "hours": round(frames * model.config.hop / 16_000 / 3600, 2),
+        "hours": round(frames * model.config.hop_length / 16_000 / 3600, 2),
         "held_out_words": sum(example.labels.count(alphabet.space) + 1 for example in tested),
         "errors_without_head": errors(lambda: lambda window: window.logits),
         "errors_with_history_blanked": errors(lambda: Corrector(head, blank_history=True)),

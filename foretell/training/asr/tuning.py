@@ -18,8 +18,7 @@ from foretell.api.errors import InputError
 from foretell.kernels import Activation, Backend, Linear, Norm
 from foretell.kernels.torch.linear import UnfusedLinear
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.wav2vec2.blocks import Adapters, Blocks
-from foretell.models.wav2vec2.encoder import Layer, Wav2Vec2
+from foretell.models.wav2vec2 import Adapters, BlockConfig, EncoderLayer, Wav2Vec2
 
 FRAMES, FUTURE = 224, 64
 """A step streams this many frames, and its teacher hears this many more."""
@@ -61,17 +60,21 @@ class _Differentiable(Backend):
 
 
 class Tuner(nn.Module):
-    def __init__(self, checkpoint: Checkpoint, model: Wav2Vec2, blocks: Blocks, company: Tensor) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: Wav2Vec2, blocks: BlockConfig, company: Tensor) -> None:
         super().__init__()
         self._model, self._blocks, config = model, blocks, model.config
         backend, name = _Differentiable(model.backend), f"{config.prefix}encoder.layers"
-        self._layers = [Layer(checkpoint, config, backend, f"{name}.{i}") for i in range(config.layers)]
+        self._layers = [
+            EncoderLayer(checkpoint, config, backend, f"{name}.{i}") for i in range(config.num_layers)
+        ]
         self.company = nn.Parameter(company.float() / _COMPANY_SCALE)
-        self.down = nn.Parameter(torch.randn(config.layers, _RANK, config.width) / config.width**0.5)
-        self.places = nn.Parameter(
-            torch.linspace(-1, 1, blocks.window)[:, None] * torch.randn(config.layers, 1, _RANK)
+        self.down = nn.Parameter(
+            torch.randn(config.num_layers, _RANK, config.hidden_size) / config.hidden_size**0.5
         )
-        self.up = nn.Parameter(torch.zeros(config.layers, _RANK, config.width))
+        self.places = nn.Parameter(
+            torch.linspace(-1, 1, blocks.window)[:, None] * torch.randn(config.num_layers, 1, _RANK)
+        )
+        self.up = nn.Parameter(torch.zeros(config.num_layers, _RANK, config.hidden_size))
         self.to(model.backend.device)
 
     def export(self) -> tuple[Tensor, Adapters]:
@@ -83,10 +86,12 @@ class Tuner(nn.Module):
     def loss(self, samples: np.ndarray) -> Tensor:
         """`samples` begin an utterance. All of its windows run at once, each masked to its own view."""
         model, blocks, config = self._model, self._blocks, self._model.config
-        if config.frames(len(samples)) <= blocks.window:
+        if config.num_frames(len(samples)) <= blocks.window:
             raise InputError("it is no longer than one block and its look-ahead")
         with torch.no_grad():
-            features = self._features(samples[: (FRAMES + FUTURE) * config.hop + config.reach])
+            features = self._features(
+                samples[: (FRAMES + FUTURE) * config.hop_length + config.receptive_field]
+            )
             x, wanted = model.embed(features, 0), []
             for layer in model.layers:
                 wanted.append(x := layer(x, model.backend.dense_attention))
@@ -105,21 +110,26 @@ class Tuner(nn.Module):
             x = layer(x, partial(_attend, company[index], seen))
             target = wanted[index][:frames].float()
             losses.append((x[in_block] - target).square().sum() / (target - target.mean(0)).square().sum())
-        ours, theirs = (model.finish(y)[1].div(2).log_softmax(1) for y in (x[in_block], wanted[-1][:frames]))
+        ours, theirs = (
+            model.ctc_head(y)[1].div(2).log_softmax(1) for y in (x[in_block], wanted[-1][:frames])
+        )
         return torch.stack(losses).mean() + functional.kl_div(
             ours, theirs, reduction="batchmean", log_target=True
         )
 
     def _features(self, samples: np.ndarray) -> Tensor:
         """With the running level, as a stream has them."""
-        front, config, blocks = self._model.front, self._model.config, self._blocks
+        front, config, blocks = self._model.feature_encoder, self._model.config, self._blocks
         ends = [
             0,
-            *range(blocks.window, config.frames(len(samples)), blocks.size),
-            config.frames(len(samples)),
+            *range(blocks.window, config.num_frames(len(samples)), blocks.size),
+            config.num_frames(len(samples)),
         ]
-        pieces = [samples[a * config.hop : (b - 1) * config.hop + config.reach] for a, b in pairwise(ends)]
-        return torch.cat([*map(front, pieces, accumulate(map(front.level, pieces)))])
+        pieces = [
+            samples[a * config.hop_length : (b - 1) * config.hop_length + config.receptive_field]
+            for a, b in pairwise(ends)
+        ]
+        return torch.cat([*map(front, pieces, accumulate(map(front.input_stats, pieces)))])
 
 
 def _attend(company: Tensor, seen: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def train(run: Run, hear: Hear) -> dict[str, Any]:
     torch.set_num_threads(backend.threads)
     lessons, held_out = Lessons(model, examples[kept:], DEPTH), Lessons(model, examples[:kept], DEPTH)
     torch.manual_seed(run.seed)
-    student, slots = Student(model.decoder.config.width).to(backend.device), model.layout.slots
+    student, slots = Student(model.decoder.config.hidden_size).to(backend.device), model.layout.slots
 
     def loss(step: int) -> Tensor:
         starts = lessons.starts[step % slots]

@@ -37,7 +37,8 @@ class Lessons:
         config, device, self._depth = model.decoder.config, model.backend.device, depth
         self._slots, self._embeddings = model.layout.slots, standard(model.embeddings()).to(device)
         head = (
-            model.checkpoint[config.head][model.ids].float() * model.checkpoint[f"{config.prefix}norm.weight"]
+            model.checkpoint[config.lm_head_key][model.ids].float()
+            * model.checkpoint[f"{config.prefix}norm.weight"]
         )
         head = (head / model.layout.temperature).to(device, matmul_type(device))
         self._heads = [head[legal.start : legal.stop] for legal in model.legal]

@@ -50,8 +50,8 @@ def train(run: Run) -> dict[str, Any]:
 
     torch.set_num_threads(backend.threads)
     torch.manual_seed(run.seed)
-    config, device = LlamaConfig.read(checkpoint), backend.device
-    shape, likeliest = Shape.suiting(config.width), dataset.likeliest(config.vocabulary)
+    config, device = LlamaConfig.from_checkpoint(checkpoint), backend.device
+    shape, likeliest = Shape.suiting(config.hidden_size), dataset.likeliest(config.vocab_size)
     student = Student(shape, checkpoint, likeliest[:_TRAINED_TOKENS], *dataset.moments(_MOMENT_ANSWERS))
     student.to(device)
     batches = schedule(range(len(dataset)), run.epochs or EPOCHS, _BATCH, run.seed)

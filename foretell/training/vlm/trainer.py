@@ -65,15 +65,15 @@ class Student(nn.Module):
         self, shape: Shape, checkpoint: Checkpoint, vocabulary: Tensor, mean: Tensor, deviation: Tensor
     ) -> None:
         super().__init__()
-        config, width = LlamaConfig.read(checkpoint), shape.width
+        config, width = LlamaConfig.from_checkpoint(checkpoint), shape.width
         self.shape = shape
-        self.enter = nn.Linear(len(mean) + config.width, width)
-        self.carry = nn.Linear(width + config.width, width)
+        self.enter = nn.Linear(len(mean) + config.hidden_size, width)
+        self.carry = nn.Linear(width + config.hidden_size, width)
         self.qkv = nn.Linear(width, 3 * shape.heads * HEAD_SIZE)
         self.out = nn.Linear(shape.heads * HEAD_SIZE, width)
         self.up = nn.ModuleList(nn.Linear(width, 2 * shape.inner) for _ in range(shape.mlps))
         self.down = nn.ModuleList(nn.Linear(shape.inner, width) for _ in range(shape.mlps))
-        self.guess = nn.ModuleList(nn.Linear(width, config.width) for _ in range(1 + shape.ahead))
+        self.guess = nn.ModuleList(nn.Linear(width, config.hidden_size) for _ in range(1 + shape.ahead))
         self.compressor = Compressor(width)
         for layer in (self.out, *self.down, *self.guess):
             for parameter in layer.parameters():
@@ -185,7 +185,7 @@ class Student(nn.Module):
 
     def _project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
         qkv = torch.view_as_complex(_apply(self.qkv, _norm(x)).float().view(len(x), -1, 2))
-        turned = torch.view_as_real(qkv * self._rope.factors(positions).to(x.device))
+        turned = torch.view_as_real(qkv * self._rope.freqs_cis(positions).to(x.device))
         return turned.view(len(x), 3, self.shape.heads, HEAD_SIZE).unbind(1)
 
     def _predict(self, states: Tensor, ahead: int) -> tuple[Tensor, Tensor]:

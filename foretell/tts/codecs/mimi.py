@@ -13,6 +13,7 @@ from torch.nn.functional import elu, scaled_dot_product_attention
 from foretell.api.errors import ModelError
 from foretell.kernels import Backend, Linear, Norm
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.rope import compute_freqs_cis, inverse_frequencies, rotate_halves
 
 MIMI = "kyutai/mimi"
 
@@ -62,9 +63,9 @@ class _Block:
         self._up = backend.linear(read("mlp.fc1.weight"), None, norm("post_attention_layernorm"), "gelu")
         self._down = backend.linear(read("mlp.fc2.weight") * read("mlp_layer_scale.scale")[:, None])
 
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, past: Past) -> Tensor:
+    def __call__(self, x: Tensor, freqs_cis: Tensor, past: Past) -> Tensor:
         qkv = self._qkv(x).view(len(x), 3, self._heads, -1).permute(1, 2, 0, 3)  # [3, heads, time, size]
-        qkv[:2] = qkv[:2] * cos + qkv[:2].roll(qkv.shape[3] // 2, 3) * sin
+        qkv[:2] = rotate_halves(qkv[:2], freqs_cis)
         kv = torch.cat([past[self], qkv[1:]], 2) if self in past else qkv[1:]
         past[self], earlier = kv[:, :, 1 - self._window :], kv.shape[2] - len(x)
         seen = (
@@ -104,7 +105,7 @@ class Mimi:
         self._upsample = backend.place(checkpoint["upsample.conv.weight"][:, 0].T)  # [4, width]
         self._blocks = [_Block(checkpoint, n, backend) for n in range(config["num_hidden_layers"])]
         size, theta = config["head_dim"], (config.get("rope_parameters") or config)["rope_theta"]
-        self._frequencies = theta ** -(torch.arange(0, size, 2) / size)
+        self._inv_freq = inverse_frequencies(size, theta)
         exact = Backend(backend.device, "fp32", backend.threads) if backend.precision == "int8" else backend
 
         def convolution(name: str, stride: int = 0) -> _Convolution:
@@ -132,11 +133,9 @@ class Mimi:
         x = self._vectors[torch.arange(codes.shape[1]), codes].sum(1)
         joined = _with_past(past, self, x, 1)[:, None]
         x = (joined[1:] * self._upsample[:2] + joined[:-1] * self._upsample[2:]).flatten(0, 1).contiguous()
-        angles = torch.outer(torch.arange(len(x)) + 2 * done, self._frequencies)
-        cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
-        cos, sin = self._backend.place(cos), self._backend.place(sin)
+        freqs_cis = compute_freqs_cis(self._inv_freq, torch.arange(len(x)) + 2 * done).to(x.device)
         for block in self._blocks:
-            x = block(x, cos, sin, past)
+            x = block(x, freqs_cis, past)
         x = self._first(x, past)
         for stretch, narrow, widen in self._stages:
             x = stretch(elu(x), past)

@@ -35,7 +35,7 @@ class Network:
         try:
             self.thresholds: list[float] = weights.settings["thresholds"]
             self.depth: int = weights.settings["depth"]
-            norm = Norm(torch.ones(model.decoder.config.width), None, EPS)
+            norm = Norm(torch.ones(model.decoder.config.hidden_size), None, EPS)
             self.recurrence = RecurrentDrafter(
                 embeddings=backend.place(standard(model.embeddings()) @ tensors["token.weight"].T),
                 state_proj=backend.linear(tensors["state.weight"], norm=norm),

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from foretell.api.errors import ModelError
 from foretell.kernels import Backend
-from foretell.models.checkpoint import Assembled, Checkpoint
+from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
 from foretell.models.llama import Llama
 from foretell.vla.actions import BINS
 from foretell.vla.openvla.lazy import Lazy
@@ -43,4 +43,6 @@ def action_decoder(checkpoint: Checkpoint, backend: Backend) -> Llama:
 
     names = (key for key in checkpoint.names() if key.startswith("language_model."))
     config["max_position_embeddings"] = min(config["max_position_embeddings"], _KV_ROWS)
-    return Llama(Assembled(name, config | {"eos_token_id": None}, Lazy(names, read)), backend, _KV_ROWS)
+    return Llama(
+        InMemoryCheckpoint(name, config | {"eos_token_id": None}, Lazy(names, read)), backend, _KV_ROWS
+    )

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.models.checkpoint import Assembled, Checkpoint
+from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
 from foretell.vla.openvla.lazy import Lazy
 from foretell.vla.openvla.refusals import ADAPTER
 from foretell.vla.openvla.source import Source
@@ -77,7 +77,7 @@ class Adapter:
             down, up, scale = updates[key]
             return tensor.to(torch.float32, copy=True).addmm_(up.float(), down.float(), alpha=scale)
 
-        return Assembled(self._name, base.config, Lazy(base.names(), read))
+        return InMemoryCheckpoint(self._name, base.config, Lazy(base.names(), read))
 
     def _update(self, module: str, shape: torch.Size) -> tuple[Tensor, Tensor, float]:
         where = f"{module} of the adapter {self._name}"

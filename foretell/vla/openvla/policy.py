@@ -48,7 +48,7 @@ class OpenVLA:
         self.decoder = action_decoder(checkpoint, backend)
 
         # Actions may have up to half of what the picture leaves, so an instruction that fits always fits.
-        room = self.decoder.config.context - self._vision.rows
+        room = self.decoder.config.max_positions - self._vision.rows
         size = max(space.size for space in spaces.values())
         self.most_horizon = min(MAX_HORIZON, room // 2 // size)
         self._most_tokens = room - self.most_horizon * size

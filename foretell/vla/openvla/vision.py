@@ -8,7 +8,7 @@ from torch import Tensor
 from foretell.api.errors import ModelError
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.vit import Vit
+from foretell.models.vit import TimmVit
 
 # The one size that the weights do not show.
 _HEAD_SIZES = {"vit_large_patch14_reg4_dinov2": 64, "vit_so400m_patch14_siglip_224": 72}
@@ -27,11 +27,11 @@ class Vision:
         if any(config.get("timm_override_act_layers") or ()):
             raise ModelError(f"{name} has timm_override_act_layers, which is not supported")
         self._towers = [
-            Vit(checkpoint, prefix, _HEAD_SIZES[kind], backend)
+            TimmVit(checkpoint, prefix, _HEAD_SIZES[kind], backend)
             for prefix, kind in zip(_PREFIXES, kinds, strict=False)
         ]
-        self.sizes = [tower.size for tower in self._towers]
-        self.rows = self._towers[0].side ** 2
+        self.sizes = [tower.image_size for tower in self._towers]
+        self.rows = self._towers[0].grid_size ** 2
         if config.get("image_sizes", self.sizes) != self.sizes:
             raise ModelError(f"{name} has image_sizes {config['image_sizes']}, and towers for {self.sizes}")
         layers = [f"projector.fc{n + 1}" for n in range(towers + 1)]  # fused towers get a third

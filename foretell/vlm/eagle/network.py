@@ -8,7 +8,7 @@ from foretell.api.errors import ModelError
 from foretell.kernels import Activation, Linear, Norm
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaConfig
-from foretell.models.llama.rope import turn
+from foretell.models.rope import apply_rope
 from foretell.models.weights import SHIPPED_FOLDER, Weights
 from foretell.vlm.eagle.compressor import Compressor
 from foretell.vlm.eagle.shape import EPS, HEAD_SIZE, Shape
@@ -24,7 +24,7 @@ class Network:
             self._load(weights.tensors, checkpoint)
         except (KeyError, TypeError, RuntimeError) as error:
             raise ModelError(f"the drafter's file does not hold a whole drafter: {error}") from error
-        self._rope = self.shape.rope(min(target.config.context, target.pool.rows), self.backend.device)
+        self._rope = self.shape.rope(min(target.config.max_positions, target.pool.rows), self.backend.device)
 
     def _load(self, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         backend, shape = self.backend, self.shape
@@ -61,12 +61,12 @@ class Network:
         return self._carry(torch.cat([_norm(states), self._embed(tokens)], 1))
 
     def factors(self, positions: list[int]) -> Tensor:
-        return self._rope.factors(torch.tensor(positions, device=self.backend.device))
+        return self._rope.freqs_cis(torch.tensor(positions, device=self.backend.device))
 
     def project(self, x: Tensor, factors: Tensor) -> Tensor:
         """[rows, 3, heads, size]: queries, keys and values."""
         qkv = self._qkv(x)
-        turn(qkv, factors)
+        apply_rope(qkv, factors)
         return qkv.view(len(x), 3, self.shape.heads, HEAD_SIZE)
 
     def finish(self, attended: Tensor, x: Tensor) -> Tensor:
@@ -84,10 +84,10 @@ def output_head(
     checkpoint: Checkpoint, vocabulary: Tensor, mean: Tensor, deviation: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias that take the target's last hidden state, standardised, to its logits."""
-    config = LlamaConfig.read(checkpoint)
-    head = checkpoint[config.head][vocabulary].float() * checkpoint[f"{config.prefix}norm.weight"]
+    config = LlamaConfig.from_checkpoint(checkpoint)
+    head = checkpoint[config.lm_head_key][vocabulary].float() * checkpoint[f"{config.prefix}norm.weight"]
     head -= head.mean(0)  # changes no probability, and keeps the logits small enough for bf16
-    return head * deviation[-config.width :], head @ mean[-config.width :]
+    return head * deviation[-config.hidden_size :], head @ mean[-config.hidden_size :]
 
 
 def _norm(x: Tensor) -> Tensor:

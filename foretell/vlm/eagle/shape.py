@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from foretell.models.llama.rope import Rope
+from foretell.models.rope import RotaryEmbedding, inverse_frequencies
 
 KIND = "eagle"
 HEAD_SIZE, EPS = 64, 1e-6
@@ -27,6 +27,6 @@ class Shape:
         units = max(target_width * 2 // 3 // HEAD_SIZE, 1)
         return cls(units * HEAD_SIZE, math.ceil(0.6 * units), round(2.2 * units) * HEAD_SIZE, mlps=2, ahead=2)
 
-    def rope(self, positions: int, device: torch.device) -> Rope:
-        rates = [10_000 ** (-pair / HEAD_SIZE) for pair in range(0, HEAD_SIZE, 2)]
-        return Rope(rates, positions, 2 * self.heads, self.heads, device)
+    def rope(self, positions: int, device: torch.device) -> RotaryEmbedding:
+        inv_freq = inverse_frequencies(HEAD_SIZE, 10_000)
+        return RotaryEmbedding(inv_freq, positions, self.heads, self.heads, device)

@@ -1,0 +1,293 @@
+"""The Llama family's decoder: Llama, SmolLM2, Qwen2 and Qwen3, alone or in a multimodal checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from foretell.api.errors import ModelError, OptionError
+from foretell.kernels import Activation, Backend, Norm, TreeBatch
+from foretell.models.cache import KVCache, KVPool
+from foretell.models.checkpoint import Checkpoint
+from foretell.models.rope import RotaryEmbedding, apply_rope, interleave, scaled_inverse_frequencies
+from foretell.models.smoothquant import LinearWeights, single_threaded, smooth_mlp, smooth_norm
+from foretell.models.target import Output
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
+
+_PREFIXES = ("model.", "model.text_model.", "model.language_model.", "language_model.model.")
+_LM_HEAD_KEYS = ("lm_head.weight", "language_model.lm_head.weight")
+_CALIBRATION_TOKENS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class LlamaConfig:
+    num_layers: int
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    rms_norm_eps: float
+    qk_norm: bool
+    """Whether each head's queries and keys have an RMS norm, as in Qwen3."""
+    inv_freq: Tensor
+    max_positions: int
+    sliding_window: int | None
+    """It changes nothing until a sequence outgrows it, and a longer one is refused."""
+    end_tokens: tuple[int, ...]
+    prefix: str
+    """What the names of the decoder's tensors start with."""
+    lm_head_key: str
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "LlamaConfig":
+        config, name = checkpoint.config.get("text_config") or checkpoint.config, checkpoint.name
+        if (model_type := config.get("model_type")) not in MODEL_TYPES:
+            supported = ", ".join(MODEL_TYPES)
+            raise ModelError(
+                f"the decoder of {name} has model_type {model_type!r}; supported are {supported}"
+            )
+        if quantization := checkpoint.config.get("quantization_config") or config.get("quantization_config"):
+            method = quantization.get("quant_method", "an unnamed method")
+            raise ModelError(f"{name} is quantised with {method}; use the checkpoint that it was made from")
+        if config.get("hidden_act", "silu") not in ("silu", "swish"):
+            raise ModelError(f"{name} has the activation {config['hidden_act']!r}; only silu is supported")
+        prefix = next((p for p in _PREFIXES if f"{p}embed_tokens.weight" in checkpoint), None)
+        if prefix is None:
+            raise ModelError(f"{name} has no embed_tokens.weight under any of {', '.join(_PREFIXES)}")
+        lm_head_key = next((key for key in _LM_HEAD_KEYS if key in checkpoint), None)
+        tied = config.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings")
+        if lm_head_key is None and not tied:
+            raise ModelError(f"{name} has no lm_head.weight, and does not tie it to the embeddings")
+        eos = config.get("eos_token_id")
+        if checkpoint.has("generation_config.json"):
+            eos = checkpoint.json("generation_config.json").get("eos_token_id", eos)
+        try:
+            head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+            return cls(
+                num_layers=config["num_hidden_layers"],
+                hidden_size=config["hidden_size"],
+                num_heads=config["num_attention_heads"],
+                num_kv_heads=config.get("num_key_value_heads") or config["num_attention_heads"],
+                head_dim=head_dim,
+                vocab_size=len(checkpoint[f"{prefix}embed_tokens.weight"]),
+                rms_norm_eps=config.get("rms_norm_eps", 1e-6),
+                qk_norm=model_type == "qwen3",
+                inv_freq=scaled_inverse_frequencies(config, head_dim, name),
+                max_positions=config["max_position_embeddings"],
+                sliding_window=config.get("sliding_window") if _has_sliding_layers(config) else None,
+                end_tokens=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+                prefix=prefix,
+                lm_head_key=lm_head_key or f"{prefix}embed_tokens.weight",
+            )
+        except KeyError as error:
+            raise ModelError(f"config.json of {name} lacks {error}") from error
+
+    def rotary_embedding(self, max_positions: int, device: torch.device) -> RotaryEmbedding:
+        return RotaryEmbedding(self.inv_freq, max_positions, self.num_heads, self.num_kv_heads, device)
+
+
+def _has_sliding_layers(config: dict[str, Any]) -> bool:
+    if layer_types := config.get("layer_types"):
+        return "sliding_attention" in layer_types
+    first = config.get("max_window_layers", 0)
+    return bool(config.get("use_sliding_window") and first < config["num_hidden_layers"])
+
+
+class _LayerWeights(NamedTuple):
+    qkv_proj: LinearWeights
+    o_proj: LinearWeights
+    gate_up_proj: LinearWeights
+    down_proj: LinearWeights
+    qk_norm: Tensor | None
+    """[num_heads + num_kv_heads, head_dim]: the weight of the queries' norm, then that of the keys'."""
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, config: LlamaConfig, layer: int) -> "_LayerWeights":
+        prefix = f"{config.prefix}layers.{layer}."
+
+        def read(key: str) -> Tensor:
+            tensor = checkpoint[prefix + key]
+            if not tensor.is_floating_point() or tensor.element_size() < 2:
+                raise ModelError(f"{prefix}{key} of {checkpoint.name} is quantised to {tensor.dtype}")
+            rotated = key.startswith(("self_attn.q_", "self_attn.k_"))
+            return interleave(tensor, config.head_dim) if rotated else tensor
+
+        def fuse(*names: str, norm: str | None = None, activation: Activation | None = None) -> LinearWeights:
+            has_bias = f"{prefix}{names[0]}.bias" in checkpoint
+            return LinearWeights(
+                torch.cat([read(f"{name}.weight") for name in names]),
+                torch.cat([read(f"{name}.bias") for name in names]) if has_bias else None,
+                None if norm is None else Norm(read(f"{norm}.weight"), None, config.rms_norm_eps),
+                activation,
+            )
+
+        qk_norm = None
+        if config.qk_norm:
+            q_norm, k_norm = read("self_attn.q_norm.weight"), read("self_attn.k_norm.weight")
+            qk_norm = torch.stack([q_norm] * config.num_heads + [k_norm] * config.num_kv_heads)
+        return cls(
+            fuse("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", norm="input_layernorm"),
+            fuse("self_attn.o_proj"),
+            fuse("mlp.gate_proj", "mlp.up_proj", norm="post_attention_layernorm", activation="swiglu"),
+            fuse("mlp.down_proj"),
+            qk_norm,
+        )
+
+
+class _DecoderLayer:
+    def __init__(self, weights: _LayerWeights, config: LlamaConfig, backend: Backend) -> None:
+        self._config, self._backend = config, backend
+        self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj = (
+            backend.linear(*w) for w in weights[:4]
+        )
+        self._qk_norm = None if weights.qk_norm is None else backend.place(weights.qk_norm)
+
+    def attend(
+        self, x: Tensor, freqs_cis: Tensor, kv_cache: Tensor, batch: TreeBatch
+    ) -> tuple[Tensor, Tensor]:
+        """Self-attention with its residual, [nodes, hidden_size], and its queries."""
+        config, qkv = self._config, self.qkv_proj(x)
+        heads = qkv.view(batch.num_nodes, -1, config.head_dim)
+        if self._qk_norm is not None:
+            qk = heads[:, : len(self._qk_norm)]
+            torch.mul(rms_norm(qk, (config.head_dim,), None, config.rms_norm_eps), self._qk_norm, out=qk)
+        apply_rope(qkv, freqs_cis)
+        q, k, v = heads.split_with_sizes((config.num_heads, config.num_kv_heads, config.num_kv_heads), 1)
+        return self.o_proj(self._backend.tree_attention(q, k, v, kv_cache, batch), x), q
+
+
+class _Calibrator:
+    """Runs a few tokens through each layer in fp32 as it is loaded, to find SmoothQuant's scales."""
+
+    def __init__(self, config: LlamaConfig, embeddings: Tensor) -> None:
+        device, length = embeddings.device, _CALIBRATION_TOKENS
+        self._config, self._backend = config, Backend(device, "fp32", 1)
+        # Tokenizers number the common tokens first.
+        self._x = embeddings[(300 + 977 * torch.arange(length)) % min(config.vocab_size, 3000)].float()
+        self._batch = TreeBatch([range(-1, length - 1)], [0], [0], device)
+        self._freqs_cis = config.rotary_embedding(length, device).freqs_cis(self._batch.positions)
+        self._kv_cache = torch.empty(2, config.num_kv_heads, length, config.head_dim)
+
+    @single_threaded()
+    def smooth_layer(self, weights: _LayerWeights) -> _LayerWeights:
+        """Call it for each layer in order."""
+        layer, x = _DecoderLayer(weights, self._config, self._backend), self._x
+        attended, _ = layer.attend(x, self._freqs_cis, self._kv_cache, self._batch)
+        gated = layer.gate_up_proj(attended)
+        self._x = layer.down_proj(gated, attended)
+        gate_up, down = smooth_mlp(smooth_norm(weights.gate_up_proj, attended), weights.down_proj, gated)
+        return weights._replace(
+            qkv_proj=smooth_norm(weights.qkv_proj, x), gate_up_proj=gate_up, down_proj=down
+        )
+
+    @single_threaded()
+    def smooth_lm_head(self, lm_head: LinearWeights) -> LinearWeights:
+        return smooth_norm(lm_head, self._x)
+
+
+@dataclass(frozen=True, eq=False)
+class LlamaState:
+    cache: KVCache
+    embeddings: dict[int, Tensor] = field(default_factory=dict)
+    """By first position, [length, hidden_size] inputs that replace prompt tokens, such as an image's."""
+    position_embeddings: Tensor | None = None
+    """[positions, hidden_size]: learned positions that are added to the inputs, besides the rotary ones."""
+
+
+class Llama:
+    """A `Target` for the decode loop."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, kv_rows: int, head_tokens: Sequence[Tensor] = ()
+    ) -> None:
+        """`head_tokens` lists the tokens of each of `lm_heads`. By default, one head has all tokens."""
+        self.config = config = LlamaConfig.from_checkpoint(checkpoint)
+        self.aux_layers: Sequence[int] = ()
+        """The layers whose hidden states are a pass's `features`, as [nodes, aux_layers, hidden_size]."""
+        self.backend = backend
+        self.pool = KVPool(backend, config.num_layers, config.num_kv_heads, config.head_dim, kv_rows)
+        self._rope = config.rotary_embedding(min(config.max_positions, kv_rows), backend.device)
+        # Left in the checkpoint's type, so that on a CPU only the rows that are looked up take memory.
+        self._embed_tokens = checkpoint[f"{config.prefix}embed_tokens.weight"].to(backend.device)
+        calibrator = _Calibrator(config, self._embed_tokens) if backend.precision == "int8" else None
+        self._layers = []
+        for index in range(config.num_layers):
+            weights = _LayerWeights.load(checkpoint, config, index)
+            weights = calibrator.smooth_layer(weights) if calibrator else weights
+            self._layers.append(_DecoderLayer(weights, config, backend))
+        norm = Norm(checkpoint[f"{config.prefix}norm.weight"], None, config.rms_norm_eps)
+        weight = checkpoint[config.lm_head_key]
+        heads = [LinearWeights(rows, norm=norm) for rows in [weight[ids] for ids in head_tokens] or [weight]]
+        self.lm_heads = [backend.linear(*(calibrator.smooth_lm_head(h) if calibrator else h)) for h in heads]
+
+    def reserve(self, rows: int) -> LlamaState:
+        """Reserve KV rows for a prompt and its output. Rows beyond those let the last drafts branch."""
+        context, window = self.config.max_positions, self.config.sliding_window
+        if rows > context:
+            raise OptionError(f"the request needs {rows} positions, and the model's context is {context}")
+        if window is not None and rows > window:
+            raise OptionError(
+                f"the request needs {rows} positions; attention past the model's sliding window "
+                f"of {window} is not supported"
+            )
+        return LlamaState(self.pool.reserve(rows))
+
+    def release(self, state: LlamaState) -> None:
+        self.pool.release(state.cache)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[tokens, hidden_size]"""
+        return self.backend.place(self._embed_tokens.index_select(0, tokens))
+
+    def verify(self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch) -> Output:
+        """The hidden states are those before the final norm."""
+        return self._forward(states, tokens, batch)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_heads[0](hidden)
+
+    def prefill(self, state: LlamaState, tokens: Sequence[int]) -> tuple[Output, Tensor]:
+        """Cache a chunk of a prompt. Also returns the last layer's queries, [tokens, heads, head_dim]."""
+        cache, device = state.cache, self.backend.device
+        if cache.length + len(tokens) > cache.capacity:
+            raise ValueError("the tokens would overrun their stream's KV rows")
+        batch = TreeBatch([range(-1, len(tokens) - 1)], [cache.start], [cache.length], device)
+        result = self._forward([state], torch.tensor(tokens, dtype=torch.int32, device=device), batch)
+        cache.length += len(tokens)
+        return result
+
+    def mean_attention(self, cache: KVCache, queries: Tensor) -> Tensor:
+        """[length]: the last layer's mean attention to each cached row, from the newest rows' `queries`."""
+        keys = self.pool.layers[-1][0].narrow(1, cache.start, cache.length).float()
+        grouped = torch.unflatten(queries.float(), 1, (len(keys), -1))  # [queries, kv_heads, group, head_dim]
+        scores = torch.einsum("nkgd,kld->kgnl", grouped, keys) / self.config.head_dim**0.5
+        future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(cache.length - len(queries) + 1)
+        return torch.softmax(scores.masked_fill(future, -torch.inf), -1).mean((0, 1, 2))
+
+    def _forward(
+        self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch
+    ) -> tuple[Output, Tensor]:
+        x = self.embed(tokens)  # [nodes, hidden_size]
+        for state, span in zip(states, batch.spans, strict=True):
+            for position, rows in state.embeddings.items():
+                # A prompt is a chain at the head of its tree, so its node `i` is at `prefix_len + i`.
+                node = position - span.prefix_len
+                first, end = max(node, 0), min(node + len(rows), span.num_nodes)
+                if first < end:
+                    x[span.node_start + first : span.node_start + end] = rows[first - node : end - node]
+            if state.position_embeddings is not None:
+                nodes = span.node_slice
+                x[nodes] += state.position_embeddings.index_select(0, batch.positions[nodes])
+
+        freqs_cis, aux_hidden = self._rope.freqs_cis(batch.positions), []
+        for index, (layer, kv_cache) in enumerate(zip(self._layers, self.pool.layers, strict=True)):
+            x, queries = layer.attend(x, freqs_cis, kv_cache, batch)
+            x = layer.down_proj(layer.gate_up_proj(x), x)
+            if index in self.aux_layers:
+                aux_hidden.append(x)
+        return Output(x, torch.stack(aux_hidden, 1) if aux_hidden else None), queries

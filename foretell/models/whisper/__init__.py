@@ -1,1 +1,0 @@
-"""Whisper's forward pass, for checkpoints in the layout of transformers."""
