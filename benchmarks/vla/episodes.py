@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import intervals
 from foretell import Chunk, ControlOptions, Observation
 from foretell.client.loop import ChunkStream, SupportsControl
-from foretell.sim.rollout import Episode, play
+from foretell.sim.rollout import Episode, run_episode
 from foretell.sim.scene import Scene
 from foretell.sim.tasks import CAMERA, TASKS
 
@@ -76,7 +76,7 @@ def run(modes: Mapping[str, Mode], seeds: range) -> dict[str, list[Episode]]:
         with closing(Scene(task)) as scene:
             for seed in seeds:
                 for name, (policy, options, realtime) in modes.items():
-                    played[name].append(play(policy, scene, seed, options, realtime=realtime))
+                    played[name].append(run_episode(policy, scene, seed, options, realtime=realtime))
     return played
 
 

@@ -12,7 +12,7 @@ from foretell.api.errors import ForetellError, OptionError
 from foretell.api.options import ModelOptions
 from foretell.cli import terminal
 from foretell.cli.batch import STDIN
-from foretell.media.target import OutputFile
+from foretell.media.output import OutputFile
 from foretell.services.config import LOADED
 
 _File = int | str | Path

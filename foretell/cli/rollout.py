@@ -14,8 +14,8 @@ from foretell.cli import batch, files, terminal
 from foretell.cli.output import json_line
 from foretell.client.load.results import Percentiles
 from foretell.client.loop import SupportsControl
-from foretell.media.film import VideoWriter
-from foretell.sim.rollout import FILM_EVERY, Episode, rollouts
+from foretell.media.writers import VideoWriter
+from foretell.sim.rollout import VIDEO_STRIDE, Episode, rollouts
 from foretell.sim.tasks import RATE
 
 
@@ -38,7 +38,7 @@ class _Refused(NamedTuple):
 
 def run(job: Job, model: ModelOptions | str) -> int:
     """Run with a policy in this process, or at a server's address. Return the exit status."""
-    film = None if job.video is None else VideoWriter(job.video, Fraction(RATE, FILM_EVERY))
+    film = None if job.video is None else VideoWriter(job.video, Fraction(RATE, VIDEO_STRIDE))
     files.protect_inputs(files.model_files(model), job.video)
     with files.saving(film), batch.open_engine(model, lambda options: foretell.Controller(options)) as engine:
         status = batch.exit_status(_report(_episodes(engine, job, film), job))
@@ -58,7 +58,7 @@ def _episodes(policy: SupportsControl, job: Job, film: VideoWriter | None) -> It
         tasks, seed = job.tasks[place:], job.seed + rounds
         try:
             for episode in rollouts(
-                policy, tasks, count, seed, job.options, realtime=job.realtime, film=record
+                policy, tasks, count, seed, job.options, realtime=job.realtime, record=record
             ):
                 yield episode
                 done += 1

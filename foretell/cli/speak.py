@@ -16,7 +16,7 @@ from foretell.api.options import ModelOptions
 from foretell.api.speak import Audio, SpeakEvent, SpeakOptions, Spoken, check_input
 from foretell.cli import batch, files, terminal
 from foretell.cli.output import json_line
-from foretell.media.recording import AudioWriter
+from foretell.media.writers import AudioWriter
 
 
 def run(text: str, output: str, options: SpeakOptions, model: ModelOptions | str, *, as_json: bool) -> int:

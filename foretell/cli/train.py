@@ -8,7 +8,7 @@ from pathlib import Path
 from foretell.api import interrupt
 from foretell.cli import batch, files, terminal
 from foretell.cli.output import json_line
-from foretell.media.target import check_writable
+from foretell.media.output import check_writable
 from foretell.training.run import Run
 
 

@@ -1,4 +1,4 @@
-"""From any rate and channel count to what speech models hear.
+"""Validates decoded audio, mixes it down and resamples it to 16 kHz.
 
 Every step gives the same bits however its input is divided into blocks.
 """
@@ -120,17 +120,17 @@ class _Resampler:
         """Pass over a gap without filtering it."""
         yield from self.drain()
         self._consumed[rate] += count
-        yield from self._emit(gap(channels, self._owed()))
+        yield from self._emit(gap(channels, self._num_missing()))
 
     def drain(self) -> Iterator[Samples]:
         if self._stream is None:
             return
         tail = self._stream.resample_chunk(np.zeros((0, self._channels), np.float32), last=True).T
         self._stream = None
-        owed = self._owed()
-        yield from self._emit(np.pad(tail[:, :owed], ((0, 0), (0, max(0, owed - tail.shape[1])))))
+        missing = self._num_missing()
+        yield from self._emit(np.pad(tail[:, :missing], ((0, 0), (0, max(0, missing - tail.shape[1])))))
 
-    def _owed(self) -> int:
+    def _num_missing(self) -> int:
         # soxr rounds each run's length on its own. Rounding the total instead stops the errors adding up.
         total = round(sum(count * SAMPLE_RATE / rate for rate, count in self._consumed.items()))
         return max(0, total - self.produced)

@@ -1,4 +1,4 @@
-"""Episodes of a robot at work, as training and replay read them."""
+"""Recorded robot episodes, as training and replay read them, from a dataset or from the simulator."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol
@@ -8,6 +8,8 @@ from PIL.Image import Image
 
 
 class Moment(NamedTuple):
+    """One step of an episode: an observation, and the actions that followed it."""
+
     episode: int
     step: int
     images: Mapping[str, Image]
@@ -22,11 +24,11 @@ class Moment(NamedTuple):
 class Demonstrations(Protocol):
     @property
     def identity(self) -> str:
-        """Changes when the moments do."""
+        """A cache key, which changes when the data does."""
 
     @property
     def grippers(self) -> tuple[int, ...]:
-        """Of an action's dimensions."""
+        """The dimensions of an action that drive a gripper."""
 
     def moments(self) -> Iterator[Moment]:
         """In order of episode and step. All have the same cameras and sizes."""

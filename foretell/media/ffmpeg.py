@@ -1,4 +1,4 @@
-"""Opens a container with FFmpeg, which sees the bytes it is given and nothing else."""
+"""Opens a container with FFmpeg, which may read the bytes that it is given and nothing else."""
 
 import contextlib
 import functools
@@ -20,14 +20,16 @@ NOT_AUDIO = (
     "raw samples need their encoding to be named, and a playlist is not followed"
 )
 NOT_VIDEO = "the input is not a video in a known format"
+SIZE_SLACK = 8
+"""Some writers count the first eight bytes of a file in the size that those bytes give."""
 
 _INDIRECT_FORMATS = frozenset(
     {"avisynth", "concat", "dash", "hls", "image2", "imf", "lavfi", "rtp", "rtsp", "sap", "sdp"}
     | {"vapoursynth", "vobsub", "webm_dash_manifest"}
 )
 """Formats whose purpose is to name other files or addresses."""
-_VAGUE_FORMATS = frozenset({"ea_cdata"})
-"""Formats with so slight a signature that raw speech often has it, and would be decoded to noise."""
+_WEAK_SIGNATURE_FORMATS = frozenset({"ea_cdata"})
+"""Formats with so short a signature that raw speech often has it, and would be decoded to noise."""
 _LENIENT_TAGS: dict[str, Any] = (
     {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 )
@@ -35,14 +37,14 @@ _LENIENT_TAGS: dict[str, Any] = (
 
 
 @functools.cache
-def _confinement() -> dict[str, str]:
+def _safe_options() -> dict[str, str]:
     decoders = set()
     for name in av.codecs_available:
         with contextlib.suppress(ValueError):  # An encoder only.
             if av.Codec(name, "r").type == "audio":
                 decoders.add(name)
     # MP4 is opened only by name, after its own checks.
-    formats = av.formats_available - _INDIRECT_FORMATS - _VAGUE_FORMATS - mp4.DEMUXER_NAMES
+    formats = av.formats_available - _INDIRECT_FORMATS - _WEAK_SIGNATURE_FORMATS - mp4.DEMUXER_NAMES
     return {
         # Every open of a file or URL passes this list, in nested demuxers too. No protocol has this name.
         "protocol_whitelist": "none",
@@ -55,7 +57,7 @@ def _confinement() -> dict[str, str]:
 
 
 class _File:
-    """A reader as PyAV wants it. It has no name, from which FFmpeg could derive a format or a path.
+    """A `Reader` as a file for PyAV. It has no name, from which FFmpeg could derive a format or a path.
 
     PyAV prints and drops some exceptions from its callbacks, so they are kept here to be raised later.
     """
@@ -101,7 +103,7 @@ def open_container(
 
     If reading fails, FFmpeg sees the end of the input, and the failure is raised on leaving.
     """
-    options = dict(_confinement())
+    options = dict(_safe_options())
     if demuxer is not None:
         # These containers list their tracks in a header, so there is nothing to learn by reading ahead.
         options |= {"format_whitelist": demuxer, "probesize": "32", "analyzeduration": "1"}
@@ -142,15 +144,20 @@ def discard_others(container: InputContainer, wanted: Stream) -> None:
             stream.discard = type(stream.discard).all
 
 
-def declared_size(reader: Reader) -> int:
-    """The bytes that a Matroska, AIFF or AVI file claims, or 0. FFmpeg does not report a shortfall."""
-    head = reader.peek(128)
+def declared_end(reader: Reader, demuxer: str | None) -> int:
+    """The position at which a file claims to end. FFmpeg takes a file that is shorter for a whole one.
+
+    An MP4, Matroska, AIFF or AVI file says; for others it is the start. This also checks an MP4's index.
+    """
+    start, head = reader.position, reader.peek(128)
+    if demuxer == "mov":
+        return mp4.check_file(reader)
     if head[:4] in (b"FORM", b"RIFF") and head[4:8] != b"\xff" * 4:
         size = int.from_bytes(head[4:8], "big" if head.startswith(b"FORM") else "little")
-        return size and size + 8
+        return start + (size and size + 8)
     if segment := re.match(rb"\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67(?=.{8})", head, re.DOTALL):
         width = 9 - head[segment.end()].bit_length()
         unknown = (1 << 7 * width) - 1
         size = int.from_bytes(head[segment.end() :][:width]) & unknown
-        return 0 if size == unknown else segment.end() + width + size
-    return 0
+        return start if size == unknown else start + segment.end() + width + size
+    return start

@@ -20,7 +20,7 @@ _STALL_SECONDS = 5.0
 def open_microphone() -> Audio:
     """Record from now until the result is closed. If any audio is lost, its `chunks` raises `InputError`."""
     sounddevice = _import_sounddevice()
-    recording = _Recording()
+    capture = _CaptureQueue()
     with ExitStack() as stack:
         try:
             device = sounddevice.query_devices(kind="input")
@@ -31,9 +31,9 @@ def open_microphone() -> Audio:
                 channels=channels,
                 dtype="float32",
                 blocksize=rate // _BLOCKS_PER_SECOND,
-                callback=recording.receive,
+                callback=capture.receive,
             )
-            stack.callback(recording.end)
+            stack.callback(capture.end)
             stack.callback(stream.close)
             stream.start()
         except (sounddevice.PortAudioError, ValueError) as error:
@@ -43,7 +43,7 @@ def open_microphone() -> Audio:
 
     def chunks() -> Iterator[bytes]:
         with resources:
-            for samples in decode_stream(recording.chunks(), captured):
+            for samples in decode_stream(capture.chunks(), captured):
                 assert not isinstance(samples, Flush)
                 yield samples.astype("<f4", copy=False).tobytes()
 
@@ -61,7 +61,7 @@ def _import_sounddevice() -> Any:
         ) from error
 
 
-class _Recording:
+class _CaptureQueue:
     """Carries audio from PortAudio's thread, which must never wait, to a reader that may be slow."""
 
     def __init__(self) -> None:

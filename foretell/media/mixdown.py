@@ -19,7 +19,7 @@ _ACTIVITY_STEPS = 200
 
 _WEIGHTS = {"FL": 0.7, "FR": 0.7, "FLC": 0.7, "FRC": 0.7, "LFE": 0.2, "LFE2": 0.2}
 _SURROUND_WEIGHT = 0.5
-"""These are beside a centre channel of weight 1."""
+"""These weights are relative to a centre channel of weight 1."""
 _DUCKED = 0.2
 """The gain of all other channels while the centre is active."""
 _INVERTED = -1 / 3
@@ -41,14 +41,14 @@ class Mixdown:
             self._weights = [(2 * channels) ** -0.5] * channels
         else:
             self._weights = [_WEIGHTS.get(names[index], _SURROUND_WEIGHT) for index in others]
-        self._adders = [_Adder(rate, ducks=False) for _ in others[1:]]
-        self._last = _Adder(rate, ducks=True)
+        self._sums = [_ChannelSum(rate, ducks=False) for _ in others[1:]]
+        self._last = _ChannelSum(rate, ducks=True)
 
     def __call__(self, samples: Samples) -> Samples:
         parts = (samples[i] * np.float32(w) for i, w in zip(self._others, self._weights, strict=True))
         total: Samples = next(parts)
-        for adder, part in zip(self._adders, parts, strict=True):
-            total = adder.add(total, part)
+        for channel_sum, part in zip(self._sums, parts, strict=True):
+            total = channel_sum.add(total, part)
         if self._centre is not None:
             total = self._last.add(samples[self._centre], total)
         return total[np.newaxis]
@@ -65,24 +65,24 @@ def _channel_names(channels: int, layout: str) -> list[str]:
     return ["FL", "FR", "FC"] + [""] * (channels - 3) if channels in (6, 8) else [""] * channels
 
 
-class _Adder:
+class _ChannelSum:
     """Adds a signal to a reference, inverted while they oppose, and optionally ducked under it."""
 
     def __init__(self, rate: int, *, ducks: bool) -> None:
         self._step, self._stride = rate // _STEPS_PER_SECOND, max(rate // 8000, 1)
         self._ducks = ducks
         self._ramp = np.arange(1, self._step + 1, dtype=np.float32) / self._step
-        self._open = np.zeros((2, 0), np.float32)  # Both signals, since the last whole step.
+        self._partial_step = np.zeros((2, 0), np.float32)  # Both signals, since the last whole step.
         self._products = np.zeros((3, _LEVEL_STEPS - 1))
         self._levels = np.zeros((2, _ACTIVITY_STEPS - 1))
         self._inverted = False
-        self._gains = np.ones(2, np.float32)  # At the start and the end of the open step.
+        self._gains = np.ones(2, np.float32)  # At the start and the end of the partial step.
 
     def add(self, reference: Samples, signal: Samples) -> Samples:
-        done = self._open.shape[1]
-        both = np.concatenate([self._open, [reference, signal]], axis=1)
+        done = self._partial_step.shape[1]
+        both = np.concatenate([self._partial_step, [reference, signal]], axis=1)
         whole = both.shape[1] - both.shape[1] % self._step
-        self._open = both[:, whole:].copy()
+        self._partial_step = both[:, whole:].copy()
         gains = self._gains
         if whole:
             gains = np.append(gains, self._next_gains(both[:, :whole].reshape(2, -1, self._step)))

@@ -1,7 +1,7 @@
-"""The layout of MP4, M4A and MOV.
+"""Checks the boxes of an MP4, M4A or MOV file.
 
 FFmpeg builds an index with an entry for every sample that a header claims, so 3 kB can cost it gigabytes.
-Claims are therefore weighed against the bytes that really exist before FFmpeg sees them.
+The size of the index is therefore checked against the size of the input before FFmpeg sees it.
 """
 
 import struct
@@ -15,11 +15,11 @@ DEMUXER_NAMES = frozenset({"mov,mp4,m4a,3gp,3g2,mj2", "mov", "mp4", "m4a", "3gp"
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip", b"pnot", b"uuid", b"junk")
 _PARENTS = frozenset(b"moov hoov trak mdia minf stbl edts dinf udta tref mvex moof traf".split())
 _MAX_DEPTH = 11
-"""FFmpeg goes no deeper."""
+"""FFmpeg reads no box that is nested deeper."""
 _MAX_BOX_BYTES = 1 << 27
 _TO_THE_END = 1 << 62
-_FREE_ENTRIES = 1 << 20
-"""Allowed whatever the size: six hours of AAC, and about 40 MB of index."""
+_BASE_ENTRIES = 1 << 20
+"""Index entries that an input of any size may have: six hours of AAC, and about 40 MB of index."""
 
 
 def is_mp4(head: bytes) -> bool:
@@ -27,7 +27,7 @@ def is_mp4(head: bytes) -> bool:
 
 
 def is_streamable(reader: Reader) -> bool:
-    """Whether the index precedes the samples, and is small enough to be taken on trust."""
+    """Whether the index precedes the samples, and is small enough to allow for an input of any size."""
     offset = 0
     while offset < _MAX_BOX_BYTES:
         name, _, size = _header(reader.peek(offset + 16)[offset:])
@@ -35,7 +35,7 @@ def is_streamable(reader: Reader) -> bool:
             return False
         offset += size
         if name == b"moov":
-            return _index_entries(reader.peek(offset)) <= _FREE_ENTRIES
+            return _index_entries(reader.peek(offset)) <= _BASE_ENTRIES
     return False
 
 
@@ -50,7 +50,7 @@ def check_file(reader: Reader) -> int:
 
 
 def checked_bytes(reader: Reader) -> Iterator[bytes]:
-    """One MP4's bytes, each box once its claims have been checked. Of a file, samples are left out."""
+    """One MP4's bytes, each box once its index entries have been counted. Of a file, samples are left out."""
     entries, indexed, fragmented = 0, False, False
     while head := reader.peek(8):
         name, _, size = _header(reader.peek(16) if head.startswith(b"\0\0\0\1") else head)
@@ -63,7 +63,7 @@ def checked_bytes(reader: Reader) -> Iterator[bytes]:
             box = reader.read(min(size, _MAX_BOX_BYTES + 1))
             entries += _index_entries(box)
             # No codec spends much less than half a byte on an entry.
-            if len(box) > _MAX_BOX_BYTES or entries > _FREE_ENTRIES + 2 * (reader.size or reader.position):
+            if len(box) > _MAX_BOX_BYTES or entries > _BASE_ENTRIES + 2 * (reader.size or reader.position):
                 raise InputError("the input is truncated or corrupt: its index lists more than it can hold")
             yield box
         elif reader.size is not None:

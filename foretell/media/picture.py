@@ -11,21 +11,20 @@ from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFilter, UnidentifiedImageError
 
 from foretell.api.errors import InputError
-from foretell.media.alpha import flatten
-from foretell.media.reader import naming, open_path, read_chunks
+from foretell.media.reader import error_prefix, open_path, read_chunks
 
 MAX_PIXELS = 120_000_000
 """Above a phone's 108 megapixels, and below the 179 at which Pillow refuses by itself."""
 MAX_SIDE = 65_535
-"""JPEG's own limit. Each row has a cost of its own, so a long thin picture is dearer than its area."""
+"""JPEG's own limit. Each row has a cost of its own, so a long thin picture is slow for its area."""
 MAX_FILE_BYTES = 1 << 29
 """Room for `MAX_PIXELS` of uncompressed RGBA."""
 
 _FORMATS = ("JPEG", "PNG", "WebP", "GIF", "BMP", "TIFF")
-_UPRIGHT = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -34,8 +33,12 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-"""By EXIF orientation."""
 _IGNORE_PILLOW = ("ignore", None, Warning, re.compile(r"PIL\."), 0)
+_MAX_GREY_ON_WHITE = 160  # The brightest grey level that is easy to read on white.
+_FALLOFF = 16  # Grey levels of contrast over which a pixel's cost of being hidden falls by a factor of e.
+_ALPHA_CELLS, _MIN_ALPHA_CELL = 256, 3
+"""Nearness to transparency is judged on a grid: at most so many cells a side, of at least so many pixels."""
+_THUMBNAIL_SIZE = 32  # A cell's mean is free of sensor noise, and still moves with a small object.
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
     """
     if isinstance(source, str | os.PathLike):
         name, source = name or os.fspath(source), _read_path(source, name)
-    with naming(name):
+    with error_prefix(name):
         if isinstance(source, RawFrame):
             size = source.width, source.height
             return Image.frombytes("RGB", size, source.data, "raw", source.layout.upper())
@@ -93,7 +96,7 @@ def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
         if isinstance(source, bytes | bytearray | memoryview):
             return _decode(_checked_bytes(source))
         if isinstance(source, Image.Image):
-            with _pillow():
+            with _pillow_errors():
                 check_size(*source.size)
                 return _normalised(source)
         raise InputError(
@@ -103,7 +106,7 @@ def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
 
 
 def encode_picture(source: PictureSource) -> bytes | RawFrame:
-    """What a client sends. Nothing is compressed again, so the server sees the pixels of a local run."""
+    """The form in which a client sends a picture. Nothing is compressed again, so no pixel changes."""
     if isinstance(source, str | os.PathLike):
         return _read_path(source, None)
     if isinstance(source, bytes | bytearray | memoryview):
@@ -112,6 +115,18 @@ def encode_picture(source: PictureSource) -> bytes | RawFrame:
         return source
     picture = load_picture(source)
     return RawFrame(picture.tobytes(), picture.width, picture.height)
+
+
+class Thumbnail:
+    """A picture's cell means, to tell whether a camera's view has changed."""
+
+    def __init__(self, picture: Image.Image) -> None:
+        self._size = picture.size
+        self._cells = np.array(picture.resize((_THUMBNAIL_SIZE,) * 2, Image.Resampling.BOX), dtype=np.int16)
+
+    def resembles(self, other: "Thumbnail", share: float) -> bool:
+        """Whether no cell differs by more than this share of the range from black to white."""
+        return self._size == other._size and bool(np.abs(self._cells - other._cells).max() <= 255 * share)
 
 
 def check_size(width: int, height: int, what: str = "picture") -> None:
@@ -135,9 +150,9 @@ def _checked_bytes(data: bytes | bytearray | memoryview) -> bytes:
 
 
 def _read_path(path: str | os.PathLike[str], name: str | None) -> bytes:
-    with naming(name):
+    with error_prefix(name):
         file = open_path(path)
-    with file, naming(name or os.fspath(path)):
+    with file, error_prefix(name or os.fspath(path)):
         _check_length(os.fstat(file.fileno()).st_size)
         content = io.BytesIO()
         for chunk in read_chunks(file):  # A pipe has no size to check in advance.
@@ -159,8 +174,8 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _pillow() -> Iterator[None]:
-    """Silence Pillow's warnings, and turn its errors into ours."""
+def _pillow_errors() -> Iterator[None]:
+    """Silence Pillow's warnings, and transpose its errors into ours."""
     # `catch_warnings` swaps the whole list, and threads that overlap would put back each other's.
     filters = cast(list[object], warnings.filters)
     filters.insert(0, _IGNORE_PILLOW)
@@ -188,7 +203,7 @@ def _pillow() -> Iterator[None]:
 def _decode(data: bytes) -> Image.Image:
     if not data:
         raise InputError("the picture is empty: it has no bytes")
-    with _pillow():
+    with _pillow_errors():
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         check_size(*image.size)
         if image.format == "PNG":
@@ -216,13 +231,13 @@ def _open_png(data: bytes) -> Image.Image:
 
 
 def _normalised(image: Image.Image) -> Image.Image:
-    image.load()  # First, as Pillow turns a TIFF while loading it, and drops its orientation.
-    turn = None
+    image.load()  # First, as Pillow rotates a TIFF while loading it, and drops its orientation.
+    transpose = None
     with contextlib.suppress(Exception):  # Damaged metadata is common, and the pixels are still good.
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     picture = _to_rgb(image)
     picture.info = {}
-    return picture if turn is None else picture.transpose(turn)
+    return picture if transpose is None else picture.transpose(transpose)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -234,11 +249,11 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         return image.convert("RGB")
     if image.mode != "RGBA":
         image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    return flatten(image)
+    return flatten_alpha(image)
 
 
 def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
-    """Deep grey, which Pillow's own conversion would clip at 255."""
+    """Scale grey of more than 8 bits, which Pillow's own conversion would clip at 255."""
     tags = getattr(image, "tag_v2", None)  # Pillow leaves a deep TIFF's depth, sign and polarity to us.
     samples = np.asarray(image)
     if tags and image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1:
@@ -270,3 +285,36 @@ def _range(values: NDArray[np.float32], whites: tuple[int, ...]) -> tuple[float,
         if white == 1 and 0 <= low < high < 64:  # Overshoot, which on the next scale would be all but black.
             return 0, high
     return (low, high) if low < high else (min(low, 0), max(high, 0))
+
+
+def flatten_alpha(image: Image.Image) -> Image.Image:
+    """An RGBA image as RGB. The background is white, unless that would hide something."""
+    alpha = image.getchannel("A")
+    if alpha.getextrema()[0] == 255:
+        return image.convert("RGB")
+    picture = Image.new("RGB", image.size, (_background(_edge_histogram(image, alpha)),) * 3)
+    picture.paste(image, mask=alpha)
+    return picture
+
+
+def _edge_histogram(image: Image.Image, alpha: Image.Image) -> np.ndarray:
+    """Counts of the grey levels of visible pixels near transparent ones. Only they meet the background."""
+    cell = max(_MIN_ALPHA_CELL, max(image.size) // _ALPHA_CELLS)
+    near = alpha.reduce(cell).filter(ImageFilter.MinFilter(3)).point(lambda value: 255 * (value < 255))
+    faintest = int(np.flatnonzero(alpha.histogram())[-1]) // 8  # Fainter pixels often hold arbitrary colours.
+    mask = Image.new("L", image.size)
+    mask.paste(
+        alpha.point(lambda value: 255 * (value > faintest)),
+        mask=near.resize(image.size, Image.Resampling.NEAREST),
+    )
+    return np.array(image.convert("L").histogram(mask))
+
+
+def _background(counts: np.ndarray) -> int:
+    """The grey level furthest from those counted: black for light writing, mid-grey for light and dark."""
+    if not counts[_MAX_GREY_ON_WHITE + 1 :].any():
+        return 255
+    levels = np.arange(256)
+    closeness = np.exp(-np.abs(levels[:, None] - levels) / _FALLOFF)  # [background, counted level]
+    # The worst level decides, and by the root of its count, so no drawing outweighs a small caption.
+    return int((closeness * np.sqrt(counts)).max(axis=1).argmin())

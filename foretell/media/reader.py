@@ -30,7 +30,7 @@ def open_path(path: str | os.PathLike[str]) -> BinaryIO:
 
 
 @contextlib.contextmanager
-def naming(name: str | None) -> Iterator[None]:
+def error_prefix(name: str | None) -> Iterator[None]:
     """Start the message of any `InputError` with the name of the input, as a request may have several."""
     try:
         yield

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from foretell.api.errors import InputError
 from foretell.api.events import Flush
 from foretell.api.options import MAX_CHANNELS, SAMPLE_RATE, AudioFormat
-from foretell.media.container import Opened, decode_container
+from foretell.media.container import decode_container
 from foretell.media.convert import BLOCK_SECONDS, convert
 from foretell.media.pcm import SAMPLE_BYTES, Block, Samples, Silence, is_gap, to_float
 from foretell.media.reader import FileReader, open_path, read_chunks
@@ -25,7 +25,6 @@ from foretell.media.timeline import Timeline
 
 AudioSource = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any]
 
-_Decoded = Generator[Samples | Flush, None, object]
 _SAMPLE_BYTES = 4
 _CHUNK_SAMPLES = 3 * SAMPLE_RATE
 _SILENCE_BYTES = 1 << 20
@@ -64,43 +63,45 @@ def open_audio(
     """Open a local path, the bytes of a file, a binary file (which is left open) or an array.
 
     An array holds float or int16 samples, as [samples], [channels, samples] or [samples, channels], at the
-    rate in `audio_format`. Faults raise `InputError`: here if a file's header shows them, else from `chunks`.
+    rate in `audio_format`. Faults raise `InputError`: here if they are at a file's start, else from `chunks`.
     """
     audio_format = audio_format or AudioFormat()
-    duration: float | None
-    live, timeline = False, Timeline()
+    decoded: Generator[Samples | Flush, None, object]
+    live, timeline, demuxer = False, Timeline(), None
     with ExitStack() as stack:
+        if isinstance(source, str | os.PathLike):
+            demuxer = _HEADERLESS.get(Path(source).suffix.lower())
+            source = stack.enter_context(open_path(source))
+        elif isinstance(source, bytes | bytearray | memoryview):
+            source = io.BytesIO(source)
+
         if isinstance(source, np.ndarray):
-            if audio_format.track:
-                raise InputError(f"there is no audio track {audio_format.track}: an array has only track 0")
-            duration, decoded = _open_array(source, audio_format.sample_rate, split_channels)
+            decoded = convert(_array_blocks(source, audio_format, timeline), split_channels=split_channels)
+        elif isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
+            kind = type(source).__name__
+            raise InputError(f"audio must be a path, bytes, a binary file or an array, not {kind}")
+        elif live := not (hasattr(source, "seekable") and source.seekable()):
+            chunks = read_chunks(source)
+            decoded = decode_stream(chunks, audio_format, split_channels=split_channels, timeline=timeline)
+        elif audio_format.encoding != "container":
+            reader = FileReader(source)
+            frame_bytes = SAMPLE_BYTES[audio_format.encoding] * audio_format.channels
+            timeline.duration = (reader.size - reader.position) // frame_bytes / audio_format.sample_rate
+            decoded = decode_stream(read_chunks(source), audio_format, split_channels=split_channels)
         else:
-            demuxer = None
-            if isinstance(source, str | os.PathLike):
-                demuxer = _HEADERLESS.get(Path(source).suffix.lower())
-                source = stack.enter_context(open_path(source))
-            elif isinstance(source, bytes | bytearray | memoryview):
-                source = io.BytesIO(source)
-            elif isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
-                kind = type(source).__name__
-                raise InputError(f"audio must be a path, bytes, a binary file or an array, not {kind}")
-            live = not (hasattr(source, "seekable") and source.seekable())
-            if live:
-                duration = None
-                decoded = decode_stream(
-                    read_chunks(source), audio_format, split_channels=split_channels, timeline=timeline
-                )
-            else:
-                duration, decoded = _open_file(source, audio_format, demuxer, split_channels, timeline, stack)
+            rest = decode_container(FileReader(source), timeline, audio_format.track, demuxer)
+            stack.callback(_stop, rest)
+            head = list(itertools.islice(rest, 1))  # This reads the header, for its duration and its faults.
+            decoded = convert(itertools.chain(head, rest), split_channels=split_channels)
         stack.callback(_stop, decoded)
         blocks = (item for item in decoded if not isinstance(item, Flush))
         # Headers can be wrong about channels (parametric stereo, for one), so the first samples decide.
         first = [next(blocks)] if split_channels else []
-        resources = stack.pop_all()
+        channels, resources = len(first[0]) if first else 1, stack.pop_all()
     return Audio(
-        format=AudioFormat(encoding="f32le", channels=len(first[0]) if first else 1),
-        duration=duration,
-        chunks=_interleaved(itertools.chain(first, blocks), resources, live=live),
+        format=AudioFormat(encoding="f32le", channels=channels),
+        duration=None if live else timeline.duration,
+        chunks=_chunks(itertools.chain(first, blocks), channels, resources, live=live),
         resources=resources,
         warnings=timeline.warnings,
     )
@@ -116,7 +117,7 @@ def paced(
     """Cut into 100 ms messages. With `realtime`, give each when its last sample would have been spoken."""
     bytes_per_second = SAMPLE_RATE * audio.format.channels * _SAMPLE_BYTES
     start, sent = clock(), 0
-    for message in _recut(audio.chunks, bytes_per_second // _MESSAGES_PER_SECOND, cut_gaps=realtime):
+    for message in _rechunk(audio.chunks, bytes_per_second // _MESSAGES_PER_SECOND, split_silence=realtime):
         sent += len(message)
         # Deadlines count from the start, so that a late message does not delay the rest.
         if realtime and (wait := start + sent / bytes_per_second - clock()) > 0:
@@ -124,11 +125,12 @@ def paced(
         yield message
 
 
-def _recut(chunks: Iterator[bytes], size: int, *, cut_gaps: bool) -> Iterator[bytes]:
+def _rechunk(chunks: Iterator[bytes], size: int, *, split_silence: bool) -> Iterator[bytes]:
+    """Chunks of `size` bytes. The remainder comes out before the end, an error or an unsplit `Silence`."""
     rest = b""
     try:
         for chunk in chunks:
-            if isinstance(chunk, Silence) and not cut_gaps:
+            if isinstance(chunk, Silence) and not split_silence:
                 yield from filter(None, (rest, chunk))
                 rest = b""
                 continue
@@ -144,32 +146,21 @@ def _recut(chunks: Iterator[bytes], size: int, *, cut_gaps: bool) -> Iterator[by
         yield rest
 
 
-def _interleaved(blocks: Iterator[Samples], resources: ExitStack, *, live: bool) -> Iterator[bytes]:
-    held: list[bytes] = []
-    count = 0
+def _chunks(blocks: Iterator[Samples], channels: int, resources: ExitStack, *, live: bool) -> Iterator[bytes]:
     with resources:
-        try:
-            for samples in blocks:
-                step = _SILENCE_BYTES // (_SAMPLE_BYTES * len(samples))
-                if samples.shape[1] >= step and is_gap(samples):
-                    if held:
-                        yield b"".join(held)
-                        held, count = [], 0
-                    silence = Silence(step * _SAMPLE_BYTES * len(samples))
-                    yield from itertools.repeat(silence, samples.shape[1] // step)
-                    if not (samples := samples[:, : samples.shape[1] % step]).size:
-                        continue
-                held.append(samples.T.astype("<f4", copy=False).tobytes())
-                count += samples.shape[1]
-                if live or count >= _CHUNK_SAMPLES:
-                    yield b"".join(held)
-                    held, count = [], 0
-        except InputError:
-            if held:
-                yield b"".join(held)
-            raise
-        if held:
-            yield b"".join(held)
+        pieces = itertools.chain.from_iterable(map(_interleave, blocks))
+        size = _CHUNK_SAMPLES * channels * _SAMPLE_BYTES
+        yield from pieces if live else _rechunk(pieces, size, split_silence=False)
+
+
+def _interleave(samples: Samples) -> Iterator[bytes]:
+    """A block as f32le. Most of a long gap is one `Silence` over and over, so that it takes no memory."""
+    step = _SILENCE_BYTES // (_SAMPLE_BYTES * len(samples))
+    if samples.shape[1] >= step and is_gap(samples):
+        yield from itertools.repeat(Silence(step * _SAMPLE_BYTES * len(samples)), samples.shape[1] // step)
+        samples = samples[:, : samples.shape[1] % step]
+    if samples.size:
+        yield samples.T.astype("<f4", copy=False).tobytes()
 
 
 def _stop(decoder: Generator[object, None, object]) -> None:
@@ -178,29 +169,9 @@ def _stop(decoder: Generator[object, None, object]) -> None:
         decoder.close()
 
 
-def _open_file(
-    file: BinaryIO,
-    audio_format: AudioFormat,
-    demuxer: str | None,
-    split_channels: bool,
-    timeline: Timeline,
-    stack: ExitStack,
-) -> tuple[float | None, _Decoded]:
-    reader = FileReader(file)
-    if audio_format.encoding != "container":
-        frame_bytes = SAMPLE_BYTES[audio_format.encoding] * audio_format.channels
-        duration = (reader.size - reader.position) // frame_bytes / audio_format.sample_rate
-        return duration, decode_stream(read_chunks(file), audio_format, split_channels=split_channels)
-
-    items = decode_container(reader, timeline, audio_format.track, demuxer)
-    stack.callback(_stop, items)
-    opened = next(items)
-    assert isinstance(opened, Opened)
-    blocks = (item for item in items if isinstance(item, Block))
-    return opened.duration, convert(blocks, split_channels=split_channels)
-
-
-def _open_array(array: NDArray[Any], rate: int, split_channels: bool) -> tuple[float, _Decoded]:
+def _array_blocks(array: NDArray[Any], audio_format: AudioFormat, timeline: Timeline) -> Iterator[Block]:
+    if audio_format.track:
+        raise InputError(f"there is no audio track {audio_format.track}: an array has only track 0")
     if array.dtype.kind != "f" and array.dtype != np.int16:
         raise InputError(f"an array of samples must be float or int16, not {array.dtype}")
     if array.ndim not in (1, 2) or min(np.atleast_2d(array).shape) > MAX_CHANNELS:
@@ -212,6 +183,6 @@ def _open_array(array: NDArray[Any], rate: int, split_channels: bool) -> tuple[f
         raise InputError("the audio is empty: it holds no samples")
     # Libraries disagree on the order of the axes, but no recording has more channels than samples.
     values = array.T if array.ndim == 2 and array.shape[0] > array.shape[1] else np.atleast_2d(array)
-    step = BLOCK_SECONDS * rate
-    blocks = (Block(to_float(values[:, at : at + step]), rate) for at in range(0, values.shape[1], step))
-    return values.shape[1] / rate, convert(blocks, split_channels=split_channels)
+    rate, step = audio_format.sample_rate, BLOCK_SECONDS * audio_format.sample_rate
+    timeline.duration = values.shape[1] / rate
+    return (Block(to_float(values[:, at : at + step]), rate) for at in range(0, values.shape[1], step))

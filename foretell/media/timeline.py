@@ -24,7 +24,7 @@ _MAX_GAP_DAYS = 30
 
 
 class Timeline:
-    """One input's audio in order, with the warnings about it.
+    """One input's audio in order, with its stated duration and the warnings about it.
 
     A frame's drift is its timestamp less the time that the samples before it add up to. When the drift
     jumps, frames are held back until those that follow show a real gap or reset, or a passing error.
@@ -32,6 +32,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self.duration: float | None = None
         self._fifo = av.AudioFifo()
         self._shape: tuple[int, str, str] | None = None  # The rate, layout and sample type in the FIFO.
         self._held: list[tuple[av.AudioFrame, float]] = []  # With their drifts.
@@ -42,6 +43,10 @@ class Timeline:
         if message not in self.warnings and len(self.warnings) < 10:
             self.warnings.append(message)
             logger.warning("%s", message)
+
+    def note_duration(self, seconds: float | None) -> None:
+        """Record the duration that a header states. Of several headers, the first counts."""
+        self.duration = self.duration or seconds or None
 
     def set_clock(self, origin: float, wrap: float = math.inf) -> None:
         """Begin a container whose clock now reads `origin`, and goes back to 0 every `wrap` seconds."""
@@ -80,7 +85,7 @@ class Timeline:
             yield Block(frame_samples(frame), frame.sample_rate, frame.layout.name)
 
     def drain(self) -> Iterator[Block]:
-        """Give all of the audio, taking the latest timestamp on trust."""
+        """Give all of the audio, without waiting for the latest timestamp to be confirmed."""
         if self._held:
             yield from self._release(self._held[-1][1])
         yield from self.take()
@@ -89,6 +94,7 @@ class Timeline:
         self._fifo = av.AudioFifo()
 
     def _release(self, jump: float) -> Iterator[Block]:
+        """Write the held frames after a jump of the clock, in seconds. A jump forward becomes silence."""
         held, self._held, self._held_seconds = self._held, [], 0.0
         if jump:
             self._expected, self._drift = self._expected + jump, 0.0

@@ -1,4 +1,4 @@
-"""Chooses an audio track of an open container, decodes it, and judges whether all of it was there."""
+"""Chooses an audio track of an open container, decodes it, and detects damage and truncation."""
 
 import itertools
 import math
@@ -16,10 +16,10 @@ from foretell.media.reader import Reader
 from foretell.media.timeline import Timeline
 
 _MAX_BAD_PACKETS = 50
-"""In a row: about a second."""
-_MP3_PROOF_PACKETS = 10
+"""The most damaged packets in a row that become silence. That is about a second."""
+_MIN_MP3_PACKETS = 10
 """Raw speech can pass for a few MP3 frames, and then for MP3 with FFmpeg's probe, but not for this many."""
-_CLOCKS = dict.fromkeys(("mpegts", "mpeg"), 2**33 / 90_000) | dict.fromkeys(
+_CLOCK_WRAP_SECONDS = dict.fromkeys(("mpegts", "mpeg"), 2**33 / 90_000) | dict.fromkeys(
     ("matroska", "mov", "ogg", "flv", "live_flv", "asf", "avi", "nut", "mxf", "wtv", "dhav"), math.inf
 )
 """The formats that store timestamps, with the seconds after which they wrap. FFmpeg makes up the others'."""
@@ -51,10 +51,10 @@ class Track:
             if len(tracks) > 1:
                 timeline.warn(
                     f"audio track {index} was read; choose another with --audio-track, AudioFormat.track "
-                    f"or the form field audio_track. The tracks are {_listed(tracks)}"
+                    f"or the form field audio_track. The tracks are {_describe_tracks(tracks)}"
                 )
         elif index >= len(tracks):
-            raise InputError(f"there is no audio track {index}. The tracks are {_listed(tracks)}")
+            raise InputError(f"there is no audio track {index}. The tracks are {_describe_tracks(tracks)}")
         self._stream = tracks[index]
         self.codec = self._stream.codec_context
         if self.codec is None:
@@ -74,15 +74,15 @@ class Track:
             return float(self._stream.duration * unit) + max(late, 0)
         return self._container.duration / av.time_base if self._container.duration else None
 
-    def blocks(self, promised_packets: int) -> Iterator[Block]:
+    def blocks(self, expected_packets: int) -> Iterator[Block]:
         """Decode onto the timeline, giving its blocks as they fill."""
         self.codec.thread_count = 1  # Frame threads hold audio back, and take cores from the model.
-        unit = float(self._stream.time_base or 0) if self._format in _CLOCKS else 0
+        unit = float(self._stream.time_base or 0) if self._format in _CLOCK_WRAP_SECONDS else 0
         for packet in self._demux():
             try:
                 decoded = self._decode(packet)
             except av.FFmpegError as error:
-                if self._probed and self._format == "mp3" and self._packets <= _MP3_PROOF_PACKETS:
+                if self._probed and self._format == "mp3" and self._packets <= _MIN_MP3_PACKETS:
                     self._timeline.clear()
                     raise InputError(NOT_AUDIO) from error
                 if packet is not None:
@@ -95,7 +95,7 @@ class Track:
                 self._samples += frame.samples
                 yield from self._timeline.add(frame, time)
         yield from self._timeline.drain()
-        self._check_complete(promised_packets)
+        self._check_complete(expected_packets)
 
     def _decode(self, packet: "av.Packet[av.AudioStream] | None") -> list[av.AudioFrame]:
         try:
@@ -143,7 +143,7 @@ class Track:
                     }
                 start = min(first.values(), default=0.0)
                 origin = 0.0 if -_PRIMING_SECONDS < start < 0 else start
-                self._timeline.set_clock(origin, _CLOCKS.get(self._format, math.inf))
+                self._timeline.set_clock(origin, _CLOCK_WRAP_SECONDS.get(self._format, math.inf))
                 discard_others(self._container, self._stream)
                 yield packet
                 return
@@ -155,7 +155,7 @@ class Track:
             raise self._corrupt(error) from error
 
     def _silence(self, like: av.AudioFrame) -> Iterator[Block]:
-        """Stands in for damaged packets, so that a glitch neither fails a recording nor shifts its times."""
+        """Silence in place of damaged packets, so that a glitch neither fails a file nor shifts its times."""
         if not self._warned:
             self._warned = True
             at = self._samples / max(like.sample_rate, 1)
@@ -168,23 +168,25 @@ class Track:
             return InputError(NOT_AUDIO)
         return InputError(f"the audio is corrupt: {error.strerror}")
 
-    def _check_complete(self, promised_packets: int) -> None:
+    def _check_complete(self, expected_packets: int) -> None:
         if self._probed and self._bad_packets and not self._samples:
             raise InputError(NOT_AUDIO)
         if self._format == "mp3":
             # Tags at the end fail to decode, and encoders disagree on whether the header's frame counts.
-            cut = self._packets < promised_packets - 1
+            truncated = self._packets < expected_packets - 1
         elif self._format == "flac":
             stream_info = self.codec.extradata or b""
             total = int.from_bytes(stream_info[13:18]) & (1 << 36) - 1
-            cut = self._samples < total if total else self._bad_packets > 0
+            truncated = self._samples < total if total else self._bad_packets > 0
         else:
-            cut = self._reader.size is not None and self._bad_packets > 0  # A live stream may stop anywhere.
-        if cut:
+            truncated = (
+                self._reader.size is not None and self._bad_packets > 0
+            )  # A live stream may stop anywhere.
+        if truncated:
             raise InputError("the audio is truncated: part of it is missing")
 
 
-def _listed(tracks: Sequence[av.AudioStream]) -> str:
+def _describe_tracks(tracks: Sequence[av.AudioStream]) -> str:
     """Languages and titles come from the file, so they are quoted, with control characters escaped."""
     lines = []
     for index, track in enumerate(tracks[:_MAX_LISTED_TRACKS]):

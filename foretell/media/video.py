@@ -21,10 +21,9 @@ from PIL import Image
 
 from foretell.api.errors import InputError, OptionError
 from foretell.media import mp4
-from foretell.media.alpha import flatten
-from foretell.media.ffmpeg import NOT_VIDEO, open_container
-from foretell.media.picture import MAX_PIXELS, check_size
-from foretell.media.reader import FileReader, naming, open_path
+from foretell.media.ffmpeg import NOT_VIDEO, SIZE_SLACK, declared_end, open_container
+from foretell.media.picture import MAX_PIXELS, check_size, flatten_alpha
+from foretell.media.reader import FileReader, error_prefix, open_path
 
 logger = logging.getLogger(__name__)
 
@@ -36,17 +35,15 @@ _BARE_STREAMS = {"h264", "hevc", "obu", "m4v", "mpegvideo", "ivf", "yuv4mpegpipe
 _HEAD_BYTES = 128
 _HEIF_BRANDS = (b"mif1", b"msf1")
 """HEIC and AVIF pictures use MP4's container, and declare one of these."""
-_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _TS_PACKET_BYTES = (188, 192, 204)
 _MAX_BAD_PACKETS = 50
-"""In a row: about two seconds."""
-_USUAL_RATE = Fraction(25)
-"""Frames a second, where nothing says."""
+"""The most damaged packets in a row that are left out. That is about two seconds."""
+_DEFAULT_FPS = Fraction(25)
 _CLOCK_RESET_SECONDS = 1
 """A longer step back in time is a join between recordings, not a frame out of order."""
-_TICKS = 10**6
-"""In a second. An interval is taken as an exact fraction: in floats, 0.3 comes before three times 0.1."""
-_LONGEST_INTERVAL = 1e12
+_TICKS_PER_SECOND = 10**6
+"""An interval is taken as an exact fraction: in floats, 0.3 comes before three times 0.1."""
+_MAX_INTERVAL = 1e12
 _DURATION_FROM_START = {"mov", "mpegts", "mpeg", "ogg"}
 """Other containers count their duration from the zero of their clock."""
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
@@ -63,7 +60,7 @@ class TimedFrame:
 
 
 def is_video(source: VideoSource) -> bool:
-    """Judged by content. A damaged MP4, or a truncated Matroska or AVI, counts: `read_frames` says why."""
+    """It goes by content. A damaged MP4, or a truncated Matroska or AVI, counts: `read_frames` says why."""
     with contextlib.suppress(InputError, OSError):
         # Looking into a pipe would take bytes from whoever reads it next.
         if isinstance(source, str | os.PathLike) and not Path(source).is_file():
@@ -71,11 +68,13 @@ def is_video(source: VideoSource) -> bool:
         with _open_file(source) as file:
             reader = FileReader(file)
             demuxer = _demuxer(reader)
-            damaged = demuxer == "mov" or _is_cut(reader)
-            with contextlib.suppress(InputError), _open_video(reader, demuxer) as container:
-                damaged = False
-                _video_stream(container)
-                return True
+            damaged = demuxer == "mov"
+            with contextlib.suppress(InputError):
+                damaged |= _check_length(reader, demuxer)
+                with open_container(reader, demuxer, "video") as container:
+                    damaged = False
+                    _video_stream(container)
+                    return True
             return damaged
     return False
 
@@ -89,41 +88,43 @@ def read_frames(source: VideoSource, interval: float) -> Generator[TimedFrame, N
     """
     if not interval > 0:
         raise OptionError(f"interval must be a positive number of seconds, not {interval}")
-    step = Fraction(float(min(max(interval, 1 / _TICKS), _LONGEST_INTERVAL))).limit_denominator(_TICKS)
-    return _read_frames(source, step)
+    seconds = float(min(max(interval, 1 / _TICKS_PER_SECOND), _MAX_INTERVAL))
+    return _read_frames(source, Fraction(seconds).limit_denominator(_TICKS_PER_SECOND))
 
 
 def _read_frames(source: VideoSource, interval: Fraction) -> Generator[TimedFrame, None, None]:
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    with _open_file(source) as file, naming(name):
+    with _open_file(source) as file, error_prefix(name):
         if not file.seekable():
             raise InputError("a video must be a file, not a pipe")
         reader = FileReader(file)
-        cut = _is_cut(reader)
-        with _open_video(reader, _demuxer(reader)) as container:
-            yield from _sample(_Track(container, reader, cut=cut), interval)
+        demuxer = _demuxer(reader)
+        truncated = _check_length(reader, demuxer)
+        # Opening decodes no picture. Only `_Track` does, with a limit on its size.
+        with open_container(reader, demuxer, "video") as container:
+            yield from _sample(_Track(container, reader, truncated=truncated), interval)
 
 
 def _sample(track: "_Track", interval: Fraction) -> Iterator[TimedFrame]:
     # Each picture is held back until the next is chosen, or the video stops, as that gives its end.
     held, start, end = None, 0.0, 0.0
-    moment = Fraction(0)  # the next one to sample
-    fault = None
+    sample_time = Fraction(0)
+    failure = None
     try:
         for frame, until in track.frames():
-            if moment < until:
+            if sample_time < until:
                 picture = track.picture(frame)
                 if held is not None:
-                    yield TimedFrame(start, float(moment), held)
-                held, start = picture, float(moment)
-                moment = math.ceil(until / interval) * interval
+                    yield TimedFrame(start, float(sample_time), held)
+                held, start = picture, float(sample_time)
+                sample_time = math.ceil(until / interval) * interval
             end = float(until)
     except InputError as error:
-        fault = error
+        failure = error
     if held is not None:
         yield TimedFrame(start, end, held)
-    if fault is not None:
-        raise fault
+    if failure is not None:
+        raise failure
 
 
 def _open_file(source: VideoSource) -> BinaryIO:
@@ -146,40 +147,12 @@ def _demuxer(reader: FileReader) -> str | None:
     return "mov"
 
 
-def _is_cut(reader: FileReader) -> bool:
-    """Whether a file is shorter than its structure says. FFmpeg takes that for a normal end."""
-    head = reader.peek(_HEAD_BYTES)
-    if mp4.is_mp4(head):
-        return _mp4_samples_end(reader) > reader.size
-    if head[8:12] == b"AVI " and head[4:8] != b"\xff" * 4:
-        return int.from_bytes(head[4:8], "little") > reader.size
-    if head.startswith(_EBML) and 0 < (at := head.find(_SEGMENT)) < len(head) - 12:
-        at += len(_SEGMENT)
-        width = 9 - head[at].bit_length()
-        unknown = (1 << 7 * width) - 1
-        size = int.from_bytes(head[at : at + width]) & unknown
-        return size != unknown and at + width + size > reader.size
-    return False
-
-
-def _mp4_samples_end(reader: FileReader) -> int:
-    """The stated end of an MP4's last box of samples."""
-    end = 0
-    while len(box := reader.peek(16)) == 16:
-        size = int.from_bytes(box[8:] if box.startswith(b"\0\0\0\1") else box[:4])
-        if size < 8:  # It runs to the end of the file.
-            break
-        reader.seek(reader.position + size)
-        end = reader.position if box[4:8] == b"mdat" else end
-    reader.seek(0)
-    return end
-
-
-def _open_video(reader: FileReader, demuxer: str | None) -> contextlib.AbstractContextManager[InputContainer]:
-    """Opening decodes no picture: the confinement allows that only to the decoder that `_Track` limits."""
-    if demuxer == "mov":
-        mp4.check_file(reader)
-    return open_container(reader, demuxer, "video")
+def _check_length(reader: FileReader, demuxer: str | None) -> bool:
+    """Whether an MP4, AVI or Matroska file is truncated. Call it before FFmpeg sees an MP4's index."""
+    head = reader.peek(12)
+    if head[8:] == b"AVI ":
+        return declared_end(reader, demuxer) > reader.size + SIZE_SLACK
+    return not head.startswith((b"RIFF", b"FORM")) and declared_end(reader, demuxer) > reader.size
 
 
 def _format(container: InputContainer) -> str:
@@ -207,10 +180,10 @@ def _decoder(stream: av.VideoStream) -> av.VideoCodecContext | None:
 
 
 class _Track:
-    """Decodes the video track of an open container, and judges whether all of it was there."""
+    """Decodes the video track of an open container, and detects damage and truncation."""
 
-    def __init__(self, container: InputContainer, reader: FileReader, *, cut: bool) -> None:
-        """`cut` says that the file is shorter than its header claims."""
+    def __init__(self, container: InputContainer, reader: FileReader, *, truncated: bool) -> None:
+        """`truncated` says that the file is shorter than its header claims."""
         self._stream = _video_stream(container)
         if (codec := _decoder(self._stream)) is None:
             raise InputError("the video's codec is not supported")
@@ -222,7 +195,7 @@ class _Track:
         self._codec.thread_count = 1  # Frame threads each hold a frame, and take cores from the model.
         self._container = container
         self._reader = reader
-        self._cut = cut
+        self._truncated = truncated
         self._origin = Fraction(0)
         self._reformatter = VideoReformatter()
 
@@ -258,7 +231,7 @@ class _Track:
                 origin, start = ticks * unit - end, end
             else:
                 start = max(start, ticks * unit - origin)
-            rate = self._codec.framerate or self._stream.guessed_rate or _USUAL_RATE
+            rate = self._codec.framerate or self._stream.guessed_rate or _DEFAULT_FPS
             end = start + (max(frame.duration or 0, 0) * unit or 1 / rate)
             yield frame, start, end
 
@@ -293,9 +266,9 @@ class _Track:
             raise InputError(f"the video's colour format is not supported: {frame.format.name}") from error
         picture = Image.fromarray(pixels)
         if transparent:  # Screen recorders leave an unused alpha channel at 0.
-            picture = flatten(picture) if pixels[..., 3].any() else picture.convert("RGB")
-        for turn in _turns(frame):
-            picture = picture.transpose(turn)
+            picture = flatten_alpha(picture) if pixels[..., 3].any() else picture.convert("RGB")
+        for transpose in _transposes(frame):
+            picture = picture.transpose(transpose)
         return picture
 
     def _decode(self) -> Iterator[av.VideoFrame]:
@@ -317,7 +290,7 @@ class _Track:
                 bad_packets = 0
             count += len(frames)
             yield from frames
-        if self._cut or self._ends_early():
+        if self._truncated or self._ends_early():
             raise InputError("the video is truncated: part of it is missing")
         if not count:
             raise InputError(
@@ -328,28 +301,28 @@ class _Track:
             raise InputError("the video is truncated or corrupt: the rest of it cannot be decoded")
 
     def _demux(self) -> Iterator["av.Packet[av.VideoStream] | None"]:
-        fault = None
+        failure = None
         try:
             for packet in self._container.demux(self._stream):
                 if packet.is_corrupt and self._reader.ended and _format(self._container) != "mpegts":
-                    self._cut = True  # The file ends inside this frame, and a decoder would invent the rest.
+                    self._truncated = True  # The file ends in this frame. A decoder would invent the rest.
                 elif packet.size:
                     yield packet
         except av.FFmpegError as error:
-            fault = error
+            failure = error
         except IndexError:
             pass  # PyAV may raise this after the last packet, if a track appeared in mid-file.
         yield None  # Drains the codec.
-        if fault is not None and not self._reader.ended:
-            raise InputError(f"the video is corrupt: {fault.strerror}") from fault
-        self._cut |= fault is not None
+        if failure is not None and not self._reader.ended:
+            raise InputError(f"the video is corrupt: {failure.strerror}") from failure
+        self._truncated |= failure is not None
 
     def _ends_early(self) -> bool:
         """A transport stream that stops inside a packet. FFmpeg takes that for a normal end."""
         return _format(self._container) == "mpegts" and all(self._reader.size % n for n in _TS_PACKET_BYTES)
 
 
-def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
+def _transposes(frame: av.VideoFrame) -> list[Image.Transpose]:
     """The display matrix to the nearest quarter turn. `frame.rotation` would lose a mirror image."""
     # `frame.side_data` makes a reference cycle, in which frames would pile up until the next collection.
     matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
@@ -362,4 +335,4 @@ def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
         Image.Transpose.FLIP_LEFT_RIGHT: (c if sideways else a) < 0,
         Image.Transpose.FLIP_TOP_BOTTOM: (b if sideways else d) < 0,
     }
-    return [turn for turn, needed in steps.items() if needed]
+    return [transpose for transpose, needed in steps.items() if needed]

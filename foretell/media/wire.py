@@ -16,7 +16,7 @@ from foretell.api.v1 import vision_pb2 as pb
 from foretell.api.vision import Cancel, DescribeOptions, Frame, Message, Picture, Question, VideoInput
 from foretell.api.wire import MAX_MESSAGE_BYTES
 from foretell.media.picture import RawFrame, encode_picture, load_picture
-from foretell.media.reader import naming
+from foretell.media.reader import error_prefix
 
 
 def encode_chat(messages: Sequence[Message], options: DescribeOptions) -> pb.ChatRequest:
@@ -76,7 +76,7 @@ def encode_observation(observation: Observation) -> control_pb2.ControlRequest:
 def decode_observation(message: control_pb2.Observation) -> Observation:
     images = {}
     for name in sorted(message.images):  # A map has no order.
-        with naming(f"images[{name!r}]"):
+        with error_prefix(f"images[{name!r}]"):
             images[name] = _decode_picture(message.images[name])
     return wire.decode(Observation, message, images=images)
 
@@ -90,7 +90,7 @@ def _fill_observation(
     message = request.observation
     message.CopyFrom(control_pb2.Observation(scheduled=scheduled, **plain))
     for name, picture in observation.images.items():
-        with naming(f"images[{name!r}]"):
+        with error_prefix(f"images[{name!r}]"):
             _fill(message.images[name], picture)
     _fit(request, message.images.values(), "observation")
 

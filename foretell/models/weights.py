@@ -17,7 +17,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.media.target import write_atomically
+from foretell.media.output import write_atomically
 from foretell.models.checkpoint import Checkpoint
 
 FORMAT = 1

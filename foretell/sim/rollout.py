@@ -12,12 +12,12 @@ from foretell.api.errors import InputError
 from foretell.api.events import Stats
 from foretell.client.loop import ControlLoop, SupportsControl
 from foretell.sim.scene import Scene
-from foretell.sim.tasks import CAMERA, GRIPPER, MOST_STEPS, RATE, TASKS
+from foretell.sim.tasks import CAMERA, GRIPPER, MAX_STEPS, RATE, TASKS
 
-FILM_SIDE, FILM_EVERY = 320, 4
+VIDEO_SIZE, VIDEO_STRIDE = 320, 4
 
-_ROLLOUT = 0  # the experts' seeds have 1 here
-_THINGS = {task: number // 2 for number, task in enumerate(TASKS)}
+_ROLLOUT_SEED = 0  # the experts' seeds have 1 in this place
+_TASK_PAIRS = {task: number // 2 for number, task in enumerate(TASKS)}
 
 
 @dataclass
@@ -26,14 +26,14 @@ class Episode:
     seed: int
     success: bool = False
     actions: list[Action] = field(default_factory=list)
-    """One for each step of the simulator, the dry ones too."""
+    """One for each step of the simulator, including `dry_steps`."""
     dry_steps: int = 0
     """After the first action, the steps at which the robot had none, and held still."""
     missed_deadlines: int = 0
     latencies: list[float] = field(default_factory=list)
-    """For each chunk."""
+    """Seconds, for each action chunk."""
     seconds: float = 0.0
-    """On the clock, from the first action to the last."""
+    """Wall-clock time from the first action to the last."""
     stats: Stats = field(default_factory=Stats)
 
 
@@ -45,30 +45,30 @@ def rollouts(
     options: ControlOptions,
     *,
     realtime: bool = False,
-    film: Callable[[Iterator[np.ndarray]], None] | None = None,
+    record: Callable[[Iterator[np.ndarray]], None] | None = None,
 ) -> Iterator[Episode]:
     """The tasks take turns. With `realtime` the simulator does not wait for the policy.
 
-    `film` gets each episode's pictures, which are drawn afterwards so that they cost the robot no time.
+    `record` gets each episode's pictures, which are drawn afterwards so that they cost the robot no time.
     """
     with ExitStack() as stack:
         scenes = {task: stack.enter_context(closing(Scene(task))) for task in dict.fromkeys(tasks[:episodes])}
         for number in range(episodes):
             scene = scenes[tasks[number % len(tasks)]]
-            episode = play(
+            episode = run_episode(
                 policy, scene, seed + number // len(tasks), options, realtime=realtime, number=number
             )
-            if film is not None:
-                film(_replay(scene, episode))
+            if record is not None:
+                record(_replay(scene, episode))
             yield episode
 
 
 def _reset(scene: Scene, episode: Episode) -> None:
     """With the same seed, both tasks of a pair start alike."""
-    scene.reset(np.random.default_rng([_ROLLOUT, _THINGS[episode.task], episode.seed]))
+    scene.reset(np.random.default_rng([_ROLLOUT_SEED, _TASK_PAIRS[episode.task], episode.seed]))
 
 
-def play(
+def run_episode(
     policy: SupportsControl,
     scene: Scene,
     seed: int,
@@ -99,7 +99,7 @@ def play(
             episode.dry_steps += tick.action is None
             actions.append(tick.action or (0.0, 0.0, 0.0, actions[-1][GRIPPER]))
             episode.success = scene.step(actions[-1])
-            if episode.success or len(actions) == MOST_STEPS:
+            if episode.success or len(actions) == MAX_STEPS:
                 break
     episode.seconds = time.perf_counter() - began
     return episode
@@ -108,7 +108,7 @@ def play(
 def _replay(scene: Scene, episode: Episode) -> Iterator[np.ndarray]:
     _reset(scene, episode)
     for step, action in enumerate(episode.actions):
-        if step % FILM_EVERY == 0:
-            yield scene.picture(FILM_SIDE)
+        if step % VIDEO_STRIDE == 0:
+            yield scene.picture(VIDEO_SIZE)
         scene.step(action)
-    yield scene.picture(FILM_SIDE)
+    yield scene.picture(VIDEO_SIZE)

@@ -6,22 +6,21 @@ pair start part-way, with the object placed at random within one range. Success 
 
 from typing import NamedTuple
 
-RATE = 80
-"""Steps a second."""
-MOST_STEPS = 200
+RATE = 80  # steps a second
+MAX_STEPS = 200
 CAMERA = "front"
 GRIPPER = 3
 """An action moves the hand along x, y and z, and closes the gripper. Each value is from -1 to 1."""
 
 
 class Fixture(NamedTuple):
+    """A task's object: the range of its position, its joint, and that joint's position at the start."""
+
     low: tuple[float, float, float]
     high: tuple[float, float, float]
-    """Where it may stand."""
     joint: str
     start: float
-    lever: bool = False
-    """Whether its handle turns about it."""
+    lever: bool = False  # whether its handle turns rather than slides
 
 
 FIXTURES = {
@@ -29,5 +28,5 @@ FIXTURES = {
     "window": Fixture((-0.15, 0.7, 0.2), (0.15, 0.9, 0.2), "window_slide", 0.1),
     "faucet": Fixture((-0.15, 0.75, 0.0), (0.15, 0.85, 0.0), "knob_Joint_1", 0.0, lever=True),
 }
-TASKS = {f"{thing}-{verb}": f"{verb} the {thing}" for thing in FIXTURES for verb in ("open", "close")}
+TASKS = {f"{name}-{verb}": f"{verb} the {name}" for name in FIXTURES for verb in ("open", "close")}
 """Each task's instruction."""

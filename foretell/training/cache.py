@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from foretell.api.errors import InputError
-from foretell.media.target import write_atomically
+from foretell.media.output import write_atomically
 
 Example = dict[str, Tensor]
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 from foretell.api.errors import ModelError
-from foretell.media.target import write_atomically
+from foretell.media.output import write_atomically
 from foretell.training.muon import Muon
 
 logger = logging.getLogger(__name__)

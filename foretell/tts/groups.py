@@ -16,7 +16,7 @@ from torch.nn.functional import normalize, pad
 
 from foretell.api.errors import OptionError
 from foretell.kernels import GroupTable
-from foretell.media.target import write_atomically
+from foretell.media.output import write_atomically
 from foretell.models.weights import cache_folder
 from foretell.tts.model import SpeechModel
 

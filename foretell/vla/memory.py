@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from foretell.api.control import ControlOptions, Observation
-from foretell.media.change import Thumbnail
+from foretell.media.picture import Thumbnail
 from foretell.vla.actions import ActionSpace
 
 _STEADY = math.cos(math.radians(2))  # FlashVLA's bound on the angle between two actions

@@ -11,8 +11,7 @@ from PIL.Image import Image
 from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.errors import InputError, OptionError
 from foretell.decoding.engine import Engine, Meter
-from foretell.media.change import Thumbnail
-from foretell.media.picture import load_picture
+from foretell.media.picture import Thumbnail, load_picture
 from foretell.vla.actions import BINS, Robot
 from foretell.vla.memory import Plan
 from foretell.vla.policy import Policy

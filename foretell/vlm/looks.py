@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foretell.api.vision import Picture
 from foretell.media.picture import RawFrame, encode_picture, load_picture
-from foretell.media.reader import naming
+from foretell.media.reader import error_prefix
 from foretell.vlm.caches import Recent
 from foretell.vlm.diversity import keep_diverse
 from foretell.vlm.family import Family, Sight, Tiles
@@ -96,7 +96,7 @@ class Looks:
         return look
 
     def get(self, source: Picture, budget: int, name: str | None, cache_salt: str = "") -> Look:
-        with naming(None if isinstance(source, os.PathLike) else name):  # a path's errors have its name
+        with error_prefix(None if isinstance(source, os.PathLike) else name):  # a path's errors have its name
             content = encode_picture(source)
         key = self.key(content, budget, cache_salt)
         if (look := self.find(key)) is not None:

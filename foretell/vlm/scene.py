@@ -5,8 +5,7 @@ from typing import NamedTuple
 from PIL.Image import Image
 
 from foretell.api.vision import Picture
-from foretell.media.change import Thumbnail
-from foretell.media.picture import encode_picture, load_picture
+from foretell.media.picture import Thumbnail, encode_picture, load_picture
 from foretell.vlm.looks import Look, Looks
 
 

@@ -25,13 +25,13 @@ def stand_in(monkeypatch, tmp_path):
     """Opening succeeds, and closing fails. The tasks in the set are refused."""
     refused = set()
 
-    def rollouts(policy, tasks, episodes, seed, options, *, realtime, film):
+    def rollouts(policy, tasks, episodes, seed, options, *, realtime, record):
         for number in range(episodes):
             task = tasks[number % len(tasks)]
             if task in refused:
                 raise InputError("unknown instruction")
-            if film is not None:
-                film(iter(np.full((10, 32, 48, 3), COLOUR, np.uint8)))
+            if record is not None:
+                record(iter(np.full((10, 32, 48, 3), COLOUR, np.uint8)))
             yield Episode(task, seed + number // len(tasks), "open" in task, dry_steps=int(realtime))
 
     monkeypatch.chdir(tmp_path)
@@ -41,7 +41,7 @@ def stand_in(monkeypatch, tmp_path):
 
 
 def test_an_episode_in_the_simulator(invoke, tmp_path, monkeypatch):
-    monkeypatch.setattr("foretell.sim.rollout.MOST_STEPS", 12)
+    monkeypatch.setattr("foretell.sim.rollout.MAX_STEPS", 12)
     policy, video = write_tiny_policy(tmp_path / "policy.safetensors"), tmp_path / "film.mp4"
     flags = "--episodes 1 --task window-close --seed 7 --early-exit 2 --threads 1 --format json"
     result = invoke("rollout", "--model", policy, "--video", video, *flags.split())

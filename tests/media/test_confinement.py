@@ -96,7 +96,7 @@ def test_ffmpeg_opens_nothing_even_past_the_outer_checks(
 
 
 def test_formats_that_name_other_inputs_are_never_probed():
-    allowed = ffmpeg._confinement()["format_whitelist"].split(",")
+    allowed = ffmpeg._safe_options()["format_whitelist"].split(",")
     assert "mp3" in allowed
     assert not {"concat", "dash", "hls", "image2", "lavfi", "rtp", "rtsp", "sdp", "vobsub"} & {*allowed}
 

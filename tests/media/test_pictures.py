@@ -401,14 +401,14 @@ def test_overlapping_loads_stay_quiet_and_leave_the_process_as_it_was():
     entered, release = threading.Event(), threading.Event()
 
     def other():
-        with picture._pillow():
+        with picture._pillow_errors():
             entered.set()
             release.wait()
 
     thread = threading.Thread(target=other)
     thread.start()
     entered.wait()
-    with picture._pillow():
+    with picture._pillow_errors():
         release.set()
         thread.join()
         Image.open(io.BytesIO(claiming("JPEG", 12000, 9000)))

@@ -12,7 +12,7 @@ from foretell.api.errors import ModelError
 from foretell.api.events import Stats
 from foretell.api.speak import Audio, SpeakEvent, SpeakOptions, Spoken
 from foretell.client.stream import AsyncRemoteStream
-from foretell.media.recording import Encoder, Kind
+from foretell.media.writers import AudioCodec, AudioEncoder
 from foretell.services.gateway.errors import FieldError, Fields
 from foretell.services.gateway.models import models_of
 from foretell.services.gateway.transport import EVENTS, Reply, event, loads
@@ -27,7 +27,7 @@ class _Body(Fields):
     input: str
     model: str = ""
     voice: str | dict[str, Any] = ""
-    response_format: Kind = "mp3"
+    response_format: AudioCodec = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
     speed: float = 1.0
     instructions: Literal[""] = ""
@@ -47,7 +47,7 @@ async def speech(request: Request) -> Reply:
 
 
 async def _parts(
-    events: AsyncRemoteStream[SpeakEvent], kind: Kind, *, as_events: bool
+    events: AsyncRemoteStream[SpeakEvent], kind: AudioCodec, *, as_events: bool
 ) -> AsyncGenerator[str | bytes, None]:
     def wrap(data: bytes) -> str | bytes:
         return (
@@ -57,7 +57,7 @@ async def _parts(
         )
 
     stats = Stats()
-    with contextlib.closing(Encoder(kind, _PCM_RATE if kind == "pcm" else None)) as encoder:
+    with contextlib.closing(AudioEncoder(kind, _PCM_RATE if kind == "pcm" else None)) as encoder:
         async with events:
             async for item in events:
                 if isinstance(item, Audio) and (data := encoder.add(item.pcm, item.sample_rate)):

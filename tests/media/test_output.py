@@ -5,7 +5,7 @@ import os
 import pytest
 
 from foretell import OptionError
-from foretell.media.target import OutputFile, write_atomically
+from foretell.media.output import OutputFile, write_atomically
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="these tests need POSIX links and modes")
 

@@ -50,7 +50,7 @@ class OutputFile:
     def commit(self) -> None:
         """Put the partial file in the place of the old one. If that fails, both remain."""
         if self.partial is not None:
-            with _naming(self.path), interrupt.deferred():
+            with _as_option_error(self.path), interrupt.deferred():
                 _replace(self.partial, self.path)
                 self.partial = None
 
@@ -62,7 +62,7 @@ class OutputFile:
 
 def check_writable(path: Path) -> None:
     """Raise `OptionError` unless `path` can be created or replaced. A pipe is not opened, as that ends it."""
-    with _naming(path), interrupt.deferred():
+    with _as_option_error(path), interrupt.deferred():
         try:
             mode = path.stat().st_mode
         except FileNotFoundError:
@@ -78,7 +78,7 @@ def check_writable(path: Path) -> None:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Write a whole file or nothing, and make its folder if need be."""
-    with _naming(path), interrupt.deferred():
+    with _as_option_error(path), interrupt.deferred():
         if path.exists() and not path.is_file():
             path.write_bytes(content)
             return
@@ -92,7 +92,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _as_option_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
