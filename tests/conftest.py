@@ -28,12 +28,12 @@ def steady_costs():
     if find_spec("torch") is None:  # the client's tests also run in an install of the client alone
         yield
         return
-    from foretell.decoding import loop
+    from foretell.decoding import budget, loop
 
     steady = loop.PassCost((1, 4, 8, 16, 32), (0.010, 0.0105, 0.012, 0.014, 0.022))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop, "PassCost", SimpleNamespace(measure=lambda run: run(2) or steady))
-        patch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: 0.0))
+        patch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: 0.0))
         yield
 
 

@@ -35,7 +35,7 @@ class BestChain:
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
         tree = self._drafter.propose(tokens, limit)
         chances, sums, paths = {ROOT: 1.0}, {ROOT: 0.0}, {ROOT: list[int]()}
-        for node, (parent, odds) in enumerate(zip(tree.parents, tree.odds, strict=True)):
+        for node, (parent, odds) in enumerate(zip(tree.parents, tree.accept_probs, strict=True)):
             chances[node] = chances[parent] * odds
             sums[node], paths[node] = sums[parent] + chances[node], [*paths[parent], node]
         return tree.select(paths[max(sums, key=sums.__getitem__)])

@@ -9,6 +9,7 @@ import torch
 
 from foretell import Controller
 from foretell.decoding.draft import Draft
+from foretell.decoding.generation import Generation
 from foretell.decoding.loop import verify
 from foretell.decoding.sizing import PassCost
 from foretell.kernels import select_backend
@@ -28,9 +29,9 @@ def blocks(controller: Controller) -> Iterator[list[int]]:
     loop, sizes = controller._writer._loop, list[int]()
     step = loop.step
 
-    def noted(generations):
-        sizes.extend(g.max_tokens - len(g.output) for g in generations)
-        step(generations)
+    def noted(requests):
+        sizes.extend(g.max_tokens - len(g.output) for g in requests if isinstance(g, Generation))
+        step(requests)
 
     loop.step = noted
     yield sizes

@@ -11,7 +11,9 @@ from benchmarks import intervals
 from benchmarks.vlm.corpus import PROMPTS, Photo, spread
 from benchmarks.vlm.runs import ask, forget
 from foretell import DescribeOptions, Describer
+from foretell.decoding.draft import Draft
 from foretell.decoding.engine import Job
+from foretell.decoding.loop import verify
 from foretell.vlm.family import Turn
 
 _PROMPT = PROMPTS["description"]
@@ -38,7 +40,7 @@ def _top_tokens(describer: Describer, photo: Photo, text: str) -> torch.Tensor:
         tokens = prompt.tokens + model.tokenizer.encode(f" {text}", add_special_tokens=False).ids[:-1]
         state = model.decoder.reserve(len(tokens))
         state.embeddings.update(prompt.embeddings)
-        hidden = model.decoder.prefill(state, tokens)[0].hidden
+        hidden = verify(model.decoder, [(state, tokens, Draft())])[2].hidden
         model.decoder.release(state)
         return model.decoder.logits(hidden[len(prompt.tokens) - 1 :]).argmax(1)
 

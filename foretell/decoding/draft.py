@@ -1,13 +1,20 @@
-"""Draft trees, and what a drafter is."""
+"""Draft trees, and the interface of a drafter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from heapq import heappop, heappush
+from itertools import count
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 ROOT = -1
 """The parent of a node that directly follows the last real token."""
+
+MIN_PATH_PROB = 0.02
+"""A node that is less likely than this to be accepted is not worth the time that drafting it takes."""
+
+S = TypeVar("S")
 
 
 @dataclass
@@ -16,8 +23,8 @@ class Draft:
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
-    odds: list[float] = field(default_factory=list)
-    """Each node's estimated chance of being accepted, given that its parent is."""
+    accept_probs: list[float] = field(default_factory=list)
+    """Each node's estimated probability of being accepted, given that its parent is."""
     distributions: dict[int, Tensor] = field(default_factory=dict)
     """By parent (a node or `ROOT`): the fp32 [vocabulary] distribution q that its children were drawn from.
 
@@ -26,29 +33,28 @@ class Draft:
     """
 
     @classmethod
-    def chain(cls, tokens: list[int], odds: list[float]) -> "Draft":
-        """Each token follows the one before. The odds must be from 0 to 1."""
-        return cls(tokens, list(range(ROOT, len(tokens) + ROOT)), odds)
+    def chain(cls, tokens: list[int], accept_probs: list[float]) -> "Draft":
+        """A draft in which each token follows the one before. The probabilities must be from 0 to 1."""
+        return cls(tokens, list(range(ROOT, len(tokens) + ROOT)), accept_probs)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, token: int, parent: int, odds: float) -> int:
-        """Append a node and return its number. Odds are held to 0..1, and NaN counts as 0."""
+    def add(self, token: int, parent: int, accept_prob: float) -> int:
+        """Append a node and return its index. The probability is clamped to 0..1, and NaN counts as 0."""
         if not ROOT <= parent < len(self):
             raise ValueError(f"node {len(self)} cannot have parent {parent}")
         self.tokens.append(token)
         self.parents.append(parent)
-        self.odds.append(min(odds, 1.0) if odds > 0 else 0.0)
+        self.accept_probs.append(min(accept_prob, 1.0) if accept_prob > 0 else 0.0)
         return len(self) - 1
 
     def select(self, nodes: Sequence[int]) -> "Draft":
         """The subtree of `nodes`, in that order. Each one's parent must be listed before it."""
-        numbers = {ROOT: ROOT}
-        draft = Draft()
+        draft, index = Draft(), {ROOT: ROOT}
         for node in nodes:
-            numbers[node] = draft.add(self.tokens[node], numbers[self.parents[node]], self.odds[node])
-        draft.distributions = {numbers[node]: q for node, q in self.distributions.items() if node in numbers}
+            index[node] = draft.add(self.tokens[node], index[self.parents[node]], self.accept_probs[node])
+        draft.distributions = {index[node]: q for node, q in self.distributions.items() if node in index}
         return draft
 
     def path(self, node: int) -> list[int]:
@@ -59,10 +65,20 @@ class Draft:
             node = self.parents[node]
         return tokens[::-1]
 
+    def match(self, tokens: Iterable[int]) -> list[int]:
+        """The nodes, from the root down, that hold the longest prefix of `tokens`."""
+        nodes = {(self.parents[node], self.tokens[node]): node for node in reversed(range(len(self)))}
+        path = [ROOT]
+        for token in tokens:
+            if (path[-1], token) not in nodes:
+                break
+            path.append(nodes[path[-1], token])
+        return path[1:]
+
 
 @dataclass(frozen=True)
 class Verdict:
-    """One pass, as a drafter sees it. Row 0 is the last real token, and row `i + 1` is draft node `i`."""
+    """The result of verifying a draft. Row 0 is the last real token, and row `i + 1` is draft node `i`."""
 
     draft: Draft
     """What was verified: the part of the proposal that was worth its cost."""
@@ -70,16 +86,38 @@ class Verdict:
     """The accepted rows, from row 0."""
     picks: list[int]
     """The target's next token after every row, rejected ones too. On the path, the token that was emitted."""
-    logits: Tensor
-    hidden: Tensor
-    features: Tensor | None = None
+    logits: Tensor  # [rows, vocabulary]
+    hidden: Tensor  # [rows, width]
+    features: Tensor | None = None  # [rows, ...]
 
 
 class Drafter(Protocol):
-    """One generation's source of guesses."""
+    """One generation's source of drafts."""
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
         """About `limit` nodes at most, to follow `tokens`: the prompt and all output so far."""
 
     def observe(self, verdict: Verdict) -> None:
         """Called after every pass, also while drafting is paused. Leave costly work to `propose`."""
+        return
+
+
+def grow_tree(root: S, expand: Callable[[S], Iterable[tuple[int, float, S]]], limit: int) -> Draft:
+    """Grow a tree best first, as DySpec does: the next node is always the one most likely to be accepted.
+
+    `expand` lists a node's children as (token, acceptance probability, what to expand for the child's own
+    children). A node's path probability is the product of those above it, and their sum is the expected
+    number of accepted tokens. No other tree of the same size has a larger sum.
+    """
+    draft, tiebreak = Draft(), count()
+    frontier: list[tuple[float, int, int, int, float, S]] = []
+    node, path_prob, state = ROOT, 1.0, root
+    while len(draft) < limit:
+        for token, prob, child in expand(state):
+            if path_prob * prob >= MIN_PATH_PROB:  # false of NaN too
+                heappush(frontier, (-path_prob * min(prob, 1.0), next(tiebreak), token, node, prob, child))
+        if not frontier:
+            break
+        negated, _, token, parent, prob, state = heappop(frontier)
+        node, path_prob = draft.add(token, parent, prob), -negated
+    return draft

@@ -1,4 +1,8 @@
-"""The thread that runs a model: it interleaves every stream's work and batches their decoding."""
+"""The thread that runs a model. Each step is schedule, run, postprocess.
+
+Work is submitted as a job: a generator that yields what it waits for. A step either resumes one job, which
+then does a short slice of work such as one encoder layer, or runs one forward pass for a batch of jobs.
+"""
 
 import ctypes
 import logging
@@ -16,24 +20,24 @@ from foretell.api.errors import OverloadedError, UnavailableError
 from foretell.api.events import Stats
 from foretell.api.shutdown import close_at_exit
 from foretell.decoding.gauge import Gauge
-from foretell.decoding.generation import Generation
-from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
+from foretell.decoding.generation import Generation, Prefill, Request
+from foretell.decoding.loop import MIN_CHUNK, DecodeLoop
 from foretell.models.cache import KVPool
 from foretell.models.memory import Trimmer
 
 logger = logging.getLogger(__name__)
 
 MAX_BATCH = 64
-_SHORT_PROMPT = 16  # unread tokens that add little to a pass
+_DEADLOCK = "KV memory is full, and no running work will free it"
 
 T = TypeVar("T")
 
 
 class Decode(NamedTuple):
-    """Yielded by a job, which resumes when the generation has finished."""
+    """Yielded by a job, which resumes when the generation or prefill has finished."""
 
     loop: DecodeLoop
-    generation: Generation
+    generation: Request
 
 
 class AwaitMemory(NamedTuple):
@@ -55,16 +59,6 @@ Job = Generator[Wait, None, T]
 """Work in short slices. Each yield is a point at which others may run and the job may be cancelled."""
 
 
-def complete(work: Generator[None, None, T]) -> T:
-    """Run work that only pauses, on this thread."""
-    while True:
-        try:
-            next(work)
-        except StopIteration as stop:
-            result: T = stop.value
-            return result
-
-
 def when_free(pool: KVPool, reserve: Callable[[], T]) -> Job[T]:
     """Reserve KV memory for work that is already admitted, and so waits rather than fails."""
     yield AwaitMemory(pool, refused=False)  # or small requests could take every gap while a large one waits
@@ -73,6 +67,20 @@ def when_free(pool: KVPool, reserve: Callable[[], T]) -> Job[T]:
             return reserve()
         except OverloadedError:
             yield AwaitMemory(pool)
+
+
+def complete(job: Job[T]) -> T:
+    """Run a job to its end on this thread, with no engine. It must not wait for other jobs."""
+    while True:
+        try:
+            wait = next(job)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        if isinstance(wait, Decode):
+            wait.loop.run(wait.generation)
+        elif isinstance(wait, AwaitMemory) and wait.refused:
+            raise OverloadedError(_DEADLOCK)
 
 
 @dataclass
@@ -96,16 +104,22 @@ class Meter:
 
 
 @dataclass(eq=False)
-class _Task:
+class Task:
+    """A submitted job, and its place in the schedule."""
+
     job: Job[Any]
     meter: Meter
     slack: float
     deadline: float
     due: float = 0.0
     future: Future[Any] = field(default_factory=Future)
-    awaiting: Wait = None
     submitted: float | None = field(default_factory=time.monotonic)
     """None once it has had a step."""
+    awaiting: Wait | TimeoutError = None
+    """What the job last yielded, or the error to raise in it because its deadline has passed."""
+    done: bool = False
+    result: Any = None
+    error: Exception | None = None
 
     @property
     def refused(self) -> bool:
@@ -114,22 +128,86 @@ class _Task:
     def reschedule(self) -> None:
         self.due = min(time.monotonic() + self.slack, self.deadline)
 
+    def resume(self) -> None:
+        """Run the job up to its next yield."""
+        began, awaited = time.perf_counter(), self.awaiting
+        try:
+            self.awaiting = self.job.throw(awaited) if isinstance(awaited, TimeoutError) else next(self.job)
+        except StopIteration as stop:
+            self.done, self.result = True, stop.value
+        except Exception as error:
+            self.done, self.error = True, error
+        self.meter.seconds += time.perf_counter() - began
 
-class Engine:
+
+class Scheduler:
     """Earliest due first. A task's next step is due `slack` seconds after its last one, or at its deadline.
 
     Urgent work therefore overtakes patient work within one slice, and patient work is never starved. When the
-    step that is due is a decoder pass, the other generations on that loop ride along.
+    step that is due is a forward pass, the other requests on that decode loop join its batch.
     """
 
     def __init__(self) -> None:
-        self._tasks: list[_Task] = []
+        self.tasks: list[Task] = []
+        """Any thread may append to it. Only the engine's thread does anything else."""
+        self._trim = Trimmer()
+
+    def schedule(self) -> list[Task]:
+        """The tasks of the next step: one to resume, or a batch that awaits `Decode` on one loop."""
+        tasks, now = sorted(self.tasks, key=lambda task: task.due), time.monotonic()
+        if cancelled := [task for task in tasks if task.future.cancelled()]:
+            for task in cancelled:
+                self.finish(task)
+            return []
+        if late := next((task for task in tasks if task.deadline <= now), None):
+            late.deadline, late.slack = math.inf, 0.0
+            late.awaiting = TimeoutError("the job's deadline has passed")
+            return [late]
+        if (first := _first_runnable(tasks)) is None:
+            self.finish(max(tasks, key=lambda task: (task.refused, task.due)), OverloadedError(_DEADLOCK))
+            return []
+        return _batch(first.awaiting.loop, tasks, now) if isinstance(first.awaiting, Decode) else [first]
+
+    def postprocess(self, tasks: list[Task]) -> None:
+        """Finish the tasks that the step ended, and give the others their next due time."""
+        for task in tasks:
+            if task.done:
+                self.finish(task, task.error)
+                continue
+            if not isinstance(task.awaiting, AwaitMemory):  # one that waits keeps its place in the queue
+                task.reschedule()
+            if isinstance(task.awaiting, Decode) and task.awaiting.generation.finished:
+                task.awaiting = None
+
+    def wake_memory_waiters(self) -> None:
+        """Let the tasks that were refused KV memory ask again, since some may have been freed."""
+        for task in list(self.tasks):
+            if isinstance(task.awaiting, AwaitMemory):
+                task.awaiting = AwaitMemory(task.awaiting.pool, refused=False)
+
+    def finish(self, task: Task, error: Exception | None = None) -> None:
+        try:
+            task.job.close()
+        except Exception:  # the other jobs still need this thread
+            logger.exception("A job failed while it was being stopped")
+        self.tasks.remove(task)
+        self.wake_memory_waiters()
+        if task.future.set_running_or_notify_cancel():
+            if error is None:
+                task.future.set_result(task.result)
+            else:
+                task.future.set_exception(error)
+        self._trim()
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.gauge = Gauge()
+        self._scheduler = Scheduler()
         self._changed = threading.Condition()
         self._closed = False
         self._stopped = threading.Event()
-        self._trim = Trimmer()
-        self.gauge = Gauge()
-        self._thread = threading.Thread(target=self._run, name="foretell-engine", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="foretell-engine", daemon=True)
         self._thread.start()
         close_at_exit(self)
 
@@ -143,12 +221,12 @@ class Engine:
         """
         if slack is None:
             slack = 0.0 if deadline == math.inf else math.inf
-        task = _Task(job, meter or Meter(), slack, deadline)
+        task = Task(job, meter or Meter(), slack, deadline)
         task.reschedule()
         with self._changed:
             if self._closed:
                 raise UnavailableError("the model has been closed")
-            self._tasks.append(task)
+            self._scheduler.tasks.append(task)
             self._changed.notify()
         return task.future
 
@@ -167,105 +245,46 @@ class Engine:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, stop)
         self.close()
 
-    def _run(self) -> None:
+    def _serve(self) -> None:
         try:
             with torch.inference_mode():
-                while self._turn():
-                    pass
-                for task in list(self._tasks):
-                    self._finish(task, error=UnavailableError("the model has been closed"))
+                while self._wait_for_work():
+                    with self.gauge:
+                        self._step()
+                for task in list(self._scheduler.tasks):
+                    self._scheduler.finish(task, UnavailableError("the model has been closed"))
         except SystemExit:  # from `abort`
             pass
         finally:
             self._stopped.set()
 
-    def _turn(self) -> bool:
+    def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._tasks or self._closed)
-            if self._closed:
-                return False
-            tasks = sorted(self._tasks, key=lambda task: task.due)
-        with self.gauge:
-            self._serve(tasks)
-        return True
+            self._changed.wait_for(lambda: self._scheduler.tasks or self._closed)
+            return not self._closed
 
-    def _serve(self, tasks: list[_Task]) -> None:
-        now = time.monotonic()
-        if cancelled := [task for task in tasks if task.future.cancelled()]:
-            for task in cancelled:
-                self._finish(task)
-        elif late := next((task for task in tasks if task.deadline <= now), None):
-            late.deadline, late.slack = math.inf, 0.0
-            self._advance(late, TimeoutError("the job's deadline has passed"))
-        elif (first := _first_runnable(tasks)) is None:
-            error = OverloadedError("KV memory is full, and no running work will free it")
-            self._finish(max(tasks, key=lambda task: (task.refused, task.due)), error=error)
-        elif isinstance(first.awaiting, Decode):
-            self._decode(first.awaiting.loop, _batch(first.awaiting.loop, tasks, now))
-        else:
-            self._advance(first)
+    def _step(self) -> None:
+        if tasks := self._scheduler.schedule():
+            self._run(tasks)
+            self._scheduler.postprocess(tasks)
 
-    def _decode(self, loop: DecodeLoop, batch: dict[_Task, Generation]) -> None:
-        lengths = [len(generation.output) for generation in batch.values()]
-        began = time.perf_counter()
-        errors = _step(loop, list(batch.values()))
-        share = (time.perf_counter() - began) / len(batch)
-        for (task, generation), length in zip(batch.items(), lengths, strict=True):
-            task.meter.tokens += len(generation.output) - length
-            task.meter.passes += 1
-            task.meter.decode_seconds += share
-            task.meter.seconds += share
-            task.reschedule()
-            if generation in errors:
-                self._finish(task, error=errors[generation])
-            elif generation.finished:
-                task.awaiting = None
-
-    def _advance(self, task: _Task, interruption: Exception | None = None) -> None:
-        began, was_waiting = time.perf_counter(), isinstance(task.awaiting, AwaitMemory)
+    def _run(self, tasks: list[Task]) -> None:
+        task = tasks[0]
+        if isinstance(task.awaiting, Decode):
+            batch = {t.awaiting.generation: t for t in tasks if isinstance(t.awaiting, Decode)}
+            _run_pass(task.awaiting.loop, batch)
+            return
         if task.submitted is not None:
             self.gauge.waits.append(time.monotonic() - task.submitted)
             task.submitted = None
-        try:
-            try:
-                task.awaiting = next(task.job) if interruption is None else task.job.throw(interruption)
-            finally:
-                task.meter.seconds += time.perf_counter() - began
-        except StopIteration as stop:
-            self._finish(task, stop.value)
-        except Exception as error:
-            self._finish(task, error=error)
-        else:
-            if not isinstance(task.awaiting, AwaitMemory):  # one that waits keeps its place in the queue
-                task.reschedule()
-            if not (was_waiting and task.refused):  # any other slice may have freed memory
-                self._wake()
-
-    def _wake(self) -> None:
-        with self._changed:
-            for task in self._tasks:
-                if isinstance(task.awaiting, AwaitMemory):
-                    task.awaiting = AwaitMemory(task.awaiting.pool, refused=False)
-
-    def _finish(self, task: _Task, result: object = None, error: Exception | None = None) -> None:
-        try:
-            task.job.close()
-        except Exception:  # the other jobs still need this thread
-            logger.exception("A job failed while it was being stopped")
-        with self._changed:
-            self._tasks.remove(task)
-        self._wake()
-        if task.future.set_running_or_notify_cancel():
-            if error is None:
-                task.future.set_result(result)
-            else:
-                task.future.set_exception(error)
-        self._trim()
+        task.resume()
+        if not task.refused:  # any other slice may have freed memory
+            self._scheduler.wake_memory_waiters()
 
 
-def _first_runnable(tasks: list[_Task]) -> _Task | None:
+def _first_runnable(tasks: list[Task]) -> Task | None:
     """Nobody asks a pool for memory behind a task that it refused, unless there is nothing else to run."""
-    full, queued = list[KVPool](), list[_Task]()
+    full, queued = list[KVPool](), list[Task]()
     for task in tasks:
         match task.awaiting:
             case AwaitMemory(pool, refused=True):
@@ -279,37 +298,46 @@ def _first_runnable(tasks: list[_Task]) -> _Task | None:
     return next(iter(queued), None)
 
 
-def _batch(loop: DecodeLoop, tasks: list[_Task], now: float) -> dict[_Task, Generation]:
-    """A slice of a long prompt costs several plain passes, so it joins only if it is first or due."""
-    batch: dict[_Task, Generation] = {}
-    prompts = 0
+def _batch(loop: DecodeLoop, tasks: list[Task], now: float) -> list[Task]:
+    """The tasks on `loop`. A long prompt costs several plain passes, so it joins only if first or due."""
+    batch, prefill_tokens = list[Task](), 0
     for task in tasks:
         if isinstance(task.awaiting, Decode) and task.awaiting.loop is loop and len(batch) < MAX_BATCH:
-            generation = task.awaiting.generation
-            if len(generation.prompt) - generation.state.cache.length > _SHORT_PROMPT:
-                if batch and (task.due > now or prompts >= PREFILL_TOKENS // _SHORT_PROMPT):
+            if (uncached := task.awaiting.generation.num_uncached) > MIN_CHUNK:
+                if batch and (task.due > now or prefill_tokens >= loop.prefill_tokens):
                     continue
-                prompts += 1
-            batch[task] = generation
+                prefill_tokens += uncached
+            batch.append(task)
     return batch
 
 
-def _step(loop: DecodeLoop, generations: list[Generation]) -> dict[Generation, Exception]:
-    """One pass. If it fails, each generation has one alone, so that only those at fault get an error."""
-    lengths = [len(generation.output) for generation in generations]
+def _run_pass(loop: DecodeLoop, batch: dict[Request, Task]) -> None:
+    """One step of the loop. Of its time, a generation is charged one part, and a prefill one a token."""
+    before = {r: r.num_uncached if isinstance(r, Prefill) else len(r.output) for r in batch}
+    began = time.perf_counter()
+    _step_isolated(loop, batch)
+    seconds = time.perf_counter() - began
+    parts = {r: max(before[r] - r.num_uncached, 1) if isinstance(r, Prefill) else 1 for r in batch}
+    part_seconds = seconds / sum(parts.values())
+    for request, task in batch.items():
+        task.meter.seconds += part_seconds * parts[request]
+        if isinstance(request, Generation):
+            task.meter.tokens += len(request.output) - before[request]
+            task.meter.passes += 1
+            task.meter.decode_seconds += part_seconds
+
+
+def _step_isolated(loop: DecodeLoop, batch: dict[Request, Task]) -> None:
+    """If a shared pass fails, each request repeats it alone, so that only those at fault get an error."""
+    lengths = {request: len(request.output) for request in batch if isinstance(request, Generation)}
     try:
-        loop.step(generations)
+        loop.step(list(batch))
     except Exception as error:
-        if len(generations) == 1:
-            return {generations[0]: error}
-        logger.warning(
-            "A pass of %d streams failed, and is repeated for each", len(generations), exc_info=True
-        )
-        errors: dict[Generation, Exception] = {}
-        for g, length in zip(generations, lengths, strict=True):
-            if len(g.output) > length and g.state.cache.length < len(g.tokens) - 1:
-                errors[g] = error  # it was raised while this one's tokens were being committed
-            elif not g.finished:
-                errors |= _step(loop, [g])
-        return errors
-    return {}
+        if len(batch) > 1:
+            logger.warning("A pass of %d streams failed, and is repeated for each", len(batch), exc_info=True)
+        for request, task in batch.items():
+            grew = isinstance(request, Generation) and len(request.output) > lengths[request]
+            if len(batch) == 1 or (grew and request.num_uncached > 1):  # it failed while committing this one
+                task.done, task.error = True, error
+            elif not request.finished:
+                _step_isolated(loop, {request: task})

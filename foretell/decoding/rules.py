@@ -1,4 +1,4 @@
-"""Acceptance rules: which part of a verified draft becomes output. The kernels of each rule document it."""
+"""Acceptance rules: which part of a verified draft becomes output. docs/kernels.md defines each."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,15 +19,15 @@ from foretell.kernels import Accepted, Backend, GroupTable, Paths, Sampling, Tre
 class Candidates(NamedTuple):
     """The verified trees of some streams. Each tree is the stream's last real token, then its draft."""
 
-    logits: Tensor
-    tokens: Tensor
+    logits: Tensor  # [nodes, vocabulary]
+    tokens: Tensor  # [nodes]
     batch: TreeBatch
     drafts: Sequence[Draft]
     samplings: Sequence[Sampling]
-    written: Sequence[int]
-    """The length of each stream's output so far."""
+    output_lengths: Sequence[int]
 
-    def proposals(self) -> dict[int, Tensor]:
+    def draft_distributions(self) -> dict[int, Tensor]:
+        """By node of the batch, the distribution q that its children were drawn from."""
         return {
             span.node_start + 1 + parent: q
             for span, draft in zip(self.batch.spans, self.drafts, strict=True)
@@ -37,20 +37,19 @@ class Candidates(NamedTuple):
     def select(self, streams: slice) -> "Candidates":
         """Neighbouring streams, whose tensors are views."""
         trees, spans = self.batch.trees[streams], self.batch.spans[streams]
-        batch = TreeBatch(
-            trees, [s.kv_start for s in spans], [s.prefix_len for s in spans], self.batch.device
-        )
-        own = slice(spans[0].node_start, spans[0].node_start + batch.num_nodes)
-        lists = self.drafts[streams], self.samplings[streams], self.written[streams]
-        return Candidates(self.logits[own], self.tokens[own], batch, *lists)
+        starts, prefixes = [span.kv_start for span in spans], [span.prefix_len for span in spans]
+        batch = TreeBatch(trees, starts, prefixes, self.batch.device)
+        nodes = slice(spans[0].node_start, spans[0].node_start + batch.num_nodes)
+        lists = self.drafts[streams], self.samplings[streams], self.output_lengths[streams]
+        return Candidates(self.logits[nodes], self.tokens[nodes], batch, *lists)
 
 
 class Rule(ABC):
-    """Streams whose rules are equal share the kernels' launches."""
+    """An acceptance rule. Streams whose rules are equal share the kernels' launches."""
 
     lossy: ClassVar[str | None] = None
     """The name for `stats.lossy`, if the rule changes the answer."""
-    compares_chances: ClassVar[bool] = False
+    needs_temperature: ClassVar[bool] = False
     """Whether it weighs p against q, which needs a temperature above 0."""
     draft_size: int | None
     """If set, every pass drafts this many nodes whatever they cost, so that a seed repeats its output."""
@@ -63,7 +62,7 @@ class Rule(ABC):
     def accept(self, backend: Backend, candidates: Candidates) -> Accepted: ...
 
     def trim(self, draft: Draft, max_nodes: int, max_depth: int) -> Draft:
-        """Cut a draft of fixed size by its shape alone. Looking at the drawn tokens' odds would bias q."""
+        """Cut a draft of fixed size by its shape alone. Looking at the tokens' probabilities would bias q."""
         if len(draft) <= min(max_nodes, max_depth):
             return draft
         depths = {ROOT: 0}
@@ -88,11 +87,11 @@ class Rejection(Rule):
     """p/q rejection sampling: the target's distribution, but not the tokens of plain decoding."""
 
     draft_size: int
-    compares_chances = True
+    needs_temperature = True
 
     def accept(self, backend: Backend, candidates: Candidates) -> Accepted:
         logits, tokens, batch, _, samplings, _ = candidates
-        return backend.accept_rejection(logits, tokens, batch, samplings, candidates.proposals())
+        return backend.accept_rejection(logits, tokens, batch, samplings, candidates.draft_distributions())
 
 
 @dataclass(frozen=True)
@@ -102,11 +101,12 @@ class Groups(Rule):
     table: GroupTable
     draft_size: int
     lossy = "group_acceptance"
-    compares_chances = True
+    needs_temperature = True
 
     def accept(self, backend: Backend, candidates: Candidates) -> Accepted:
         logits, tokens, batch, _, samplings, _ = candidates
-        return backend.accept_groups(logits, tokens, batch, samplings, candidates.proposals(), self.table)
+        q = candidates.draft_distributions()
+        return backend.accept_groups(logits, tokens, batch, samplings, q, self.table)
 
     def trim(self, draft: Draft, max_nodes: int, max_depth: int) -> Draft:
         chain = [ROOT]
@@ -134,10 +134,10 @@ class Tolerance(Rule):
             raise OptionError(f"radii must be one or more counts of bins, not {self.radii}")
 
     def accept(self, backend: Backend, candidates: Candidates) -> Accepted:
-        logits, tokens, batch, _, samplings, written = candidates
+        logits, tokens, batch, _, samplings, output_lengths = candidates
         radii = [
             self.radii[(before + depth - 1) % len(self.radii)]
-            for span, before in zip(batch.spans, written, strict=True)
+            for span, before in zip(batch.spans, output_lengths, strict=True)
             for depth in batch.depths[span.node_slice]
         ]
         tolerances = torch.tensor(radii, dtype=torch.int32).to(batch.device, non_blocking=True)

@@ -244,22 +244,8 @@ class Llama:
         """[tokens, hidden_size]"""
         return self.backend.place(self._embed_tokens.index_select(0, tokens))
 
-    def verify(self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch) -> Output:
-        """The hidden states are those before the final norm."""
-        return self._forward(states, tokens, batch)[0]
-
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_heads[0](hidden)
-
-    def prefill(self, state: LlamaState, tokens: Sequence[int]) -> tuple[Output, Tensor]:
-        """Cache a chunk of a prompt. Also returns the last layer's queries, [tokens, heads, head_dim]."""
-        cache, device = state.cache, self.backend.device
-        if cache.length + len(tokens) > cache.capacity:
-            raise ValueError("the tokens would overrun their stream's KV rows")
-        batch = TreeBatch([range(-1, len(tokens) - 1)], [cache.start], [cache.length], device)
-        result = self._forward([state], torch.tensor(tokens, dtype=torch.int32, device=device), batch)
-        cache.length += len(tokens)
-        return result
 
     def mean_attention(self, cache: KVCache, queries: Tensor) -> Tensor:
         """[length]: the last layer's mean attention to each cached row, from the newest rows' `queries`."""
@@ -269,9 +255,8 @@ class Llama:
         future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(cache.length - len(queries) + 1)
         return torch.softmax(scores.masked_fill(future, -torch.inf), -1).mean((0, 1, 2))
 
-    def _forward(
-        self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch
-    ) -> tuple[Output, Tensor]:
+    def verify(self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch) -> Output:
+        """The hidden states are those before the final norm."""
         x = self.embed(tokens)  # [nodes, hidden_size]
         for state, span in zip(states, batch.spans, strict=True):
             for position, rows in state.embeddings.items():
@@ -290,4 +275,4 @@ class Llama:
             x = layer.down_proj(layer.gate_up_proj(x), x)
             if index in self.aux_layers:
                 aux_hidden.append(x)
-        return Output(x, torch.stack(aux_hidden, 1) if aux_hidden else None), queries
+        return Output(x, torch.stack(aux_hidden, 1) if aux_hidden else None, queries)

@@ -21,6 +21,11 @@ class Output(NamedTuple):
     """[nodes, hidden_size]: what `Target.logits` takes."""
     features: Tensor | None = None
     """[nodes, ...]: intermediate states. The loop keeps those of the accepted tokens."""
+    queries: Tensor | None = None
+    """[nodes, heads, head_dim]: the last layer's attention queries."""
+
+    def select(self, nodes: slice | list[int]) -> "Output":
+        return Output._make(None if tensor is None else tensor[nodes] for tensor in self)
 
 
 S_contra = TypeVar("S_contra", bound=State, contravariant=True)

@@ -11,7 +11,7 @@ from foretell.api.errors import InputError, ModelError
 from foretell.api.speak import SpeakOptions
 from foretell.decoding.draft import Draft
 from foretell.decoding.engine import Decode, Job, Meter, when_free
-from foretell.decoding.generation import Generation
+from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.loop import DecodeLoop, measure_cost
 from foretell.kernels import Sampling, rng
 from foretell.tts.codecs.codec import Codec
@@ -76,6 +76,16 @@ class Synthesizer:
         )
 
 
+class _PauseAt(StopPolicy):
+    """Pauses a generation once it has enough tokens for the next piece of audio."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def stop_after_pass(self, output: list[int]) -> bool:
+        return len(output) >= self._length
+
+
 class Voice:
     """One stream's side of a `Synthesizer`. Its jobs run one after another."""
 
@@ -113,13 +123,8 @@ class Voice:
         )
         decoding, done, piece = codec.start(), 0, codec.first_frames
         last, silent, level = False, True, 0.0
-
-        def pause() -> None:
-            generation.finished |= len(generation.output) >= (done + piece) * slots
-
-        generation.on_output = pause
         while not last:
-            generation.finished = False
+            generation.finished, generation.stop_policy = False, _PauseAt((done + piece) * slots)
             yield Decode(self.synthesizer.loop, generation)
             last = generation.ended or len(generation.output) == generation.max_tokens
             frames = (len(generation.output) - generation.ended) // slots

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from foretell.decoding.draft import Draft, Verdict
+from foretell.decoding.draft import Draft, Drafter
 
 
-class RepeatDrafter:
+class RepeatDrafter(Drafter):
     def __init__(self, action: Sequence[int], first: int) -> None:
         """`action` is the one before the chunk, whose first token is at position `first`."""
         self._action, self._first = list(action), first
@@ -13,6 +13,3 @@ class RepeatDrafter:
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
         last = [*self._action, *tokens[self._first :]][-len(self._action) :]
         return Draft.chain([last[node % len(last)] for node in range(limit)], [0.5] * limit)
-
-    def observe(self, verdict: Verdict) -> None:
-        """The output itself says all that this drafter needs."""

@@ -10,17 +10,17 @@ from foretell.api.control import ControlOptions
 from foretell.api.errors import InputError
 from foretell.decoding.drafters.jacobi import JacobiDrafter
 from foretell.decoding.engine import Decode, Job, Meter, complete, when_free
-from foretell.decoding.generation import Generation
+from foretell.decoding.generation import Generation, Prefill, StopPolicy
 from foretell.decoding.loop import DecodeLoop
 from foretell.decoding.rules import Exact, Tolerance
-from foretell.decoding.sizing import MAX_NODES, PassCost
+from foretell.decoding.sizing import FLAT_COST, MAX_NODES
 from foretell.models.llama import LlamaState
 from foretell.vla.actions import BINS
 from foretell.vla.policy import Encode, Policy
 from foretell.vla.repeat import RepeatDrafter
 from foretell.vla.selection import keep_informative
 
-_FLAT = PassCost((1, 2), (1, 1))  # a draft is the whole rest of the chunk, so no costs are measured
+_PREFILL_TOKENS = 512  # an observation is prefilled in one pass, since its robot can do nothing before that
 _WARMING_TOKENS = 4
 _NOT_FINITE = "the policy's output is not finite; state or images may be far outside its training data"
 
@@ -46,7 +46,7 @@ class Written(NamedTuple):
 class Writer:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._loop = DecodeLoop(policy.decoder, _FLAT)
+        self._loop = DecodeLoop(policy.decoder, FLAT_COST, _PREFILL_TOKENS)  # drafts have a fixed size
 
     def write(self, task: Task) -> Job[Written]:
         decoder = self._policy.decoder
@@ -64,7 +64,7 @@ class Writer:
         offsets = self._policy.offsets
         state = LlamaState(cache, {0: rows}, None if offsets is None else torch.cat([0 * rows, offsets]))
         try:
-            decoder.prefill(state, prompt[:-1])
+            yield Decode(self._loop, Prefill(state, prompt[:-1]))
             return (yield from self._decode(task, state, prompt))
         finally:
             decoder.release(state)
@@ -82,7 +82,7 @@ class Writer:
         if rule.lossy:
             meter.lossy.add(rule.lossy)
         if options.early_exit:
-            _exit_early(generation, options.early_exit, block)
+            generation.stop_policy = EarlyExit(options.early_exit, block, count)
         try:
             yield Decode(self._loop, generation)
         except TimeoutError:
@@ -97,16 +97,17 @@ class Writer:
         return Written([*generation.output, *tail], len(generation.output))
 
 
-def _exit_early(generation: Generation, passes: int, block: int) -> None:
-    """Stop after so many passes. A chunk longer than a block goes on until a pass has reached its end."""
-    starts = [0]
+class EarlyExit(StopPolicy):
+    """Stops after so many passes. A chunk longer than a block goes on until a pass has reached its end."""
 
-    def after_pass() -> None:
-        reached = starts[-1] + block + 1 >= generation.max_tokens
-        generation.finished |= len(starts) >= passes and reached
-        starts.append(len(generation.output))
+    def __init__(self, passes: int, block: int, max_tokens: int) -> None:
+        self._passes_left, self._block, self._max_tokens = passes, block, max_tokens
+        self._pass_start = 0
 
-    generation.on_output = after_pass
+    def stop_after_pass(self, output: list[int]) -> bool:
+        reached_end = self._pass_start + self._block + 1 >= self._max_tokens
+        self._passes_left, self._pass_start = self._passes_left - 1, len(output)
+        return self._passes_left <= 0 and reached_end
 
 
 def warm_up(policy: Policy) -> None:
@@ -118,5 +119,5 @@ def warm_up(policy: Policy) -> None:
     generation = Generation(
         state=state, prompt=prompt, max_tokens=_WARMING_TOKENS, rule=rule, drafter=JacobiDrafter()
     )
-    DecodeLoop(decoder, _FLAT).run(generation)
+    DecodeLoop(decoder, FLAT_COST).run(generation)
     decoder.release(state)

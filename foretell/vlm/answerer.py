@@ -11,7 +11,7 @@ from foretell.api.errors import InputError
 from foretell.api.vision import DescribeOptions, Finish
 from foretell.decoding.engine import Decode, Job, Meter, complete, when_free
 from foretell.decoding.generation import Generation
-from foretell.decoding.loop import DecodeLoop, measure_cost
+from foretell.decoding.loop import measure_cost
 from foretell.kernels import Backend, Sampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaState
@@ -74,7 +74,7 @@ class Answerer:
 
         rows = min(_MEASURED_CONTEXT + _SPARE_ROWS, self.context)
         state = decoder.reserve(rows)
-        self._loop = DecodeLoop(decoder, measure_cost(decoder, state, rows - _SPARE_ROWS))
+        model.loop.cost = measure_cost(decoder, state, rows - _SPARE_ROWS)
         decoder.release(state)
         complete(model.family.encode(model.family.cut(Image.new("RGB", (2, 2)), 1).pixels[0]))  # to warm it
 
@@ -122,21 +122,20 @@ class Answerer:
         reading = yield from self.model.read(state, prompt)
         reading = reading._replace(features=torch.cat([*known, reading.features]))
 
-        writer = Writer(self.model.tokenizer, options.stop)
+        writer = Writer(self.model.tokenizer, options.stop, say)
         generation = Generation(
             state=state,
             prompt=prompt.tokens,
             max_tokens=min(options.max_tokens, self.context - len(prompt.tokens)),
             end_tokens=self.model.decoder.config.end_tokens,
-            should_stop=lambda output: writer.add(output[-1]),
-            on_output=lambda: say(writer.take()),
+            stop_policy=writer,
             sampling=Sampling(options.temperature, options.seed, options.top_k, options.top_p),
         )
         request.output, began = generation.output, time.perf_counter()
         attach_drafter(generation, options, self.network, prompt, reading, request.earlier)
         meter.decode_seconds += time.perf_counter() - began
         try:
-            yield Decode(self._loop, generation)
+            yield Decode(self.model.loop, generation)
         except GeneratorExit:  # cancelled, and a new question about the same pictures is likely
             self.prefixes.store(prompt.keys[:-1], state.cache, [reading.features], request.cache_salt)
             raise

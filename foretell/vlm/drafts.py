@@ -41,7 +41,7 @@ def attach_drafter(
         tiles = {first: len(rows) for first, rows in prompt.embeddings.items()}
         capacity, visual = generation.state.cache.capacity, options.draft_visual
         members.append(_TRAINED[options.draft](network, prompt.tokens, tiles, reading, capacity, visual))
-        generation.ledger.balance = _CREDIT
+        generation.draft_budget.balance = _CREDIT
     if options.draft in ("auto", "model-free"):
         members += [SuffixDrafter()] if members else [SuffixDrafter(), RecyclingDrafter()]
         if earlier:

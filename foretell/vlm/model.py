@@ -1,12 +1,16 @@
 """A vision-language checkpoint: its family's vision side on the shared decoder."""
 
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
+from foretell.decoding.engine import Decode, Job
+from foretell.decoding.generation import Prefill
+from foretell.decoding.loop import DecodeLoop
+from foretell.decoding.sizing import FLAT_COST
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaState
@@ -21,8 +25,6 @@ FAMILIES: dict[str, Callable[[Checkpoint, Backend], Family]] = {"idefics3": Idef
 
 ASKING = 4
 """The prompt's last rows before its final token. Their attention says which visual tokens matter."""
-
-_SLICE = 128  # tokens of a prompt between pauses
 
 
 class Reading(NamedTuple):
@@ -48,22 +50,19 @@ class VisionLanguageModel:
         self.decoder = Llama(checkpoint, backend, kv_rows)
         layers = self.decoder.config.num_layers
         self.decoder.aux_layers = sorted({(layers - 1) // 2, (layers - 1) * 3 // 4, layers - 1})
+        self.loop = DecodeLoop(self.decoder, FLAT_COST)
         self.tokenizer = checkpoint.tokenizer(split_special_tokens=True)
 
     def prompt(self, turns: Sequence[Turn]) -> Prompt:
         return Prompt.assemble(self.family.spell(turns), self.tokenizer, self.family.placeholder)
 
-    def read(self, state: LlamaState, prompt: Prompt) -> Generator[None, None, Reading]:
+    def read(self, state: LlamaState, prompt: Prompt) -> Job[Reading]:
         """Cache what is not cached, but for the final token. The `ASKING` rows must be among those."""
         state.embeddings.update(prompt.embeddings)
-        cache, end, parts = state.cache, len(prompt.tokens) - 1, []
-        while (left := end - cache.length) > 0:
-            yield
-            count = left if left < _SLICE + ASKING else _SLICE
-            output, queries = self.decoder.prefill(state, prompt.tokens[cache.length : cache.length + count])
-            assert output.features is not None
-            parts.append(output.features)
-        return Reading(torch.cat(parts), self.decoder.mean_attention(cache, queries[-ASKING:]))
+        prefill = Prefill(state, prompt.tokens[:-1], ASKING)
+        yield Decode(self.loop, prefill)
+        attention = self.decoder.mean_attention(state.cache, torch.cat(prefill.queries))
+        return Reading(torch.cat(prefill.features), attention)
 
 
 def reusable(prompt: Prompt, keys: Sequence[Hashable]) -> int:

@@ -1,18 +1,29 @@
 """An answer's text, as its tokens come."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from foretell.decoding.generation import StopPolicy
 from foretell.models.tokenizer import Tokenizer
 
 
-class Writer:
+class Writer(StopPolicy):
     """It never retracts: it holds back half characters, trailing space and what may start a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], say: Callable[[str], None] = print
+    ) -> None:
+        self._say = say
         self._decode, self._stops = tokenizer.decode_stream(), stops
         self._held = ""
         self._begun = False
         self.stopped = False
+
+    def stop_at_token(self, output: list[int]) -> bool:
+        return self.add(output[-1])
+
+    def stop_after_pass(self, output: list[int]) -> bool:
+        self._say(self.take())
+        return False
 
     def add(self, token: int) -> bool:
         """Whether a stop string has come."""

@@ -7,7 +7,6 @@ import pytest
 from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
 from foretell.asr.hybrid.decoder import SHIPPED, Slot
 from foretell.asr.hybrid.drafter import LatticeDrafter
-from foretell.decoding.drafters.growth import follow
 from foretell.training.asr.hybrid_examples import NONE, to_pieces
 from tests.speech import PCM, SENTENCES, finals, load, pcm, samples, spoken
 from tests.tiny_whisper import write_tiny_whisper
@@ -44,13 +43,13 @@ def test_the_draft_rejoins_after_a_patch(written):
     drafter = LatticeDrafter(lattice(" The old train left. It didn't stop"), spelling, 2)
     before = {"": " The old", " The": " old"}.get(written, "")
     wanted = encode(f"{before} train left. It didn't")
-    assert len(follow(drafter.propose([0, 0, *encode(written)], 16), wanted)) == len(wanted)
+    assert len(drafter.propose([0, 0, *encode(written)], 16).match(wanted)) == len(wanted)
 
 
 def test_the_draft_skips_a_word_that_whisper_left_out():
     encode, spelling = parts()
     drafter = LatticeDrafter(lattice(" The old train left the station"), spelling, 0)
-    assert len(follow(drafter.propose(encode(" The train"), 16), encode(" left the station"))) == 3
+    assert len(drafter.propose(encode(" The train"), 16).match(encode(" left the station"))) == 3
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

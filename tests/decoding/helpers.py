@@ -3,7 +3,7 @@
 import random
 
 from foretell.decoding.draft import ROOT, Draft
-from foretell.decoding.generation import Generation
+from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.loop import DecodeLoop
 from foretell.decoding.sizing import PassCost
 from foretell.kernels import select_backend
@@ -45,8 +45,13 @@ def decode(model, prompt, max_tokens=32, cost=FREE, **options):
     return generation, passes
 
 
+class StopWhen(StopPolicy):
+    def __init__(self, predicate):
+        self.stop_at_token = predicate
+
+
 class RandomTrees:
-    """The true tokens, scattered among decoys: twins, right tokens under wrong parents, and absurd odds."""
+    """The true tokens, scattered among decoys: twins, right tokens under wrong parents, and absurd probs."""
 
     def __init__(self, truth, seed, nodes=24):
         self.truth, self.random, self.nodes = truth, random.Random(seed), nodes
@@ -57,8 +62,8 @@ class RandomTrees:
             parent = choose([len(draft) - 1, self.random.randrange(ROOT, len(draft))])
             true = self.truth[min(len(tokens) + depths[parent], len(self.truth) - 1)]
             token = choose([true, true, self.random.randrange(VOCABULARY)])
-            odds = choose([0.2, 0.5, 0.9, 1.0, 7.0] * 4 + [0.0, -1.0, float("nan"), float("inf")])
-            depths[draft.add(token, parent, odds)] = depths[parent] + 1
+            prob = choose([0.2, 0.5, 0.9, 1.0, 7.0] * 4 + [0.0, -1.0, float("nan"), float("inf")])
+            depths[draft.add(token, parent, prob)] = depths[parent] + 1
         return draft
 
     def observe(self, verdict):

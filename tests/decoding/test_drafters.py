@@ -8,8 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretell.decoding.draft import ROOT, Draft, Verdict
-from foretell.decoding.drafters.growth import FLOOR, follow, grow
+from foretell.decoding.draft import MIN_PATH_PROB, ROOT, Draft, Verdict, grow_tree
 from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.drafters.jacobi import JacobiDrafter
 from foretell.decoding.drafters.merged import MergedDrafter
@@ -17,16 +16,16 @@ from foretell.decoding.drafters.recycling import RecyclingDrafter, top_tokens
 from foretell.decoding.drafters.suffix import SuffixAutomaton, SuffixDrafter
 
 
-def chances(draft):
+def path_probs(draft):
     """By path."""
     by_node = {ROOT: 1.0}
     for node, parent in enumerate(draft.parents):
-        by_node[node] = by_node[parent] * draft.odds[node]
+        by_node[node] = by_node[parent] * draft.accept_probs[node]
     return {tuple(draft.path(node)): by_node[node] for node in range(len(draft))}
 
 
-def chain(tokens, odds=0.5):
-    return Draft(list(tokens), list(range(-1, len(tokens) - 1)), [odds] * len(tokens))
+def chain(tokens, prob=0.5):
+    return Draft(list(tokens), list(range(-1, len(tokens) - 1)), [prob] * len(tokens))
 
 
 def verdict(draft, picks):
@@ -50,15 +49,15 @@ class Fixed:
 
 
 @given(st.lists(st.floats(0, 0.5), min_size=1, max_size=3), st.integers(0, 12))
-def test_growth_takes_the_likeliest_paths(odds, limit):
-    draft = grow(None, lambda _: [(token, o, None) for token, o in enumerate(odds)], limit)
-    everything = [prod(path) for depth in range(1, 7) for path in product(odds, repeat=depth)]
-    best = sorted((chance for chance in everything if chance >= FLOOR), reverse=True)[:limit]
-    assert list(chances(draft).values()) == pytest.approx(best)
+def test_growth_takes_the_likeliest_paths(accept_probs, limit):
+    draft = grow_tree(None, lambda _: [(token, o, None) for token, o in enumerate(accept_probs)], limit)
+    everything = [prod(path) for depth in range(1, 7) for path in product(accept_probs, repeat=depth)]
+    best = sorted((prob for prob in everything if prob >= MIN_PATH_PROB), reverse=True)[:limit]
+    assert list(path_probs(draft).values()) == pytest.approx(best)
 
 
 def test_a_nan_score_orphans_no_node():
-    draft = grow(None, lambda _: [(1, float("nan"), None), (2, 0.9, None)], 4)
+    draft = grow_tree(None, lambda _: [(1, float("nan"), None), (2, 0.9, None)], 4)
     assert (draft.tokens, draft.parents) == ([2] * 4, [ROOT, 0, 1, 2])
 
 
@@ -77,7 +76,7 @@ def test_the_automaton_counts_every_substring(tokens):
 
 
 def test_suffix_prefers_the_longest_match_and_keeps_the_others():
-    found = chances(SuffixDrafter().propose([9, 3, 7, 7, 1, 2, 3, 4, 5, 6, 8, 1, 2, 3], 20))
+    found = path_probs(SuffixDrafter().propose([9, 3, 7, 7, 1, 2, 3, 4, 5, 6, 8, 1, 2, 3], 20))
     assert found[(4,)] > found[(4, 5, 6)] > found[(7,)]
 
 
@@ -122,7 +121,9 @@ def test_jacobi_guesses_the_last_pass_s_predictions():
     drafter.observe(verdict(first, picks=[10, 21, 12, 23, 24]))
     second = drafter.propose([1, 10, 21], 8)
     assert second.tokens == [12, 23, 24, 24]
-    assert second.odds[0] > second.odds[1], "a guess that stood is likelier than one that changed"
+    assert second.accept_probs[0] > second.accept_probs[1], (
+        "a guess that stood is likelier than one that changed"
+    )
 
 
 def test_jacobi_finds_its_chain_in_a_merged_tree():
@@ -137,13 +138,13 @@ def test_jacobi_finds_its_chain_in_a_merged_tree():
 )
 def test_hypothesis_rejoins_after_a_changed_added_or_missing_token(output, rest):
     draft = HypothesisDrafter([1, 2, 3, 4, 5], prompt_length=1).propose([0, *output], 12)
-    assert len(follow(draft, rest)) == len(rest)
+    assert len(draft.match(rest)) == len(rest)
 
 
 def test_merging_shares_paths_and_rewards_agreement():
     draft = MergedDrafter(Fixed(chain([1, 2])), Fixed(chain([1, 3]))).propose([0], 8)
     assert len(draft) == 3
-    assert chances(draft) == pytest.approx({(1,): 0.75, (1, 2): 0.375, (1, 3): 0.375})
+    assert path_probs(draft) == pytest.approx({(1,): 0.75, (1, 2): 0.375, (1, 3): 0.375})
 
 
 def test_merging_learns_which_member_to_believe():

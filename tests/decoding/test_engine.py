@@ -11,9 +11,9 @@ from foretell.api.errors import OptionError, OverloadedError, UnavailableError
 from foretell.decoding import engine as engine_module
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.engine import AwaitJobs, Decode, Engine, Meter, when_free
-from foretell.decoding.generation import Generation
+from foretell.decoding.generation import Generation, Prefill
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
-from tests.decoding.helpers import FREE, decode, random_prompt, tiny_model
+from tests.decoding.helpers import FREE, StopWhen, decode, random_prompt, tiny_model
 
 WAIT = 60
 
@@ -43,10 +43,10 @@ def model(tmp_path):
 @pytest.fixture
 def loop(model, clock):
     class Recording(DecodeLoop):
-        def step(self, generations):
+        def step(self, requests):
             clock.now += 1
-            self.batches.append([len(g.prompt) for g in generations])
-            super().step(generations)
+            self.batches.append([len(getattr(r, "prompt", r.tokens)) for r in requests])
+            super().step(requests)
 
     loop = Recording(model, FREE)
     loop.batches = []
@@ -162,6 +162,25 @@ def test_a_patient_long_prompt_slows_few_urgent_passes(engine, loop):
     assert all(1 in loop.batches[index] for index in slowed)
 
 
+def test_a_prefill_shares_passes_with_decoding_and_is_not_counted_as_decoding(engine, loop, model):
+    prompt, meter = random_prompt(0, 2 * PREFILL_TOKENS + 3), Meter()
+
+    def prefill_then_decode():
+        state = model.reserve(len(prompt) + 8)
+        prefill = Prefill(state, prompt[:-1], num_queries=4)
+        yield Decode(loop, prefill)
+        generation = Generation(state=state, prompt=prompt, max_tokens=4)
+        yield Decode(loop, generation)
+        return generation.output, [len(queries) for queries in prefill.queries]
+
+    expected = [decode(model, [1], 20)[0].output, (decode(model, prompt, 4)[0].output, [2, 2])]
+    with together(engine):
+        futures = [engine.submit(write(loop, [1], 20)), engine.submit(prefill_then_decode(), meter)]
+    assert results(futures) == expected
+    assert [len(batch) for batch in loop.batches if len(prompt) - 1 in batch][1:] == [2, 2]
+    assert (meter.tokens, meter.passes, meter.decode_seconds) == (4, 4, 2)
+
+
 def test_many_prompts_at_once_do_not_make_one_long_pass(engine, loop):
     with together(engine):
         futures = [engine.submit(write(loop, random_prompt(seed, 40), 1)) for seed in range(20)]
@@ -174,7 +193,7 @@ def test_cancelling_frees_memory_for_a_job_that_waits(engine, loop, model):
         return len(output) == 3 and not running.cancel()
 
     with together(engine):
-        running = engine.submit(write(loop, [1], 900, should_stop=cancel_at_three))
+        running = engine.submit(write(loop, [1], 900, stop_policy=StopWhen(cancel_at_three)))
         waiting = engine.submit(occupy(model, 900, ()))
     waiting.result(WAIT)
     assert running.cancelled() and len(loop.batches) == 3 and model.pool.used == 0
@@ -273,7 +292,7 @@ FAULTS = {
     "observe": {"drafter": Faulty("observe")},
     "token beyond the vocabulary": {"drafter": Faulty("token")},
     "logit rule": {"logit_rule": lambda logits, output, draft: [0, 0][len(output)]},
-    "should_stop": {"should_stop": lambda output: len(output) == 3 and [][0]},
+    "stop policy": {"stop_policy": StopWhen(lambda output: len(output) == 3 and [][0])},
 }
 
 
@@ -303,7 +322,7 @@ def test_a_failing_cleanup_does_not_stop_the_engine(engine, loop, caplog):
 
 
 def test_closing_fails_what_is_left_and_frees_it(engine, loop, model):
-    future = engine.submit(write(loop, [1], 50, should_stop=lambda output: engine.close()))
+    future = engine.submit(write(loop, [1], 50, stop_policy=StopWhen(lambda output: engine.close())))
     assert isinstance(future.exception(WAIT), UnavailableError)
     assert model.pool.used == 0
     with pytest.raises(UnavailableError):

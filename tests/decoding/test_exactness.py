@@ -13,7 +13,16 @@ from foretell.decoding.drafters.recycling import RecyclingDrafter
 from foretell.decoding.drafters.suffix import SuffixDrafter
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
 from foretell.kernels import Sampling
-from tests.decoding.helpers import CPU_LIKE, FREE, RandomTrees, decode, random_prompt, start, tiny_model
+from tests.decoding.helpers import (
+    CPU_LIKE,
+    FREE,
+    RandomTrees,
+    StopWhen,
+    decode,
+    random_prompt,
+    start,
+    tiny_model,
+)
 from tests.tiny_llama import VOCABULARY
 
 GREEDY, SAMPLED = Sampling(), Sampling(temperature=0.7, seed=11)
@@ -130,23 +139,26 @@ def test_a_logit_rule_sees_each_node_s_own_history(model):
     assert passes < plain_passes / 1.5
 
 
-@pytest.mark.parametrize("way", ["end token", "should_stop"])
+@pytest.mark.parametrize("way", ["end token", "stop policy"])
 def test_output_stops_inside_an_accepted_path(model, way):
     prompt = random_prompt(2, 5)
     whole = decode(model, prompt)[0].output
     end = next(i for i in range(8, 32) if whole[i] not in whole[:i])
-    stop = {"end_tokens": [whole[end]]} if way == "end token" else {"should_stop": lambda out: len(out) > end}
+    policy = StopWhen(lambda output: len(output) > end)
+    stop = {"end_tokens": [whole[end]]} if way == "end token" else {"stop_policy": policy}
     drafted, passes = decode(model, prompt, drafter=HypothesisDrafter(whole, len(prompt)), **stop)
     assert (drafted.output, passes) == (whole[: end + 1], 1)
     assert drafted.state.cache.length == len(drafted.tokens) - 1
 
 
-def test_a_long_prompt_is_read_in_slices_beside_a_running_stream(model, monkeypatch):
+def test_a_long_prompt_is_prefilled_in_chunks_beside_a_running_stream(model):
     prompt = random_prompt(3, 3 * PREFILL_TOKENS + 5)
-    with monkeypatch.context() as patch:
-        patch.setattr("foretell.decoding.loop.PREFILL_TOKENS", len(prompt))
-        at_once, passes = decode(model, prompt, 8)
-    assert passes == 8
+    at_once = start(model, prompt, 8)
+    whole = DecodeLoop(model, FREE, prefill_tokens=len(prompt))
+    whole.step([at_once])
+    assert len(at_once.output) == 1
+    whole.run(at_once)
+    model.release(at_once.state)
 
     loop, long, short = DecodeLoop(model, FREE), start(model, prompt, 8), start(model, [1], 32)
     for done in (1, 2, 3):

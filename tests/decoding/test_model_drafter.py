@@ -34,14 +34,14 @@ def fresh_logits(model, tokens):
 
 
 def test_the_draft_s_kv_follows_the_selected_parents(model):
-    """Every node has the odds of its own path read afresh, also after a side branch was accepted."""
+    """Every node has the probability of its own path read afresh, also after a side branch was accepted."""
     drafter, tokens = ModelDrafter(follower(model), step_cost=0), random_prompt(0, 6)
     for _ in range(4):
         draft = drafter.propose(tokens, 40)
         assert len(set(draft.parents)) > 4
-        for parent, token, odds in zip(draft.parents, draft.tokens, draft.odds, strict=True):
+        for parent, token, prob in zip(draft.parents, draft.tokens, draft.accept_probs, strict=True):
             expected = (fresh_logits(model, tokens + draft.path(parent)) / 0.7).softmax(0)[token]
-            assert odds == pytest.approx(expected.item(), abs=1e-4)
+            assert prob == pytest.approx(expected.item(), abs=1e-4)
         # The least likely inner node: its rows were not the first ones after the prefix.
         side = max(parent for parent in draft.parents)
         assert side >= len(draft.path(side))

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from foretell.api.errors import OptionError
-from foretell.decoding import loop
+from foretell.decoding import budget, loop
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.generation import Generation
 from foretell.decoding.rules import Exact, Groups, Rejection, Tolerance
-from foretell.decoding.sizing import Ledger, PassCost
+from foretell.decoding.sizing import PassCost
 from foretell.kernels import Backend, Sampling
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
@@ -134,8 +134,8 @@ def test_whole_outputs_under_rejection_follow_the_target():
     ]
     loop.DecodeLoop(target, DEAR_NODES).run(*generations)
     p, outputs = target.table.softmax(-1), list(itertools.product(range(3), repeat=3))
-    chances = torch.stack([p[0, a] * p[a, b] * p[b, c] for a, b, c in outputs])
-    assert oracle.chi_square([outputs.index(tuple(g.output)) for g in generations], chances) > 1e-3
+    probs = torch.stack([p[0, a] * p[a, b] * p[b, c] for a, b, c in outputs])
+    assert oracle.chi_square([outputs.index(tuple(g.output)) for g in generations], probs) > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -167,8 +167,8 @@ def test_time_in_observe_is_billed(monkeypatch):
         def observe(self, verdict):
             now[0] += 500
 
-    monkeypatch.setattr(loop, "time", type("Clock", (), {"perf_counter": staticmethod(lambda: now[0])}))
-    monkeypatch.setattr(Ledger, "settle", lambda self, draft, path, cost: costs.append(cost))
+    monkeypatch.setattr(budget, "time", type("Clock", (), {"perf_counter": staticmethod(lambda: now[0])}))
+    monkeypatch.setattr(budget.DraftBudget, "charge", lambda self, draft, path, cost: costs.append(cost))
     target = Markov(torch.eye(2))
     loop.DecodeLoop(target, FREE_NODES).run(target.generation(max_tokens=2, drafter=Slow([])))
     assert costs == [0.5, 0.5]

@@ -2,24 +2,25 @@
 
 import pytest
 
+from foretell.decoding.budget import Calibration, DraftBudget
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.drafters.hypothesis import HypothesisDrafter
-from foretell.decoding.sizing import Ledger, Offer, PassCost, Record, choose
+from foretell.decoding.sizing import PassCost, Proposal, size_drafts
 from tests.decoding.helpers import CPU_LIKE, FREE, decode, tiny_model
 
 PROPORTIONAL = PassCost((1, 2), (1e6, 2e6))
 
 
-def chain(odds, length=30):
-    return Draft(list(range(length)), list(range(-1, length - 1)), [odds] * length)
+def chain(prob, length=30):
+    return Draft(list(range(length)), list(range(-1, length - 1)), [prob] * length)
 
 
-def offer(draft, trust=1.0, max_nodes=96, max_depth=96):
-    return Offer(draft, trust, max_nodes, max_depth)
+def proposal(draft, calibration=1.0, max_nodes=96, max_depth=96):
+    return Proposal(draft, calibration, max_nodes, max_depth)
 
 
-def sizes(offers, cost=CPU_LIKE):
-    return [len(draft) for draft in choose(offers, cost, required=len(offers))]
+def sizes(proposals, cost=CPU_LIKE):
+    return [len(draft) for draft in size_drafts(proposals, cost, base_nodes=len(proposals))]
 
 
 def test_cost_is_interpolated_and_extended():
@@ -40,50 +41,50 @@ def test_a_slow_moment_does_not_spoil_the_measured_cost(monkeypatch):
 
 
 def test_likelier_drafts_are_longer_down_to_none():
-    lengths = [sizes([offer(chain(odds))])[0] for odds in (0.005, 0.3, 0.7, 0.99)]
+    lengths = [sizes([proposal(chain(prob))])[0] for prob in (0.005, 0.3, 0.7, 0.99)]
     assert lengths[0] == 0 < lengths[1] < lengths[2] < lengths[3]
-    assert sizes([offer(chain(0.7), trust=0.01)]) == [0]
+    assert sizes([proposal(chain(0.7), calibration=0.01)]) == [0]
 
 
 def test_nothing_is_drafted_when_a_node_costs_a_pass():
-    assert sizes([offer(chain(0.95))], PROPORTIONAL) == [0]
+    assert sizes([proposal(chain(0.95))], PROPORTIONAL) == [0]
 
 
 def test_a_full_batch_leaves_no_room_for_middling_drafts():
-    assert sizes([offer(chain(0.4))]) > [1]
-    assert sizes([offer(chain(0.4))] * 32) == [0] * 32
+    assert sizes([proposal(chain(0.4))]) > [1]
+    assert sizes([proposal(chain(0.4))] * 32) == [0] * 32
 
 
 def test_nodes_go_to_the_stream_that_will_use_them():
-    poor, good = sizes([offer(chain(0.2)), offer(chain(0.9))])
+    poor, good = sizes([proposal(chain(0.2)), proposal(chain(0.9))])
     assert poor <= 1 and good >= 8
 
 
 def test_a_likely_sibling_comes_before_an_unlikely_child():
     draft = Draft([1, 2, 3], [ROOT, 0, ROOT], [0.6, 0.1, 0.3])
-    assert choose([offer(draft, max_nodes=2)], FREE, 1)[0].tokens == [1, 3]
+    assert size_drafts([proposal(draft, max_nodes=2)], FREE, 1)[0].tokens == [1, 3]
 
 
 def test_room_and_depth_are_respected():
-    assert sizes([offer(chain(0.9), max_nodes=5), offer(chain(0.9), max_depth=3)], FREE) == [5, 3]
+    assert sizes([proposal(chain(0.9), max_nodes=5), proposal(chain(0.9), max_depth=3)], FREE) == [5, 3]
 
 
-def test_trust_falls_with_misses_and_returns_while_idle():
-    record = Record()
+def test_calibration_falls_with_misses_and_returns_while_idle():
+    calibration = Calibration()
     for _ in range(30):
-        record.score(chain(0.9), [ROOT], hits=0)
-    assert record.trust < 0.3
+        calibration.update(chain(0.9), [ROOT], accepted=0)
+    assert calibration.scale < 0.3
     for _ in range(200):
-        record.score(Draft(), [ROOT], hits=0)
-    assert record.trust > 0.9
+        calibration.update(Draft(), [ROOT], accepted=0)
+    assert calibration.scale > 0.9
 
 
 @pytest.mark.parametrize("cost", [0.02, 0.3, 1.0, 3.0])
 def test_a_useless_drafter_is_paused_and_tried_again(cost):
-    ledger, tries = Ledger(), []
+    budget, tries = DraftBudget(), []
     for _ in range(1000):
-        tries.append(ledger.balance > 0)
-        ledger.settle(chain(0.9) if tries[-1] else Draft(), [0], cost * tries[-1])
+        tries.append(budget.balance > 0)
+        budget.charge(chain(0.9) if tries[-1] else Draft(), [0], cost * tries[-1])
     assert sum(tries[:100]) * cost <= 5
     assert sum(tries) * cost <= 15
     assert any(tries[500:])

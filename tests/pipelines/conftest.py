@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from foretell import Describer, ModelOptions
+from foretell.decoding.generation import Prefill
 from tests.tiny_vlm import write_tiny_vlm
 
 
@@ -17,9 +18,14 @@ def describer(tmp_path):
 
 @pytest.fixture
 def passes(describer, monkeypatch):
-    """A semaphore, of which each of the decoder's passes takes one. It starts empty."""
-    permits, loop = threading.Semaphore(0), describer._answerer._loop
-    step = loop.step
-    monkeypatch.setattr(loop, "step", lambda generations: permits.acquire() and step(generations))
+    """A semaphore, of which each decoding pass takes one. It starts empty."""
+    permits, loop = threading.Semaphore(0), describer._answerer.model.loop
+
+    def step(requests, step=loop.step):
+        if not all(isinstance(request, Prefill) for request in requests):
+            permits.acquire()
+        step(requests)
+
+    monkeypatch.setattr(loop, "step", step)
     yield permits
     permits.release(10**6)

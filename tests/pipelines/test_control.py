@@ -21,6 +21,7 @@ from foretell import (
     UnavailableError,
 )
 from foretell.decoding import engine
+from foretell.decoding.generation import Prefill
 from foretell.models.weights import Weights
 from foretell.vla.small.policy import restore
 from foretell.vla.writer import Written
@@ -57,8 +58,12 @@ def in_turn(controller, observations, options):
 
 
 def before_each_pass(controller, monkeypatch, hook):
-    step = controller._writer._loop.step
-    monkeypatch.setattr(controller._writer._loop, "step", lambda generations: (hook(), step(generations)))
+    def step(requests, step=controller._writer._loop.step):
+        if not all(isinstance(request, Prefill) for request in requests):
+            hook()
+        step(requests)
+
+    monkeypatch.setattr(controller._writer._loop, "step", step)
 
 
 def test_the_shared_decoder_computes_what_training_does(controller, path):

@@ -153,4 +153,4 @@ def test_drafting_computes_what_training_did_at_every_depth(tiny, operator, monk
         step.logprobs[0, learner.columns[token]].exp().item()
         for step, token in zip(steps, branch, strict=True)
     ]
-    assert [draft.odds[node] for node in nodes] == pytest.approx(expected, rel=2e-3)
+    assert [draft.accept_probs[node] for node in nodes] == pytest.approx(expected, rel=2e-3)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from foretell.asr.hybrid.decoder import Slot
 from foretell.asr.hybrid.spelling import Role, Spelling
-from foretell.decoding.draft import Draft, Verdict
-from foretell.decoding.drafters.growth import grow
+from foretell.decoding.draft import Draft, Verdict, grow_tree
 
 _MOST_NODES = 12  # a larger tree costs more Python than it gains
 _LISTED = 0.97  # the chance that a token is among its slot's guesses
@@ -38,7 +37,7 @@ class LatticeDrafter:
             self._follow(token)
         self._seen = len(tokens)
         places = [(_Place(slot, self._last), p) for slot, p in self._belief.items() if p > _NEGLIGIBLE]
-        return grow(places, self._expand, min(limit, _MOST_NODES))
+        return grow_tree(places, self._expand, min(limit, _MOST_NODES))
 
     def observe(self, verdict: Verdict) -> None:
         """The output itself says all that this drafter needs."""

@@ -17,9 +17,10 @@ from foretell.asr.segmenter import Utterance
 from foretell.asr.whisper.features import log_mel
 from foretell.asr.whisper.vocabulary import Vocabulary
 from foretell.asr.whisper.window import fitted_window
+from foretell.decoding.budget import DraftBudget
 from foretell.decoding.draft import Draft, Drafter
 from foretell.decoding.engine import Decode, Job, Meter, when_free
-from foretell.decoding.generation import Generation
+from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.loop import DecodeLoop, measure_cost, verify
 from foretell.kernels import Backend, Sampling
 from foretell.models.checkpoint import Checkpoint
@@ -48,6 +49,20 @@ class Request:
 
     def without_prompt(self) -> "Request":
         return replace(self, context=[])
+
+
+@dataclass(frozen=True)
+class _Guard(StopPolicy):
+    """Stops a text that runs away, or whose prompt guessed the wrong language."""
+
+    is_runaway: Callable[[list[int]], bool] | None
+    is_language_right: Callable[[Tensor], bool] | None
+
+    def stop_at_prompt(self, hidden: Tensor) -> bool:
+        return self.is_language_right is not None and not self.is_language_right(hidden)
+
+    def stop_at_token(self, output: list[int]) -> bool:
+        return self.is_runaway is not None and self.is_runaway(output)
 
 
 class Whisper:
@@ -167,13 +182,12 @@ class Whisper:
             prompt=prompt,
             max_tokens=self.config.max_target_positions - len(prompt),
             end_tokens=(self.vocabulary.end,),
-            should_stop=should_stop,
-            vet=vet,
+            stop_policy=_Guard(should_stop, vet),
             drafter=drafter,
+            draft_budget=DraftBudget(_CREDIT),
             logit_rule=None if prefix else self.ban_blank_start,
             sampling=Sampling(temperature=temperature, seed=options.seed),
         )
-        generation.ledger.balance = _CREDIT
         yield Decode(self.loop, generation)
         return generation
 

@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 
-from foretell.decoding.draft import ROOT, Draft, Verdict
+from foretell.decoding.draft import ROOT, Draft, Drafter
 
-_LOOK_STEP, _LOOK_AHEAD = 3, 12
-_ON_TRACK, _REJOINED = 0.93, 0.8
-# After an unexpected token: (how many expected tokens it stood in for, the odds of that).
+_SEARCH_STEP, _MAX_SEARCH = 3, 12  # tokens of the hypothesis in which to look for an unexpected token
+_ON_TRACK, _REJOINED = 0.93, 0.8  # acceptance probabilities
+# After an unexpected token: (how many expected tokens it stood in for, the probability of that).
 _DETOURS = ((1, 0.35), (0, 0.3), (2, 0.1))
 
 
-class HypothesisDrafter:
+class HypothesisDrafter(Drafter):
     """Follows the hypothesis, and rejoins it after the target has patched a mistake."""
 
     def __init__(self, hypothesis: Sequence[int], prompt_length: int) -> None:
         self._hypothesis = hypothesis
         self._seen = prompt_length
         self._cursor = 0
-        """The next expected token."""
+        """The index in the hypothesis of the next expected token."""
         self._lost = 0
         """Output tokens since the last one that was found in the hypothesis."""
 
@@ -27,20 +27,17 @@ class HypothesisDrafter:
         self._seen = len(tokens)
 
         draft = Draft()
-        starts = [(skip, odds / self._lost) for skip, odds in _DETOURS] if self._lost else [(0, _ON_TRACK)]
-        for skip, odds in starts:
+        starts = [(skip, prob / self._lost) for skip, prob in _DETOURS] if self._lost else [(0, _ON_TRACK)]
+        for skip, first_prob in starts:
             parent, start = ROOT, self._cursor + skip
             for depth, token in enumerate(self._hypothesis[start : start + limit // len(starts)]):
-                chance = odds if depth == 0 else _REJOINED if depth == 1 and self._lost else _ON_TRACK
-                parent = draft.add(token, parent, chance)
+                prob = first_prob if depth == 0 else _REJOINED if depth == 1 and self._lost else _ON_TRACK
+                parent = draft.add(token, parent, prob)
         return draft
-
-    def observe(self, verdict: Verdict) -> None:
-        """The output itself says all that this drafter needs."""
 
     def _follow(self, token: int) -> None:
         # Look further the longer the track has been lost: one common word far ahead is no evidence.
-        reach = min(_LOOK_STEP * (self._lost + 1), _LOOK_AHEAD)
+        reach = min(_SEARCH_STEP * (self._lost + 1), _MAX_SEARCH)
         nearby = list(self._hypothesis[self._cursor : self._cursor + reach])
         if token in nearby:
             self._cursor += nearby.index(token) + 1

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from enum import IntEnum, auto
 
 from foretell.decoding.draft import Draft, Verdict
-from foretell.decoding.drafters.growth import follow
 
 
 class _Guess(IntEnum):
+    """Where a guess came from. Each kind has its own running acceptance rate."""
+
     GIVEN = auto()
     FILLER = auto()
+    """A copy of the token before, where there is no guess yet."""
     CHANGED = auto()
     SETTLED = auto()
     """The last pass predicted the token that was there already."""
@@ -30,19 +32,19 @@ class JacobiDrafter:
         self._block = block
         self._guesses = {prompt_length + i: (token, _Guess.GIVEN) for i, token in enumerate(start)}
         """By position in the sequence."""
-        self._hits = {kind: odds * _PRIOR_WEIGHT for kind, odds in _PRIORS.items()}
+        self._hits = {kind: prob * _PRIOR_WEIGHT for kind, prob in _PRIORS.items()}
         self._trials = dict.fromkeys(_PRIORS, _PRIOR_WEIGHT)
         self._chain: list[tuple[int, _Guess]] = []
         """The proposal that awaits its verdict."""
         self._position = 0
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
-        token, odds = tokens[-1], {kind: hits / self._trials[kind] for kind, hits in self._hits.items()}
+        token, probs = tokens[-1], {kind: hits / self._trials[kind] for kind, hits in self._hits.items()}
         self._position, self._chain = len(tokens), []
         for position in range(len(tokens), len(tokens) + min(self._block, limit)):
             token, kind = self._guesses.get(position, (token, _Guess.FILLER))
             self._chain.append((token, kind))
-        return Draft.chain([token for token, _ in self._chain], [odds[kind] for _, kind in self._chain])
+        return Draft.chain([token for token, _ in self._chain], [probs[kind] for _, kind in self._chain])
 
     def guesses(self, positions: range) -> list[int]:
         """The present iterate, which is not verified."""
@@ -56,7 +58,7 @@ class JacobiDrafter:
                 break
             self._hits[kind] += 1
         # The verified tree may hold other drafters' nodes too.
-        nodes = follow(verdict.draft, (token for token, _ in chain))
+        nodes = verdict.draft.match(token for token, _ in chain)
         for position, node in enumerate(nodes, self._position + 1):
             pick, (before, _) = verdict.picks[node + 1], self._guesses.get(position, (None, None))
             self._guesses[position] = (pick, _Guess.SETTLED if pick == before else _Guess.CHANGED)

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foretell.api.errors import ModelError, OptionError
-from foretell.decoding.draft import ROOT, Draft, Verdict
-from foretell.decoding.drafters.growth import FLOOR
+from foretell.decoding.draft import MIN_PATH_PROB, ROOT, Draft, Drafter
 from foretell.decoding.loop import PREFILL_TOKENS, verify
 from foretell.kernels import Sampling
 from foretell.models.llama import Llama, LlamaState
@@ -17,8 +16,8 @@ from foretell.models.tokenizer import Tokenizer
 
 _WIDTH, _DEPTH = 4, 8
 _TEMPERATURE = 0.7  # a greedy target agrees with the drafter's top token more often than its probability says
-_SAMPLED_ODDS = 0.7
-_STREAM = 0xD8AF7  # keeps the draws independent of those that the verifier makes from the same seed
+_SAMPLED_ACCEPT_PROB = 0.7
+_SEED_SALT = 0xD8AF7  # keeps the draws independent of those that the verifier makes from the same seed
 
 
 def require_same_vocabulary(target: Tokenizer, drafter: Tokenizer) -> None:
@@ -29,7 +28,7 @@ def require_same_vocabulary(target: Tokenizer, drafter: Tokenizer) -> None:
 
 
 class Follower:
-    """The small model's side of one generation. The caller reserves `state` and releases it.
+    """The draft model's KV cache for one generation. The caller reserves `state` and releases it.
 
     Its cache holds real tokens only. Each level of a tree is run with all the nodes above it, and accepted
     tokens are read again with the next root. So no KV row has to follow a parent that was selected later, and
@@ -41,19 +40,19 @@ class Follower:
         self._model, self._state, self._vocabulary = model, state, vocabulary
 
     def read(self, prompt: Sequence[int]) -> Iterator[None]:
-        """Read the prompt in slices before decoding. Left to `propose`, its cost could pause drafting."""
+        """Read the prompt in chunks before decoding. Left to `propose`, its cost could pause drafting."""
         while self._state.cache.length < len(prompt) - 1:
-            self._read_slice(prompt)
+            self._prefill_chunk(prompt)
             yield
 
     def catch_up(self, tokens: Sequence[int]) -> bool:
-        """Whether one pass can read the rest of `tokens`. If not, read a slice of them."""
+        """Whether one pass can read the rest of `tokens`. If not, read a chunk of them."""
         cache = self._state.cache
         if len(tokens) > cache.capacity:
             raise ValueError(f"{len(tokens)} tokens do not fit the draft model's {cache.capacity} rows")
         if len(tokens) - cache.length <= PREFILL_TOKENS:
             return True
-        self._read_slice(tokens)
+        self._prefill_chunk(tokens)
         return False
 
     def room(self, tokens: Sequence[int]) -> int:
@@ -62,25 +61,25 @@ class Follower:
     def logits(self, tokens: Sequence[int], tree: Draft, nodes: Sequence[int]) -> Tensor:
         """fp32 [nodes, the target's vocabulary]: what follows each of these nodes of `tree`, or `ROOT`."""
         cache = self._state.cache
-        trunk = tokens[cache.length :]
-        hidden = self._run(trunk, tree)
+        uncached = tokens[cache.length :]
+        hidden = self._run(uncached, tree)
         cache.length = len(tokens) - 1
-        logits = self._model.logits(hidden[[len(trunk) + node for node in nodes]]).float()
+        logits = self._model.logits(hidden[[len(uncached) + node for node in nodes]]).float()
         return pad(logits, (0, self._vocabulary - logits.shape[1]), value=-torch.inf)
 
-    def _read_slice(self, tokens: Sequence[int]) -> None:
+    def _prefill_chunk(self, tokens: Sequence[int]) -> None:
         cache = self._state.cache
-        trunk = tokens[cache.length : min(cache.length + PREFILL_TOKENS, len(tokens) - 1)]
-        self._run(trunk, Draft())
-        cache.length += len(trunk)
+        uncached = tokens[cache.length : min(cache.length + PREFILL_TOKENS, len(tokens) - 1)]
+        self._run(uncached, Draft())
+        cache.length += len(uncached)
 
-    def _run(self, trunk: Sequence[int], tree: Draft) -> Tensor:
+    def _run(self, uncached: Sequence[int], tree: Draft) -> Tensor:
         known = self._model.config.vocab_size  # a token that only the target has is read as token 0
-        trunk = [token if token < known else 0 for token in trunk]
-        return verify(self._model, [(self._state, trunk, tree)])[2].hidden
+        uncached = [token if token < known else 0 for token in uncached]
+        return verify(self._model, [(self._state, uncached, tree)])[2].hidden
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Grows a tree as OPT-Tree does: a level a step, while a step is expected to pay.
 
     Unlike there, each step expands the likeliest leaves of any depth, and the probabilities are sharpened.
@@ -94,32 +93,30 @@ class ModelDrafter:
         draft = Draft()
         if not self._follower.catch_up(tokens):
             return draft
-        chances, expanded, leaves = {ROOT: 1.0}, list[int](), [ROOT]
+        path_probs, expanded, leaves = {ROOT: 1.0}, list[int](), [ROOT]
         for _ in range(_DEPTH):
             rows = [ROOT] if leaves == [ROOT] else range(len(expanded) - len(leaves), len(expanded))
             logits = self._follower.logits(tokens, draft.select(expanded), rows)
             best = (logits / _TEMPERATURE).softmax(-1).topk(_WIDTH)
-            for leaf, children, odds in zip(leaves, best.indices.tolist(), best.values.tolist(), strict=True):
-                for token, chance in zip(children, odds, strict=True):
-                    if chances[leaf] * chance >= FLOOR:
-                        chances[draft.add(token, leaf, chance)] = chances[leaf] * chance
+            for leaf, top, probs in zip(leaves, best.indices.tolist(), best.values.tolist(), strict=True):
+                for token, prob in zip(top, probs, strict=True):
+                    if path_probs[leaf] * prob >= MIN_PATH_PROB:
+                        path_probs[draft.add(token, leaf, prob)] = path_probs[leaf] * prob
 
-            ranked = sorted(range(len(draft)), key=lambda node: -chances[node])[:limit]
+            ranked = sorted(range(len(draft)), key=lambda node: -path_probs[node])[:limit]
             room = min(_WIDTH, self._follower.room(tokens) - len(expanded))
             leaves = [node for node in ranked if node not in expanded][:room]
             # The next level should be right about as often as the first. It must raise the tokens a second.
-            first = sum(chances[node] for node in ranked if draft.parents[node] == ROOT)
-            gain = first * sum(chances[leaf] for leaf in leaves)
-            if gain <= self._step_cost * (1 + sum(chances[node] for node in ranked)) / (1 + self._step_cost):
+            first = sum(path_probs[node] for node in ranked if draft.parents[node] == ROOT)
+            gain = first * sum(path_probs[leaf] for leaf in leaves)
+            expected_tokens = 1 + sum(path_probs[node] for node in ranked)
+            if gain <= self._step_cost * expected_tokens / (1 + self._step_cost):
                 break
             expanded += leaves
         return draft.select(ranked)
 
-    def observe(self, verdict: Verdict) -> None:
-        """The accepted tokens are read with the next proposal."""
 
-
-class SampledDrafter:
+class SampledDrafter(Drafter):
     """Draws a chain from the small model, with the distributions that p/q rejection sampling needs."""
 
     def __init__(self, follower: Follower, sampling: Sampling, length: int = 4) -> None:
@@ -131,15 +128,12 @@ class SampledDrafter:
         draft, node = Draft(), ROOT
         if not self._follower.catch_up(tokens):
             return draft
-        generator = np.random.default_rng([_STREAM, self._sampling.seed % 2**64, len(tokens)])
+        generator = np.random.default_rng([_SEED_SALT, self._sampling.seed % 2**64, len(tokens)])
         for _ in range(min(self._length, limit, self._follower.room(tokens) + 1)):
             q = (self._follower.logits(tokens, draft, [node])[0] / self._sampling.temperature).softmax(0)
             draft.distributions[node] = q
             weights = q.cpu().double().numpy()
             token = int(generator.choice(len(weights), p=weights / weights.sum()))
-            # The odds must not depend on the draws: cutting the chain by them would then bias the output.
-            node = draft.add(token, node, _SAMPLED_ODDS)
+            # This must not depend on the draws: cutting the chain by it would then bias the output.
+            node = draft.add(token, node, _SAMPLED_ACCEPT_PROB)
         return draft
-
-    def observe(self, verdict: Verdict) -> None:
-        """The accepted tokens are read with the next proposal."""

@@ -11,41 +11,40 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foretell.decoding.draft import Draft, Verdict
-from foretell.decoding.drafters.growth import grow
+from foretell.decoding.draft import Draft, Verdict, grow_tree
 
 _SUCCESSORS = 8
 _BLOCK = 128
 _BACKLOG = 4  # passes kept while drafting is paused; each holds on to its logits
 # A row was written in another context, so its probabilities are flattened and discounted.
-_TEMPERATURE, _CARRY_OVER = 1.5, 0.55
+_TEMPERATURE, _DISCOUNT = 1.5, 0.55
 
 
 class RecyclingDrafter:
     def __init__(self) -> None:
         self._table: dict[int, list[tuple[int, float, int]]] = {}
-        self._unread: deque[Verdict] = deque(maxlen=_BACKLOG)
+        self._pending: deque[Verdict] = deque(maxlen=_BACKLOG)
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
-        # Each pass added one token for each row of its path, which dates the token at its root.
-        root = len(tokens) - 1 - sum(len(verdict.path) for verdict in self._unread)
-        while self._unread:
-            verdict = self._unread.popleft()
+        # Each pass added one token for each row of its path, which gives the position of its root.
+        root = len(tokens) - 1 - sum(len(verdict.path) for verdict in self._pending)
+        while self._pending:
+            verdict = self._pending.popleft()
             self._recycle(verdict, tokens[root])
             root += len(verdict.path)
-        return grow(tokens[-1], lambda token: self._table.get(token, ()), limit)
+        return grow_tree(tokens[-1], lambda token: self._table.get(token, ()), limit)
 
     def observe(self, verdict: Verdict) -> None:
-        self._unread.append(verdict)
+        self._pending.append(verdict)
 
     def _recycle(self, verdict: Verdict, root: int) -> None:
         logits, indices = top_tokens(verdict.logits, _SUCCESSORS)
         successors = indices.tolist()
-        odds = ((logits.float() / _TEMPERATURE).softmax(-1) * _CARRY_OVER).tolist()
+        probs = ((logits.float() / _TEMPERATURE).softmax(-1) * _DISCOUNT).tolist()
         tokens = [root, *verdict.draft.tokens]
         # Where a token is in the tree twice, the row nearer the truth is written last.
         for row in (*reversed(range(len(tokens))), *verdict.path):
-            self._table[tokens[row]] = list(zip(successors[row], odds[row], successors[row], strict=True))
+            self._table[tokens[row]] = list(zip(successors[row], probs[row], successors[row], strict=True))
 
 
 def top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -58,5 +57,5 @@ def top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     inside = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=logits.device)).flatten(1)
     rest = torch.arange(whole * _BLOCK, vocabulary, device=logits.device).expand(rows, -1)
     candidates = torch.cat([inside, rest], dim=1)
-    values, places = logits.gather(1, candidates).topk(count)
-    return values, candidates.gather(1, places)
+    values, indices = logits.gather(1, candidates).topk(count)
+    return values, candidates.gather(1, indices)

@@ -7,13 +7,11 @@ the longest few matches joins a tree, weighted by how often it occurred.
 
 from collections.abc import Sequence
 
-from foretell.decoding.draft import Draft, Verdict
-from foretell.decoding.drafters.growth import grow
+from foretell.decoding.draft import Draft, Drafter, grow_tree
 
 _MATCHES = 3
-_COUNTED = (
-    32  # suffixes whose counts a token updates: without a bound, one repeated token takes quadratic time
-)
+_COUNTED = 32
+"""The suffixes whose counts a token updates. Without a bound, one repeated token takes quadratic time."""
 _NOVELTY, _FADE = 6.0, 1.7
 """After a match of length n, something new weighs as much as `_NOVELTY / n ** _FADE` known continuations."""
 
@@ -59,7 +57,7 @@ class SuffixAutomaton:
         return len(self.edges) - 1
 
 
-class SuffixDrafter:
+class SuffixDrafter(Drafter):
     def __init__(self) -> None:
         self._index = SuffixAutomaton()
 
@@ -67,10 +65,7 @@ class SuffixDrafter:
         index = self._index
         for token in tokens[index.lengths[index.last] :]:
             index.append(token)
-        return grow((index.last, len(tokens)), self._continuations, limit)
-
-    def observe(self, verdict: Verdict) -> None:
-        """The output itself says all that this drafter needs."""
+        return grow_tree((index.last, len(tokens)), self._continuations, limit)
 
     def _continuations(self, match: tuple[int, int]) -> list[tuple[int, float, tuple[int, int]]]:
         """Each shorter match shares out the probability that the longer ones left for something new."""

@@ -17,8 +17,6 @@ from foretell.decoding.draft import Draft
 from foretell.decoding.drafters.recycling import top_tokens
 from foretell.decoding.engine import complete
 from foretell.decoding.generation import Generation
-from foretell.decoding.loop import DecodeLoop
-from foretell.decoding.sizing import PassCost
 from foretell.media.picture import load_picture
 from foretell.training.cache import Example, FeatureCache, pack
 from foretell.training.vlm.questions import draw_questions
@@ -85,7 +83,6 @@ class _Answer:
 def label(model: VisionLanguageModel, sources: Sequence[Path], cache: FeatureCache) -> list[list[Example]]:
     """The answers about each picture that can be read."""
     paths = {cache.path(source): source for source in sources}
-    loop = DecodeLoop(model.decoder, PassCost((1, 2), (1, 1)))  # nothing is drafted
     waiting, reported = _begin(model, paths), time.monotonic()
     begun: dict[Path, list[_Answer]] = {}
     running: list[Generation] = []
@@ -95,7 +92,7 @@ def label(model: VisionLanguageModel, sources: Sequence[Path], cache: FeatureCac
             running += [answer.generation for answer in picture[1]]
         if not running:
             return [cache.read_all(path) for path in paths if path.exists()]
-        loop.step(running)
+        model.loop.step(running)
         for generation in running:
             if generation.finished:
                 model.decoder.pool.release(generation.state.cache)

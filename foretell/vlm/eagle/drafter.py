@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from foretell.api.vision import DraftVisual
-from foretell.decoding.draft import ROOT, Draft, Verdict
-from foretell.decoding.drafters.growth import grow
+from foretell.decoding.draft import ROOT, Draft, Verdict, grow_tree
 from foretell.kernels import TreeBatch
 from foretell.vlm.eagle.compressor import text_rows
 from foretell.vlm.eagle.network import Network
@@ -121,4 +120,4 @@ class FlashDrafter(EagleDrafter):
         def expand(depth: int) -> list[tuple[int, float, int]]:
             return [(token, odds, depth + 1) for token, odds in levels[depth]] if depth < len(levels) else []
 
-        return grow(0, expand, limit)
+        return grow_tree(0, expand, limit)
