@@ -1,11 +1,13 @@
-"""One audio channel of a speech stream: utterances in, partials and finals out."""
+"""One audio channel of a speech stream: samples in, partials and finals out.
 
-import threading
+The segmenter finds where each utterance starts and ends. While one is being spoken, a partial job transcribes
+its audio so far, again and again. When it ends, one final job transcribes all of it.
+"""
+
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 import numpy as np
 
@@ -15,157 +17,164 @@ from foretell.asr.context import Context
 from foretell.asr.recognizer import Listener, Session
 from foretell.asr.segmenter import Segmenter, Utterance
 from foretell.decoding.engine import Engine, Job, Meter
-from foretell.pipelines.outbox import Outbox
+from foretell.pipelines.stream import EventQueue
 
-_LOOK_AHEAD = 20 * SAMPLE_RATE  # the longest pause across which a file's utterance sees the next one
+_MAX_LOOKAHEAD = 20 * SAMPLE_RATE  # the longest pause across which a file's utterance sees the next one
 
 # Seconds that each step of a job may wait. Finals go first, so partials thin out when compute is short.
 _LIVE_FINAL_SLACK, _PARTIAL_SLACK, _FILE_SLACK = 0.0, 0.25, 0.5
 
 
 @dataclass
-class _Caption:
-    """What is known of the open utterance."""
+class _UtteranceState:
+    """What the jobs of one utterance share."""
 
     meter: Meter = field(default_factory=Meter)
-    listener: Listener | None = None
-    heard: int = 0
+    decoder: Listener | None = None
+    partial_end: int = 0
     """The sample at which the last partial's audio ended."""
-    running: Future[None] | None = None
-    shown: bool = False
+    partial_job: Future[None] | None = None
+    has_partials: bool = False
+    """If so, it needs a final even when it proves to be noise, to withdraw them."""
     interrupted: bool = False
 
 
-class Channel:
-    """`push`, `flush` and `refresh` run on the stream's reader thread, and the jobs on the engine's."""
+class ChannelTranscriber:
+    """The public methods run on the stream's thread, and the two jobs on the model's."""
 
     def __init__(
         self,
         engine: Engine,
         session: Session,
-        outbox: Outbox[Event],
+        events: EventQueue[Event],
+        index: int,
         *,
-        number: int,
         live: bool,
         words: bool,
         start: int,
         earlier: Iterable[Final],
     ) -> None:
-        self._engine, self._session, self._outbox = engine, session, outbox
-        self._number, self._live, self._words = number, live, words
+        self._engine, self._session, self._events = engine, session, events
+        self._index, self._live, self._words = index, live, words
         self._segmenter = Segmenter(session.policy, start)
-        self._caption = _Caption()
-        self._finals = deque((f for f in earlier if f.channel == number and f.text), CONTEXT_FINALS)
-        """The latest that have text. Only the engine's thread uses them."""
-        self._last_job: Future[Final | None] | None = None
+        self._state = _UtteranceState()
+        self._finals = deque((f for f in earlier if f.channel == index and f.text), CONTEXT_FINALS)
+        """The latest finals that have text: the next utterance's context. Only the jobs use them."""
+        self._last_final_job: Future[Final | None] | None = None
         self._held: Utterance | None = None
         """A file's utterance waits here for the next one, which can help to tell its language."""
-        self._lock = threading.Lock()
         self.stats = Stats()
-        """Of the finals that are done."""
+        """The sum over the finals that are done."""
 
     @property
     def position(self) -> int:
         return self._segmenter.position
 
     @property
-    def anchor(self) -> int:
+    def finalized_position(self) -> int:
+        """The sample before which every utterance has been given its final job."""
         return self._segmenter.anchor if self._held is None else self._held.start
 
     def push(self, samples: np.ndarray) -> None:
         for utterance in self._segmenter.push(samples):
-            self._take(utterance)
-        if self._held is not None and self._segmenter.anchor > self._held.end + _LOOK_AHEAD:
-            self._release()
+            self._end_utterance(utterance)
+        if self._held is not None and self._segmenter.anchor > self._held.end + _MAX_LOOKAHEAD:
+            self._submit_held()
 
     def flush(self, *, interrupted: bool) -> None:
+        """End the current utterance here, without waiting for a pause."""
         for utterance in self._segmenter.flush():
-            self._take(utterance, interrupted)
-        self._release()
+            self._end_utterance(utterance, interrupted)
+        self._submit_held()
 
-    def refresh(self) -> None:
+    def update_partial(self) -> None:
         """Start a partial if there is new speech and this stream has no other work under way."""
-        caption = self._caption
-        if caption.running is not None:
-            if not caption.running.done():
+        state = self._state
+        if state.partial_job is not None:
+            if not state.partial_job.done():
                 return
-            caption.running.result()  # a failed partial fails the stream
-        if self.position - caption.heard < self._session.pace * SAMPLE_RATE or not self._outbox.idle:
+            state.partial_job.result()  # a failed partial fails the stream
+        if self.position - state.partial_end < self._session.pace * SAMPLE_RATE or not self._events.idle:
             return
         if (utterance := self._segmenter.current()) is not None:
-            caption.heard = self.position
-            job = self._partial(utterance, caption)
-            caption.running = self._engine.submit(job, caption.meter, _PARTIAL_SLACK)
-            self._outbox.watch(caption.running)
+            state.partial_end = self.position
+            job = self._transcribe_partial(utterance, state)
+            state.partial_job = self._engine.submit(job, state.meter, _PARTIAL_SLACK)
+            self._events.cancel_on_close(state.partial_job)
 
-    def _listener(self, caption: _Caption) -> Listener:
-        if caption.listener is None:
-            caption.listener = self._session.listen(self._finals, caption.meter)
-        return caption.listener
+    def _decoder(self, state: _UtteranceState) -> Listener:
+        if state.decoder is None:
+            state.decoder = self._session.listen(self._finals, state.meter)
+        return state.decoder
 
-    def _partial(self, utterance: Utterance, caption: _Caption) -> Job[None]:
-        if (revised := (yield from self._listener(caption).revise(utterance))) is None:
+    def _transcribe_partial(self, utterance: Utterance, state: _UtteranceState) -> Job[None]:
+        if (hypothesis := (yield from self._decoder(state).revise(utterance))) is None:
             return
-        settled, tentative = revised
-        with self._lock:
-            if caption is self._caption and (settled or tentative or caption.shown):
-                caption.shown = True
+        settled, tentative = hypothesis
+        with self._events.lock():
+            if state is self._state and (settled or tentative or state.has_partials):
+                state.has_partials = True
                 partial = Partial(
                     settled=settled,
                     tentative=tentative,
                     start=utterance.start / SAMPLE_RATE,
                     end=utterance.end / SAMPLE_RATE,
-                    channel=self._number,
+                    channel=self._index,
                 )
-                self._outbox.post(self._number, partial)
+                self._events.set_partial(self._index, partial)
 
-    def _take(self, utterance: Utterance, interrupted: bool = False) -> None:
-        self._release(utterance)
-        self._caption.interrupted = interrupted
+    def _end_utterance(self, utterance: Utterance, interrupted: bool = False) -> None:
+        self._submit_held(utterance)
+        self._state.interrupted = interrupted
         if self._live:
-            self._finalize(utterance, None)
+            self._submit_final(utterance, None)
         else:
             self._held = utterance
 
-    def _release(self, following: Utterance | None = None) -> None:
+    def _submit_held(self, next_utterance: Utterance | None = None) -> None:
         held, self._held = self._held, None
         if held is not None:
-            near = following is not None and following.start <= held.end + _LOOK_AHEAD
-            self._finalize(held, following if near else None)
+            near = next_utterance is not None and next_utterance.start <= held.end + _MAX_LOOKAHEAD
+            self._submit_final(held, next_utterance if near else None)
 
-    def _finalize(self, utterance: Utterance, following: Utterance | None) -> None:
-        with self._lock:
-            caption, self._caption = self._caption, _Caption()
-            self._outbox.retract(self._number)
-        if caption.running is not None:
-            caption.running.cancel()
-        self._outbox.wait_for_room()
+    def _submit_final(self, utterance: Utterance, next_utterance: Utterance | None) -> None:
+        """Stop the utterance's partials, and queue the job for its final."""
+        with self._events.lock():
+            state, self._state = self._state, _UtteranceState()
+            self._events.set_partial(self._index, None)
+        if state.partial_job is not None:
+            state.partial_job.cancel()
+        self._events.wait_for_room()
         slack = _LIVE_FINAL_SLACK if self._live else _FILE_SLACK
-        job = self._final(utterance, caption, Context(self._finals, self._last_job, following))
-        self._last_job = self._engine.submit(job, caption.meter, slack)
-        self._outbox.put_future(cast(Future[Event | None], self._last_job))
+        job = self._transcribe_final(
+            utterance, state, Context(self._finals, self._last_final_job, next_utterance)
+        )
+        self._last_final_job = self._engine.submit(job, state.meter, slack)
+        self._events.put_future(self._last_final_job)
 
-    def _final(self, utterance: Utterance, caption: _Caption, context: Context) -> Job[Final | None]:
-        recognized = yield from self._listener(caption).finish(utterance, context)
+    def _transcribe_final(
+        self, utterance: Utterance, state: _UtteranceState, context: Context
+    ) -> Job[Final | None]:
+        recognized = yield from self._decoder(state).finish(utterance, context)
         yield from context.wait_for_finals()  # so that `_finals` stays in order
         yield None  # the meter now holds all of this job's time
 
-        stats = caption.meter.stats()
+        stats = state.meter.stats()
         self.stats += stats
-        if not recognized.segments and not caption.shown:
+        if not recognized.segments and not state.has_partials:
             return None
-        labelled = recognized.segments[:1] or list(self._finals)[-1:]
+        language_source = recognized.segments[:1] or list(self._finals)[-1:]
         final = Final(
             text=join_segments(recognized.segments),
-            language=labelled[0].language if labelled else self._session.language,
+            language=language_source[0].language if language_source else self._session.language,
             start=utterance.start / SAMPLE_RATE,
             end=utterance.end / SAMPLE_RATE,
             confidence=round(recognized.confidence, 4),
-            segments=tuple(replace(segment, channel=self._number) for segment in recognized.segments),
-            words=tuple(replace(word, channel=self._number) for word in recognized.words if self._words),
+            segments=tuple(replace(segment, channel=self._index) for segment in recognized.segments),
+            words=tuple(replace(word, channel=self._index) for word in recognized.words if self._words),
             stats=stats,
-            channel=self._number,
-            interrupted=caption.interrupted,
+            channel=self._index,
+            interrupted=state.interrupted,
         )
         if final.text:
             self._finals.append(final)

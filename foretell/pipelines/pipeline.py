@@ -1,4 +1,4 @@
-"""What every pipeline has: a model, on a thread of its own."""
+"""The base of the four pipelines: it loads a model onto a thread of its own, and closes it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Pipeline:
         self._engine = Engine()
 
     def _load(self, load: Callable[[str, Backend], T]) -> T:
-        """On the engine's thread, because torch keeps a team of threads for each thread that calls it."""
+        """Call `load` on the model's thread, because torch keeps a thread pool for each calling thread."""
 
         def job() -> Job[T]:
             self._backend.claim_threads()

@@ -1,21 +1,43 @@
 """Speech generation in this process."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
+from itertools import chain
 
-from foretell.api.errors import OptionError
+import torch
+from torch import Tensor
+
+from foretell.api.errors import InputError, OptionError
+from foretell.api.events import Flush
 from foretell.api.options import ModelOptions
-from foretell.api.speak import SpeakEvent, SpeakInput, SpeakOptions
+from foretell.api.speak import (
+    Audio,
+    Interrupt,
+    Interrupted,
+    Outcome,
+    SpeakEvent,
+    SpeakInput,
+    SpeakOptions,
+    Spoken,
+    check_input,
+)
+from foretell.decoding.engine import Engine, Meter
 from foretell.kernels import Backend
 from foretell.models.weights import fitting_weights
-from foretell.pipelines.outbox import Outbox, Stream
 from foretell.pipelines.pipeline import Pipeline
-from foretell.pipelines.voice_stream import VoiceStream
+from foretell.pipelines.stream import Stream, StreamWorker
 from foretell.tts.drafter.network import KIND, SHIPPED
 from foretell.tts.drafts import Drafts
 from foretell.tts.loading import DEFAULT_MODEL, load_codec, load_model
-from foretell.tts.synthesis import Synthesizer, Voice
+from foretell.tts.sentences import Splitter
+from foretell.tts.synthesis import Synthesizer, Voice, ending
 
-_UNREAD_EVENTS = 16  # beyond these, the next sentence is not started
+MAX_QUEUED_SENTENCES = 1024  # beyond these, no more input is read, so an interruption waits its turn
+_MAX_UNREAD_EVENTS = 16  # beyond these, the next sentence is not started
+
+_RUNAWAY = "the model did not stop, and was cut off; another seed may do better"
 
 
 class Speaker(Pipeline):
@@ -38,7 +60,115 @@ class Speaker(Pipeline):
         self, text: str | Iterable[SpeakInput], options: SpeakOptions = SpeakOptions()
     ) -> Stream[SpeakEvent]:
         """Say a whole text, or its pieces, which are read on another thread."""
-        outbox = Outbox[SpeakEvent](_UNREAD_EVENTS)
-        stream = VoiceStream(self._engine, Voice(self._synthesizer, options), outbox)
-        stream.start(iter([text] if isinstance(text, str) else text), strict=options.strict)
-        return Stream(outbox)
+        inputs = iter([text] if isinstance(text, str) else text)
+        if options.strict:
+            inputs = self._check_whole_text(inputs)
+        return Stream(_SpeakWorker(self._engine, Voice(self._synthesizer, options)).start(inputs))
+
+    def _check_whole_text(self, inputs: Iterable[SpeakInput]) -> Iterator[SpeakInput]:
+        """Read all of the text, and raise before any is said if a sentence would be refused."""
+        splitter, sentences = Splitter(), list[str]()
+        for item in chain(inputs, [Flush()]):
+            check_input(item)
+            if isinstance(item, Interrupt):
+                raise InputError("a strict stream cannot be interrupted; close it instead")
+            sentences += splitter.flush() if isinstance(item, Flush) else splitter.push(item)
+            if len(sentences) > MAX_QUEUED_SENTENCES:
+                raise InputError(f"the text has over {MAX_QUEUED_SENTENCES} sentences; send it in parts")
+        for sentence in sentences:
+            self._synthesizer.phrases(sentence)
+        for sentence in sentences:
+            yield from (sentence, Flush())
+
+
+@dataclass(eq=False)
+class _Sentence:
+    text: str
+    interrupted: bool = False
+    future: Future[bool] | None = None
+    """Its job, once it has one. The result is whether the model stopped by itself."""
+
+
+class _SpeakWorker(StreamWorker[SpeakEvent]):
+    """Splits the text into sentences as it comes, and synthesizes them one after another."""
+
+    def __init__(self, engine: Engine, voice: Voice) -> None:
+        super().__init__(_MAX_UNREAD_EVENTS)
+        self._engine, self._voice, self._splitter = engine, voice, Splitter()
+        self._sample_rate = voice.synthesizer.codec.sample_rate
+        self._queue: deque[_Sentence | Interrupted] = deque()  # The first stays here until it is finished.
+        self._last_sample = 0.0
+
+    def add_input(self, item: SpeakInput) -> None:
+        check_input(item)
+        if interrupted := isinstance(item, Interrupt):
+            self._interrupt()
+        for text in self._splitter.push(item) if isinstance(item, str) else self._splitter.flush():
+            self._enqueue(_Sentence(text, interrupted))
+        if interrupted:
+            self._enqueue(Interrupted())
+
+    def end_input(self) -> None:
+        self.add_input(Flush())
+
+    def run(self) -> None:
+        replied = False
+        while True:
+            self.events.wait_for(lambda: self._queue or self.input_ended)
+            if not self._queue:
+                break
+            self.events.wait_for_room()
+            item = self._queue[0]
+            if (event := item if isinstance(item, Interrupted) else self._synthesize(item)) is not None:
+                replied = True
+                self.events.put(event)
+            with self.events.lock():
+                self._queue.popleft()
+        if not replied and self.input_error is None:
+            raise InputError("there is no text to speak")
+
+    def _enqueue(self, item: _Sentence | Interrupted) -> None:
+        with self.events.lock():
+            self.events.wait_for(lambda: len(self._queue) < MAX_QUEUED_SENTENCES)
+            self._queue.append(item)
+
+    def _interrupt(self) -> None:
+        with self.events.lock():
+            for sentence in self._queue:
+                if isinstance(sentence, _Sentence):
+                    sentence.interrupted = True
+                    if sentence.future is not None:
+                        sentence.future.cancel()
+
+    def _synthesize(self, sentence: _Sentence) -> Spoken | None:
+        """Put its audio in the queue. None if it has nothing to read aloud, like a rule in Markdown."""
+
+        def emit(samples: Tensor) -> None:
+            with self.events.lock():  # A forward pass may still be running when its job is cancelled.
+                if sentence.future is not None and not sentence.future.cancelled():
+                    self._put_audio(samples)
+
+        status: Outcome = "interrupted"
+        error, meter = "", Meter()
+        try:
+            if not (phrases := self._voice.synthesizer.phrases(sentence.text)):
+                return None
+            with self.events.lock():
+                if not sentence.interrupted:
+                    sentence.future = self._engine.submit(self._voice.say(phrases, emit, meter), meter)
+            if sentence.future is not None:
+                self.events.cancel_on_close(sentence.future)
+                status, error = ("complete", "") if sentence.future.result() else ("runaway", _RUNAWAY)
+        except InputError as refusal:
+            status, error = "refused", str(refusal)
+        except CancelledError:
+            with self.events.lock():
+                if self._last_sample:  # Fade out, since a sudden stop would click.
+                    self._put_audio(ending(self._last_sample, self._sample_rate, pause=False))
+        return Spoken(text=sentence.text, status=status, error=error, stats=meter.stats())
+
+    def _put_audio(self, samples: Tensor) -> None:
+        """`samples` is [num_samples], from -1 to 1."""
+        self._last_sample = samples[-1].item()
+        pcm = (samples.clamp(-1, 1) * 32767).round().to(torch.int16).numpy().astype("<i2").tobytes()
+        self.events.put(Audio(pcm=pcm, sample_rate=self._sample_rate))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from foretell.pipelines.lag import Lag
+from foretell.pipelines.transcriber import LagTracker
 
 
 @pytest.mark.parametrize(
@@ -20,8 +20,8 @@ def test_lag_is_the_time_since_the_audio_was_there(waits, work, expected):
             yield np.zeros((1, 16000))
 
     now = [0.0]
-    lag = Lag(16000, lambda: now[0])
-    for _ in lag.watch(audio()):
+    tracker = LagTracker(16000, lambda: now[0])
+    for _ in tracker.track(audio()):
         now[0] += work
-    assert lag.behind(6) == pytest.approx(expected)
-    assert lag.behind(4.5) > lag.behind(6)
+    assert tracker.lag(6) == pytest.approx(expected)
+    assert tracker.lag(4.5) > tracker.lag(6)

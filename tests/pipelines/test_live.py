@@ -168,7 +168,7 @@ def test_closing_frees_the_work_and_harms_no_other_stream():
 def test_a_consumer_that_stops_reading_stops_the_input():
     taken = itertools.count()
     with load(TINY).stream((pcm(0, 3.6) for _ in taken), PCM) as stream:
-        wait_until(lambda: len(stream._outbox._queue) == 4 and stream._outbox.idle)
+        wait_until(lambda: len(stream._events._queue) == 4 and stream._events.idle)
         assert next(taken) <= 10
 
 

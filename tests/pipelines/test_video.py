@@ -19,6 +19,7 @@ from foretell import (
     Refused,
     UnavailableError,
 )
+from tests.speech import wait_until
 from tests.tiny_vlm import picture
 
 SHORT = DescribeOptions(max_tokens=24)
@@ -174,16 +175,17 @@ def test_closing_the_stream_or_the_model_ends_its_threads(describer):
         while True:
             yield Frame(picture(0))
 
+    others = set(threading.enumerate())
     with describer.watch(endless(), SHORT, live=False) as closed:
         next(closed)
     orphaned = describer.watch(endless(), SHORT, live=False)
     next(orphaned)
+    threads = set(threading.enumerate()) - others
     describer.close()
     with pytest.raises(UnavailableError):
         list(orphaned)
-    for thread in threading.enumerate():
-        if thread.name == "foretell-video":
-            thread.join()
+    assert len(threads) >= 2
+    wait_until(lambda: not any(thread.is_alive() for thread in threads))
 
 
 @pytest.mark.parametrize("seed", range(6))

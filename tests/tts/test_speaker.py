@@ -19,7 +19,6 @@ from foretell import (
     SpeakOptions,
     Spoken,
 )
-from foretell.pipelines import voice_stream
 from foretell.tts.codecs.mimi import Mimi
 from tests.services.harness import eventually
 from tests.tiny_speech import outcomes, sound, write_tiny_voice
@@ -125,7 +124,7 @@ def test_text_before_a_failure_of_its_source_is_said(speaker):
 
 
 def test_a_caller_that_does_not_read_stops_the_reading_and_may_close(speaker, monkeypatch):
-    monkeypatch.setattr(voice_stream, "MAX_WAITING", 3)
+    monkeypatch.setattr("foretell.pipelines.speaker.MAX_QUEUED_SENTENCES", 3)
     taken = []
 
     def inputs():
