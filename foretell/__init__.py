@@ -20,6 +20,7 @@ from foretell.api.errors import (
 )
 from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Segment, Stats, Transcript, Word
 from foretell.api.extras import require_server_extra
+from foretell.api.modalities import MODALITIES
 from foretell.api.options import AudioFormat, HotWord, ModelOptions, TranscribeOptions
 from foretell.api.speak import Audio, Interrupt, Interrupted, SpeakEvent, SpeakInput, SpeakOptions, Spoken
 from foretell.api.vision import (
@@ -104,12 +105,6 @@ _LAZY = {
     "Speaker": "foretell.pipelines.speaker",
     "Transcriber": "foretell.pipelines.transcriber",
 }
-_IN_PROCESS = {
-    "Controller": "controlling a robot",
-    "Describer": "describing pictures",
-    "Speaker": "speaking",
-    "Transcriber": "transcribing",
-}
 
 if TYPE_CHECKING:
     from foretell.client.client import AsyncClient, Client
@@ -124,6 +119,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if name in _IN_PROCESS:
-            require_server_extra(f"{_IN_PROCESS[name]} without a server")
+        for modality in MODALITIES.values():
+            if name == modality.pipeline:
+                require_server_extra(f"{modality.title} without a server")
         return getattr(importlib.import_module(_LAZY[name]), name)

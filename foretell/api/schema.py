@@ -16,7 +16,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
 from foretell.api.errors import OptionError, check_text
 
@@ -131,6 +131,16 @@ class Options:
                     declaration, name=field.name, type=item_type, is_tuple=is_tuple
                 )
         return options
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any], **others: Any) -> Self:
+        """Build it from those of `values` that are its options. `others` are its other fields."""
+        return cls(**cls.pick(values), **others)
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `values` that are its options."""
+        return {name: value for name, value in values.items() if name in cls.declared()}
 
     def __post_init__(self) -> None:
         for name, declaration in self.declared().items():

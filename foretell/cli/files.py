@@ -13,7 +13,6 @@ from foretell.api.options import ModelOptions
 from foretell.cli import terminal
 from foretell.cli.batch import STDIN
 from foretell.media.output import OutputFile
-from foretell.services.config import LOADED
 
 _File = int | str | Path
 _STREAMS: dict[_File, str] = {0: "standard input", 1: "standard output"}
@@ -27,7 +26,7 @@ class Writer(Protocol):
 
 def model_files(model: ModelOptions | str) -> list[str]:
     """The names in the options that may be files. A server's address has none."""
-    names = () if isinstance(model, str) else (getattr(model, field) for field in LOADED)
+    names = () if isinstance(model, str) else model.paths().values()
     return [os.path.expanduser(name) for name in names if name]  # noqa: PTH111
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
+from foretell.api.modalities import Modality
 from foretell.api.options import ModelOptions
 from foretell.decoding.engine import Engine, Job
 from foretell.kernels import Backend, select_backend
@@ -27,9 +28,10 @@ class ModelInfo:
 
 
 class Pipeline:
-    def __init__(self, options: ModelOptions, default_model: str) -> None:
+    def __init__(self, options: ModelOptions, modality: Modality) -> None:
+        modality.check(options)
         self._backend = select_backend(options.device, options.precision, options.threads)
-        self._name = options.model or default_model
+        self._name = options.model or modality.default_model
         self._engine = Engine()
 
     def _load(self, load: Callable[[str, Backend], T]) -> T:

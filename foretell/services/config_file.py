@@ -5,31 +5,19 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Collection
-from dataclasses import fields
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from foretell.api.errors import OptionError
+from foretell.api.modalities import MODALITIES
 from foretell.api.options import ModelOptions
-from foretell.services.config import (
-    ACCESS_FILES,
-    APPLICATIONS,
-    LOADED,
-    Access,
-    Limits,
-    Scaling,
-    ServerOptions,
-    select_applications,
-)
+from foretell.api.schema import Options
+from foretell.services.config import Access, Limits, Scaling, ServerOptions, select_applications
 
 VERSION = 1
-
-_SERVER = ("host", "grpc_port", "http_port", "front_doors", "log_calls")
-
-T = TypeVar("T")
 
 
 def read_text(path: Path) -> str:
@@ -57,34 +45,30 @@ def read_config(path: Path) -> ServerOptions:
 def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
     if type(version := top.get("version", VERSION)) is not int or version != VERSION:
         raise OptionError(f"this Foretell reads version {VERSION} of the file, not {version!r}")
-    _check_keys(top, ("version", *_SERVER, *APPLICATIONS, "limits", "access"), "")
-    names, models, scaling = [name for name in top if name in APPLICATIONS], {}, {}
+    _check_keys(top, ("version", *ServerOptions.declared(), *MODALITIES, "limits", "access"))
+    names, models, scaling = [name for name in top if name in MODALITIES], {}, {}
     for name in names:
-        table = _table(top, name, ModelOptions, Scaling)
-        if "max_streams" in table and name != "asr":
-            raise OptionError(f"{name}.max_streams applies only to asr")
-        for key in LOADED:  # anything else is a name, of the hub's or of the package's
-            if isinstance(value := table.get(key), str) and value and os.path.lexists(folder / value):
-                table[key] = str(folder / value)
-        models[name], scaling[name] = (
-            _build(ModelOptions, table, f"{name}."),
-            _build(Scaling, table, f"{name}."),
-        )
-    access = _table(top, "access", Access)
-    for key in ACCESS_FILES:
-        if isinstance(access.get(key), str):
-            access[key] = str(folder / os.path.expanduser(access[key]))  # noqa: PTH111
-    limits = _table(top, "limits", Limits)
-    for key, value in limits.items():
-        if key.endswith("_bytes") and isinstance(value, str):
-            limits[key] = _size(value, f"limits.{key}")
-    return ServerOptions(
-        **_typed(ServerOptions, {key: top[key] for key in _SERVER if key in top}, ""),
+        with _table(top, name, ModelOptions, Scaling) as table:
+            for key, value in ModelOptions.from_values(table).paths().items():
+                if os.path.lexists(folder / value):  # Anything else is a name, the hub's or the package's.
+                    table[key] = str(folder / value)
+            models[name], scaling[name] = ModelOptions.from_values(table), Scaling.from_values(table)
+            MODALITIES[name].check(models[name])
+            MODALITIES[name].check(scaling[name])
+    with _table(top, "access", Access) as table:
+        paths = Access(**table).paths()
+        table |= {key: str(folder / os.path.expanduser(path)) for key, path in paths.items()}  # noqa: PTH111
+        access = Access(**table)
+    with _table(top, "limits", Limits) as table:
+        sizes = {key: text for key, text in table.items() if key.endswith("_bytes") and isinstance(text, str)}
+        limits = Limits(**table | {key: _size(text, key) for key, text in sizes.items()})
+    return ServerOptions.from_values(
+        top,
         applications=select_applications(names),
         model=models,
         scaling=scaling,
-        limits=_build(Limits, limits, "limits."),
-        access=_build(Access, access, "access."),
+        limits=limits,
+        access=access,
     )
 
 
@@ -97,38 +81,21 @@ def _size(text: str, key: str) -> int:
     raise OptionError(f'{key} should be bytes, or a size such as "500 MB" or "1.5 GiB", not {text!r}')
 
 
-def _table(top: dict[str, Any], name: str, *kinds: Any) -> dict[str, Any]:
+@contextlib.contextmanager
+def _table(top: dict[str, Any], name: str, *classes: type[Options]) -> Iterator[dict[str, Any]]:
+    """A table whose keys are options of `classes`. An error in the block gets the table's name in front."""
     if not isinstance(table := top.get(name, {}), dict):
         raise OptionError(f"{name} must be a table, as in [{name}]")
-    _check_keys(table, [field.name for kind in kinds for field in fields(kind)], f"{name}.")
-    return table
+    _check_keys(table, [key for cls in classes for key in cls.declared()], f"{name}.")
+    try:
+        yield table
+    except OptionError as error:
+        raise OptionError(f"{name}.{error}") from None
 
 
-def _check_keys(table: dict[str, Any], known: Collection[str], prefix: str) -> None:
+def _check_keys(table: dict[str, Any], known: Collection[str], prefix: str = "") -> None:
     for key in table:
         if key not in known:
             close = difflib.get_close_matches(key.lower(), known, 1, 0.7)
             hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
             raise OptionError(f"the key {prefix + key!r} is not known; {hint}")
-
-
-def _typed(kind: Any, table: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """Those values that are fields of `kind`."""
-    values = {}
-    for field in fields(kind):
-        if field.name in table:
-            value = tuple(value) if isinstance(value := table[field.name], list) else value
-            try:
-                values[field.name] = TypeAdapter(cast(Any, field.type)).validate_python(value, strict=True)
-            except ValidationError as error:
-                problem = error.errors()[0]["msg"].removeprefix("Input ").replace("tuple", "list")
-                raise OptionError(f"{prefix}{field.name} {problem}, not {table[field.name]!r}") from None
-    return values
-
-
-def _build(kind: type[T], table: dict[str, Any], prefix: str) -> T:
-    values = _typed(kind, table, prefix)
-    try:
-        return kind(**values)
-    except OptionError as error:
-        raise OptionError(f"{prefix}{error}") from None

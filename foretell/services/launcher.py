@@ -23,15 +23,7 @@ from foretell.api import errors
 from foretell.api.errors import UnavailableError
 from foretell.api.options import ModelOptions
 from foretell.services import access, environment, notices, ports, processes
-from foretell.services.config import (
-    ACCESS_FILES,
-    LOADED,
-    LOOPBACK,
-    Cluster,
-    Node,
-    ServerOptions,
-    join_address,
-)
+from foretell.services.config import LOOPBACK, Cluster, Node, ServerOptions, join_address
 from foretell.services.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -120,8 +112,9 @@ def launch(
         wanted = [(ip, options.grpc_port), (ip, options.http_port), (LOOPBACK, 0), (LOOPBACK, 0)]
         grpc_port, http_port, *proxy = _reserve(wanted, stack)
         model = {name: _anchored(options.model_of(name)) for name in options.applications}
-        files = {name: getattr(options.access, name) for name in ACCESS_FILES}
-        anchored: dict[str, Any] = {name: str(Path(path).absolute()) for name, path in files.items() if path}
+        anchored: dict[str, Any] = {
+            key: str(Path(path).absolute()) for key, path in options.access.paths().items()
+        }
         options = replace(options, host=ip, grpc_port=grpc_port, http_port=http_port, model=model)
         options = replace(options, access=replace(options.access, **anchored))
         if cluster is not None:
@@ -191,11 +184,10 @@ def _start(
 def _anchored(options: ModelOptions) -> ModelOptions:
     """Make paths absolute: Ray's processes have another home, and it promises no working directory."""
     paths: dict[str, Any] = {}
-    for field in LOADED:
+    for key, name in options.paths().items():
         # Not `Path.expanduser`, which raises for an unknown user: the loader reports what is missing.
-        if (name := getattr(options, field)) is not None:
-            path = os.path.expanduser(name)  # noqa: PTH111
-            paths[field] = str(Path(path).absolute()) if os.path.lexists(path) else path
+        path = os.path.expanduser(name)  # noqa: PTH111
+        paths[key] = str(Path(path).absolute()) if os.path.lexists(path) else path
     return replace(options, **paths)
 
 

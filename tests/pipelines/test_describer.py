@@ -197,7 +197,7 @@ def test_without_a_trained_drafter_it_says_so(describer):
         describer.describe(picture(0), options=DescribeOptions(draft="eagle"))
     with pytest.raises(OptionError, match="draft_visual needs"):
         describer.describe(picture(0), options=DescribeOptions(draft_visual="pool"))
-    with pytest.raises(OptionError, match="for speech recognition"):
+    with pytest.raises(OptionError, match="language_model applies only to asr"):
         Describer(ModelOptions(language_model="any"))
 
 

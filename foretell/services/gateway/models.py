@@ -7,15 +7,9 @@ from dataclasses import dataclass, replace
 from starlette.requests import HTTPConnection
 
 from foretell.api.errors import UnavailableError
+from foretell.api.modalities import MODALITIES
 from foretell.client.client import AsyncClient
 from foretell.services.tunnel import ID_KEY, About
-
-_PIPELINES = {
-    "asr": "speech recognition",
-    "vlm": "the vision-language model",
-    "vla": "the robot policy",
-    "tts": "speech generation",
-}
 
 
 class NotServedError(UnavailableError):
@@ -45,9 +39,8 @@ class Models:
 
     def _check(self, application: str) -> None:
         if application not in self.applications:
-            raise NotServedError(
-                f"{_PIPELINES[application]} is not running here; `foretell serve {application}` starts it"
-            )
+            title = MODALITIES[application].title
+            raise NotServedError(f"{title} is not running here; `foretell serve {application}` starts it")
 
 
 def models_of(connection: HTTPConnection) -> Models:

@@ -1,0 +1,86 @@
+"""The registry of modalities. The pipelines, the commands, the configuration and the launcher read it."""
+
+from dataclasses import dataclass
+
+from foretell.api.control import ControlOptions
+from foretell.api.errors import OptionError
+from foretell.api.options import TranscribeOptions
+from foretell.api.schema import Options
+from foretell.api.speak import SpeakOptions
+from foretell.api.vision import DescribeOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Modality:
+    """Classes and modules are given by name, so that reading an entry imports neither torch nor Ray."""
+
+    name: str
+    """Its application in `foretell serve`, and its table in the configuration file."""
+    title: str
+    request_options: type[Options]
+    pipeline: str
+    """The class in `foretell` that runs it in this process."""
+    application: str
+    """The module that serves it, which has `ROUTES` and `build(Application)`."""
+    default_model: str
+    models: str
+    """What `--model` takes, for the help."""
+    drafters: str = ""
+    """What `--draft` can load, for the help."""
+
+    @property
+    def drafts(self) -> tuple[str, ...]:
+        """The drafts that a request may choose."""
+        return self.request_options.declared()["draft"].choices
+
+    def check(self, options: Options) -> None:
+        """Refuse an option that is set and belongs to other modalities."""
+        for name, option in options.declared().items():
+            if not option.applies_to(self.name) and getattr(options, name) != option.default:
+                raise OptionError(
+                    f"{name} applies only to {', '.join(option.modalities)}, not to {self.title}"
+                )
+
+
+ASR = Modality(
+    name="asr",
+    title="speech recognition",
+    request_options=TranscribeOptions,
+    pipeline="Transcriber",
+    application="foretell.services.asr",
+    default_model="openai/whisper-base",
+    models="A Whisper, or a wav2vec2 such as `facebook/wav2vec2-base-960h`, by hub name or folder.",
+    drafters="a file from `foretell train hybrid`, or a smaller Whisper such as `openai/whisper-tiny`",
+)
+VLM = Modality(
+    name="vlm",
+    title="the vision-language model",
+    request_options=DescribeOptions,
+    pipeline="Describer",
+    application="foretell.services.vlm",
+    default_model="HuggingFaceTB/SmolVLM-500M-Instruct",
+    models="A SmolVLM, by hub name or folder.",
+    drafters="a file from `foretell train eagle`",
+)
+VLA = Modality(
+    name="vla",
+    title="the robot policy",
+    request_options=ControlOptions,
+    pipeline="Controller",
+    application="foretell.services.vla",
+    default_model="metaworld",
+    models="`metaworld`; `metaworld-distilled`, for `--early-exit 2`; a file from `foretell train`;"
+    " or an OpenVLA, by hub name or folder.",
+)
+TTS = Modality(
+    name="tts",
+    title="speech generation",
+    request_options=SpeakOptions,
+    pipeline="Speaker",
+    application="foretell.services.tts",
+    default_model="reports",
+    models="`reports`, a demonstration; or a Llasa or NeuTTS, by hub name or folder.",
+    drafters="a file from `foretell train speech-drafter`",
+)
+
+MODALITIES = {modality.name: modality for modality in (ASR, VLM, VLA, TTS)}
