@@ -5,11 +5,12 @@ from collections.abc import Iterable
 
 from foretell.api.control import Chunk, ControlOptions, Observation, Status, check_observation
 from foretell.api.errors import InputError, OptionError, OverloadedError
+from foretell.api.modalities import VLA
 from foretell.api.options import ModelOptions
 from foretell.kernels import Backend
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import Stream, StreamWorker
-from foretell.vla.loading import DEFAULT_MODEL, load_policy
+from foretell.vla.loading import load_policy
 from foretell.vla.policy import Policy
 from foretell.vla.session import Session
 from foretell.vla.writer import Writer, warm_up
@@ -21,9 +22,7 @@ class Controller(Pipeline):
     """A loaded, warm policy. Many robots may use it at once, and share its batches."""
 
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
-        if (options.drafter, options.head, options.language_model) != (None, None, None):
-            raise OptionError("a policy takes no drafter, head or language model; name its file as the model")
-        super().__init__(options, DEFAULT_MODEL)
+        super().__init__(options, VLA)
 
         def load(name: str, backend: Backend) -> Policy:
             policy = load_policy(name, backend)

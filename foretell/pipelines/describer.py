@@ -10,6 +10,7 @@ from typing import Any
 
 from foretell.api.errors import InputError, OptionError, OverloadedError
 from foretell.api.events import Stats
+from foretell.api.modalities import VLM
 from foretell.api.options import ModelOptions
 from foretell.api.vision import (
     DEFAULT_PROMPT,
@@ -40,7 +41,6 @@ from foretell.vlm.drafts import check_draft
 from foretell.vlm.eagle.network import SHIPPED
 from foretell.vlm.eagle.shape import KIND
 from foretell.vlm.looks import Look
-from foretell.vlm.model import DEFAULT_MODEL
 from foretell.vlm.scene import Scene
 
 MAX_TILES = 128  # in one conversation
@@ -52,9 +52,7 @@ class Describer(Pipeline):
     """A loaded, warm vision-language model. Many threads may use it at once, and share its batches."""
 
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
-        if options.head is not None or options.language_model is not None:
-            raise OptionError("a label-context head and a language model are for speech recognition")
-        super().__init__(options, DEFAULT_MODEL)
+        super().__init__(options, VLM)
 
         def load(name: str, backend: Backend) -> Answerer:
             checkpoint = Checkpoint(name)

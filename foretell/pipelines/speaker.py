@@ -9,8 +9,9 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from foretell.api.errors import InputError, OptionError
+from foretell.api.errors import InputError
 from foretell.api.events import Flush
+from foretell.api.modalities import TTS
 from foretell.api.options import ModelOptions
 from foretell.api.speak import (
     Audio,
@@ -30,7 +31,7 @@ from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import Stream, StreamWorker
 from foretell.tts.drafter.network import KIND, SHIPPED
 from foretell.tts.drafts import Drafts
-from foretell.tts.loading import DEFAULT_MODEL, load_codec, load_model
+from foretell.tts.loading import load_codec, load_model
 from foretell.tts.sentences import Splitter
 from foretell.tts.synthesis import Synthesizer, Voice, ending
 
@@ -44,9 +45,7 @@ class Speaker(Pipeline):
     """A loaded, warm speech model. Many streams may use it at once, and share its batches."""
 
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
-        if (options.head, options.language_model) != (None, None):
-            raise OptionError("a speech generator takes no head or language model")
-        super().__init__(options, DEFAULT_MODEL)
+        super().__init__(options, TTS)
 
         def load(name: str, backend: Backend) -> Synthesizer:
             model = load_model(name, backend)

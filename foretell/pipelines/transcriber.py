@@ -17,10 +17,10 @@ import numpy as np
 
 from foretell.api.errors import InputError, OptionError, UnavailableError
 from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Progress, Stats, Transcript
+from foretell.api.modalities import ASR
 from foretell.api.options import SAMPLE_RATE, AudioFormat, ModelOptions, TranscribeOptions
 from foretell.asr.loading import Loaded, load_recognizer
 from foretell.asr.vad import FRAME, VoiceDetector
-from foretell.asr.whisper.model import DEFAULT_MODEL
 from foretell.kernels import Backend
 from foretell.media.source import open_audio
 from foretell.media.stream import decode_stream
@@ -41,7 +41,7 @@ class Transcriber(Pipeline):
     """A loaded, warm speech model. Many threads may use it at once, and their streams share its batches."""
 
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
-        super().__init__(options, DEFAULT_MODEL)
+        super().__init__(options, ASR)
         loaded = self._load(lambda name, backend: _load(Checkpoint(name), backend, options))
         self._recognizer = loaded.recognizer
         self.info = self._info(loaded.drafter, loaded.helpers)
