@@ -8,10 +8,9 @@ import torch
 from foretell import Observation
 from foretell.models.weights import Weights
 from foretell.sim.tasks import CAMERA, TASKS
-from foretell.vla.small.network import Network
-from foretell.vla.small.shape import KIND, Shape
+from foretell.vla.small import KIND, PolicyConfig, PolicyNetwork
 
-SHAPE = Shape(
+SHAPE = PolicyConfig(
     [CAMERA], list(TASKS.values()), [0.0] * 4, [1.0] * 4, [-1.0] * 4, [1.0] * 4, [3], width=64, layers=2
 )
 
@@ -19,7 +18,7 @@ SHAPE = Shape(
 def write_tiny_policy(path, shape=SHAPE):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        network = Network(shape)
+        network = PolicyNetwork(shape)
     for block in network.blocks:  # so that the prompt weighs as much as the last token
         block.qkv.weight.data *= 3
         block.out.weight.data *= 3

@@ -15,7 +15,7 @@ from foretell.decoding.sizing import PassCost
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
 from foretell.models.llama import Llama
-from foretell.vla.actions import BINS
+from foretell.vla.policy import BINS
 from foretell.vlm.model import DEFAULT_MODEL
 
 _BLOCKS = (1, 2, 4, 8, 16, 24, 32)
@@ -26,7 +26,7 @@ _WIDTH, _INNER, _LAYERS, _BUILT = 4096, 11008, 32, 4
 @contextmanager
 def blocks(controller: Controller) -> Iterator[list[int]]:
     """The size of each pass that the policy makes meanwhile. It must have one robot."""
-    loop, sizes = controller._writer._loop, list[int]()
+    loop, sizes = controller._runner.loop, list[int]()
     step = loop.step
 
     def noted(requests):
@@ -82,5 +82,8 @@ def _part_of_7b() -> InMemoryCheckpoint:
         "num_hidden_layers": _BUILT,
     }
     return InMemoryCheckpoint(
-        "7B", config | {"max_position_embeddings": 2048, "tie_word_embeddings": True}, tensors
+        "7B",
+        config | {"max_position_embeddings": 2048, "tie_word_embeddings": True},
+        tensors,
+        tensors.__getitem__,
     )

@@ -32,11 +32,11 @@ def _recall(photos: Sequence[Photo], texts: Sequence[str]) -> intervals.Counts:
 def _top_tokens(describer: Describer, photo: Photo, text: str) -> torch.Tensor:
     """The model's choice at each position of an answer that it is made to follow."""
     answerer = describer._answerer
-    model, look = answerer.model, answerer.looks.get(photo.path, 1, None)
+    model, look = answerer.model, answerer.encoder_cache.load(photo.path, 1, None)
 
     def job() -> Job[torch.Tensor]:
         yield from look.encode()
-        prompt = model.prompt([Turn("user", [look.sight(1), _PROMPT])])
+        prompt = model.tokenize([Turn("user", [look.embeddings(1), _PROMPT])])
         tokens = prompt.tokens + model.tokenizer.encode(f" {text}", add_special_tokens=False).ids[:-1]
         state = model.decoder.reserve(len(tokens))
         state.embeddings.update(prompt.embeddings)

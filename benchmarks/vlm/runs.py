@@ -9,7 +9,7 @@ from benchmarks import intervals
 from foretell import Answer, DescribeOptions, Describer, Message
 from foretell.vlm.answerer import CACHED_ROWS, CACHED_TILES
 from foretell.vlm.caches import PrefixCache
-from foretell.vlm.looks import Looks
+from foretell.vlm.images import EncoderCache
 
 
 class Run(NamedTuple):
@@ -36,8 +36,8 @@ def ask(
 def forget(describer: Describer) -> None:
     """Empty the caches, so that the next answer does all of its own work."""
     answerer = describer._answerer
-    answerer.looks = Looks(answerer.model.family, CACHED_TILES)
-    answerer.prefixes = PrefixCache(answerer.model.decoder.pool, CACHED_ROWS)
+    answerer.encoder_cache = EncoderCache(answerer.model.family, CACHED_TILES)
+    answerer.prefix_cache = PrefixCache(answerer.model.decoder.pool, CACHED_ROWS)
 
 
 def acceptance(runs: Sequence[Run]) -> str:

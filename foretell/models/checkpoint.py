@@ -1,7 +1,7 @@
 """A checkpoint's files, from a folder or the Hugging Face hub. Only JSON and safetensors are ever read."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,13 +31,7 @@ class Checkpoint:
         return (self.folder / file).exists()
 
     def json(self, file: str) -> dict[str, Any]:
-        try:
-            content = json.loads((self.folder / file).read_bytes())
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read {file} of {self.name}: {error}") from error
-        if not isinstance(content, dict):
-            raise ModelError(f"{file} of {self.name} is not a JSON object")
-        return content
+        return read_json(self.folder / file, self.name)
 
     def tokenizer(self, *, split_special_tokens: bool = False) -> Tokenizer:
         try:
@@ -76,18 +70,31 @@ class Checkpoint:
             raise ModelError(f"cannot read {file} of {self.name}: {error}") from error
 
 
+def read_json(path: Path, model: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path.name} of {model}: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path.name} of {model} is not a JSON object")
+    return content
+
+
 class InMemoryCheckpoint(Checkpoint):
     """A configuration and tensors that were put together in code. It has no files."""
 
-    def __init__(self, name: str, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        self.name, self.config, self._tensors = name, config, tensors
-        self._shards = dict.fromkeys(tensors, "")
+    def __init__(
+        self, name: str, config: dict[str, Any], names: Iterable[str], load: Callable[[str], Tensor]
+    ) -> None:
+        """`load` makes a tensor when it is asked for, so that a large model is never held twice."""
+        self.name, self.config, self._load = name, config, load
+        self._shards = dict.fromkeys(names, "")
 
     def has(self, file: str) -> bool:
         return False
 
     def __getitem__(self, key: str) -> Tensor:
-        return self._tensors[key] if key in self else super().__getitem__(key)
+        return self._load(key) if key in self else super().__getitem__(key)
 
 
 def _fetch(name: str, vocabulary: bool) -> Path:

@@ -67,4 +67,4 @@ class Blocks(nn.ModuleList):
             "rope_theta": THETA,
             "max_position_embeddings": context,
         }
-        return InMemoryCheckpoint(name, config, tensors)
+        return InMemoryCheckpoint(name, config, tensors, tensors.__getitem__)

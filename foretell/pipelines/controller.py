@@ -7,13 +7,10 @@ from foretell.api.control import Chunk, ControlOptions, Observation, Status, che
 from foretell.api.errors import InputError, OptionError, OverloadedError
 from foretell.api.modalities import VLA
 from foretell.api.options import ModelOptions
-from foretell.kernels import Backend
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import Stream, StreamWorker
-from foretell.vla.loading import load_policy
-from foretell.vla.policy import Policy
+from foretell.vla.runner import PolicyRunner, load_policy
 from foretell.vla.session import Session
-from foretell.vla.writer import Writer, warm_up
 
 _MAX_UNREAD_CHUNKS = 256  # beyond these, no more observations are read
 
@@ -23,16 +20,9 @@ class Controller(Pipeline):
 
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
         super().__init__(options, VLA)
-
-        def load(name: str, backend: Backend) -> Policy:
-            policy = load_policy(name, backend)
-            warm_up(policy)
-            return policy
-
-        self._policy = self._load(load)
-        self._writer = Writer(self._policy)
+        self._runner = self._load(lambda name, backend: PolicyRunner(load_policy(name, backend)))
         self.info = self._info("jacobi")
-        self.cameras = self._policy.cameras
+        self.cameras = self._runner.policy.cameras
         """Those that an observation must have. Empty if the policy takes one picture, of any name."""
 
     def act(self, observation: Observation, options: ControlOptions = ControlOptions()) -> Chunk:
@@ -47,7 +37,7 @@ class Controller(Pipeline):
         return Stream(_ControlWorker(self._session(options)).start(observations))
 
     def _session(self, options: ControlOptions) -> Session:
-        return Session(self._engine, self._policy, self._writer, options)
+        return Session(self._engine, self._runner, options)
 
 
 class _ControlWorker(StreamWorker[Chunk]):

@@ -36,12 +36,9 @@ from foretell.models.weights import fitting_weights
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import EventQueue, Stream, StreamWorker
 from foretell.vlm.answerer import Answerer, Request
-from foretell.vlm.caches import Recent
-from foretell.vlm.drafts import check_draft
-from foretell.vlm.eagle.network import SHIPPED
-from foretell.vlm.eagle.shape import KIND
-from foretell.vlm.looks import Look
-from foretell.vlm.scene import Scene
+from foretell.vlm.caches import LRUCache
+from foretell.vlm.eagle import KIND, SHIPPED
+from foretell.vlm.images import FrameFilter, ImageInput
 
 MAX_TILES = 128  # in one conversation
 MAX_OPEN_QUESTIONS = 8  # in one video stream
@@ -62,7 +59,7 @@ class Describer(Pipeline):
 
         self._answerer = self._load(load)
         self.info = self._info(
-            KIND if self._answerer.network else "model-free: no trained drafter fits this checkpoint"
+            KIND if self._answerer.eagle else "model-free: no trained drafter fits this checkpoint"
         )
 
     def describe(
@@ -118,27 +115,27 @@ class Describer(Pipeline):
         With `live`, frames are taken as fast as they come, and the newest wins. Without it, each frame waits
         for the open answers, so none is skipped.
         """
-        check_draft(options, self._answerer.network)
+        self._answerer.check_draft(options)
         return Stream(_VideoWorker(self._engine, self._answerer, options, live, cache_salt).start(inputs))
 
     def _load_turns(
         self, messages: Sequence[Message], options: DescribeOptions, cache_salt: str
-    ) -> list[tuple[str, list[str | Look]]]:
+    ) -> list[tuple[str, list[str | ImageInput]]]:
         """Check a conversation, and return each message's role and parts with the pictures decoded."""
         if not isinstance(messages, Sequence) or not all(isinstance(m, Message) for m in messages):
             raise InputError("a conversation must be a sequence of Message")
         if not messages or messages[-1].role != "user":
             raise InputError("a conversation must end with a message from the user")
         count = sum(not isinstance(part, str) for message in messages for part in message.parts)
-        budget, looks = self._answerer.budget(options), list[Look]()
+        max_tiles, images = self._answerer.max_tiles(options), list[ImageInput]()
 
-        def load_image(picture: Picture) -> Look:
-            name = f"picture {len(looks) + 1}" if count > 1 else None
+        def load_image(picture: Picture) -> ImageInput:
+            name = f"picture {len(images) + 1}" if count > 1 else None
             name = os.fspath(picture) if isinstance(picture, os.PathLike) else name
-            looks.append(self._answerer.looks.get(picture, budget, name, cache_salt))
-            if sum(look.tiles for look in looks) > MAX_TILES:
+            images.append(self._answerer.encoder_cache.load(picture, max_tiles, name, cache_salt))
+            if sum(image.num_tiles for image in images) > MAX_TILES:
                 raise InputError(f"the pictures make over {MAX_TILES} tiles; use fewer pictures or tiles")
-            return looks[-1]
+            return images[-1]
 
         return [
             (m.role, [part if isinstance(part, str) else load_image(part) for part in m.parts])
@@ -200,7 +197,7 @@ class _OpenQuestion:
     """Whether it has been put to any frame."""
     future: Future[Finish] | None = None
     """The job that is answering it now."""
-    last_image: Look | None = None
+    last_image: ImageInput | None = None
     last_answer: Answer | None = None
 
 
@@ -213,9 +210,11 @@ class _VideoWorker(StreamWorker[VisionEvent]):
         super().__init__(_MAX_UNREAD_EVENTS)
         self._engine, self._answerer, self._options = engine, answerer, options
         self._live, self._cache_salt = live, cache_salt
-        self._scene = Scene(answerer.looks, answerer.budget(options), options.min_change, cache_salt)
+        self._frames = FrameFilter(
+            answerer.encoder_cache, answerer.max_tiles(options), options.min_change, cache_salt
+        )
         # By a question's text, the tokens of its last answer, which draft its next one.
-        self._previous_tokens = Recent[str, Sequence[int]](MAX_OPEN_QUESTIONS)
+        self._previous_tokens = LRUCache[str, Sequence[int]](MAX_OPEN_QUESTIONS)
         self._open: dict[int, _OpenQuestion] = {}  # by the question's id
         self._running: set[_OpenQuestion] = set()  # Their frames are being decoded or answered.
         self._newest_frame: Frame | None = None
@@ -283,7 +282,7 @@ class _VideoWorker(StreamWorker[VisionEvent]):
     def _start_answer(self, entry: _OpenQuestion, frame: Frame) -> None:
         began, question, meter = time.perf_counter(), entry.question, Meter()
         try:
-            image, reused = self._scene.see(frame.picture)
+            image, reused = self._frames.load(frame.picture)
             request = Request(
                 [("user", [image, question.text])], self._options, meter, cache_salt=self._cache_salt
             )
@@ -334,7 +333,7 @@ class _VideoWorker(StreamWorker[VisionEvent]):
             if request is not None and not (isinstance(result, Answer) and result.finish == "cancelled"):
                 if request.output:
                     self._previous_tokens.put(question.text, request.output, 1)
-                    entry.last_image = request.looks[0]
+                    entry.last_image = request.images[0]
                     entry.last_answer = result if isinstance(result, Answer) else None
                 if question.repeat and not is_open:  # It was cancelled just too late to cut this one short.
                     self.events.put(_cancelled_answer(question.id))

@@ -1,9 +1,11 @@
-"""One robot's observations in turn. Each is checked, answered, and remembered for the next."""
+"""One robot's observations in turn. Each is checked and answered, and its chunk is the next one's draft."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 from PIL.Image import Image
@@ -12,83 +14,120 @@ from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.errors import InputError, OptionError
 from foretell.decoding.engine import Engine, Meter
 from foretell.media.picture import Thumbnail, load_picture
-from foretell.vla.actions import BINS, Robot
-from foretell.vla.memory import Plan
-from foretell.vla.policy import Policy
-from foretell.vla.writer import Task, Writer, Written
+from foretell.vla.policy import BINS, ActionTokenizer
+from foretell.vla.runner import ChunkRequest, ChunkTokens, PolicyRunner
+
+_MIN_COSINE = math.cos(math.radians(2))  # FlashVLA's bound on the angle between two actions
+
+
+@dataclass(frozen=True, eq=False)
+class _LastChunk:
+    observation: Observation
+    tokens: np.ndarray
+    """[steps, size], from the observation's step on."""
+    actions: np.ndarray
+    """[steps, size], as they were sent."""
+    previous_tokens: np.ndarray
+    """[0 or 1, size]: those of the step before."""
+    thumbnails: Sequence[Thumbnail]
+    """Of the last pictures that the policy read, if reuse is on."""
+    reuses: int
+
+    def precedes(self, observation: Observation) -> bool:
+        return observation.episode == self.observation.episode and observation.step >= self.observation.step
+
+    def tokens_from(self, step: int, count: int) -> np.ndarray:
+        """[count, size], from `step` on. The last action fills what is beyond the chunk."""
+        first = min(step - self.observation.step, len(self.tokens))
+        return self.tokens.take(np.arange(first, first + count), axis=0, mode="clip")
+
+    def action_before(self, step: int) -> np.ndarray | None:
+        passed = min(step - self.observation.step, len(self.actions))
+        return self.actions[passed - 1] if passed else None
 
 
 class Session:
-    def __init__(self, engine: Engine, policy: Policy, writer: Writer, options: ControlOptions) -> None:
-        self._engine, self._policy, self._writer, self._options = engine, policy, writer, options
-        self._robot = Robot(policy.action_space(options.norm_key), options)
+    def __init__(self, engine: Engine, runner: PolicyRunner, options: ControlOptions) -> None:
+        self._engine, self._runner, self._options = engine, runner, options
+        self._policy = policy = runner.policy
+        self._tokenizer = ActionTokenizer(policy.action_space(options.norm_key), options)
         self._horizon = options.horizon or policy.horizon
-        if self._horizon > policy.most_horizon:
-            raise OptionError(
-                f"horizon is at most {policy.most_horizon} for this policy, not {self._horizon}"
-            )
-        self._plan: Plan | None = None
+        if self._horizon > policy.max_horizon:
+            raise OptionError(f"horizon is at most {policy.max_horizon} for this policy, not {self._horizon}")
+        self._last: _LastChunk | None = None
 
     def answer(
-        self, observation: Observation, arrived: float, watch: Callable[[Future[Written]], None] | None = None
+        self,
+        observation: Observation,
+        arrived: float,
+        watch: Callable[[Future[ChunkTokens]], None] | None = None,
     ) -> Chunk:
         """`arrived` is by `time.monotonic`. `watch` is given the work, and may cancel it."""
-        began, meter, options, robot = time.perf_counter(), Meter(), self._options, self._robot
+        began, meter, options, tokenizer = time.perf_counter(), Meter(), self._options, self._tokenizer
+        episode, step, size = observation.episode, observation.step, tokenizer.space.size
         images, scheduled = self._images(observation), self._scheduled(observation)
-        encode = self._policy.prepare(images, observation.instruction, self._state(observation))
-        plan = self._plan if self._plan is not None and self._plan.leads_to(observation) else None
-        forced, size = robot.tokens(scheduled), robot.space.size
-        if plan is None:
-            known = np.tile(forced[-size:] or [BINS // 2] * size, (self._horizon + 1, 1))
+        encoding = self._policy.preprocess(images, observation.instruction, self._state(observation))
+        thumbnails = [Thumbnail(image) for image in images] if options.max_reuses else []
+
+        # Guess the tokens [1 + horizon, size] of the step before and of the chunk.
+        last = self._last if self._last is not None and self._last.precedes(observation) else None
+        forced = tokenizer.encode(scheduled)
+        if last is None:
+            guesses = np.tile(forced[-size:] or [BINS // 2] * size, (1 + self._horizon, 1))
         else:
-            known = plan.shifted(observation.step - 1, self._horizon + 1)
-        guess = known[1 + len(scheduled) :].flatten().tolist()
-        seen = [Thumbnail(image) for image in images] if options.max_reuses else []
-        deadline = arrived + (observation.deadline or math.inf)
+            guesses = last.tokens_from(step - 1, 1 + self._horizon)
+        guess = guesses[1 + len(scheduled) :].flatten().tolist()
         meter.seconds = time.perf_counter() - began
 
-        reuses = 0
-        if time.monotonic() >= deadline:
-            written = Written([], 0)
-        elif plan is not None and plan.is_reusable(observation, seen, robot.space, options):
-            written, seen, reuses = Written(guess, 0), list(plan.seen), plan.reuses + 1
+        # Reuse that guess, or have the policy verify it.
+        deadline, output, reuses = arrived + (observation.deadline or math.inf), ChunkTokens([], 0), 0
+        in_time = time.monotonic() < deadline
+        if in_time and last is not None and self._can_reuse(last, observation, thumbnails):
+            output, thumbnails, reuses = ChunkTokens(guess, 0), list(last.thumbnails), last.reuses + 1
             meter.lossy.add("action_reuse")
-        else:
-            task = Task(encode, forced, guess, known[0].tolist(), robot.radii, options, meter)
-            written = self._write(task, deadline, watch)
+        elif in_time:
+            before = guesses[0].tolist()
+            request = ChunkRequest(encoding, options, meter, guess, forced, before, tokenizer.radii)
+            # No slack: an observation with a far deadline should still not wait behind those with none.
+            future = self._engine.submit(self._runner.generate(request), meter, 0.0, deadline)
+            if watch is not None:
+                watch(future)
+            with suppress(TimeoutError):
+                output = future.result()
 
-        tokens = written.tokens[: len(written.tokens) // size * size]
-        episode, step = observation.episode, observation.step
-        if not tokens:
+        # Turn the tokens of whole actions into actions.
+        if not (tokens := output.tokens[: len(output.tokens) // size * size]):
             return Chunk(episode=episode, step=step, status="expired", stats=meter.stats())
-        before = scheduled[-1] if len(scheduled) else None if plan is None else plan.action_before(step)
-        limited = robot.limit(free := robot.actions(tokens), before)
-        if not np.array_equal(limited, free):
+        previous = scheduled[-1] if len(scheduled) else None if last is None else last.action_before(step)
+        clipped = tokenizer.clip(unclipped := tokenizer.decode(tokens), previous)
+        if not np.array_equal(clipped, unclipped):
             meter.lossy.add("limits")
-        actions, earlier = np.concatenate([scheduled, limited]), known[: int(plan is not None)]
-        self._plan = Plan(
-            observation, np.reshape(forced + tokens, (-1, size)), actions, earlier, seen, reuses
-        )
+        actions, all_tokens = np.concatenate([scheduled, clipped]), np.reshape(forced + tokens, (-1, size))
+        previous_tokens = guesses[: int(last is not None)]
+        self._last = _LastChunk(observation, all_tokens, actions, previous_tokens, thumbnails, reuses)
         return Chunk(
             episode=episode,
             step=step,
             status="complete" if len(actions) == self._horizon else "partial",
             actions=tuple(map(tuple, actions.tolist())),
             forced=len(scheduled),
-            confirmed=len(scheduled) + written.confirmed // size,
-            grippers=robot.space.grippers,
+            confirmed=len(scheduled) + output.confirmed // size,
+            grippers=tokenizer.space.grippers,
             stats=meter.stats(),
         )
 
-    def _write(self, task: Task, deadline: float, watch: Callable[[Future[Written]], None] | None) -> Written:
-        # No slack: an observation with a far deadline should still not wait behind those with none.
-        future = self._engine.submit(self._writer.write(task), task.meter, 0.0, deadline)
-        if watch is not None:
-            watch(future)
-        try:
-            return future.result()
-        except TimeoutError:
-            return Written([], 0)
+    def _can_reuse(self, last: _LastChunk, observation: Observation, thumbnails: Sequence[Thumbnail]) -> bool:
+        """FlashVLA's gate on the last two actions. The pictures stand in for its test of past tokens."""
+        options, space = self._options, self._tokenizer.space
+        if last.reuses >= options.max_reuses or observation.instruction != last.observation.instruction:
+            return False
+        actions = space.decode(np.concatenate([last.previous_tokens, last.tokens]))
+        pictures = zip(thumbnails, last.thumbnails, strict=True)
+        if len(actions) < 2 or not all(now.resembles(then, options.reuse_change) for now, then in pictures):
+            return False
+        upper = actions[:, space.grippers] > space.gripper_thresholds
+        a, b = np.delete(actions[-2:], space.grippers, 1)
+        return bool((upper == upper[0]).all() and a @ b > _MIN_COSINE * np.linalg.norm(a) * np.linalg.norm(b))
 
     def _images(self, observation: Observation) -> list[Image]:
         given, cameras = list(observation.images), self._policy.cameras
@@ -97,7 +136,7 @@ class Session:
         if not set(cameras) <= set(given):
             raise InputError(f"images has the cameras {given}, and this policy needs {list(cameras)}")
         pictures = [load_picture(observation.images[name], f"images[{name!r}]") for name in cameras or given]
-        return [_centre(picture, self._options.crop) for picture in pictures]
+        return [_center_crop(picture, self._options.crop) for picture in pictures]
 
     def _state(self, observation: Observation) -> tuple[float, ...]:
         state, size = tuple(observation.state), self._policy.state_size
@@ -106,7 +145,7 @@ class Session:
         return state[:size]
 
     def _scheduled(self, observation: Observation) -> np.ndarray:
-        rows, size = observation.scheduled, self._robot.space.size
+        rows, size = observation.scheduled, self._tokenizer.space.size
         if rows and len(rows[0]) != size:
             raise InputError(f"scheduled has actions of {len(rows[0])} values, and this policy's have {size}")
         if len(rows) >= self._horizon:
@@ -114,7 +153,7 @@ class Session:
         return np.array(rows, dtype=float).reshape(-1, size)
 
 
-def _centre(picture: Image, area: float) -> Image:
+def _center_crop(picture: Image, area: float) -> Image:
     width, height = (max(round(edge * area**0.5), 1) for edge in picture.size)
     left, top = (picture.width - width) // 2, (picture.height - height) // 2
     return picture if area == 1 else picture.crop((left, top, left + width, top + height))

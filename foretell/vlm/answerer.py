@@ -1,4 +1,4 @@
-"""One answer's work, from pictures to tokens."""
+"""One answer's work on the engine's thread: encode its pictures, prefill its prompt, and decode its text."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,35 +7,42 @@ from dataclasses import dataclass, field
 import torch
 from PIL import Image
 
-from foretell.api.errors import InputError
+from foretell.api.errors import InputError, OptionError
 from foretell.api.vision import DescribeOptions, Finish
+from foretell.decoding.draft import Drafter
+from foretell.decoding.drafters.hypothesis import HypothesisDrafter
+from foretell.decoding.drafters.merged import MergedDrafter
+from foretell.decoding.drafters.recycling import RecyclingDrafter
+from foretell.decoding.drafters.suffix import SuffixDrafter
 from foretell.decoding.engine import Decode, Job, Meter, complete, when_free
-from foretell.decoding.generation import Generation
+from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.loop import measure_cost
 from foretell.kernels import Backend, Sampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaState
+from foretell.models.tokenizer import Tokenizer
 from foretell.models.weights import Weights
 from foretell.vlm.caches import PrefixCache
-from foretell.vlm.drafts import attach_drafter, check_draft
-from foretell.vlm.eagle.network import Network
-from foretell.vlm.family import Sight, Turn
-from foretell.vlm.looks import Look, Looks
-from foretell.vlm.model import VisionLanguageModel
-from foretell.vlm.prompt import Prompt
-from foretell.vlm.text import Writer
+from foretell.vlm.eagle import EagleDrafter, EagleModel, FlashDrafter
+from foretell.vlm.family import ImageEmbeddings, Prompt, Turn
+from foretell.vlm.images import EncoderCache, ImageInput
+from foretell.vlm.model import PrefillOutput, VisionLanguageModel
 
 KV_ROWS = 16_384
 CACHED_ROWS, CACHED_TILES = 4096, 128
 
 _SPARE_ROWS = 32  # so that the last drafts can branch
 _MEASURED_CONTEXT = 512
-_TOKEN_CHARACTERS = 16  # text that averages more than this is too long by its length alone
+_MAX_TOKEN_CHARACTERS = 16  # text that averages more than this is too long by its length alone
+_TRAINED_DRAFTERS = {"auto": EagleDrafter, "eagle": EagleDrafter, "flash": FlashDrafter}
+_TRAINED_BUDGET = 3.0  # passes. Two early misses should not pause a drafter that is known to pay.
 
 
 @dataclass(eq=False)
 class Request:
-    turns: Sequence[tuple[str, Sequence[str | Look]]]
+    """A conversation to answer, and then the counts and tokens of its answer."""
+
+    turns: Sequence[tuple[str, Sequence[str | ImageInput]]]
     options: DescribeOptions
     meter: Meter
     earlier: Sequence[int] = ()
@@ -49,15 +56,8 @@ class Request:
     output: list[int] = field(default_factory=list, init=False)
 
     @property
-    def looks(self) -> list[Look]:
-        return [part for _, parts in self.turns for part in parts if isinstance(part, Look)]
-
-    def seen(self, see: Callable[[Look, float], Sight]) -> list[Turn]:
-        share = self.options.keep_visual
-        return [
-            Turn(role, [part if isinstance(part, str) else see(part, share) for part in parts])
-            for role, parts in self.turns
-        ]
+    def images(self) -> list[ImageInput]:
+        return [part for _, parts in self.turns for part in parts if isinstance(part, ImageInput)]
 
 
 class Answerer:
@@ -66,82 +66,144 @@ class Answerer:
     ) -> None:
         """Call on the engine's thread. `weights` is asked for the drafter's once the model has loaded."""
         self.model = model = VisionLanguageModel(checkpoint, backend, KV_ROWS)
-        decoder, trained = model.decoder, weights()
-        self.network = None if trained is None else Network(trained, checkpoint, decoder)
+        decoder, family, trained = model.decoder, model.family, weights()
+        self.eagle = None if trained is None else EagleModel(trained, checkpoint, decoder)
         self.context = min(decoder.config.max_positions, decoder.config.sliding_window or KV_ROWS, KV_ROWS)
-        self.looks = Looks(model.family, CACHED_TILES)
-        self.prefixes = PrefixCache(decoder.pool, CACHED_ROWS)
+        self.encoder_cache = EncoderCache(family, CACHED_TILES)
+        self.prefix_cache = PrefixCache(decoder.pool, CACHED_ROWS)
 
         rows = min(_MEASURED_CONTEXT + _SPARE_ROWS, self.context)
         state = decoder.reserve(rows)
         model.loop.cost = measure_cost(decoder, state, rows - _SPARE_ROWS)
         decoder.release(state)
-        complete(model.family.encode(model.family.cut(Image.new("RGB", (2, 2)), 1).pixels[0]))  # to warm it
+        complete(family.encode(family.tile_image(Image.new("RGB", (2, 2)), 1).tiles[0]))  # to warm it up
 
-    def budget(self, options: DescribeOptions) -> int:
-        """Tiles for each picture."""
-        most = self.model.family.most_tiles
-        return min(options.tiles or (1 if self.model.backend.device.type == "cpu" else most), most)
+    def max_tiles(self, options: DescribeOptions) -> int:
+        """For each picture."""
+        limit = self.model.family.max_tiles
+        return min(options.tiles or (1 if self.model.backend.device.type == "cpu" else limit), limit)
+
+    def check_draft(self, options: DescribeOptions) -> None:
+        if self.eagle is None and (options.draft in ("eagle", "flash") or options.draft_visual != "gate"):
+            asked = f"draft {options.draft!r}" if options.draft_visual == "gate" else "draft_visual"
+            raise OptionError(
+                f"{asked} needs a trained drafter, and none fits this model; `foretell train eagle` makes one"
+            )
 
     def check(self, request: Request) -> None:
         """Refuse what cannot be answered, before any work. Any thread may call this."""
-        check_draft(request.options, self.network)
+        self.check_draft(request.options)
         advice = "shorten it, or use fewer pictures or tiles"
         characters = sum(len(part) for _, parts in request.turns for part in parts if isinstance(part, str))
-        if characters > _TOKEN_CHARACTERS * self.context:
+        if characters > _MAX_TOKEN_CHARACTERS * self.context:
             raise InputError(f"the conversation's {characters:,} characters do not fit the model; {advice}")
-        request.prompt_tokens = len(self.model.prompt(request.seen(Look.outline)).tokens)
+        request.prompt_tokens = len(self._tokenize(request, ImageInput.dummy_embeddings).tokens)
         if request.prompt_tokens >= self.context:
             raise InputError(
                 f"the conversation has {request.prompt_tokens:,} tokens, and the model's context is "
                 f"{self.context:,}; {advice}"
             )
-        if request.looks and request.options.keep_visual < 1:
+        if request.images and request.options.keep_visual < 1:
             request.meter.lossy.add("keep_visual")
-        if request.looks and self.budget(request.options) < self.model.family.most_tiles:
+        if request.images and self.max_tiles(request.options) < self.model.family.max_tiles:
             request.meter.lossy.add("tiles")
 
-    def answer(self, request: Request, say: Callable[[str], None]) -> Job[Finish]:
-        """`say` gets each pass's new text."""
-        for look in request.looks:
-            request.encoded_tiles += yield from look.encode()
-        prompt, decoder = self.model.prompt(request.seen(Look.sight)), self.model.decoder
+    def answer(self, request: Request, on_text: Callable[[str], None]) -> Job[Finish]:
+        """`on_text` gets each pass's new text."""
+        for image in request.images:
+            request.encoded_tiles += yield from image.encode()
+        prompt, decoder = self._tokenize(request, ImageInput.embeddings), self.model.decoder
         rows = min(len(prompt.tokens) + request.options.max_tokens + _SPARE_ROWS, self.context)
         state = yield from when_free(decoder.pool, lambda: decoder.reserve(rows))
         try:
-            return (yield from self._write(request, prompt, state, say))
+            return (yield from self._generate(request, prompt, state, on_text))
         finally:
             decoder.release(state)
 
-    def _write(
-        self, request: Request, prompt: Prompt, state: LlamaState, say: Callable[[str], None]
-    ) -> Job[Finish]:
-        options, meter = request.options, request.meter
-        known = self.prefixes.restore(prompt, state.cache, request.cache_salt)
-        request.cached_tokens = state.cache.length
-        reading = yield from self.model.read(state, prompt)
-        reading = reading._replace(features=torch.cat([*known, reading.features]))
+    def _tokenize(self, request: Request, embed: Callable[[ImageInput, float], ImageEmbeddings]) -> Prompt:
+        keep = request.options.keep_visual
+        turns = [
+            Turn(role, [part if isinstance(part, str) else embed(part, keep) for part in parts])
+            for role, parts in request.turns
+        ]
+        return self.model.tokenize(turns)
 
-        writer = Writer(self.model.tokenizer, options.stop, say)
+    def _generate(
+        self, request: Request, prompt: Prompt, state: LlamaState, on_text: Callable[[str], None]
+    ) -> Job[Finish]:
+        options, salt = request.options, request.cache_salt
+        cached_features = self.prefix_cache.restore(prompt, state.cache, salt)
+        request.cached_tokens = state.cache.length
+        features, attention = yield from self.model.prefill(state, prompt)
+        features = torch.cat([*cached_features, features])
+
+        detokenizer = Detokenizer(self.model.tokenizer, options.stop, on_text)
         generation = Generation(
             state=state,
             prompt=prompt.tokens,
             max_tokens=min(options.max_tokens, self.context - len(prompt.tokens)),
             end_tokens=self.model.decoder.config.end_tokens,
-            stop_policy=writer,
             sampling=Sampling(options.temperature, options.seed, options.top_k, options.top_p),
+            stop_policy=detokenizer,
         )
         request.output, began = generation.output, time.perf_counter()
-        attach_drafter(generation, options, self.network, prompt, reading, request.earlier)
-        meter.decode_seconds += time.perf_counter() - began
+        self._attach_drafter(generation, request, prompt, PrefillOutput(features, attention))
+        request.meter.decode_seconds += time.perf_counter() - began
         try:
             yield Decode(self.model.loop, generation)
         except GeneratorExit:  # cancelled, and a new question about the same pictures is likely
-            self.prefixes.store(prompt.keys[:-1], state.cache, [reading.features], request.cache_salt)
+            self.prefix_cache.store(prompt.keys[:-1], state.cache, features, salt)
             raise
-        say(writer.take(last=True))
-        features = [reading.features, torch.stack(generation.features)]
-        self.prefixes.store(
-            [*prompt.keys, *generation.output][:-1], state.cache, features, request.cache_salt
-        )
-        return "stop" if writer.stopped else "end" if generation.ended else "length"
+        detokenizer.flush(final=True)
+        features = torch.cat([features, torch.stack(generation.features)])
+        self.prefix_cache.store([*prompt.keys, *generation.output][:-1], state.cache, features, salt)
+        return "stop" if detokenizer.stopped else "end" if generation.ended else "length"
+
+    def _attach_drafter(
+        self, generation: Generation, request: Request, prompt: Prompt, prefill: PrefillOutput
+    ) -> None:
+        options, drafters = request.options, list[Drafter]()
+        if self.eagle is not None and (trained := _TRAINED_DRAFTERS.get(options.draft)):
+            tiles = {first: len(rows) for first, rows in prompt.embeddings.items()}
+            capacity, visual = generation.state.cache.capacity, options.draft_visual
+            drafters.append(trained(self.eagle, prompt.tokens, tiles, prefill, capacity, visual))
+            generation.draft_budget.balance = _TRAINED_BUDGET
+        if options.draft in ("auto", "model-free"):
+            drafters += [SuffixDrafter()] if drafters else [SuffixDrafter(), RecyclingDrafter()]
+            if request.earlier:
+                drafters.append(HypothesisDrafter(request.earlier, len(prompt.tokens)))
+        if drafters:
+            generation.drafter = drafters[0] if len(drafters) == 1 else MergedDrafter(*drafters)
+
+
+class Detokenizer(StopPolicy):
+    """Streams the output's text, and stops at a stop string.
+
+    It never retracts, so it holds back half characters, trailing space and what may start a stop string.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], on_text: Callable[[str], None]) -> None:
+        self._decode, self._stops, self._on_text = tokenizer.decode_stream(), stops, on_text
+        self._held = ""
+        self._begun = self.stopped = False
+
+    def stop_at_token(self, output: list[int]) -> bool:
+        self._held += self._decode(output[-1]) or ""
+        if not self._begun:
+            self._held = self._held.lstrip()
+            self._begun = bool(self._held)
+        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+            self._held, self.stopped = self._held[: min(found)], True
+        return self.stopped
+
+    def stop_after_pass(self, output: list[int]) -> bool:
+        self.flush()
+        return False
+
+    def flush(self, final: bool = False) -> None:
+        """Send the text that can no longer change."""
+        held = self._held
+        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
+        settled = held[: None if final else next(starts, None)].rstrip()
+        self._held = held[len(settled) :]
+        self._on_text(settled)

@@ -1,7 +1,8 @@
-"""What differs between families of vision-language models. Their decoder is the shared one."""
+"""What differs between families of vision-language models, and the prompt that a family's template makes."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,65 +13,95 @@ from foretell.api.errors import ModelError
 from foretell.models.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True, eq=False)
-class Tiles:
-    """A picture as the vision tower takes it."""
+class TiledImage(NamedTuple):
+    """A picture as the vision encoder takes it."""
 
-    pixels: Sequence[np.ndarray]
-    """uint8 [size, size, 3] for each tile."""
+    tiles: Sequence[np.ndarray]  # uint8 [size, size, 3] each
     columns: int
-    """Of the grid that was cut, or 0 if the picture is one tile."""
+    """Of the grid of tiles, or 0 if the picture is one tile."""
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
+class ImageEmbeddings:
     """A picture as the decoder takes it."""
 
     key: bytes
     """Equal for equal embeddings."""
-    embeddings: Sequence[Tensor]
-    """[tokens, width] for each tile."""
+    tiles: Sequence[Tensor]  # [tokens, width] each
     columns: int
 
 
 class Turn(NamedTuple):
     role: str
-    parts: Sequence[str | Sight]
+    parts: Sequence[str | ImageEmbeddings]
 
 
-class Special(NamedTuple):
+class SpecialToken(NamedTuple):
     name: str
 
-    def token(self, tokenizer: Tokenizer) -> int:
-        number = tokenizer.token_to_id(self.name)
-        if number is None:
+    def id(self, tokenizer: Tokenizer) -> int:
+        if (token := tokenizer.token_to_id(self.name)) is None:
             raise ModelError(f"the model's tokenizer has no token {self.name}")
-        return number
+        return token
 
 
-class Slot(NamedTuple):
-    """The place of one tile's embeddings."""
-
-    sight: Sight
+class TilePlaceholder(NamedTuple):
+    image: ImageEmbeddings
     tile: int
 
 
-Piece = str | Special | Slot
-"""Of a prompt. A string is always text, whatever it spells."""
+TemplatePart = str | SpecialToken | TilePlaceholder
+"""A string is always text, even if it is the name of a special token."""
 
 
 class Family(Protocol):
-    placeholder: Special
-    """The token that stands for each visual embedding."""
-    most_tiles: int
-    """What the checkpoint's own processor makes of a square picture."""
-    tile_tokens: int
+    """A vision encoder and a chat template. The decoder is the shared Llama."""
 
-    def cut(self, picture: Image, budget: int) -> Tiles:
-        """At most `budget` tiles. Any thread may call this."""
+    image_token: SpecialToken
+    """The token that stands for each visual embedding."""
+    max_tiles: int
+    """What the checkpoint's own processor makes of a square picture."""
+    tokens_per_tile: int
+
+    def tile_image(self, image: Image, max_tiles: int) -> TiledImage:
+        """Any thread may call this."""
 
     def encode(self, tile: np.ndarray) -> Generator[None, None, Tensor]:
-        """[tile_tokens, width], row by row over a square grid. It pauses now and then."""
+        """[tokens_per_tile, width], row by row over a square grid. It yields between layers."""
 
-    def spell(self, turns: Sequence[Turn]) -> list[Piece]:
-        """The chat template, up to where the assistant's next answer starts."""
+    def apply_chat_template(self, turns: Sequence[Turn]) -> list[TemplatePart]:
+        """The conversation, up to where the assistant's next answer starts."""
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A conversation as the decoder's input."""
+
+    tokens: list[int]
+    embeddings: dict[int, Tensor]
+    """Each tile's [tokens, width], by its first position. They replace the image tokens there."""
+    keys: list[Hashable]
+    """What each position holds. Prompts that start with the same keys start with the same KV rows."""
+    boundaries: list[int]
+    """The position after each special token, which is where pictures and messages end."""
+
+    @classmethod
+    def tokenize(cls, turns: Sequence[Turn], family: Family, tokenizer: Tokenizer) -> "Prompt":
+        """The tokenizer must be set to treat the names of special tokens as text."""
+        prompt = cls([], {}, [], [0])
+        for kind, run in groupby(family.apply_chat_template(turns), type):
+            # Neighbouring strings are tokenised as one, as a rendered template would be.
+            for part in ["".join(map(str, run))] if issubclass(kind, str) else run:
+                if isinstance(part, TilePlaceholder):
+                    rows = prompt.embeddings[len(prompt.tokens)] = part.image.tiles[part.tile]
+                    prompt.tokens.extend([family.image_token.id(tokenizer)] * len(rows))
+                    prompt.keys.extend([(part.image.key, part.tile)] * len(rows))
+                    continue
+                if isinstance(part, SpecialToken):
+                    tokens = [part.id(tokenizer)]
+                    prompt.boundaries.append(len(prompt.tokens) + 1)
+                else:
+                    tokens = tokenizer.encode(part, add_special_tokens=False).ids
+                prompt.tokens.extend(tokens)
+                prompt.keys.extend(tokens)
+        return prompt

@@ -1,4 +1,4 @@
-"""A vision-language checkpoint: its family's vision side on the shared decoder."""
+"""A vision-language checkpoint: its family's vision encoder and chat template, on the shared decoder."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -14,36 +14,35 @@ from foretell.decoding.sizing import FLAT_COST
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaState
-from foretell.vlm.family import Family, Turn
+from foretell.vlm.family import Family, Prompt, Turn
 from foretell.vlm.idefics3 import Idefics3
-from foretell.vlm.prompt import Prompt
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 
 FAMILIES: dict[str, Callable[[Checkpoint, Backend], Family]] = {"idefics3": Idefics3, "smolvlm": Idefics3}
 """By `model_type`."""
 
-ASKING = 4
-"""The prompt's last rows before its final token. Their attention says which visual tokens matter."""
+QUERY_TOKENS = 4
+"""The last tokens of a prefill. Their attention tells the drafter which visual tokens matter."""
 
 
-class Reading(NamedTuple):
+class PrefillOutput(NamedTuple):
     features: Tensor
-    """[rows, taps, width], for the rows that were read."""
+    """[prefilled tokens, layers, width]: the outputs of the decoder layers that the drafter reads."""
     attention: Tensor
-    """[all rows]: how much the `ASKING` rows attend to each, in the last block."""
+    """[all cached tokens]: how much the last `QUERY_TOKENS` attend to each, in the last layer."""
 
 
 class VisionLanguageModel:
     def __init__(self, checkpoint: Checkpoint, backend: Backend, kv_rows: int) -> None:
-        kind = checkpoint.config.get("model_type")
-        if kind not in FAMILIES:
+        model_type = checkpoint.config.get("model_type")
+        if model_type not in FAMILIES:
             raise ModelError(
                 f"{checkpoint.name} is not a vision-language model that Foretell runs: its model_type is "
-                f"{kind!r}, and supported are {', '.join(FAMILIES)}"
+                f"{model_type!r}, and supported are {', '.join(FAMILIES)}"
             )
         try:
-            self.family = FAMILIES[kind](checkpoint, backend)
+            self.family = FAMILIES[model_type](checkpoint, backend)
         except KeyError as error:
             raise ModelError(f"the configuration of {checkpoint.name} lacks {error}") from error
         self.checkpoint, self.backend = checkpoint, backend
@@ -53,23 +52,23 @@ class VisionLanguageModel:
         self.loop = DecodeLoop(self.decoder, FLAT_COST)
         self.tokenizer = checkpoint.tokenizer(split_special_tokens=True)
 
-    def prompt(self, turns: Sequence[Turn]) -> Prompt:
-        return Prompt.assemble(self.family.spell(turns), self.tokenizer, self.family.placeholder)
+    def tokenize(self, turns: Sequence[Turn]) -> Prompt:
+        return Prompt.tokenize(turns, self.family, self.tokenizer)
 
-    def read(self, state: LlamaState, prompt: Prompt) -> Job[Reading]:
-        """Cache what is not cached, but for the final token. The `ASKING` rows must be among those."""
+    def prefill(self, state: LlamaState, prompt: Prompt) -> Job[PrefillOutput]:
+        """Cache all of the prompt but its last token, which is the root of the first draft."""
         state.embeddings.update(prompt.embeddings)
-        prefill = Prefill(state, prompt.tokens[:-1], ASKING)
+        prefill = Prefill(state, prompt.tokens[:-1], QUERY_TOKENS)
         yield Decode(self.loop, prefill)
         attention = self.decoder.mean_attention(state.cache, torch.cat(prefill.queries))
-        return Reading(torch.cat(prefill.features), attention)
+        return PrefillOutput(torch.cat(prefill.features), attention)
 
 
-def reusable(prompt: Prompt, keys: Sequence[Hashable]) -> int:
-    """How many rows of a cache that holds `keys` may stand for the start of `prompt`.
+def reusable_rows(prompt: Prompt, keys: Sequence[Hashable]) -> int:
+    """How many rows of a KV cache that holds `keys` may stand for the start of `prompt`.
 
     Part of a message never does, or a client could find another's words by trying one token at a time.
     """
     same = next((row for row, (a, b) in enumerate(zip(prompt.keys, keys, strict=False)) if a != b), None)
-    rows = len(keys) if same is None else max(row for row in prompt.breaks if row <= same)
-    return max(min(rows, len(prompt.keys) - 1 - ASKING), 0)
+    rows = len(keys) if same is None else max(row for row in prompt.boundaries if row <= same)
+    return max(min(rows, len(prompt.keys) - 1 - QUERY_TOKENS), 0)  # `prefill` must compute those queries

@@ -9,7 +9,7 @@ from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama
 from foretell.models.whisper import WhisperConfig, WhisperDecoder
 from foretell.tts.loading import load_model
-from foretell.vlm.family import Sight, Turn
+from foretell.vlm.family import ImageEmbeddings, Turn
 from foretell.vlm.model import VisionLanguageModel
 from tests.kernels.cases import randn
 from tests.kernels.decoding import decode
@@ -44,8 +44,8 @@ def llama(folder, backend):
 def vlm(folder, backend):
     model = VisionLanguageModel(Checkpoint(write_tiny_vlm(folder)), backend, 200)
     model.decoder.pool.tensor.fill_(torch.nan)
-    sight = Sight(b"", [complete(model.family.encode(picture(0, 64, 64)))], 0)
-    prompts = [model.prompt([Turn("user", parts)]) for parts in ([sight], ["?"])]
+    sight = ImageEmbeddings(b"", [complete(model.family.encode(picture(0, 64, 64)))], 0)
+    prompts = [model.tokenize([Turn("user", parts)]) for parts in ([sight], ["?"])]
     states = [model.decoder.reserve(len(prompt.tokens) + 22) for prompt in prompts]
     states[0].embeddings.update(prompts[0].embeddings)
     return model.decoder, states, [prompt.tokens for prompt in prompts]

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 from foretell import ModelError
 from foretell.models import hub_cache
 from foretell.models.checkpoint import Checkpoint
-from foretell.vla.openvla.source import Source
+from foretell.vla.openvla.repository import Repository
 
 COMMIT, SHARD = "1" * 40, "model-00001-of-00001.safetensors"
 FILES = {
@@ -85,7 +85,7 @@ def test_a_cache_without_links(hub):
 
 def test_a_file_that_is_read_before_the_rest_of_its_model(hub):
     (hub.snapshot / "config.json").write_bytes(b"{")
-    assert Source("a/b").json("config.json") == {"layers": 12}
+    assert Repository("a/b").json("config.json") == {"layers": 12}
 
 
 def test_a_second_bad_copy_is_an_error(hub):

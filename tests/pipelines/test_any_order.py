@@ -65,7 +65,7 @@ def test_every_observation_gets_one_chunk_and_the_last_is_never_replaced(control
         expected = "refused" if "state" in change else "expired" if "deadline" in change else "complete"
         assert chunk.status in (expected, "replaced" if chunk is not chunks[-1] else expected)
         assert bool(chunk.actions) == (chunk.status == "complete")
-    assert controller._policy.decoder.pool.used == 0
+    assert controller._runner.policy.decoder.pool.used == 0
 
 
 NUMBERS = st.integers(0, 1)

@@ -23,8 +23,8 @@ from foretell import (
 from foretell.decoding import engine
 from foretell.decoding.generation import Prefill
 from foretell.models.weights import Weights
-from foretell.vla.small.policy import restore
-from foretell.vla.writer import Written
+from foretell.vla.runner import ChunkTokens
+from foretell.vla.small import load_network
 from tests.tiny_policy import SHAPE, observation, write_tiny_policy
 
 PLAIN = ControlOptions(draft="none")
@@ -44,7 +44,7 @@ def path(tmp_path_factory):
 def controller(path):
     with load(path) as loaded:
         yield loaded
-    assert loaded._policy.decoder.pool.used == 0
+    assert loaded._runner.policy.decoder.pool.used == 0
 
 
 def in_turn(controller, observations, options):
@@ -58,20 +58,22 @@ def in_turn(controller, observations, options):
 
 
 def before_each_pass(controller, monkeypatch, hook):
-    def step(requests, step=controller._writer._loop.step):
+    def step(requests, step=controller._runner.loop.step):
         if not all(isinstance(request, Prefill) for request in requests):
             hook()
         step(requests)
 
-    monkeypatch.setattr(controller._writer._loop, "step", step)
+    monkeypatch.setattr(controller._runner.loop, "step", step)
 
 
 def test_the_shared_decoder_computes_what_training_does(controller, path):
-    seen, (shape, network) = observation(), restore(path, Weights.load(path, "policy"))
+    seen, (shape, network) = observation(), load_network(path, Weights.load(path, "policy"))
     tokens = torch.tensor(shape.space.encode(np.array(controller.act(seen, PLAIN).actions))).view(1, -1)
-    state = torch.tensor(shape.standard([seen.state])).float()
+    state = torch.tensor(shape.standardize([seen.state])).float()
     parts = network.senses(
-        torch.tensor(seen.images["front"])[None, None], torch.tensor([shape.spell(seen.instruction)]), state
+        torch.tensor(seen.images["front"])[None, None],
+        torch.tensor([shape.tokenize(seen.instruction)]),
+        state,
     )
     assert network(torch.cat(parts, 1), tokens).argmax(2).tolist() == tokens.tolist()
 
@@ -165,9 +167,9 @@ def test_reuse_needs_a_steady_motion_and_a_like_picture_and_is_capped(controller
     def reused(tokens, observations):
         def write(task):
             yield
-            return Written(tokens, len(tokens))
+            return ChunkTokens(tokens, len(tokens))
 
-        monkeypatch.setattr(controller._writer, "write", write)
+        monkeypatch.setattr(controller._runner, "generate", write)
         chunks = in_turn(controller, observations, ControlOptions(max_reuses=2))
         assert all(chunk.confirmed == (0 if chunk.stats.lossy else 8) for chunk in chunks)
         return [chunk.stats.lossy == ("action_reuse",) for chunk in chunks]

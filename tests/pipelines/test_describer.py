@@ -20,7 +20,7 @@ from foretell import (
 )
 from foretell.vlm import answerer
 from foretell.vlm.caches import PrefixCache
-from foretell.vlm.looks import Looks
+from foretell.vlm.images import EncoderCache
 from tests.tiny_vlm import picture
 
 SHORT = DescribeOptions(max_tokens=24)
@@ -28,9 +28,9 @@ SHORT = DescribeOptions(max_tokens=24)
 
 def forget(describer, rows=answerer.CACHED_ROWS, tiles=answerer.CACHED_TILES):
     inner = describer._answerer
-    inner.prefixes, inner.looks = (
+    inner.prefix_cache, inner.encoder_cache = (
         PrefixCache(inner.model.decoder.pool, rows),
-        Looks(inner.model.family, tiles),
+        EncoderCache(inner.model.family, tiles),
     )
 
 
@@ -110,7 +110,7 @@ def test_the_caches_keep_to_their_bounds(describer):
     forget(describer, rows=200, tiles=3)
     for seed in range(6):
         describer.describe(picture(seed), options=SHORT, cache_salt=str(seed))
-        assert 0 < describer._answerer.prefixes.used <= 200
+        assert 0 < describer._answerer.prefix_cache.prefixes.used <= 200
     newest, oldest = (describer.describe(picture(n), options=SHORT, cache_salt=str(n)) for n in (5, 0))
     assert (newest.encoded_tiles, oldest.encoded_tiles, oldest.cached_tokens) == (0, 1, 0)
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretell import ControlOptions
-from foretell.vla.actions import ActionSpace, Robot
+from foretell.vla.policy import ActionSpace, ActionTokenizer
 
-SPACE = ActionSpace.between([-2, 5, -1], [2, 5, 1], [2])
+SPACE = ActionSpace.uniform([-2, 5, -1], [2, 5, 1], [2])
 
 
 @given(st.floats(-10, 10))
@@ -18,7 +18,7 @@ def test_a_value_comes_back_within_half_a_bin_or_at_the_nearest_end(value):
 
 def test_a_scheduled_gripper_is_forced_as_the_policy_would_write_it():
     from_0_to_1 = ActionSpace(SPACE.values, (2,), (0.5,))  # as OpenVLA's is, within bins from -1 to 1
-    robot = Robot(from_0_to_1, ControlOptions(gripper_values=(1, -1)))
-    tokens = robot.tokens(np.array([[0.0, 5, 1], [0.0, 5, -1]]))
+    tokenizer = ActionTokenizer(from_0_to_1, ControlOptions(gripper_values=(1, -1)))
+    tokens = tokenizer.encode(np.array([[0.0, 5, 1], [0.0, 5, -1]]))
     assert tokens[2::3] == [127, 255]
-    assert robot.actions(tokens)[:, 2].tolist() == [1, -1]
+    assert tokenizer.decode(tokens)[:, 2].tolist() == [1, -1]

@@ -15,7 +15,8 @@ from foretell.api.options import ModelOptions
 from foretell.decoding.engine import complete
 from foretell.kernels import select_backend
 from foretell.models import checkpoint
-from foretell.vla.openvla import load_openvla, source
+from foretell.vla.openvla import repository
+from foretell.vla.openvla.policy import load_openvla
 from tests.tiny_openvla import ARM, CONFIG, END, NORMS, TEXT, TinyOpenVLA, write_json
 
 TASK = "Pick up the Cup"
@@ -31,7 +32,7 @@ def load(folder, precision="fp32"):
 
 
 def prompt(policy, image=None, instruction=TASK):
-    return complete(policy.prepare([image or picture()], instruction, ())())
+    return complete(policy.preprocess([image or picture()], instruction, ()))
 
 
 def act(controller, image=None, instruction=TASK, **options):
@@ -114,7 +115,7 @@ def test_bins_have_the_reference_values(policy):
     bins = [31999 - token for token in (31999, 31872, 31745, 31744)]
     np.testing.assert_allclose(values[bins], [-0.99608, 0, 0.99608, 0.99608], atol=1e-5)
     assert policy.action_space("unit").grippers == ()
-    assert policy.action_space("arm").middles == (0.5,)
+    assert policy.action_space("arm").gripper_thresholds == (0.5,)
 
 
 def test_crop_keeps_the_centre(controller):
@@ -202,8 +203,8 @@ def test_oft_on_the_hub_is_refused_before_any_download(monkeypatch, cached):
         return [SimpleNamespace(path=file) for file in files]
 
     monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", tree, raising=False)
-    monkeypatch.setattr(source, "list_repo_files", lambda name: [] if cached else files)
-    monkeypatch.setattr(source, "hf_hub_download", None)
+    monkeypatch.setattr(repository, "list_repo_files", lambda name: [] if cached else files)
+    monkeypatch.setattr(repository, "hf_hub_download", None)
     with pytest.raises(ModelError, match="OpenVLA-OFT"):
         load("someone/tuned")
 
@@ -211,7 +212,7 @@ def test_oft_on_the_hub_is_refused_before_any_download(monkeypatch, cached):
 def test_a_hub_name_loads(monkeypatch, folder, policy):
     files = [SimpleNamespace(path=path.name) for path in folder.iterdir()]
     monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda name: files, raising=False)
-    monkeypatch.setattr(source, "hf_hub_download", lambda name, file, local_files_only: folder / file)
+    monkeypatch.setattr(repository, "hf_hub_download", lambda name, file, local_files_only: folder / file)
     monkeypatch.setattr(checkpoint, "snapshot_download", lambda name, **options: folder)
     assert torch.equal(prompt(load("someone/tuned")).visual, prompt(policy).visual)
 

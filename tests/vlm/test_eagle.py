@@ -19,12 +19,11 @@ from foretell.training.vlm import eagle as recipe
 from foretell.training.vlm import labels
 from foretell.training.vlm import trainer as student
 from foretell.training.vlm.examples import Lesson
-from foretell.vlm.eagle import drafter
-from foretell.vlm.eagle.compressor import OPERATORS
-from foretell.vlm.eagle.network import Network
-from foretell.vlm.eagle.shape import Shape
-from foretell.vlm.family import Sight, Turn
-from foretell.vlm.model import Reading, VisionLanguageModel
+from foretell.vlm import eagle
+from foretell.vlm.compressor import OPERATORS
+from foretell.vlm.eagle import EagleConfig, EagleModel
+from foretell.vlm.family import ImageEmbeddings, Turn
+from foretell.vlm.model import PrefillOutput, VisionLanguageModel
 from tests.tiny_vlm import picture, write_tiny_vlm
 
 
@@ -114,27 +113,27 @@ def test_a_drafter_for_other_weights_is_refused_and_so_is_a_damaged_one(trained,
 @torch.no_grad()
 def test_drafting_computes_what_training_did_at_every_depth(tiny, operator, monkeypatch):
     monkeypatch.setattr(student, "matmul_type", lambda device: torch.float32)
-    for name, value in {"_FLOOR": 0, "_EXPAND": 0, "_WORTH_A_STEP": 0, "_DEPTH": 4}.items():
-        monkeypatch.setattr(drafter, name, value)
+    for name, value in {"_MIN_DRAFT": 0, "_MIN_EXPAND": 0, "_MIN_FRONTIER": 0, "_MAX_DEPTH": 4}.items():
+        monkeypatch.setattr(eagle, name, value)
     torch.manual_seed(0)
     checkpoint = Checkpoint(tiny)
     model = VisionLanguageModel(checkpoint, select_backend("cpu", "fp32", 1), 256)
     vocabulary = torch.tensor(model.tokenizer.encode("abcdefghijklmnopqrstuvwxyz").ids)
     learner = student.Student(
-        Shape(64, 2, 64, 2, 1), checkpoint, vocabulary, torch.randn(256), torch.rand(256) + 1
+        EagleConfig(64, 2, 64, 2, 1), checkpoint, vocabulary, torch.randn(256), torch.rand(256) + 1
     )
     for parameter in learner.eval().parameters():
         parameter.normal_(std=0.15)
-    network = Network(
+    network = EagleModel(
         Weights("eagle", "", asdict(learner.shape), {}, learner.state_dict()), checkpoint, model.decoder
     )
 
-    prompt = model.prompt([Turn("user", [Sight(b"", torch.randn(3, 16, 128), 2), "Why?"])])
+    prompt = model.tokenize([Turn("user", [ImageEmbeddings(b"", torch.randn(3, 16, 128), 2), "Why?"])])
     tiles = {first: len(rows) for first, rows in prompt.embeddings.items()}
-    features, attention = complete(model.read(model.decoder.reserve(200), prompt))
+    features, attention = complete(model.prefill(model.decoder.reserve(200), prompt))
     # The drafter is given the prompt but for two tokens, which then come as a pass's accepted ones.
-    ours = drafter.EagleDrafter(
-        network, prompt.tokens[:-2], tiles, Reading(features[:-2], attention), 200, operator
+    ours = eagle.EagleDrafter(
+        network, prompt.tokens[:-2], tiles, PrefillOutput(features[:-2], attention), 200, operator
     )
     ours.observe(Verdict(Draft(), [0, 2], [], None, None, features[[-2, 0, -1]]))
     draft, again = ours.propose(prompt.tokens, 96), ours.propose(prompt.tokens, 96)

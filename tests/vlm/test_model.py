@@ -13,7 +13,7 @@ from foretell.decoding.engine import complete
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.vlm import model as vlm
-from foretell.vlm.family import Sight, Turn
+from foretell.vlm.family import ImageEmbeddings, Turn
 from tests.tiny_llama import write_tiny_llama
 from tests.tiny_vlm import picture, write_tiny_vlm
 
@@ -25,32 +25,39 @@ def test_tiled_pictures_give_the_states_and_attention_of_transformers(tmp_path, 
 
     checkpoint = Checkpoint(write_tiny_vlm(tmp_path))
     model = vlm.VisionLanguageModel(checkpoint, select_backend("cpu", precision, 1), 512)
-    cuts = [model.family.cut(Image.fromarray(picture(seed)), budget) for seed, budget in ((0, 10), (1, 1))]
-    sights = [Sight(b"", [complete(model.family.encode(p)) for p in cut.pixels], cut.columns) for cut in cuts]
-    prompt = model.prompt([Turn("user", [*sights, "Which?"])])
-    reading = complete(model.read(model.decoder.reserve(300), prompt))
+    tiled = [
+        model.family.tile_image(Image.fromarray(picture(seed)), max_tiles)
+        for seed, max_tiles in ((0, 10), (1, 1))
+    ]
+    images = [
+        ImageEmbeddings(b"", [complete(model.family.encode(p)) for p in image.tiles], image.columns)
+        for image in tiled
+    ]
+    prompt = model.tokenize([Turn("user", [*images, "Which?"])])
+    prefill = complete(model.prefill(model.decoder.reserve(300), prompt))
 
     stock = Idefics3Model.from_pretrained(tmp_path, attn_implementation="eager")
     stock.text_model.norm = torch.nn.Identity()
     pixels = (
-        torch.from_numpy(np.stack([p for cut in cuts for p in cut.pixels])).permute(0, 3, 1, 2) / 127.5 - 1
+        torch.from_numpy(np.stack([p for image in tiled for p in image.tiles])).permute(0, 3, 1, 2) / 127.5
+        - 1
     )
     expected = stock(torch.tensor([prompt.tokens[:-1]]), pixel_values=pixels[None], output_attentions=True)
-    attention = expected.attentions[-1][0, :, -vlm.ASKING :].mean((0, 1))
+    attention = expected.attentions[-1][0, :, -vlm.QUERY_TOKENS :].mean((0, 1))
     for actual, wanted in (
-        (reading.features[:, -1], expected.last_hidden_state[0]),
-        (reading.attention, attention),
+        (prefill.features[:, -1], expected.last_hidden_state[0]),
+        (prefill.attention, attention),
     ):
         assert (actual.float() - wanted).norm() < tolerance * wanted.norm()
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 1), (1, 900), (900, 2), (64, 64), (65, 300)])
-def test_no_shape_of_picture_exceeds_its_budget(tmp_path, height, width):
+def test_no_shape_of_picture_exceeds_max_tiles(tmp_path, height, width):
     family = vlm.Idefics3(Checkpoint(write_tiny_vlm(tmp_path)), select_backend("cpu", "fp32", 1))
-    for budget in range(1, 19):
-        tiles = family.cut(Image.fromarray(picture(0, height, width)), budget)
-        assert 1 <= len(tiles.pixels) <= budget
-        assert {tile.shape for tile in tiles.pixels} == {(64, 64, 3)}
+    for max_tiles in range(1, 19):
+        tiles = family.tile_image(Image.fromarray(picture(0, height, width)), max_tiles)
+        assert 1 <= len(tiles.tiles) <= max_tiles
+        assert {tile.shape for tile in tiles.tiles} == {(64, 64, 3)}
 
 
 def test_a_checkpoint_of_another_kind_is_refused_by_name(tmp_path):

@@ -1,4 +1,4 @@
-"""The small parts of an answer: its text, its caches, and the choice of visual tokens."""
+"""The detokenizer, the caches, and the choice of visual tokens."""
 
 from types import SimpleNamespace
 
@@ -11,10 +11,9 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from foretell.decoding.engine import complete
 from foretell.models.tokenizer import Tokenizer
-from foretell.vlm.caches import Recent
-from foretell.vlm.diversity import keep_diverse
-from foretell.vlm.looks import Look
-from foretell.vlm.text import Writer
+from foretell.vlm.answerer import Detokenizer
+from foretell.vlm.caches import LRUCache
+from foretell.vlm.images import ImageInput, keep_diverse
 
 BYTES = tokenizers.Tokenizer(
     models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
@@ -29,26 +28,28 @@ ALPHABET = "ab é猫\n"
     st.randoms(),
 )
 def test_the_pieces_add_up_to_the_text_before_the_first_stop_string(text, stops, random):
-    writer, pieces = Writer(Tokenizer(BYTES), stops), []
+    pieces = []
+    detokenizer = Detokenizer(Tokenizer(BYTES), stops, pieces.append)
     for token in BYTES.encode(text).ids:
-        if writer.add(token):
+        if detokenizer.stop_at_token([token]):
             break
         if random.random() < 0.5:
-            pieces.append(writer.take())
+            detokenizer.flush()
+    detokenizer.flush(final=True)
     text = text.lstrip()
     seen = next((text[:n] for n in range(len(text) + 1) if any(stop in text[:n] for stop in stops)), text)
     cut = min((seen.find(stop) for stop in stops if stop in seen), default=None)
-    assert "".join(pieces) + writer.take(last=True) == seen[:cut].rstrip()
-    assert writer.stopped == (cut is not None)
+    assert "".join(pieces) == seen[:cut].rstrip()
+    assert detokenizer.stopped == (cut is not None)
 
 
 def test_the_least_recently_used_values_make_room():
-    recent = Recent(5)
+    cache = LRUCache(5)
     for key, size in (("a", 2), ("b", 2), ("a", 1), ("c", 2), ("huge", 6)):
-        recent.put(key, key.upper(), size)
-    assert (recent.get("b"), recent.get("huge"), recent.used) == ("B", None, 5)
-    recent.put("d", "D", 3)
-    assert recent.keys() == ["b", "d"]
+        cache.put(key, key.upper(), size)
+    assert (cache.get("b"), cache.get("huge"), cache.used) == ("B", None, 5)
+    cache.put("d", "D", 3)
+    assert list(cache.entries) == ["b", "d"]
 
 
 @pytest.mark.parametrize(("share", "count"), [(0.25, 5), (0.5, 10), (1e-9, 1), (0.999, 20)])
@@ -74,11 +75,11 @@ def test_a_tile_that_nobody_waits_for_is_not_kept_half_done():
             ended.append(pixels)
 
     ended = []
-    look = Look(b"", SimpleNamespace(pixels=["tile"], columns=1), SimpleNamespace(encode=encode))
-    first, second = look.encode(), look.encode()
+    image = ImageInput(b"", SimpleNamespace(tiles=["tile"], columns=1), SimpleNamespace(encode=encode))
+    first, second = image.encode(), image.encode()
     next(first), next(second)
     first.close()
     assert not ended
     second.close()
     assert ended == ["tile"]
-    assert complete(look.encode()) == 1
+    assert complete(image.encode()) == 1

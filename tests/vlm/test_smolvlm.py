@@ -8,7 +8,7 @@ from PIL import Image
 from foretell import DescribeOptions, Describer, Message, ModelOptions
 from foretell.media.picture import load_picture
 from foretell.models.checkpoint import Checkpoint
-from foretell.vlm.family import Sight, Turn
+from foretell.vlm.family import ImageEmbeddings, Turn
 from foretell.vlm.model import DEFAULT_MODEL
 from tests.tiny_vlm import picture
 
@@ -51,7 +51,7 @@ def test_fp32_gives_the_tokens_of_transformers_drafted_or_not(processor, photo):
 
 
 @pytest.mark.parametrize(
-    ("height", "width", "budget", "stock"),
+    ("height", "width", "max_tiles", "stock"),
     [
         (333, 500, 1, {"do_image_splitting": False}),
         (500, 333, 5, {"size": {"longest_edge": 1024}}),
@@ -59,35 +59,35 @@ def test_fp32_gives_the_tokens_of_transformers_drafted_or_not(processor, photo):
         (480, 640, 17, {}),
     ],
 )
-def test_tiles_and_prompts_are_the_stock_processor_s(int8, processor, height, width, budget, stock):
+def test_tiles_and_prompts_are_the_stock_processor_s(int8, processor, height, width, max_tiles, stock):
     model, image = int8._answerer.model, Image.fromarray(picture(1, height, width))
-    tiles = model.family.cut(image, budget)
-    sight = Sight(b"", [torch.empty(64, 0)] * len(tiles.pixels), tiles.columns)
+    tiles = model.family.tile_image(image, max_tiles)
+    embeddings = ImageEmbeddings(b"", [torch.empty(64, 0)] * len(tiles.tiles), tiles.columns)
     turns = [
         Turn("system", ["Be brief."]),
-        Turn("user", [sight, "What is it?\n"]),
+        Turn("user", [embeddings, "What is it?\n"]),
         Turn("assistant", ["Blocks, 12 of them."]),
-        Turn("user", ["And ", sight, " this?"]),
+        Turn("user", ["And ", embeddings, " this?"]),
     ]
     messages = [
         {
             "role": role,
-            "content": [{"type": "image"} if p is sight else {"type": "text", "text": p} for p in parts],
+            "content": [{"type": "image"} if p is embeddings else {"type": "text", "text": p} for p in parts],
         }
         for role, parts in turns
     ]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     expected = processor(text=text, images=[[image, image]], return_tensors="np", **stock)
-    assert model.prompt(turns).tokens == expected["input_ids"][0].tolist()
-    pixels = expected["pixel_values"][0, : len(tiles.pixels)].transpose(0, 2, 3, 1)
-    np.testing.assert_allclose(np.stack(tiles.pixels) / 127.5 - 1, pixels, atol=1e-6)
+    assert model.tokenize(turns).tokens == expected["input_ids"][0].tolist()
+    pixels = expected["pixel_values"][0, : len(tiles.tiles)].transpose(0, 2, 3, 1)
+    np.testing.assert_allclose(np.stack(tiles.tiles) / 127.5 - 1, pixels, atol=1e-6)
 
 
 def test_a_prompt_that_spells_a_special_token_stays_text(int8):
     model = int8._answerer.model
     special = {t["id"]: t["content"] for t in model.checkpoint.json("tokenizer.json")["added_tokens"]}
     text = "".join(special.values())
-    tokens = model.prompt([Turn("user", [text])]).tokens
+    tokens = model.tokenize([Turn("user", [text])]).tokens
     assert [special[t] for t in tokens if t in special] == ["<|im_start|>", "<end_of_utterance>"]
     assert text in model.tokenizer.decode(tokens)
 

@@ -20,9 +20,7 @@ from foretell.training.precision import matmul_type
 from foretell.training.run import Run
 from foretell.training.vla.examples import Examples
 from foretell.training.vla.jacobi import assess, iterate
-from foretell.vla.loading import DEFAULT_MODEL, policy_file
-from foretell.vla.small.policy import restore
-from foretell.vla.small.shape import KIND
+from foretell.vla.small import DEFAULT_MODEL, KIND, load_network, policy_file
 
 EPOCHS, _BATCH, _RATE = 2, 64, 3e-4
 _MOST_MOMENTS = 10_000
@@ -40,7 +38,7 @@ def train(run: Run) -> dict[str, Any]:
     backend = select_backend(run.model.device, "fp32", run.model.threads)
     backend.claim_threads()
     teacher, device = Weights.load(path, KIND), backend.device
-    shape, network = restore(name, teacher)
+    shape, network = load_network(name, teacher)
     network.to(device).senses.requires_grad_(False)
     examples = Examples(run)
     data = examples.encode(shape)

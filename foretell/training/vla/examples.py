@@ -18,8 +18,8 @@ from foretell.api.extras import require_sim_extra
 from foretell.media.demonstrations import Demonstrations
 from foretell.training.cache import Example, FeatureCache
 from foretell.training.run import Run
-from foretell.vla.actions import BINS
-from foretell.vla.small.shape import HORIZON, Shape, plain, squash
+from foretell.vla.policy import BINS
+from foretell.vla.small import HORIZON, PolicyConfig, normalize_instruction, resize_images
 
 logger = logging.getLogger(__name__)
 
@@ -60,12 +60,12 @@ class Examples:
         held_out = episodes % _HELD_OUT == 1
         self.held_out, self.trained = (rows.nonzero().flatten().tolist() for rows in (held_out, ~held_out))
 
-    def shape(self) -> Shape:
+    def shape(self) -> PolicyConfig:
         """Of a policy that suits them."""
         states, actions = self._tensors["states"].numpy(), self._tensors["actions"].flatten(0, 1).numpy()
         deviation = states.std(0)
         low, high = np.quantile(actions, [_TAIL, 1 - _TAIL], axis=0).tolist()
-        return Shape(
+        return PolicyConfig(
             cameras=self._cameras,
             instructions=sorted(set(self._instructions)),
             state_mean=states.mean(0).tolist(),
@@ -75,7 +75,7 @@ class Examples:
             grippers=list(self._grippers),
         )
 
-    def encode(self, shape: Shape) -> Batch:
+    def encode(self, shape: PolicyConfig) -> Batch:
         tensors, own = self._tensors, self.shape()
         facts = [(list(s.cameras), len(s.state_mean), len(s.low)) for s in (own, shape)]
         if facts[0] != facts[1]:
@@ -89,8 +89,8 @@ class Examples:
         later = (passed[:, None] + torch.arange(HORIZON)).clamp(0, HORIZON - 1)
         starts = tokens.roll(1, 0).take_along_dim(later[..., None], 1)
         starts[tensors["episodes"] != tensors["episodes"].roll(1)] = BINS // 2
-        words = torch.tensor([shape.spell(text) for text in self._instructions])[tensors["instructions"]]
-        states = torch.from_numpy(shape.standard(tensors["states"].numpy())).float()
+        words = torch.tensor([shape.tokenize(text) for text in self._instructions])[tensors["instructions"]]
+        states = torch.from_numpy(shape.standardize(tensors["states"].numpy())).float()
         return Batch(tensors["pixels"], words, states, tokens.flatten(1), starts.flatten(1))
 
 
@@ -113,8 +113,10 @@ def _collect(source: Demonstrations) -> Example:
         if not 1 <= len(cameras) <= MAX_CAMERAS:
             raise InputError(f"a policy needs 1 to {MAX_CAMERAS} cameras, and the data has {len(cameras)}")
         row = {
-            "pixels": squash([moment.images[camera] for camera in cameras]),
-            "instructions": instructions.setdefault(plain(moment.instruction), len(instructions)),
+            "pixels": resize_images([moment.images[camera] for camera in cameras]),
+            "instructions": instructions.setdefault(
+                normalize_instruction(moment.instruction), len(instructions)
+            ),
             "states": moment.state.astype(np.float64),
             # At an episode's end, the last action fills the chunk.
             "actions": moment.actions[np.arange(HORIZON).clip(0, len(moment.actions) - 1)].astype(np.float64),

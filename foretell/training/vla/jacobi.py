@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from foretell.training.vla.examples import Batch
-from foretell.vla.actions import BINS
-from foretell.vla.small.network import Network
+from foretell.vla.policy import BINS
+from foretell.vla.small import PolicyNetwork
 
 _ROWS = 128  # moments at a time
 _EARLY = 2
@@ -22,7 +22,7 @@ class Trajectories(NamedTuple):
 
 
 @torch.no_grad()
-def iterate(network: Network, data: Batch, rows: list[int]) -> Trajectories:
+def iterate(network: PolicyNetwork, data: Batch, rows: list[int]) -> Trajectories:
     device, count = network.slots.device, data.tokens.shape[1]
     parts = []
     for first in range(0, len(rows), _ROWS):
@@ -41,7 +41,7 @@ def iterate(network: Network, data: Batch, rows: list[int]) -> Trajectories:
     return Trajectories(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def assess(network: Network, data: Batch, rows: list[int]) -> dict[str, float]:
+def assess(network: PolicyNetwork, data: Batch, rows: list[int]) -> dict[str, float]:
     """An error is the mean distance from the demonstrated values, as a share of their range."""
     _, iterates, passes = iterate(network, data, rows)
     early, exact = ((iterates[:, step] - data.tokens[rows]).abs().float().mean() for step in (_EARLY, -1))

@@ -16,9 +16,8 @@ from foretell.training.precision import matmul_type
 from foretell.training.run import Run
 from foretell.training.vla.examples import Batch, Examples
 from foretell.training.vla.jacobi import assess
-from foretell.vla.actions import BINS
-from foretell.vla.small.network import Network
-from foretell.vla.small.shape import KIND
+from foretell.vla.policy import BINS
+from foretell.vla.small import KIND, PolicyNetwork
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ def train(run: Run) -> dict[str, Any]:
     data = examples.encode(shape)
     logger.info("Training on %d moments", len(examples.trained))
     torch.manual_seed(run.seed)
-    network, labels = Network(shape).to(device), _labels().to(device)
+    network, labels = PolicyNetwork(shape).to(device), _labels().to(device)
     epochs = run.epochs or max(EPOCHS, _LEAST_STEPS * _BATCH // len(examples.trained))
     batches = schedule(examples.trained, epochs, _BATCH, run.seed)
 
@@ -76,7 +75,7 @@ def _labels() -> Tensor:
     return torch.stack([torch.eye(BINS), *blurs]).mean(0)
 
 
-def _prompt(network: Network, batch: Batch, *, thin: bool) -> Tensor:
+def _prompt(network: PolicyNetwork, batch: Batch, *, thin: bool) -> Tensor:
     gains = 1 + _GAIN * (2 * torch.rand(len(batch.pixels), 1, 1, 1, 1) - 1)
     words, visual, state = network.senses(
         batch.pixels * gains.to(batch.pixels.device), batch.words, batch.states

@@ -22,8 +22,8 @@ from foretell.training.vlm import labels
 from foretell.training.vlm.examples import Dataset
 from foretell.training.vlm.gate import fit_gate
 from foretell.training.vlm.trainer import Student
-from foretell.vlm.eagle.compressor import OPERATORS
-from foretell.vlm.eagle.shape import KIND, Shape
+from foretell.vlm.compressor import OPERATORS
+from foretell.vlm.eagle import KIND, EagleConfig
 from foretell.vlm.model import DEFAULT_MODEL, VisionLanguageModel
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def train(run: Run) -> dict[str, Any]:
     torch.set_num_threads(backend.threads)
     torch.manual_seed(run.seed)
     config, device = LlamaConfig.from_checkpoint(checkpoint), backend.device
-    shape, likeliest = Shape.suiting(config.hidden_size), dataset.likeliest(config.vocab_size)
+    shape, likeliest = EagleConfig.for_target(config.hidden_size), dataset.likeliest(config.vocab_size)
     student = Student(shape, checkpoint, likeliest[:_TRAINED_TOKENS], *dataset.moments(_MOMENT_ANSWERS))
     student.to(device)
     batches = schedule(range(len(dataset)), run.epochs or EPOCHS, _BATCH, run.seed)
@@ -95,4 +95,4 @@ def _label(
     """Each picture's answers, and the token that stands for a visual embedding."""
     backend.claim_threads()
     model = VisionLanguageModel(checkpoint, backend, labels.KV_ROWS)
-    return labels.label(model, sources, cache), model.family.placeholder.token(model.tokenizer)
+    return labels.label(model, sources, cache), model.family.image_token.id(model.tokenizer)

@@ -10,7 +10,7 @@ import torch
 
 from foretell.training.vlm.examples import Lesson
 from foretell.training.vlm.trainer import Student
-from foretell.vlm.eagle.compressor import GATED, summary
+from foretell.vlm.compressor import GATED, gate_input
 
 _ROW_PRICE = 1e-4  # nats for each row that the drafter must attend to
 _STEPS, _RATE, _PENALTY = 300, 0.02, 1e-2  # the penalty leaves only preferences that many inputs share
@@ -21,7 +21,7 @@ def fit_gate(student: Student, lessons: Sequence[Lesson]) -> None:
     with torch.no_grad():
         for lesson in lessons:
             (x,) = student.rows([lesson])
-            inputs.append(summary(x[: len(x) - len(lesson.chances) + 1], lesson.tiles))
+            inputs.append(gate_input(x[: len(x) - len(lesson.chances) + 1], lesson.tiles))
             rows = {name: len(compressor(name, x, lesson.tiles, lesson.attention)) for name in GATED}
             costs.append([student.score(lesson, name)[0] + _ROW_PRICE * rows[name] for name in GATED])
     summaries = torch.stack(inputs)

@@ -20,8 +20,8 @@ from foretell.decoding.generation import Generation
 from foretell.media.picture import load_picture
 from foretell.training.cache import Example, FeatureCache, pack
 from foretell.training.vlm.questions import draw_questions
-from foretell.vlm.family import Sight, Turn
-from foretell.vlm.model import VisionLanguageModel, reusable
+from foretell.vlm.family import ImageEmbeddings, Turn
+from foretell.vlm.model import VisionLanguageModel, reusable_rows
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def label(model: VisionLanguageModel, sources: Sequence[Path], cache: FeatureCac
 
 
 def _begin(model: VisionLanguageModel, paths: dict[Path, Path]) -> Iterator[tuple[Path, list[_Answer]]]:
-    earlier: deque[Sight] = deque(maxlen=2)
+    earlier: deque[ImageEmbeddings] = deque(maxlen=2)
     for path, source in paths.items():
         if path.exists():
             continue
@@ -117,25 +117,27 @@ def _begin(model: VisionLanguageModel, paths: dict[Path, Path]) -> Iterator[tupl
             continue
         generator = random.Random(path.name)
         luck = generator.random()
-        tiles = model.family.cut(picture, 5 if luck < _TILED else 1)
-        embeddings = [complete(model.family.encode(tile)) for tile in tiles.pixels]
-        sight = Sight(path.name.encode(), embeddings, tiles.columns)
+        tiles = model.family.tile_image(picture, 5 if luck < _TILED else 1)
+        embeddings = [complete(model.family.encode(tile)) for tile in tiles.tiles]
+        sight = ImageEmbeddings(path.name.encode(), embeddings, tiles.columns)
         sights = [*list(earlier)[generator.randrange(2) :], sight] if luck > 1 - _SEVERAL else [sight]
-        earlier.append(Sight(sight.key, embeddings[-1:], 0))
+        earlier.append(ImageEmbeddings(sight.key, embeddings[-1:], 0))
         yield path, _ask(model, sights, generator)
 
 
-def _ask(model: VisionLanguageModel, sights: Sequence[Sight], generator: random.Random) -> list[_Answer]:
+def _ask(
+    model: VisionLanguageModel, sights: Sequence[ImageEmbeddings], generator: random.Random
+) -> list[_Answer]:
     questions = draw_questions(generator, len(sights))
-    prompts = [model.prompt([Turn("user", [*sights, question])]) for question in questions]
+    prompts = [model.tokenize([Turn("user", [*sights, question])]) for question in questions]
     answers: list[_Answer] = []
     for prompt in prompts:
         length, shared = generator.choice(_LENGTHS), 0
         state = model.decoder.reserve(len(prompt.tokens) + length)
         if answers:
-            shared = reusable(prompt, prompts[0].keys)
+            shared = reusable_rows(prompt, prompts[0].keys)
             model.decoder.pool.copy(answers[0].generation.state.cache, state.cache, shared)
-        reading = complete(model.read(state, prompt))
+        reading = complete(model.prefill(state, prompt))
         sampler = _Sampler(random.Random(generator.random()), generator.choice(_TEMPERATURES))
         ends = model.decoder.config.end_tokens
         generation = Generation(

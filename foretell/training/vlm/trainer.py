@@ -17,9 +17,8 @@ from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaConfig
 from foretell.training.precision import matmul_type
 from foretell.training.vlm.examples import Lesson
-from foretell.vlm.eagle.compressor import Compressor, text_rows
-from foretell.vlm.eagle.network import output_head
-from foretell.vlm.eagle.shape import EPS, HEAD_SIZE, Shape
+from foretell.vlm.compressor import Compressor, text_rows
+from foretell.vlm.eagle import EPS, HEAD_SIZE, EagleConfig, output_head
 
 _SHARES = (1.0, 0.5, 0.25, 0.12)  # of the roots, those that go on to each depth: the likeliest to get there
 _FEATURE_WEIGHT, _AHEAD_WEIGHT, _AHEAD_EVERY = 1.0, 0.3, 10
@@ -62,7 +61,7 @@ class Student(nn.Module):
     columns: Tensor
 
     def __init__(
-        self, shape: Shape, checkpoint: Checkpoint, vocabulary: Tensor, mean: Tensor, deviation: Tensor
+        self, shape: EagleConfig, checkpoint: Checkpoint, vocabulary: Tensor, mean: Tensor, deviation: Tensor
     ) -> None:
         super().__init__()
         config, width = LlamaConfig.from_checkpoint(checkpoint), shape.width

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from foretell.api.errors import ModelError
 from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
-from foretell.vla.openvla.lazy import Lazy
-from foretell.vla.openvla.refusals import ADAPTER
-from foretell.vla.openvla.source import Source
+from foretell.vla.openvla.repository import ADAPTER_CONFIG, Repository
 
 _WEIGHTS = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(.+)\.lora_[AB]\.weight")
@@ -29,15 +27,15 @@ _UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
 )
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights too
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights too
 
 
 class Adapter:
-    def __init__(self, source: Source) -> None:
-        self._name, self._config = name, config = source.name, source.json(ADAPTER)
+    def __init__(self, repository: Repository) -> None:
+        self._name, self._config = name, config = repository.name, repository.json(ADAPTER_CONFIG)
         refused = [option for option in _UNSUPPORTED if config.get(option)]
         refused += ["peft_type"] * (config.get("peft_type") != "LORA")
-        refused += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
+        refused += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_INITS)
         if refused:
             raise ModelError(
                 f"the adapter {name} has {refused[0]} {config.get(refused[0])!r}, and only plain LoRA is "
@@ -45,12 +43,12 @@ class Adapter:
             )
         base = config.get("base_model_name_or_path")
         if not base or not isinstance(base, str):
-            raise ModelError(f"{ADAPTER} of {name} has no base_model_name_or_path")
+            raise ModelError(f"{ADAPTER_CONFIG} of {name} has no base_model_name_or_path")
         self.base = base
-        if _WEIGHTS not in source.files and "adapter_model.bin" in source.files:
+        if _WEIGHTS not in repository.files and "adapter_model.bin" in repository.files:
             raise ModelError(f"{name} has adapter_model.bin, a pickle, which is never loaded; use {_WEIGHTS}")
         try:
-            tensors = load_file(source.path(_WEIGHTS))
+            tensors = load_file(repository.path(_WEIGHTS))
         except (OSError, SafetensorError) as error:
             raise ModelError(f"cannot read {_WEIGHTS} of {name}: {error}") from error
         if not tensors:
@@ -65,11 +63,11 @@ class Adapter:
         updates: dict[str, tuple[Tensor, Tensor, float]] = {}
         for key, tensor in self._tensors.items():
             if (factor := _FACTOR.fullmatch(key)) and f"{factor[1]}.weight" in base:
-                updates[f"{factor[1]}.weight"] = self._update(factor[1], base[f"{factor[1]}.weight"].shape)
+                updates[f"{factor[1]}.weight"] = self._factors(factor[1], base[f"{factor[1]}.weight"].shape)
             elif key not in base or base[key].shape != tensor.shape:
                 raise ModelError(f"{key} of the adapter {self._name} matches no tensor of {base.name}")
 
-        def read(key: str) -> Tensor:
+        def load(key: str) -> Tensor:
             tensor = self._tensors[key] if key in self._tensors else base[key]
             if key not in updates:
                 return tensor
@@ -77,9 +75,10 @@ class Adapter:
             down, up, scale = updates[key]
             return tensor.to(torch.float32, copy=True).addmm_(up.float(), down.float(), alpha=scale)
 
-        return InMemoryCheckpoint(self._name, base.config, Lazy(base.names(), read))
+        return InMemoryCheckpoint(self._name, base.config, base.names(), load)
 
-    def _update(self, module: str, shape: torch.Size) -> tuple[Tensor, Tensor, float]:
+    def _factors(self, module: str, shape: torch.Size) -> tuple[Tensor, Tensor, float]:
+        """lora_A [rank, in], lora_B [out, rank], and the scale of their product."""
         where = f"{module} of the adapter {self._name}"
         down, up = (self._tensors.get(f"{module}.lora_{factor}.weight") for factor in "AB")
         if down is None or up is None:

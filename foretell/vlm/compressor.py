@@ -1,4 +1,4 @@
-"""What the drafter sees of the pictures. The target sees them whole, so none of this changes an answer.
+"""Compresses visual tokens for the drafter. The target sees them all, so none of this changes an answer.
 
 The five `GATED` operators are those of SpecVLM's elastic compressor, and `attention` is DREAM's pruning.
 """
@@ -16,26 +16,26 @@ from foretell.api.vision import DraftVisual
 OPERATORS: tuple[DraftVisual, ...] = get_args(DraftVisual)[1:]
 GATED: tuple[DraftVisual, ...] = ("prune", "pool", "convolution", "resampler", "text")
 
-_QUERIES, _ATTENDED = 4, 0.75
+_RESAMPLER_QUERIES, _ATTENDED_SHARE = 4, 0.75
 
 
 class Compressor(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.kernel = nn.Parameter(torch.full((width, 1, 3, 3), 1 / 9))
-        self.queries = nn.Parameter(torch.randn(_QUERIES, width) / width**0.5)
+        self.queries = nn.Parameter(torch.randn(_RESAMPLER_QUERIES, width) / width**0.5)
         self.gate = nn.Linear(2 * width + 1, len(GATED))
 
     def forward(
         self, operator: DraftVisual, x: Tensor, tiles: Mapping[int, int], attention: Tensor
     ) -> Tensor:
-        """The visual rows of a prompt's `x`, compressed. `tiles` maps first rows to lengths."""
+        """The visual rows of a prompt's `x` [rows, width], compressed. `tiles` maps first rows to lengths."""
         if operator == "text" or not tiles:
             return x[:0]
         if operator in ("full", "attention"):
             rows = visual_rows(tiles).to(x.device)
             if operator == "attention":
-                rows = rows[attention[rows].topk(math.ceil(_ATTENDED * len(rows))).indices]
+                rows = rows[attention[rows].topk(math.ceil(_ATTENDED_SHARE * len(rows))).indices]
             return x[rows]
         # A tile that `keep_visual` has thinned is stretched back over a square.
         side = math.ceil(math.sqrt(max(tiles.values())))
@@ -54,11 +54,11 @@ class Compressor(nn.Module):
         return grids.flatten(2).mT.flatten(0, 1)
 
     def choose(self, x: Tensor, tiles: Mapping[int, int]) -> DraftVisual:
-        return GATED[int(self.gate(summary(x, tiles)).argmax())] if tiles else "text"
+        return GATED[int(self.gate(gate_input(x, tiles)).argmax())] if tiles else "text"
 
 
-def summary(x: Tensor, tiles: Mapping[int, int]) -> Tensor:
-    """What the gate reads: the question, as the prompt's last row has it; the pictures; and their size."""
+def gate_input(x: Tensor, tiles: Mapping[int, int]) -> Tensor:
+    """[2 * width + 1]: the prompt's last row, the mean visual row, and the log of the number of tiles."""
     both = torch.stack([x[-1], x[visual_rows(tiles).to(x.device)].mean(0)])
     return torch.cat([functional.normalize(both).flatten(), x.new_tensor([math.log(len(tiles))])])
 

@@ -1,0 +1,144 @@
+"""One chunk's work on the engine's thread: encode the observation, prefill it, and decode action tokens."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foretell.api.control import ControlOptions
+from foretell.api.errors import InputError
+from foretell.decoding.draft import Draft, Drafter
+from foretell.decoding.drafters.jacobi import JacobiDrafter
+from foretell.decoding.engine import Decode, Job, Meter, complete, when_free
+from foretell.decoding.generation import Generation, Prefill, StopPolicy
+from foretell.decoding.loop import DecodeLoop
+from foretell.decoding.rules import Exact, Tolerance
+from foretell.decoding.sizing import FLAT_COST, MAX_NODES
+from foretell.kernels import Backend
+from foretell.models.llama import LlamaState
+from foretell.models.weights import Weights
+from foretell.vla.openvla.policy import load_openvla
+from foretell.vla.policy import BINS, Encoding, Policy
+from foretell.vla.small import KIND, SmallPolicy, policy_file
+
+_PREFILL_TOKENS = 512  # an observation is prefilled in one pass, since its robot can do nothing before that
+_RANK_FLOOR = 0.01  # of the largest singular value
+_NOT_FINITE = "the policy's output is not finite; state or images may be far outside its training data"
+
+
+def load_policy(name: str, backend: Backend) -> Policy:
+    if (path := policy_file(name)) is not None:
+        return SmallPolicy(name, Weights.load(path, KIND), backend)
+    return load_openvla(name, backend)
+
+
+class ChunkRequest(NamedTuple):
+    encoding: Encoding
+    options: ControlOptions
+    meter: Meter
+    guess: list[int]
+    """A first guess at the tokens after the forced ones. Its length is the number that are wanted."""
+    forced: Sequence[int] = ()
+    """The tokens of the scheduled actions, with which the chunk starts."""
+    previous: Sequence[int] = ()
+    """A guess at the tokens of the action before the chunk."""
+    radii: tuple[int, ...] = ()
+
+
+class ChunkTokens(NamedTuple):
+    tokens: list[int]
+    """Those after the forced ones. At a deadline there are fewer than were wanted."""
+    confirmed: int
+    """How many of them the policy verified."""
+
+
+class PolicyRunner:
+    def __init__(self, policy: Policy) -> None:
+        """Call on the engine's thread. It warms the kernels up, since their first calls are slow."""
+        self.policy = policy
+        self.loop = DecodeLoop(policy.decoder, FLAT_COST, _PREFILL_TOKENS)  # its drafts have a fixed size
+        complete(self.generate(ChunkRequest(policy.dummy_input(), ControlOptions(), Meter(), [0] * 4)))
+
+    def generate(self, request: ChunkRequest) -> Job[ChunkTokens]:
+        decoder, positions = self.policy.decoder, self.policy.action_positions
+        before, visual, after = yield from request.encoding
+        if not (visual.isfinite().all() and after.isfinite().all()):
+            raise InputError(_NOT_FINITE)
+        if request.options.keep_visual < 1:
+            visual = keep_informative(visual, request.options.keep_visual)
+            request.meter.lossy.add("keep_visual")
+        embeddings = torch.cat([before, visual, after])  # [rows, width]
+        prompt = [*[0] * len(embeddings), *request.forced]  # the embeddings replace the zeros
+        rows = len(prompt) + len(request.guess) - 1
+        cache = (yield from when_free(decoder.pool, lambda: decoder.reserve(rows))).cache
+        position_embeddings = None if positions is None else torch.cat([0 * embeddings, positions])
+        state = LlamaState(cache, {0: embeddings}, position_embeddings)
+        try:
+            yield Decode(self.loop, Prefill(state, prompt[:-1]))
+            return (yield from self._decode(request, state, prompt))
+        finally:
+            decoder.release(state)
+
+    def _decode(self, request: ChunkRequest, state: LlamaState, prompt: list[int]) -> Job[ChunkTokens]:
+        options, meter, count = request.options, request.meter, len(request.guess)
+        block = min(count, MAX_NODES)  # each draft is the whole rest of the chunk, if that fits
+        rule = Tolerance(range(BINS), request.radii, block) if any(request.radii) else Exact(block)
+        generation = Generation(state=state, prompt=prompt, max_tokens=count, rule=rule)
+        jacobi = JacobiDrafter(request.guess, len(prompt), block)
+        if options.draft == "repeat":
+            generation.drafter = RepeatDrafter(request.previous, len(prompt) - len(request.forced))
+        elif options.draft != "none":
+            generation.drafter = jacobi
+        if options.early_exit:
+            generation.stop_policy = EarlyExit(options.early_exit, block, count)
+        if rule.lossy:
+            meter.lossy.add(rule.lossy)
+        try:
+            yield Decode(self.loop, generation)
+            unverified = jacobi.guesses(range(len(generation.tokens), len(prompt) + count))
+        except TimeoutError:
+            unverified = []
+        if not math.isfinite(sum(generation.logprobs)):
+            raise InputError(_NOT_FINITE)
+        if unverified:
+            meter.lossy.add("early_exit")
+            meter.tokens += len(unverified)
+        return ChunkTokens(generation.output + unverified, len(generation.output))
+
+
+class EarlyExit(StopPolicy):
+    """Stops after so many passes. A chunk longer than a block goes on until a pass has reached its end."""
+
+    def __init__(self, passes: int, block: int, max_tokens: int) -> None:
+        self._passes_left, self._block, self._max_tokens = passes, block, max_tokens
+        self._pass_start = 0
+
+    def stop_after_pass(self, output: list[int]) -> bool:
+        reached_end = self._pass_start + self._block + 1 >= self._max_tokens
+        self._passes_left, self._pass_start = self._passes_left - 1, len(output)
+        return self._passes_left <= 0 and reached_end
+
+
+class RepeatDrafter(Drafter):
+    """Guesses that the last action repeats. It is the baseline that Jacobi iteration has to beat."""
+
+    def __init__(self, previous: Sequence[int], chunk_start: int) -> None:
+        """`previous` is the action before the chunk, whose first token is at position `chunk_start`."""
+        self._previous, self._chunk_start = previous, chunk_start
+
+    def propose(self, tokens: Sequence[int], limit: int) -> Draft:
+        last = [*self._previous, *tokens[self._chunk_start :]][-len(self._previous) :]
+        return Draft.chain([last[node % len(last)] for node in range(limit)], [0.5] * limit)
+
+
+def keep_informative(tokens: Tensor, share: float) -> Tensor:
+    """That share of visual [tokens, width], in order, by FlashVLA's information score (arXiv:2505.21200).
+
+    The paper scores the tokens after the decoder's second layer. This scores them before the first, so that
+    no layer reads a token that is dropped.
+    """
+    left, values, _ = torch.linalg.svd(tokens.float(), full_matrices=False)
+    scores = left.abs() @ (values * (values >= _RANK_FLOOR * values[0]))
+    return tokens[scores.topk(math.ceil(share * len(tokens))).indices.sort().values]

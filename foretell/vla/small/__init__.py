@@ -1,1 +1,0 @@
-"""Foretell's own policy: a small convolutional network and decoder, trained from nothing."""

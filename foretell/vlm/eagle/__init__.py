@@ -1,1 +1,0 @@
-"""The drafter that is trained on the target's hidden features."""
