@@ -10,8 +10,7 @@ from foretell.api.errors import OptionError
 from foretell.api.options import Precision
 from foretell.kernels.backend import Backend
 from foretell.kernels.native.backend import NativeBackend
-from foretell.kernels.native.build import BuildError
-from foretell.kernels.native.library import load_library
+from foretell.kernels.native.build import BuildError, load_library
 
 logger = logging.getLogger(__name__)
 

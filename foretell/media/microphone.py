@@ -62,7 +62,7 @@ def _import_sounddevice() -> Any:
 
 
 class _CaptureQueue:
-    """Carries audio from PortAudio's thread, which must never wait, to a reader that may be slow."""
+    """Carries audio from PortAudio's callback, which must never block, to a reader that may be slow."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[bytes | InputError | None] = queue.SimpleQueue()

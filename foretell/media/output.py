@@ -1,4 +1,4 @@
-"""An output file. One that exists is replaced only by a complete result."""
+"""Writing output files safely: one that exists is replaced only by a complete result."""
 
 import contextlib
 import errno

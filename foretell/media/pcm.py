@@ -17,10 +17,10 @@ SAMPLE_BYTES = {"u8": 1, "alaw": 1, "mulaw": 1} | {
     for kind in ("s16", "s24", "s32", "s64", "f32", "f64")
     for order in ("le", "be")
 }
-"""For each raw encoding, by FFmpeg's name for it."""
+"""The size of a sample in each raw encoding, by FFmpeg's name for it."""
 
 _MAX_BYTES = 1 << 18
-"""Converted at once, so that memory does not follow the size of a chunk."""
+"""The most that is converted at once, so that memory does not follow the size of a chunk."""
 _TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
@@ -34,7 +34,7 @@ class Block(NamedTuple):
 
 
 class Silence(bytes):
-    """Zero bytes that stand for part of a gap. The type lets a reader pass over them without looking."""
+    """Zero bytes that are part of a gap. The type lets a reader skip them without scanning them."""
 
 
 def gap(channels: int, count: int) -> Samples:
@@ -50,7 +50,7 @@ def to_float(values: NDArray[np.generic]) -> Samples:
     """Scale integers to full scale 1. Native float32 is returned as it is."""
     if values.dtype == np.float32:
         return values.astype(np.float32, copy=False)
-    # Doubles beyond float32 become infinite, and are refused by name further on.
+    # Doubles beyond float32 become infinite, and `convert` then refuses them.
     with np.errstate(over="ignore", invalid="ignore"):
         samples = values.astype(np.float32)
     if values.dtype.kind != "f":
@@ -73,7 +73,7 @@ class PcmDecoder:
 
     def __init__(self, encoding: str, rate: int, channels: int, layout: str = "") -> None:
         self._codec = cast(av.AudioCodecContext, av.CodecContext.create(f"pcm_{encoding}", "r"))
-        self._codec.sample_rate, self._codec.layout = rate, "mono"  # The channels are parted afterwards.
+        self._codec.sample_rate, self._codec.layout = rate, "mono"  # It is de-interleaved afterwards.
         self._rate, self._channels, self._layout = rate, channels, layout
         self._rest = b""
         self.frame_bytes = channels * SAMPLE_BYTES[encoding]

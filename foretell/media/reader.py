@@ -1,4 +1,4 @@
-"""One way to read bytes, whether they are in a file or still arriving."""
+"""Buffered reading of bytes, with one interface for files and for streams that are still arriving."""
 
 import contextlib
 import io
@@ -81,7 +81,7 @@ class Reader:
         return data
 
     def read_some(self, limit: int = READ_BYTES) -> bytes:
-        """What is at hand, up to `limit` bytes. Empty only at the end."""
+        """What has arrived, up to `limit` bytes. Empty only at the end."""
         return self.read(min(limit, len(self._buffer)) if self.peek(1) else 0)
 
     def skip(self, count: int) -> None:

@@ -37,24 +37,25 @@ class _Muxer:
 
     def __init__(self, target: Any, muxer: str, encoder: str, rate: int | Fraction, **options: str) -> None:
         self._container = av.open(target, "w", format=muxer, options=options)
-        self.stream: Any = self._container.add_stream(encoder, rate)
+        self._stream: Any = self._container.add_stream(encoder, rate)
+        self.codec: Any = self._stream.codec_context
         self._pts = 0
 
     def write(self, frame: av.AudioFrame | av.VideoFrame, duration: int) -> None:
         frame.pts = self._pts
-        self._container.mux(self.stream.encode(frame))
+        self._container.mux(self._stream.encode(frame))
         self._pts += duration
 
     def close(self) -> None:
         with self._container:
-            self._container.mux(self.stream.encode(None))
+            self._container.mux(self._stream.encode(None))
 
 
 class _AudioMuxer(_Muxer):
     def __init__(self, target: Any, codec: AudioCodec, rate: int, **options: str) -> None:
         rate = _OPUS_RATES[-1] if codec == "opus" and rate not in _OPUS_RATES else rate
         super().__init__(target, *_AUDIO_FORMATS[codec], rate, **options)
-        self.stream.layout = "mono"
+        self.codec.layout = "mono"
 
 
 def _audio_frame(pcm: bytes, sample_rate: int) -> av.AudioFrame:
@@ -106,12 +107,12 @@ class VideoWriter(FileWriter):
     def _open(self, height: int, width: int) -> _Muxer:
         if self._suffix == ".gif":
             muxer = _Muxer(self.file.begin(), "gif", "gif", self._rate)
-            muxer.stream.pix_fmt = "pal8"
+            muxer.codec.pix_fmt = "pal8"
         else:
             muxer = _Muxer(self.file.begin(), "mp4", "h264", self._rate)
-            muxer.stream.pix_fmt, muxer.stream.options = "yuv420p", {"preset": "veryfast"}
-        muxer.stream.height, muxer.stream.width = height, width
-        muxer.stream.codec_context.thread_count = 1  # More would still be at work during the next episode.
+            muxer.codec.pix_fmt, muxer.codec.options = "yuv420p", {"preset": "veryfast"}
+        muxer.codec.height, muxer.codec.width = height, width
+        muxer.codec.thread_count = 1  # More would still be at work during the next episode.
         return muxer
 
 
@@ -143,7 +144,9 @@ class AudioEncoder:
 
     def add(self, pcm: bytes, sample_rate: int) -> bytes:
         if self._muxer is None:
-            options = {"flush_packets": "1", "fflags": "+bitexact", "page_duration": "100000"}
+            options = {"flush_packets": "1", "fflags": "+bitexact"}
+            if self._codec == "opus":
+                options["page_duration"] = "100000"  # microseconds; Ogg's default holds back a second
             self._muxer = _AudioMuxer(self._file, self._codec, self._rate or sample_rate, **options)
         self._muxer.write(_audio_frame(pcm, sample_rate), len(pcm) // 2)
         return b"" if self._file.seekable() else self._take()

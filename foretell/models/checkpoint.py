@@ -21,7 +21,7 @@ _FILES = ["*.json", "merges.txt", "chat_template.jinja", "model.safetensors", "m
 
 class Checkpoint:
     def __init__(self, name: str, *, vocabulary: bool = True) -> None:
-        """`vocabulary` says that a cached copy without a tokenizer's files is not complete."""
+        """With `vocabulary`, a cached copy counts as complete only if it has a tokenizer's files."""
         self.name = name
         folder = Path(name).expanduser()
         self.folder = folder if folder.is_dir() else _fetch(name, vocabulary)
@@ -47,7 +47,7 @@ class Checkpoint:
         return key in self._shards
 
     def __getitem__(self, key: str) -> Tensor:
-        """A tensor that may map its file. Each has its own mapping, which goes when the tensor does."""
+        """A tensor, which may be memory-mapped. Each has its own mapping, which is freed with it."""
         if key not in self._shards:
             raise ModelError(f"{self.name} has no tensor named {key}")
         with self._open(self._shards[key]) as file:
@@ -81,7 +81,7 @@ def read_json(path: Path, model: str) -> dict[str, Any]:
 
 
 class InMemoryCheckpoint(Checkpoint):
-    """A configuration and tensors that were put together in code. It has no files."""
+    """A checkpoint made from a configuration and tensors. It has no files."""
 
     def __init__(
         self, name: str, config: dict[str, Any], names: Iterable[str], load: Callable[[str], Tensor]

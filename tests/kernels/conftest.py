@@ -12,8 +12,7 @@ import torch
 
 from foretell.kernels import Backend
 from foretell.kernels.native.backend import NativeBackend
-from foretell.kernels.native.build import BuildError
-from foretell.kernels.native.library import load_library
+from foretell.kernels.native.build import BuildError, load_library
 from tests.kernels.cases import CPU, Guards, poison
 
 TRITON = ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]

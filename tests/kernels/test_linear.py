@@ -5,7 +5,7 @@ import torch
 
 from foretell.kernels import Backend, Norm
 from foretell.kernels.native.backend import NativeBackend
-from foretell.kernels.native.library import load_library
+from foretell.kernels.native.build import load_library
 from foretell.kernels.torch.linear import hadamard_transform
 
 CPU = torch.device("cpu")

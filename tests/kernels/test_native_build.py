@@ -7,7 +7,7 @@ import torch
 
 from foretell.kernels import select_backend
 from foretell.kernels.native import build
-from foretell.kernels.native.library import load_library
+from foretell.kernels.native.build import load_library
 
 
 @pytest.fixture

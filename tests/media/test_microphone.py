@@ -45,7 +45,7 @@ def device(monkeypatch):
     return fake
 
 
-def test_everything_heard_until_closing_comes_out_at_16_khz(media, device):
+def test_everything_captured_until_closing_comes_out_at_16_khz(media, device):
     with open_microphone() as audio:
         assert (device.state, device.settings["samplerate"], device.settings["channels"]) == (
             "started",
@@ -61,7 +61,7 @@ def test_everything_heard_until_closing_comes_out_at_16_khz(media, device):
 
 
 @pytest.mark.parametrize("cause", ["overflowed", "behind", "stopped"])
-def test_lost_audio_is_an_error_after_what_was_heard(media, device, monkeypatch, cause):
+def test_lost_audio_is_an_error_after_what_was_captured(media, device, monkeypatch, cause):
     monkeypatch.setattr(microphone, "_MAX_BACKLOG_SECONDS", 1)
     monkeypatch.setattr(microphone, "_STALL_SECONDS", 0)
     audio = open_microphone()

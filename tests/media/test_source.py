@@ -113,14 +113,17 @@ def test_audio_can_be_closed_while_another_thread_waits_on_it(media):
             return super().readinto(buffer)
 
     audio = open_audio(Stalled([media.encode("ogg")]))
-    sender = threading.Thread(target=list, args=(audio.chunks,))
+    chunks = []
+    sender = threading.Thread(target=chunks.extend, args=(audio.chunks,))
     sender.start()
     waiting.wait()
     try:
         audio.close()
+        assert sender.is_alive()
     finally:
         release.set()
         sender.join()
+    assert b"".join(chunks) == media.load(media.encode("ogg")).tobytes()
 
 
 def test_arrays(media):

@@ -96,7 +96,7 @@ def test_packets_left_out_in_silence_keep_their_time(decode):
 @pytest.mark.parametrize(
     "kind", ["m4a", "faststart", "fragmented", "webm", "mka", "ts", "flac", "mp3", "aac"]
 )
-def test_joined_files_are_heard_one_after_the_other(media, decode, kind):
+def test_joined_files_are_decoded_one_after_the_other(media, decode, kind):
     samples = decode(media.encode(kind) + media.encode(kind, hertz=(700,)))
     assert len(samples) / 16000 == pytest.approx(4.1, abs=0.15)
     media.assert_tone(samples[:32000])
@@ -139,34 +139,34 @@ def test_a_gap_past_the_limit_is_closed_with_a_warning(decode, caplog):
 
 
 @pytest.fixture(scope="module")
-def film(media):
+def multitrack(media):
     tones = [media.tone(1, hertz=pitch) for pitch in (300, 500, 700)]
     tags = [{"language": "eng"}, {"language": "fra", "title": "Director\x1b[2J\nerror: %s"}, {}]
     return with_tracks(tones, tags, default=1)
 
 
 @pytest.mark.parametrize(("track", "pitch"), [(0, 300), (1, 500), (2, 700)])
-def test_a_named_track_is_read_without_comment(media, film, caplog, track, pitch):
-    media.assert_tone(media.load(film, AudioFormat(track=track))[0], pitch)
-    media.assert_tone(media.stream([film], track=track)[0], pitch)
+def test_a_named_track_is_read_without_comment(media, multitrack, caplog, track, pitch):
+    media.assert_tone(media.load(multitrack, AudioFormat(track=track))[0], pitch)
+    media.assert_tone(media.stream([multitrack], track=track)[0], pitch)
     assert not caplog.text
 
 
-def test_with_several_tracks_the_default_is_read_and_named(media, film, decode, caplog):
-    media.assert_tone(decode(film), 500)
+def test_with_several_tracks_the_default_is_read_and_named(media, multitrack, decode, caplog):
+    media.assert_tone(decode(multitrack), 500)
     (message,) = caplog.messages
     assert message.startswith("audio track 1 was read; choose another with --audio-track")
     assert "0 (language 'eng', " in message
     assert r"1 (language 'fra', title 'Director\x1b[2J\nerror: %s', " in message
-    with open_audio(film) as audio:
+    with open_audio(multitrack) as audio:
         assert audio.warnings == [message]
 
 
-def test_a_missing_track_is_refused_with_a_list(media, film):
+def test_a_missing_track_is_refused_with_a_list(media, multitrack):
     with pytest.raises(InputError, match=r"no audio track 3\. The tracks are 0 \(language 'eng'.*, 2 \(mono"):
-        open_audio(film, AudioFormat(track=3))
+        open_audio(multitrack, AudioFormat(track=3))
     with pytest.raises(InputError, match="no audio track 3"):
-        media.stream([film], track=3)
+        media.stream([multitrack], track=3)
     for source in (media.encode("wav"), media.encode("ogg"), media.encode("mp3"), media.tone()):
         with pytest.raises(InputError, match="no audio track 1"):
             open_audio(source, AudioFormat(track=1))

@@ -336,7 +336,7 @@ def test_a_playlist_opens_nothing(clip, secret, server, playlist):  # noqa: F811
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_mutated_bytes_give_ordered_frames_or_an_input_error(clip, kind):
-    generator = random.Random(0)
+    generator, frames = random.Random(0), 0
     for _ in range(15):
         data = bytearray(clip(kind))
         for _ in range(8):
@@ -346,6 +346,7 @@ def test_mutated_bytes_give_ordered_frames_or_an_input_error(clip, kind):
         try:
             for frame in read_frames(bytes(data), 1):
                 assert end == frame.seconds < frame.end
-                end = frame.end
+                end, frames = frame.end, frames + 1
         except InputError:
             pass
+    assert frames  # A reader that refused every mutant would otherwise pass.

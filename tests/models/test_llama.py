@@ -101,7 +101,7 @@ def test_other_precisions_are_close(tmp_path, variant, precision):
 
 
 def test_int8_is_indifferent_to_large_input_columns_and_to_threads(tmp_path):
-    """Some columns of every balanced layer are 32 times as large, and their weights as much smaller."""
+    """Some columns of every smoothed layer are 32 times as large, and their weights as much smaller."""
     folder, tokens = write_tiny_llama(tmp_path, mlp_bias=True), random_prompt(0, 40)
     expected = logits(load(folder), tokens)
     plain_error = (logits(load(folder, "int8"), tokens) - expected).norm()
@@ -156,7 +156,7 @@ def test_drafted_int8_smollm2_is_bit_identical(smollm_int8):
     assert passes < 64
 
 
-def test_embeddings_replace_prompt_tokens_across_slices(tmp_path):
+def test_embeddings_replace_prompt_tokens_across_chunks(tmp_path):
     folder, tokens = write_tiny_llama(tmp_path), random_prompt(1, 50)
     model = load(folder)
     pictures = torch.randn(2, 12, 128, generator=torch.Generator().manual_seed(0))
@@ -167,9 +167,9 @@ def test_embeddings_replace_prompt_tokens_across_slices(tmp_path):
         found = logits(model, tokens, chunk, {3: pictures[0], 38: pictures[1]})
         torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
 
-    plain, seeing = model.reserve(50), model.reserve(50)
-    seeing.embeddings.update({3: pictures[0], 38: pictures[1]})
-    both = model.logits(verify(model, [(plain, tokens, Draft()), (seeing, tokens, Draft())])[2].hidden)
+    plain, with_images = model.reserve(50), model.reserve(50)
+    with_images.embeddings.update({3: pictures[0], 38: pictures[1]})
+    both = model.logits(verify(model, [(plain, tokens, Draft()), (with_images, tokens, Draft())])[2].hidden)
     torch.testing.assert_close(both, torch.cat([logits(model, tokens), expected]), atol=2e-3, rtol=0)
 
 

@@ -12,7 +12,7 @@ from foretell.decoding.draft import Draft
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
-from tests.speech import samples
+from tests.speech import finish, samples
 from tests.tiny_whisper import END, START, write_tiny_whisper
 
 SHAPES = {
@@ -20,14 +20,6 @@ SHAPES = {
     "turbo": {"mel_bins": 128, "encoder_layers": 3, "decoder_layers": 1},
     "english": {"multilingual": False},
 }
-
-
-def finish(job):
-    while True:
-        try:
-            next(job)
-        except StopIteration as stop:
-            return stop.value
 
 
 def logits(folder, precision, tokens):

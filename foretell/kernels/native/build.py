@@ -1,15 +1,21 @@
-"""Compiling the C kernels, for a wheel or for this processor.
+"""Compiling and loading the C kernels: the fastest of a wheel's builds that runs here, or else a new build.
 
 hatch_build.py runs this file before any dependency is installed, so it imports only the standard library.
 """
 
+import ctypes
 import hashlib
+import logging
 import os
 import platform
 import shlex
 import subprocess
 import tempfile
+from ctypes import c_int, c_long, c_void_p
+from functools import cache
 from pathlib import Path
+
+logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
 # The builds that a wheel carries, fastest first, with the compiler flags that select their instructions.
@@ -29,10 +35,66 @@ _FLAGS = [
     "-fPIC",
     "-pthread",
 ]
+_TYPES = {"p": c_void_p, "l": c_long, "i": c_int}
+# Each function's arguments: p is a pointer, l a long and i an int.
+_SIGNATURES = {
+    "linear": "ppllppi",
+    "tree_attention": "plpplpllllplpppi",
+    "dense_attention": "pppllllppi",
+    "argmax": "plllppi",
+    "sample_draft": "pplpp",
+    "slot_logits": "ppllppi",
+    "draw_chain": "pppllplppi",
+    "sample_top_k": "pllpppppppp",
+}
 
 
 class BuildError(Exception):
     """The kernels cannot be built here. The message says why."""
+
+
+@cache
+def load_library(architecture: str = "native") -> ctypes.CDLL:
+    """`architecture` is a value for the compiler's `-march`. Any but `native` needs a compiler."""
+    library = _load_prebuilt() if architecture == "native" else None
+    if library is None:
+        library = _load_compiled([f"-march={architecture}"])
+    for name, signature in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = [_TYPES[code] for code in signature], None
+    return library
+
+
+def _load_prebuilt() -> ctypes.CDLL | None:
+    for variant in VARIANTS:
+        try:
+            library = ctypes.CDLL(str(SOURCES / library_name(variant)))
+        except OSError:  # a checkout has none
+            continue
+        if library.supported():
+            return library
+    return None
+
+
+def _load_compiled(flags: list[str]) -> ctypes.CDLL:
+    # The name depends on the compiler and the processor, so machines can share a home folder.
+    name = library_name(_compiler_fingerprint(flags))
+    try:
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return _compile_once(flags, cache_home / "foretell" / name)
+    except (OSError, RuntimeError) as reason:  # no home folder, or a read-only one, as containers have
+        logger.warning("The C kernels cannot be cached, so each start compiles them: %s", reason)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                return _compile_once(flags, Path(folder, name))
+        except OSError as error:
+            raise BuildError(f"the C kernels cannot be loaded: {error}") from error
+
+
+def _compile_once(flags: list[str], path: Path) -> ctypes.CDLL:
+    if not path.exists():
+        compile_library(flags, path)
+    return ctypes.CDLL(str(path))
 
 
 def library_name(variant: str) -> str:
@@ -43,7 +105,7 @@ def library_name(variant: str) -> str:
     return f"kernels-{variant}-{digest.hexdigest()[:16]}.so"
 
 
-def compiler_fingerprint(flags: list[str]) -> str:
+def _compiler_fingerprint(flags: list[str]) -> str:
     """A hash of the predefined macros, which name the compiler and every instruction set that it will use."""
     command = _command(flags)
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])

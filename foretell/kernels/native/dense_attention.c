@@ -117,7 +117,7 @@ void dense_attention(const float *q, const float *k, const float *v, long stride
     float *bias = (float *)(keys + 2 * packed);
     for (long j = 0; j < padded; j++) bias[j] = j >= length ? -INFINITY : key_bias ? key_bias[j] * LOG2E : 0;
     AttentionArgs args = {q, k, v, bias, stride, length, padded, heads, dim, CEIL_DIV(length, BLOCK_ROWS),
-                 keys, keys + packed, bias + padded, out};
+                          keys, keys + packed, bias + padded, out};
     parallel_for(pack_head, &args, heads, threads);
     parallel_for(attend_block, &args, heads * args.blocks, threads);
     free(keys);

@@ -4,7 +4,7 @@
 
 #define HADAMARD_SIZE 64
 #define HADAMARD_SIGNS 0x6A09E667F3BCC908ULL /* as in torch/linear.py */
-#define ZERO_POINT 128              /* likewise */
+#define ZERO_POINT 128 /* likewise */
 #define BLOCK_ROWS (8 * TILE_ROWS) /* rows that one thread quantises and keeps in its cache */
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
@@ -135,7 +135,7 @@ static void matmul(const Layer *layer, const float *x, long stride, long rows, l
                                       prefetch, prefetch_step, sums));
             for (int r = 0; r < count; r++, row++)
                 epilogue(layer, panel, sums + r * TILE_VECS, scales[row],
-                       residual ? residual + row * layer->outputs : NULL, out + row * layer->outputs);
+                         residual ? residual + row * layer->outputs : NULL, out + row * layer->outputs);
         }
     }
     free(bytes);

@@ -137,7 +137,7 @@ static int verify_token(const Row *row, const float *q, int32_t child, uint32_t 
 }
 
 static int verify_group(const GroupTable *groups, const Row *row, const float *q, int32_t child, uint32_t key,
-                       int32_t *token) {
+                        int32_t *token) {
     float mass[2];
     group_probs(groups, child, random_bits(key, AUX_COUNTER), row->p, q, mass);
     if (uniform(random_bits(key, AUX_COUNTER), AUX_COUNTER + 1) * mass[1] < mass[0]) return 1;

@@ -99,7 +99,7 @@ def test_live_audio_starts_within_a_fraction_of_a_second(media, kind):
     assert 80 - len(list(pieces)) <= (16 if kind in ("bare-mp3", "aac") else 7)
 
 
-def test_wavs_sent_one_after_another_are_all_heard(media):
+def test_wavs_sent_one_after_another_are_all_decoded(media):
     samples = media.stream([media.encode("wav", 1), media.encode("wav", 1, rate=8000, hertz=(700,))])
     first, second = samples.reshape(2, 16000)
     media.assert_tone(first)
@@ -182,12 +182,12 @@ def test_raw_speech_without_its_encoding_is_never_taken_for_a_container(media, d
 
 @either_way
 @pytest.mark.parametrize("muxer", ["mp4", "matroska"])
-def test_a_silent_film_has_no_audio_track(media, muxer, live):
+def test_a_silent_video_has_no_audio_track(media, muxer, live):
     file = io.BytesIO()
-    with av.open(file, "w", format=muxer) as film:
-        stream = film.add_stream("mpeg4", rate=5, width=64, height=48)
-        film.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((48, 64, 3), np.uint8), format="rgb24")))
-        film.mux(stream.encode(None))
+    with av.open(file, "w", format=muxer) as video:
+        stream = video.add_stream("mpeg4", rate=5, width=64, height=48)
+        video.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((48, 64, 3), np.uint8), format="rgb24")))
+        video.mux(stream.encode(None))
     media.seconds_before_error(file.getvalue(), "no audio track", live=live)
 
 
