@@ -9,7 +9,7 @@ BUF := .tools/node_modules/.bin/buf
 RELEASED := proto/released.binpb
 PEERS := tests/protocols/peers/requirements
 
-.PHONY: install peers test test-install lint lint-proto lint-deploy demo proto release-proto bench lock
+.PHONY: install peers test test-install lint lint-proto lint-deploy demo docs proto release-proto bench lock
 
 install: $(VENV)/.has-dev peers
 
@@ -46,6 +46,10 @@ release-proto: $(BUF)
 
 demo: $(VENV)/.has-server
 	$(BIN)/python examples/demo.py
+
+# Rewrites the option tables of the reference from their declarations.
+docs: install
+	$(BIN)/python docs/generate.py
 
 proto: install
 	$(BIN)/python proto/generate.py

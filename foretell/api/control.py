@@ -17,7 +17,7 @@ MAX_CAMERAS, MAX_VALUES, MAX_HORIZON = 8, 256, 64
 Status = Literal["complete", "partial", "replaced", "expired", "refused", "lost"]
 Action = tuple[float, ...]
 
-_PER_DIMENSION = {"ge": 0, "max_items": MAX_VALUES, "commas": True}
+_PER_DIMENSION = {"ge": 0, "max_items": MAX_VALUES, "commas": True, "metavar": "X,..."}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,8 +15,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 STATUS = 130
-MESSAGE = "interrupted"
-"""The `error` in the JSON of an interrupted command."""
 
 _FORCE_SECONDS = 3.0  # after the first Ctrl-C, another one no longer waits for an output that is blocked
 
@@ -24,7 +22,7 @@ _FORCE_SECONDS = 3.0  # after the first Ctrl-C, another one no longer waits for 
 @dataclass
 class _State:
     finishers: list[Callable[[], object]] = field(default_factory=list)
-    requests: list[threading.Event] = field(default_factory=list)
+    stop_events: list[threading.Event] = field(default_factory=list)
     deferrals: int = 0
     held: bool = False
     received_at: float | None = None
@@ -78,18 +76,18 @@ def deferred() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_request() -> Iterator[threading.Event]:
+def graceful() -> Iterator[threading.Event]:
     """In this block the first Ctrl-C only sets the event, and the second ends the process."""
-    _state.requests.append(event := threading.Event())
+    _state.stop_events.append(event := threading.Event())
     try:
         yield event
     finally:
-        _state.requests.remove(event)
+        _state.stop_events.remove(event)
 
 
 def _handle(*_: object) -> None:
-    if _state.requests and not _state.requests[-1].is_set():
-        _state.requests[-1].set()
+    if _state.stop_events and not _state.stop_events[-1].is_set():
+        _state.stop_events[-1].set()
     elif _state.received_at is None:
         _state.received_at = time.monotonic()
         _exit_if_due()

@@ -39,11 +39,13 @@ def check_stream_name(name: object) -> None:
 class ModelOptions(Options):
     """Which model to load and how to run it. These belong to a process; a request cannot set them."""
 
-    model: str | None = option(None, "A hub name, a folder or a file of weights.", is_path=True)
+    model: str | None = option(
+        None, "A hub name, a folder or a file of weights.", is_path=True, metavar="NAME"
+    )
     precision: Precision | None = option(
         None, "On a card that lacks bf16, the default is fp16.", unset="int8 on a CPU, bf16 on CUDA"
     )
-    device: str = option("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
+    device: str = option("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", metavar="NAME")
     threads: int | None = option(
         None, "CPU threads for the model.", unset="one for each core that the process may use", ge=1, le=1024
     )
@@ -59,7 +61,6 @@ class ModelOptions(Options):
         "For a CTC model, a file from `foretell train label-context` in place of the one in the package.",
         is_path=True,
         modalities=("asr",),
-        metavar="FILE",
     )
     language_model: str | None = option(
         None,

@@ -2,7 +2,7 @@
 
     beam: int | None = option(None, "Hypotheses that the search keeps.", ge=1, le=64)
 
-Its validation is here. Its flag (`cli.flags`), its configuration key (`services.config_file`), its wire
+Its validation is here. Its flag (`cli.command`), its configuration key (`services.config_file`), its wire
 conversion (`api.wire`) and its row in the docs (`docs/generate.py`) are derived from the same field.
 
 Pydantic is not used for the validation: it would slow `import foretell` several times over, and it either
@@ -20,16 +20,18 @@ from typing import Any, Literal, Self, get_args, get_origin
 
 from foretell.api.errors import OptionError, check_text
 
+REQUIRED: Any = dataclasses.MISSING
+"""The default of an option that must be given."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Option:
     """One option's declaration. For a tuple, the limits apply to each item."""
 
     default: Any
-    """`dataclasses.MISSING` if the option is required."""
     help: str
     unset: str = ""
-    """What a default of None or () means, for the help."""
+    """The default in words, for the help, where its value would not say enough."""
     ge: float | None = None
     gt: float | None = None
     le: float | None = None
@@ -43,7 +45,7 @@ class Option:
     modalities: tuple[str, ...] = ()
     """Those to which it applies. Empty is all of them."""
     flag: str | None = ""
-    """Its flags, where they are not `--` and its name. None gives it none, and "argument" is positional."""
+    """Its spelling, if not `--` and its name: "-o --output", or "FILE" if positional. None is no flag."""
     metavar: str | None = None
     commas: bool = False
     """On the command line, a tuple is one comma-separated value instead of a repeated flag."""
@@ -63,6 +65,13 @@ class Option:
             return f"between {self.ge} and {self.le}"
         limits = {"at least": self.ge, "above": self.gt, "at most": self.le}
         return " and ".join(f"{words} {limit}" for words, limit in limits.items() if limit is not None)
+
+    @property
+    def default_text(self) -> str:
+        """The default, as the help states it. Empty if there is nothing to say."""
+        if self.unset or self.default is False or self.default in (None, (), REQUIRED):
+            return self.unset
+        return "on" if self.default is True else str(self.default)
 
     def applies_to(self, modality: str) -> bool:
         return not self.modalities or modality in self.modalities

@@ -1,30 +1,46 @@
 """The `foretell` command: its subcommands, and how errors end it."""
 
+import importlib
 import sys
 from typing import Annotated
 
 import typer
 
-from foretell.api import interrupt
 from foretell.api.errors import ForetellError, OptionError
 from foretell.cli import terminal
-from foretell.cli.grammar.describe import describe
-from foretell.cli.grammar.load import load
-from foretell.cli.grammar.replay import replay
-from foretell.cli.grammar.rollout import rollout
-from foretell.cli.grammar.serve import node, serve
-from foretell.cli.grammar.speak import speak
-from foretell.cli.grammar.train import train
-from foretell.cli.grammar.transcribe import transcribe
+from foretell.cli.command import Command
+
+COMMANDS = {
+    "transcribe": "Turn speech into text.",
+    "describe": "Answer a question about pictures, or caption video.",
+    "rollout": "Run a robot's policy in the simulator.",
+    "replay": "Measure a policy's error on recorded episodes.",
+    "speak": "Turn text into speech.",
+    "serve": "Serve models over gRPC and HTTP until Ctrl-C. SIGTERM lets open streams finish first.",
+    "node": "Run one node of a Ray cluster until Ctrl-C.",
+    "train": "Train a small part on a frozen model, a robot's policy or a voice.",
+    "load": "Find how many live streams a server carries.",
+}
 
 _BROKEN_PIPE = 141  # as a shell reports a death by SIGPIPE
-_DOCUMENT_WRITERS = ("transcribe", "describe", "speak", "load")  # each finishes its output after Ctrl-C
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
-for _command in (transcribe, describe, rollout, replay, speak, serve, node, train, load):
-    app.command()(_command)
+
+def import_command(name: str) -> type[Command]:
+    """`speak` is the class `SpeakCommand` in `commands/speak.py`, and so on."""
+    module = importlib.import_module(f"foretell.cli.commands.{name}")
+    command: type[Command] = getattr(module, f"{name.title()}Command")
+    return command
+
+
+def create_app(chosen: str | None) -> typer.Typer:
+    """Only the `chosen` command is imported, for a quick start. The others are just listed in the help."""
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback()(_root)
+    for name, summary in COMMANDS.items():
+        app.command(name, help=summary)(import_command(name).callback() if name == chosen else lambda: None)
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -35,25 +51,21 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
-    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Streaming inference that drafts several tokens and verifies them in one pass."""
-    if context.invoked_subcommand not in _DOCUMENT_WRITERS:
-        interrupt.release()
 
 
 def run() -> None:
     """Exit with 1 after an error, 2 for a bad option and 141 after a broken pipe."""
     terminal.set_up()
     try:
-        app(prog_name="foretell")
+        create_app(next((word for word in sys.argv[1:] if word in COMMANDS), None))(prog_name="foretell")
     except terminal.OutputError as error:
-        if error.reader_left:
+        if error.broken_pipe:
             sys.exit(_BROKEN_PIPE)
         terminal.error(str(error))
         sys.exit(1)

@@ -13,7 +13,7 @@ from foretell.api import interrupt
 from foretell.api.events import Event, Final, Partial
 from foretell.cli.terminal import plain
 
-LONG_SECONDS = 60
+PROGRESS_SECONDS = 60
 """Files at least this long get a progress bar."""
 
 
@@ -22,7 +22,7 @@ class Display:
 
     def __init__(self, name: str, duration: float | None, *, live: bool) -> None:
         self._name = plain(name)
-        self._total = duration if duration and duration >= LONG_SECONDS and not live else None
+        self._total = duration if duration and duration >= PROGRESS_SECONDS and not live else None
         self._time = 0.0
         self._partials: dict[int, Partial] = {}
         self._live = None
@@ -48,7 +48,7 @@ class Display:
             self._live.stop()
             self._live = None
 
-    def note(self, event: Event) -> None:
+    def update(self, event: Event) -> None:
         if isinstance(event, Partial):
             self._partials[event.channel] = event
         elif isinstance(event, Final):

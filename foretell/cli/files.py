@@ -1,21 +1,23 @@
-"""A command's output files: they never replace its inputs, and a run that stops early loses nothing."""
+"""A command's files. A bad input stops no other, no output replaces an input, and stopping loses nothing."""
 
 import contextlib
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from foretell.api import interrupt
-from foretell.api.errors import ForetellError, OptionError
+from foretell.api.errors import ForetellError, InputError, OptionError
 from foretell.api.options import ModelOptions
 from foretell.cli import terminal
-from foretell.cli.batch import STDIN
 from foretell.media.output import OutputFile
 
+STDIO = "-"
+"""The file name for standard input, or for standard output."""
+
 _File = int | str | Path
-_STREAMS: dict[_File, str] = {0: "standard input", 1: "standard output"}
+_DESCRIPTORS: dict[_File, str] = {0: "standard input", 1: "standard output"}
 
 
 class Writer(Protocol):
@@ -24,15 +26,67 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
-def model_files(model: ModelOptions | str) -> list[str]:
-    """The names in the options that may be files. A server's address has none."""
-    names = () if isinstance(model, str) else model.paths().values()
-    return [os.path.expanduser(name) for name in names if name]  # noqa: PTH111
+def check_inputs(names: Sequence[str], output_format: str) -> None:
+    if names.count(STDIO) > 1:
+        raise OptionError("standard input can be read only once")
+    if len(names) > 1 and output_format in ("srt", "vtt"):
+        raise OptionError(
+            f"--format {output_format} takes one input, since subtitles cannot be joined:"
+            " run the command once for each file, or use --format json"
+        )
+
+
+def probe_inputs(names: Sequence[str], probe: Callable[[str], object]) -> dict[str, str]:
+    """Report at once each of several inputs for which `probe` raises, and return the errors by name.
+
+    A pipe can be read only once, so it waits for its turn, as does an input that is alone.
+    """
+    if len(names) < 2:
+        return {}
+    interrupt.release()  # The list may be long. Its output is whole lines, so an empty one is valid.
+    errors = {}
+    for name in filter(can_reopen, dict.fromkeys(names)):
+        try:
+            probe(name)
+        except InputError as error:
+            errors[name] = report_failure(name, error)
+    return errors
+
+
+def report_failure(name: str, error: ForetellError) -> str:
+    """Say on standard error why an input failed, and return the error's message."""
+    if isinstance(error, OptionError):
+        raise error  # It would fail every other input too.
+    message = str(error)
+    terminal.error(terminal.plain(message if f" {name}:" in f" {message}" else f"{name}: {message}"))
+    return message
+
+
+def can_reopen(name: str) -> bool:
+    return name != STDIO and not is_stream(name)
+
+
+def is_stream(name: str) -> bool:
+    """Whether an input is a pipe or a device."""
+    status = _stat(0 if name == STDIO else name)
+    return status is not None and not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
+
+
+def standard_input() -> BinaryIO:
+    # Unbuffered: Python aborts at exit if another thread is waiting inside `sys.stdin`.
+    try:
+        return os.fdopen(0, "rb", buffering=0, closefd=False)
+    except OSError as error:
+        raise InputError(f"cannot read standard input: {error.strerror}") from error
+
+
+def model_files(model: ModelOptions) -> list[str]:
+    return [os.path.expanduser(name) for name in model.paths().values()]  # noqa: PTH111
 
 
 def protect_inputs(inputs: Sequence[str | Path], output: Path | None = None) -> None:
     """Refuse a redirected standard output, or an `output`, that is one of the inputs."""
-    sources = [0 if name == STDIN else name for name in inputs]
+    sources = [0 if name == STDIO else name for name in inputs]
     check_distinct(1, sources)
     if output is not None:
         check_distinct(output, [1, *sources])
@@ -40,30 +94,27 @@ def protect_inputs(inputs: Sequence[str | Path], output: Path | None = None) -> 
 
 def check_distinct(output: _File, others: Iterable[_File]) -> None:
     """Refuse an output that is the same file as another, under any name or link."""
-    if (identity := _identity(output)) is not None:
-        for other in others:
-            if _identity(other) == identity:
-                written, read = _STREAMS.get(output, output), _STREAMS.get(other, f"the input {other}")
-                raise OptionError(f"cannot write {written}: it is the same file as {read}")
+    if (status := _stat(output)) is None or not stat.S_ISREG(status.st_mode):
+        return  # A device, a pipe or a new name has no bytes to lose.
+    for other in others:
+        if (other_status := _stat(other)) and os.path.samestat(status, other_status):
+            written, read = _DESCRIPTORS.get(output, output), _DESCRIPTORS.get(other, f"the input {other}")
+            raise OptionError(f"cannot write {written}: it is the same file as {read}")
 
 
-def _identity(file: _File) -> tuple[int, int] | None:
-    """None for a device, a pipe or a name that leads nowhere, which have no bytes to lose."""
+def _stat(file: _File) -> os.stat_result | None:
     try:
-        status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
+        return os.stat(file)  # noqa: PTH116 (it may be a descriptor)
     except (OSError, ValueError):
         return None
-    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
 
 
 @contextlib.contextmanager
-def saving(writer: Writer | None) -> Iterator[None]:
+def saving(writer: Writer) -> Iterator[None]:
     """Close the writer however the block ends. Without a commit, say where the unfinished result is."""
-    if writer is None:
-        yield
-        return
     file = writer.file
 
+    @interrupt.deferred()
     def finish() -> None:
         reported = file.damaged
         try:
@@ -81,5 +132,4 @@ def saving(writer: Writer | None) -> Iterator[None]:
         try:
             yield
         finally:
-            with interrupt.deferred():
-                finish()
+            finish()

@@ -1,125 +1,75 @@
-"""The text of each `--format`: what the commands share, and that of transcripts."""
+"""Results on standard output, in each `--format`. They stay valid however the command ends."""
 
-import dataclasses
+import contextlib
 import json
-from collections.abc import Iterable
-from typing import Literal
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 from foretell.api import interrupt
-from foretell.api.events import Final, Segment, Transcript, join_segments
-from foretell.api.options import TranscribeOptions
+from foretell.api.events import Segment
 from foretell.cli.terminal import escape_json, plain
+from foretell.media.subtitles import SubtitleWriter
 
 Format = Literal["text", "json", "srt", "vtt"]
+ReportFormat = Literal["text", "json"]
+
+_INTERRUPTED = "interrupted"
 
 
-def json_line(fields: dict[str, object]) -> str:
+@interrupt.deferred()
+def write(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def json_line(fields: Mapping[str, object]) -> str:
     return escape_json(json.dumps(fields, ensure_ascii=False)) + "\n"
 
 
-class Cues:
-    """A subtitle file's text. Its header waits for the first call, so an input that fails prints nothing."""
-
-    def __init__(self, kind: Literal["srt", "vtt"], *, tag_channels: bool = False) -> None:
-        from foretell.media.subtitles import SubtitleWriter
-
-        self._writer = SubtitleWriter(kind, tag_channels=tag_channels)
-        self._header = self._writer.header()
-
-    def add(self, segments: Iterable[Segment] = ()) -> str:
-        header, self._header = self._header, ""
-        return header + "".join(map(self._writer.cue, segments))
-
-
 class Output:
-    """What to print for one input: `final` as each arrives, then `end`, `error` or `interrupted`."""
+    """One input's result. Text and subtitles are printed as they come, and `fields` as JSON by `close`.
 
-    def final(self, final: Final) -> str:
-        return ""
+    Ctrl-C is deferred in each method, so that it never comes between a change of state and its write.
+    """
 
-    def end(self, transcript: Transcript) -> str:
-        return ""
+    def __init__(self, format: Format, label: str | None = None, *, tag_channels: bool = False) -> None:
+        """Each line of text starts with `label`, as grep's do with a file's name."""
+        self.format = format
+        self.fields: dict[str, Any] = {}
+        self._prefix = "" if label is None else plain(f"{label}: ")
+        self._subtitles = SubtitleWriter("vtt" if format == "vtt" else "srt", tag_channels=tag_channels)
+        self._header = self._subtitles.header()  # It waits for a cue, so an input that fails prints nothing.
+        self._mid_line = self._closed = False
 
-    def error(self, message: str) -> str:
-        return ""
+    def closed_on_interrupt(self) -> contextlib.AbstractContextManager[None]:
+        return interrupt.finishing(lambda: self.close(_INTERRUPTED))
 
-    def interrupted(self) -> str:
-        """What makes the text so far valid. It is empty once the output has ended."""
-        return ""
+    @interrupt.deferred()
+    def write_text(self, text: str) -> None:
+        """In the text format, print whole lines or a part of one."""
+        for part in re.findall(r"[^\n]+|\n", text) if self.format == "text" else ():
+            write(("" if self._mid_line else self._prefix) + (part if part == "\n" else plain(part)))
+            self._mid_line = part != "\n"
 
+    @interrupt.deferred()
+    def write_cues(self, segments: Iterable[Segment]) -> None:
+        """In a subtitle format, print a cue for each segment."""
+        if self.format in ("srt", "vtt"):
+            header, self._header = self._header, ""
+            write(header + "".join(map(self._subtitles.cue, segments)))
 
-class _Text(Output):
-    def __init__(self, label: str | None, options: TranscribeOptions) -> None:
-        self._prefix = "" if label is None else f"{label}: "
-        self._tag_channels = options.split_channels
+    @interrupt.deferred()
+    def close(self, error: str | None = None) -> None:
+        """End the result. Only the first call does anything."""
+        if self._closed:
+            return
+        self._closed = True
+        if self.format == "json":
+            write(self._json_ending({} if error is None else {"error": error}))
+        elif self._mid_line:
+            self.write_text("\n")
+        elif error in (None, _INTERRUPTED):
+            self.write_cues(())
 
-    def final(self, final: Final) -> str:
-        tag = f"[Channel {final.channel}] " if self._tag_channels else ""
-        return plain(self._prefix + tag + final.text) + "\n"
-
-
-class _Json(Output):
-    """One line. Its segments are written as they arrive, unless channels must first be put in order."""
-
-    def __init__(self, name: str, options: TranscribeOptions, live: bool) -> None:
-        self._head = json_line({"file": name}).removesuffix("}\n")
-        self._words, self._early, self._begun = options.words, live or not options.split_channels, False
-        self._finals: list[Final] = []
-        self._ended = False
-
-    def final(self, final: Final) -> str:
-        self._finals.append(final)
-        text = ""
-        for segment in final.segments if self._early else ():
-            text += ", " if self._begun else f'{self._head}, "segments": ['
-            text += json_line(dataclasses.asdict(segment)).rstrip()
-            self._begun = True
-        return text
-
-    def end(self, transcript: Transcript) -> str:
-        return self._rest(dataclasses.asdict(transcript))
-
-    def error(self, message: str) -> str:
-        """What was recognized before the fault is kept beside it."""
-        segments = sorted((s for final in self._finals for s in final.segments), key=lambda s: s.start)
-        words = sorted((w for final in self._finals for w in final.words), key=lambda w: w.start)
-        kept = {
-            "text": join_segments(segments),
-            "segments": [*map(dataclasses.asdict, segments)],
-            "words": [*map(dataclasses.asdict, words)],
-        }
-        return self._rest({**(kept if segments else {}), "error": message})
-
-    def interrupted(self) -> str:
-        return "" if self._ended else self.error(interrupt.MESSAGE)
-
-    def _rest(self, fields: dict[str, object]) -> str:
-        self._ended = True
-        if not self._words:
-            fields.pop("words", None)
-        if self._begun:
-            del fields["segments"]
-        return f"{']' if self._begun else self._head}, {json_line(fields).removeprefix('{')}"
-
-
-class _Subtitles(Output):
-    def __init__(self, kind: Literal["srt", "vtt"], options: TranscribeOptions) -> None:
-        self._cues = Cues(kind, tag_channels=options.split_channels)
-
-    def final(self, final: Final) -> str:
-        return self._cues.add(final.segments)
-
-    def end(self, transcript: Transcript) -> str:
-        return self._cues.add()
-
-    def interrupted(self) -> str:
-        return self._cues.add()
-
-
-def create(
-    kind: Format, name: str, options: TranscribeOptions, *, several: bool, live: bool = False
-) -> Output:
-    """With `several` inputs, lines of text start with their input's name, as grep's do."""
-    if kind == "text":
-        return _Text(name if several else None, options)
-    return _Json(name, options, live) if kind == "json" else _Subtitles(kind, options)
+    def _json_ending(self, error: dict[str, str]) -> str:
+        return json_line(self.fields | error)

@@ -46,7 +46,7 @@ class OutputError(Exception):
 
     def __init__(self, cause: OSError) -> None:
         super().__init__(f"cannot write to standard output: {cause.strerror}")
-        self.reader_left = isinstance(cause, BrokenPipeError)
+        self.broken_pipe = isinstance(cause, BrokenPipeError)
 
 
 class _StandardOutput(io.FileIO):

@@ -63,9 +63,15 @@ class Limits(Options):
     """The largest inputs and the longest waits that a server allows."""
 
     message_bytes: int = option(
-        MAX_MESSAGE_BYTES, "A gRPC or WebSocket message, or a JSON body.", ge=1 << 20, le=MAX_MESSAGE_BYTES
+        MAX_MESSAGE_BYTES,
+        "A gRPC or WebSocket message, or a JSON body.",
+        unset='"32 MiB"',
+        ge=1 << 20,
+        le=MAX_MESSAGE_BYTES,
     )
-    upload_bytes: int = option(1 << 30, "A file to transcribe over HTTP.", ge=1 << 10, le=1 << 40)
+    upload_bytes: int = option(
+        1 << 30, "A file to transcribe over HTTP.", unset='"1 GiB"', ge=1 << 10, le=1 << 40
+    )
     http_requests: int = option(512, "Requests and WebSockets that are open at once.", ge=1, le=1_000_000)
     idle_seconds: float = option(600.0, "How long a client may neither send nor read.", ge=0.1, le=_DAY)
     lag_seconds: float = option(30.0, "How far a live stream's finals may lag its audio.", ge=0.1, le=_DAY)
@@ -111,7 +117,9 @@ class Application:
 class ServerOptions(Options):
     """A server's settings, as in the configuration file."""
 
-    host: str = option(LOOPBACK, "The address of both public ports. Every other port is on loopback.")
+    host: str = option(
+        LOOPBACK, "The address of both public ports. Every other port is on loopback.", metavar="ADDRESS"
+    )
     grpc_port: int = option(50051, "0 picks a free port.", ge=0, le=_MAX_PORT)
     http_port: int = option(8000, "0 picks a free port.", ge=0, le=_MAX_PORT)
     front_doors: int = option(

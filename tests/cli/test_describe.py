@@ -209,7 +209,7 @@ def test_what_the_model_writes_stays_text(invoke, fake, name, kind):
 
 @pytest.mark.parametrize(("name", "start"), [("b", "A cat."), ("clip.png", "[0:00.0")])
 def test_standard_input_may_be_either(invoke, monkeypatch, name, start):
-    monkeypatch.setattr("foretell.cli.batch.standard_input", lambda: Path(name).open("rb"))  # noqa: SIM115
+    monkeypatch.setattr("foretell.cli.files.standard_input", lambda: Path(name).open("rb"))  # noqa: SIM115
     assert invoke("describe", "-").stdout.startswith(start)
 
 
@@ -220,8 +220,8 @@ def test_standard_input_may_be_either(invoke, monkeypatch, name, start):
         (["b", "b", "--format", "vtt"], "one input"),
         (["b", "--every", "0"], "--every"),
         (["b", "--every", "nan"], "--every"),
-        (["b", "--max-tokens", "0"], "max_tokens"),
-        (["b", "--keep-visual", "0"], "keep_visual"),
+        (["b", "--max-tokens", "0"], "--max-tokens"),
+        (["b", "--keep-visual", "0"], "--keep-visual"),
         (["b", "--prompt", "\udcff"], "not valid Unicode"),
         (["b", "--draft", "hybrid"], "'hybrid' is not a file.*eagle"),
         (["b", "--server", "127.0.0.1:1", "--model", "m"], "--model cannot be used with --server"),

@@ -1,11 +1,12 @@
 import io
 import json
 import sys
+from dataclasses import asdict
 
 import pytest
 
-from foretell import Done, Final, Partial, Segment, Stats, TranscribeOptions, Transcript
-from foretell.cli import output
+from foretell import Done, Final, Partial, Segment, Stats, Transcript
+from foretell.cli.commands.transcribe import TranscribeCommand, TranscriptOutput
 from foretell.cli.display import Display
 
 HOSTILE = "[red]x[/red] :smile: \x1b]0;title\x07"
@@ -20,7 +21,7 @@ def test_captions_are_styled_and_taken_literally(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     with Display("name", None, live=True) as display:
-        display.note(Partial(settled="sure", tentative=HOSTILE, start=0, end=1))
+        display.update(Partial(settled="sure", tentative=HOSTILE, start=0, end=1))
         display.draw()
     assert "\x1b[1msure\x1b[0m\x1b[2;3m[red]x[/red] :smile: " in screen.getvalue()
     assert "\x1b]" not in screen.getvalue()
@@ -36,7 +37,11 @@ def test_a_bars_name_is_taken_literally(monkeypatch):
     assert "\x1b]" not in screen.getvalue()
 
 
-def test_a_final_is_one_harmless_line():
+def output(name, kind):
+    return TranscriptOutput(name, TranscribeCommand.from_flags({"inputs": [name], "format": kind}))
+
+
+def test_a_final_is_one_harmless_line(capsys):
     final = Final(
         text=f"a\nb{HOSTILE}",
         language="en",
@@ -47,20 +52,22 @@ def test_a_final_is_one_harmless_line():
         words=(),
         stats=Stats(),
     )
-    line = output.create("text", "name", TranscribeOptions(), several=False).final(final)
-    assert line == "a b[red]x[/red] :smile: \ufffd]0;title\ufffd\n"
+    output("name", "text").add(final)
+    assert capsys.readouterr().out == "a b[red]x[/red] :smile: \ufffd]0;title\ufffd\n"
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_json_has_each_final_as_it_arrives_and_is_one_object_in_the_end(fails):
+def test_json_has_each_final_as_it_arrives_and_is_one_object_in_the_end(fails, capsys):
     span = {"start": 0, "end": 1, "confidence": 1, "language": "en"}
     final = Final(text="a", segments=(Segment(text='a "b"\n', **span),), words=(), stats=Stats(), **span)
-    out, done = (
-        output.create("json", "a}", TranscribeOptions(), several=False),
-        Done(duration=2, stats=Stats()),
-    )
-    early = out.final(final) + out.final(final)
-    line = early + (out.error("lost") if fails else out.end(Transcript.from_events([final, final, done])))
+    out = output("a}", "json")
+    out.add(final)
+    out.add(final)
+    early = capsys.readouterr().out
+    if not fails:
+        out.fields = asdict(Transcript.from_events([final, final, Done(duration=2, stats=Stats())]))
+    out.close("lost" if fails else None)
+    line = early + capsys.readouterr().out
     assert (
         json.loads(early + "]}")["segments"] == json.loads(line)["segments"] == [vars(final.segments[0])] * 2
     )

@@ -174,7 +174,7 @@ def test_a_redirection_never_writes_to_an_input(command, stream):
     [
         ("transcribe absent.wav", "absent.wav"),
         ("transcribe old.wav photo.png empty", "old.wav"),
-        ("transcribe talk.wav --language english", "code"),
+        ("transcribe talk.wav --language english", "--language must be a code"),
         ("transcribe talk.wav --hot-word Lyon --beam 1", "beam of 2"),
         ("describe talk.wav", "talk.wav"),
         ("describe photo.png old.wav --together", "old.wav"),

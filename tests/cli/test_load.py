@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from foretell.cli import load
+from foretell.cli.commands import load
 from foretell.client.load.results import Level, Percentiles
 from tests.speech import SAMPLE
 
@@ -55,7 +55,7 @@ def test_the_exit_status_follows_the_conclusion(invoke, made_up, flags, status, 
         ([*COMMAND, "--streams", 0], 2, "streams"),
         ([*COMMAND, "--seconds", "nan"], 2, "seconds"),
         ([*COMMAND, "--cores", 0], 2, "--cores"),
-        ([*COMMAND, "--final-seconds", 0], 2, "final_seconds"),
+        ([*COMMAND, "--final-seconds", 0], 2, "--final-seconds"),
         ([*COMMAND, __file__], 1, __file__),
     ],
 )

@@ -5,7 +5,9 @@ import re
 import pytest
 
 from foretell import HotWord, ModelOptions, OptionError, TranscribeOptions
-from foretell.cli import serve, transcribe
+from foretell.cli.app import COMMANDS
+from foretell.cli.commands.serve import ServeCommand
+from foretell.cli.commands.transcribe import TranscribeCommand
 from foretell.services.config import ServerOptions, select_applications
 
 REMOTE = ("transcribe", "--server", "127.0.0.1:1")
@@ -15,8 +17,10 @@ REMOTE = ("transcribe", "--server", "127.0.0.1:1")
 def calls(monkeypatch, tmp_path):
     calls = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(transcribe, "run", lambda job, model: calls.append((job.options, model)) or 0)
-    monkeypatch.setattr(serve, "run", lambda options, cluster: calls.append(options))
+    monkeypatch.setattr(
+        TranscribeCommand, "run", lambda c: calls.append((c.options, c.server or c.model)) or 0
+    )
+    monkeypatch.setattr(ServeCommand, "run", lambda command: calls.append(command.server_options()) or 0)
     return calls
 
 
@@ -39,7 +43,7 @@ def test_search_options_belong_to_the_request(invoke, calls, tmp_path):
 @pytest.mark.parametrize("command", [REMOTE[:1], REMOTE])
 def test_the_audio_track_belongs_to_the_format(invoke, monkeypatch, command):
     tracks = []
-    monkeypatch.setattr(transcribe, "run", lambda job, model: tracks.append(job.audio_format.track) or 0)
+    monkeypatch.setattr(TranscribeCommand, "run", lambda c: tracks.append(c.audio_format.track) or 0)
     for flags in ((), ("--audio-track", 0), ("--audio-track", 2)):
         invoke(*command, "a", *flags)
     assert tracks == [None, 0, 2]
@@ -71,6 +75,16 @@ def test_each_application_gets_its_own_model(invoke, calls):
     assert (list(alone.applications), alone.model_of("vlm")) == (["vlm"], ModelOptions(model="size=2"))
 
 
+def test_only_the_flags_that_are_given_override_the_file(invoke, calls, tmp_path):
+    (tmp_path / "a.toml").write_text(
+        "grpc_port = 1\nhttp_port = 2\n[access]\nallow_anonymous = true\n[asr]\ndevice = 'cpu'"
+    )
+    invoke("serve", "--config", "a.toml", "--grpc-port", 8000)
+    invoke("serve", "--config", "a.toml", "--device", "auto")
+    seen = [(c.grpc_port, c.http_port, c.access.allow_anonymous, c.model_of("asr").device) for c in calls]
+    assert seen == [(8000, 2, True, "cpu"), (1, 2, True, "auto")]
+
+
 def test_in_python_too_applications_share_hardware_but_no_model():
     both = select_applications(["asr", "vlm"])
     assert ServerOptions(applications=both, model=ModelOptions(threads=1)).model_of("vlm").threads == 1
@@ -93,11 +107,11 @@ def test_in_python_too_applications_share_hardware_but_no_model():
         ([*REMOTE, "a", "--head", "h"], "--head cannot be used with --server"),
         ([*REMOTE, "a", "--draft", "openai/whisper-tiny"], "with --server, --draft is one of"),
         ([*REMOTE, "a", "--sample-rate", "8000"], "--encoding"),
-        ([*REMOTE, "a", "--audio-track", "-1"], "track"),
+        ([*REMOTE, "a", "--audio-track", "-1"], "--audio-track"),
         ([*REMOTE, "--mic", "--audio-track", "1"], "do not apply to --mic"),
         ([*REMOTE, "a", "--endpoint", "0"], "endpoint"),
         ([*REMOTE, "a", "--beam", "0"], "beam"),
-        ([*REMOTE, "a", "--fusion-seconds", "nan"], "fusion_seconds"),
+        ([*REMOTE, "a", "--fusion-seconds", "nan"], "--fusion-seconds"),
         ([*REMOTE, "a", "--hot-word", ":2"], "--hot-word: .*length"),
         ([*REMOTE, "a", "--hot-word", "a:-1"], "--hot-word: .*weight"),
         ([*REMOTE, "a", "--hot-word", "Lyon, Nantes"], "--hot-word: .*flag of its own"),
@@ -113,7 +127,7 @@ def test_in_python_too_applications_share_hardware_but_no_model():
         (["serve", "vlm", "--model", "m", "--model", "vlm=n"], "twice"),
         (["serve", "vlm", "--model", "vlm="], "no value"),
         (["serve", "vlm", "--draft", "eagle"], "each request"),
-        (["serve", "vlm", "--lm", "m"], "apply to asr"),
+        (["serve", "vlm", "--lm", "m"], "--lm applies only to asr"),
     ],
 )
 def test_bad_options_are_one_line(invoke, calls, arguments, cause):
@@ -126,7 +140,7 @@ def test_version(invoke):
     assert re.fullmatch(r"foretell \d+\.\d+\.\d+\n", invoke("--version").stdout)
 
 
-@pytest.mark.parametrize("command", ["transcribe", "describe", "rollout", "replay", "serve", "train", "load"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(invoke, command):
     assert command in invoke("--help").stdout
     assert invoke(command, "--help").stdout.startswith(f"Usage: foretell {command}")

@@ -142,7 +142,7 @@ _WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = sys.modules["ray"] = None
 import foretell
-from foretell.cli.app import app
+from foretell.cli.app import create_app
 
 class Stream:
     def __init__(self, observations, options):
@@ -157,7 +157,7 @@ class Stream:
 
 foretell.Client.control = Stream
 for command in (["replay", sys.argv[1]], ["rollout", "--episodes", "1"]):
-    assert app([*command, "--server", "127.0.0.1:1"], standalone_mode=False) == 0
+    assert create_app(command[0])([*command, "--server", "127.0.0.1:1"], standalone_mode=False) == 0
 """
 
 

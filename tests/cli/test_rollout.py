@@ -11,7 +11,7 @@ import pytest
 
 import foretell
 from foretell import InputError, ModelError
-from foretell.cli import rollout
+from foretell.cli.commands import rollout
 from foretell.sim.rollout import Episode
 from foretell.sim.tasks import RATE, TASKS
 from tests.tiny_policy import write_tiny_policy

@@ -46,7 +46,7 @@ def test_progress_and_the_result_go_to_their_own_streams(train, tmp_path, name):
 
 @pytest.mark.parametrize(("flags", "expected"), [((), None), (("--lail", "an/lm"), "an/lm")])
 def test_label_context_is_given_its_language_model(train, tmp_path, flags, expected):
-    def recipe(run, lail):
+    def recipe(run, lail=None):
         assert run == Run(data=tmp_path, output=tmp_path / "out")
         return {"lail": lail}
 

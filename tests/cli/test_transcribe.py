@@ -137,7 +137,8 @@ def test_ctrl_c_finishes_the_microphones_utterance(remote, tmp_path):
     script = f"""
 import os, signal, time
 from foretell import AudioFormat
-from foretell.cli import main, transcribe
+from foretell.cli import main
+from foretell.cli.commands import transcribe
 from foretell.media.source import Audio
 
 def chunks():

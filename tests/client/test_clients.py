@@ -236,8 +236,8 @@ def test_only_a_replica_or_a_pipeline_imports_torch():
     code = """
 import sys, foretell, foretell.cli.app
 assert not {"grpc", "numpy", "PIL"} & set(sys.modules)
-import foretell.cli.load, foretell.cli.train, foretell.cli.transcribe, foretell.services.launcher
-import foretell.cli.describe
+import foretell.services.launcher
+[foretell.cli.app.import_command(name) for name in foretell.cli.app.COMMANDS]
 foretell.Client, foretell.AsyncClient, foretell.RawFrame
 assert not {"torch", "ray"} & set(sys.modules)
 import foretell.services.asr, foretell.services.driver, foretell.services.edge, foretell.services.vlm

@@ -178,6 +178,6 @@ def test_the_base_install_is_a_client_without_torch_or_ray(wheel, server, tmp_pa
     run(
         programs / "python",
         "-c",
-        "import foretell.cli.load; from foretell import AsyncClient, Client",
+        "import foretell.cli.commands.load; from foretell import AsyncClient, Client",
         cwd=tmp_path,
     )

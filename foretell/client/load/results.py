@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from foretell.api.errors import OptionError
 from foretell.api.events import Event, Final, Partial
+from foretell.api.schema import Options, option
 
 # The generator's lag adds to every delay that it reports.
 _MAX_P95_LAG, _MAX_LAG = 0.05, 0.25
@@ -41,16 +41,9 @@ class Timeline:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Targets:
-    final_seconds: float = 1.5
-    """For p95 of `Level.final`."""
-    partial_seconds: float = 1.5
-    """For the worst of `Level.gap`."""
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if not 0 < value < math.inf:
-                raise OptionError(f"{name} must be above 0, not {value}")
+class Targets(Options):
+    final_seconds: float = option(1.5, "The target for p95 from the end of speech to the final.", gt=0)
+    partial_seconds: float = option(1.5, "The target for the worst gap between partials.", gt=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,179 @@
+"""`foretell describe`."""
+
+import contextlib
+import io
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import foretell
+from foretell.api import interrupt
+from foretell.api.errors import ForetellError, InputError, OptionError
+from foretell.api.events import Segment, Stats, add_seconds
+from foretell.api.modalities import VLM
+from foretell.api.options import MAX_PROMPT_CHARACTERS
+from foretell.api.schema import REQUIRED, option
+from foretell.api.vision import (
+    DEFAULT_PROMPT,
+    Answer,
+    Delta,
+    DescribeOptions,
+    Frame,
+    Message,
+    Question,
+    Refused,
+    VideoInput,
+)
+from foretell.cli import files
+from foretell.cli.command import ModelCommand
+from foretell.cli.output import Format, Output
+from foretell.media.picture import MAX_FILE_BYTES, load_picture
+from foretell.media.reader import open_path, read_chunks
+from foretell.media.video import is_video, read_frames
+
+_CAPTION_PROMPT = "Describe this image in one sentence."
+_FIRST_FRAME_SECONDS = 0.001  # an interval so short that the first frame comes at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class DescribeCommand(ModelCommand["foretell.Describer"]):
+    modality = VLM
+    finishes_output = True
+
+    inputs: tuple[str, ...] = option(
+        REQUIRED, "Pictures or videos; - is standard input.", flag="FILE", is_path=True
+    )
+    format: Format = option("text", "What to print.")
+    prompt: str = option(
+        DEFAULT_PROMPT,
+        f"The question. For video, the default is `{_CAPTION_PROMPT}`",
+        max_length=MAX_PROMPT_CHARACTERS,
+    )
+    together: bool = option(False, "Ask once, about all the pictures.")
+    every: float = option(2.0, "The time between a video's captions.", gt=0, metavar="SECONDS")
+    options: DescribeOptions
+
+    def run(self) -> int:
+        files.check_inputs(self.inputs, self.format)
+        files.protect_inputs([*self.inputs, *files.model_files(self.model)])
+        if self.together:
+            return self._describe(self.inputs, None)
+        # With a server, no model is waiting to be loaded, and the server checks each input itself.
+        errors = {} if self.server else files.probe_inputs(self.inputs, lambda n: self._probe(n, _read(n)))
+        return max(self._describe([name], errors.get(name)) for name in self.inputs)
+
+    def _describe(self, names: Sequence[str], known_error: str | None) -> int:
+        """Answer one question, about a video or one or more pictures."""
+        several = len(self.inputs) > len(names)
+        output = Output(self.format, names[0] if several else None)
+        output.fields = {"file": names[0]} if len(names) == 1 else {"files": names}
+        with output.closed_on_interrupt():
+            if known_error is not None:
+                output.close(known_error)
+                return 1
+            try:
+                started = time.perf_counter()
+                sources = [_read(name) for name in names]
+                videos = [name for name, source in zip(names, sources, strict=True) if is_video(source)]
+                open_seconds = time.perf_counter() - started
+                if videos and len(sources) > 1:
+                    raise InputError(f"{videos[0]}: it is a video, and --together takes pictures")
+                probed = several and files.can_reopen(names[0])
+                if not (self.server or probed) or self.format in ("srt", "vtt"):
+                    for name, source in zip(names, sources, strict=True):
+                        self._probe(name, source)
+            except InputError as error:
+                return _fail(names, output, error)
+            _ = self.engine  # A model that cannot load ends the command, and not just this input.
+            try:
+                if videos:
+                    self._caption(sources[0], output, open_seconds)
+                else:
+                    self._answer(sources, output, open_seconds)
+            except ForetellError as error:
+                return _fail(names, output, error)
+            output.close()
+            return 0
+
+    def _probe(self, name: str, source: Path | bytes) -> None:
+        """Decode a picture, or a video's first frame, so that a bad one is refused before the model loads."""
+        if is_video(source):
+            with contextlib.closing(read_frames(source, _FIRST_FRAME_SECONDS)) as frames:
+                next(frames, None)
+            return
+        load_picture(source, name)
+        if self.format in ("srt", "vtt"):
+            raise InputError(f"it is a picture, and --format {self.format} needs a video")
+
+    def _answer(self, pictures: list[Path | bytes], output: Output, open_seconds: float) -> None:
+        with self.engine.chat([Message.about(pictures, self.prompt)], self.options) as events:
+            for event in events:
+                if isinstance(event, Delta):
+                    output.fields["text"] = output.fields.get("text", "") + event.text
+                    output.write_text(event.text)
+                elif isinstance(event, Answer):
+                    stats = asdict(add_seconds(event, open_seconds).stats)
+                    output.fields |= {"text": event.text, "finish": event.finish, "stats": stats}
+                    output.write_text("" if event.text else "\n")  # Even an empty answer has its line.
+
+    def _caption(self, video: Path | bytes, output: Output, open_seconds: float) -> None:
+        # Small models run on when asked for one sentence, so a caption that nothing else limits is cut.
+        one_sentence = not self.given.keys() & {"prompt", "max_tokens", "stop"}
+        options = replace(self.options, max_tokens=64, stop=(". ", ".\n")) if one_sentence else self.options
+        pending: dict[float, tuple[float, float]] = {}  # by a frame's time: its end, and its decoding time
+        segments: list[dict[str, object]] = []
+        text, stats = "", Stats()
+
+        def inputs() -> Iterator[VideoInput]:
+            yield Question(self.given.get("prompt", _CAPTION_PROMPT), repeat=True)
+            started = time.perf_counter() - open_seconds
+            with contextlib.closing(read_frames(video, self.every)) as frames:
+                for frame in frames:
+                    pending[frame.seconds] = frame.end, time.perf_counter() - started
+                    yield Frame(frame.picture, frame.seconds)
+                    started = time.perf_counter()
+
+        with self.engine.watch(inputs(), options, live=False) as events:
+            for event in events:
+                if isinstance(event, Refused):
+                    raise InputError(f"at {event.time:g} s: {event.error}")
+                if isinstance(event, Answer):
+                    caption = event.text + "." * (one_sentence and event.finish == "stop")
+                    start, (end, decode_seconds) = event.time, pending.pop(event.time)
+                    line = " ".join(caption.split())
+                    text, stats = f"{text} {line}".strip(), stats + add_seconds(event, decode_seconds).stats
+                    with interrupt.deferred():
+                        segments.append({"start": start, "end": end, "text": caption})
+                        output.fields |= {"text": text, "segments": segments, "stats": asdict(stats)}
+                    output.write_text(f"[{_clock(start)} - {_clock(end)}] {line}\n")
+                    output.write_cues(
+                        [Segment(text=caption, start=start, end=end, confidence=1, language="")]
+                    )
+
+
+def _fail(names: Sequence[str], output: Output, error: ForetellError) -> int:
+    # The output is closed first: standard error may be the same terminal, with an answer's line unfinished.
+    if not isinstance(error, OptionError):
+        output.close(str(error))
+    files.report_failure(next((name for name in names if f"{name}:" in str(error)), ", ".join(names)), error)
+    return 1
+
+
+def _read(name: str) -> Path | bytes:
+    """A file's path, or all of a pipe's bytes, since telling a picture from a video takes a second read."""
+    if os.path.isfile(name):  # noqa: PTH113 (`Path.is_file` raises for a name that is too long)
+        return Path(name)
+    content = io.BytesIO()
+    with files.standard_input() if name == files.STDIO else open_path(name) as file:
+        for chunk in read_chunks(file):
+            content.write(chunk)
+            if content.tell() > MAX_FILE_BYTES:
+                raise InputError(f"{name}: a pipe may bring at most {MAX_FILE_BYTES >> 20} MiB; give a file")
+    return content.getvalue()
+
+
+def _clock(seconds: float) -> str:
+    minutes, tenths = divmod(round(seconds * 10), 600)
+    return f"{minutes}:{tenths / 10:04.1f}"
