@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from foretell.decoding.draft import ROOT, Draft, Drafter, Verdict
 
 
-class Useless:
+class RandomDrafter(Drafter):
     """Random tokens, offered with confidence, after `seconds` of work."""
 
     def __init__(self, vocabulary: int, seconds: float) -> None:
@@ -22,9 +22,6 @@ class Useless:
             node = draft.add(self._random.randrange(self._vocabulary), node, 0.9)
         return draft
 
-    def observe(self, verdict: Verdict) -> None:
-        """It never learns."""
-
 
 class BestChain:
     """Of another drafter's tree, the one path with the most expected tokens. The loop picks its length."""
@@ -34,10 +31,10 @@ class BestChain:
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
         tree = self._drafter.propose(tokens, limit)
-        chances, sums, paths = {ROOT: 1.0}, {ROOT: 0.0}, {ROOT: list[int]()}
-        for node, (parent, odds) in enumerate(zip(tree.parents, tree.accept_probs, strict=True)):
-            chances[node] = chances[parent] * odds
-            sums[node], paths[node] = sums[parent] + chances[node], [*paths[parent], node]
+        path_probs, sums, paths = {ROOT: 1.0}, {ROOT: 0.0}, {ROOT: list[int]()}
+        for node, (parent, prob) in enumerate(zip(tree.parents, tree.accept_probs, strict=True)):
+            path_probs[node] = path_probs[parent] * prob
+            sums[node], paths[node] = sums[parent] + path_probs[node], [*paths[parent], node]
         return tree.select(paths[max(sums, key=sums.__getitem__)])
 
     def observe(self, verdict: Verdict) -> None:

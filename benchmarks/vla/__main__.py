@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 
 from benchmarks.vla import episodes, projection, served
-from benchmarks.vla.episodes import Altered, Mode, Stubborn
+from benchmarks.vla.episodes import Mode, RepeatLastAction, TransformedPolicy
 from foretell import Controller, ControlOptions, ModelOptions
 from foretell.services.config import ServerOptions, select_applications
 from foretell.services.launcher import launch
@@ -65,9 +65,9 @@ def main() -> None:
             _compare({"plain": Mode(policy, PLAIN)} | modes, seeds)
         if "controls" in suites:
             controls = {
-                "blank picture": Altered(policy, episodes.blank),
-                "swapped instruction": Altered(policy, episodes.swap),
-                "repeating the last action": Stubborn(policy),
+                "blank picture": TransformedPolicy(policy, episodes.blank),
+                "swapped instruction": TransformedPolicy(policy, episodes.swap),
+                "repeating the last action": RepeatLastAction(policy),
             }
             _compare({"whole": Mode(policy)} | {n: Mode(p) for n, p in controls.items()}, seeds, timed=False)
         if "projection" in suites:

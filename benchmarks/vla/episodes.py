@@ -22,20 +22,20 @@ class Mode(NamedTuple):
 
 
 @dataclass
-class Altered:
+class TransformedPolicy:
     """A policy whose observations are changed on their way to it."""
 
     policy: SupportsControl
-    alter: Callable[[Observation], Observation]
+    transform: Callable[[Observation], Observation]
 
     def control(
         self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
     ) -> ChunkStream:
-        return self.policy.control(map(self.alter, observations), options)
+        return self.policy.control(map(self.transform, observations), options)
 
 
 @dataclass
-class Stubborn:
+class RepeatLastAction:
     """It follows the policy for one chunk, and then repeats the last action."""
 
     policy: SupportsControl

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from foretell import Controller
+from foretell.api.modalities import VLM
 from foretell.decoding.draft import Draft
 from foretell.decoding.generation import Generation
 from foretell.decoding.loop import verify
@@ -16,7 +17,6 @@ from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
 from foretell.models.llama import Llama
 from foretell.vla.policy import BINS
-from foretell.vlm.model import DEFAULT_MODEL
 
 _BLOCKS = (1, 2, 4, 8, 16, 24, 32)
 _TOKENS, _CONTEXT, _ROUNDS = 32, 288, 5
@@ -42,7 +42,7 @@ def project(passes: Mapping[str, list[int]], threads: int) -> None:
     backend = select_backend("cpu", "int8", threads)
     backend.claim_threads()
     decoders = {
-        "SmolVLM-500M's decoder": (Checkpoint(DEFAULT_MODEL), 1),
+        "SmolVLM-500M's decoder": (Checkpoint(VLM.default_model), 1),
         "Llama-2-7B's shape": (_part_of_7b(), _LAYERS / _BUILT),
     }
     for name, (checkpoint, scale) in decoders.items():

@@ -10,7 +10,7 @@ from threading import Thread
 import numpy as np
 
 from benchmarks.vla import episodes
-from benchmarks.vla.episodes import Altered, Mode
+from benchmarks.vla.episodes import Mode, TransformedPolicy
 from foretell import Client, ControlLoop, Observation
 from foretell.sim.rollout import Episode
 from foretell.sim.tasks import RATE
@@ -26,12 +26,12 @@ def measure(address: str, seeds: range) -> None:
         return observation
 
     with Client(address) as client:
-        (paused,) = episodes.run({"": Mode(Altered(client, record))}, seeds).values()
+        (paused,) = episodes.run({"": Mode(TransformedPolicy(client, record))}, seeds).values()
         latencies = [seconds for episode in paused for seconds in episode.latencies]
         print(f"Paused: {episodes.success(paused, paused)}; {_latency(latencies)}")
         live = {"": Mode(client, realtime=True)}
         _report("At 80 Hz", *episodes.run(live, seeds).values(), paused)
-        with _crowd(address, recorded):
+        with _other_clients(address, recorded):
             _report(f"With {_OTHERS} more clients", *episodes.run(live, seeds).values(), paused)
 
 
@@ -50,7 +50,7 @@ def _latency(seconds: Sequence[float]) -> str:
 
 
 @contextmanager
-def _crowd(address: str, recorded: list[Observation]) -> Iterator[None]:
+def _other_clients(address: str, recorded: list[Observation]) -> Iterator[None]:
     """In another process, so that they do not share the simulator's interpreter."""
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(

@@ -10,7 +10,7 @@ from benchmarks.vlm import compression, quality, speed, video
 from benchmarks.vlm.corpus import PROMPTS, read_photos, spread
 from benchmarks.vlm.peers import Transformers, llama_cpp
 from foretell import DescribeOptions, Describer, ModelOptions
-from foretell.vlm.model import DEFAULT_MODEL
+from foretell.api.modalities import VLM
 
 SUITES = ("speed", "video", "compression", "curve", "precision")
 
@@ -18,7 +18,7 @@ SUITES = ("speed", "video", "compression", "curve", "precision")
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vlm", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--model", default=VLM.default_model)
     parser.add_argument("--draft", help="a trained file")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--data", type=Path, default=os.environ.get("FORETELL_DATA"), help="or FORETELL_DATA")
@@ -27,7 +27,11 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=96, help="the most in an answer")
     parser.add_argument("--tiles", type=int, default=5, help="for `compression` and `curve`")
     parser.add_argument(
-        "--llama-cpp", nargs=3, type=Path, metavar=("SERVER", "GGUF", "MMPROJ"), help="race llama-server too"
+        "--llama-cpp",
+        nargs=3,
+        type=Path,
+        metavar=("SERVER", "GGUF", "MMPROJ"),
+        help="compare with llama-server too",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -54,7 +58,7 @@ def main() -> None:
                 for peer in peers.values():
                     peer(photos[0].path, "Hello", 3)
                 describer.describe(photos[0].path, options=replace(options, max_tokens=3))
-                speed.race(describer, photos, options, peers, arguments.few)
+                speed.compare(describer, photos, options, peers, arguments.few)
         if "video" in suites:
             video.drafting(describer, videos, replace(options, max_tokens=speed.LONG))
             video.reuse(describer, videos, options)

@@ -16,7 +16,7 @@ def compare(
     prompt: str,
     options: DescribeOptions,
 ) -> None:
-    """The decoding time includes the drafter's reading of the prompt, which is what compression shortens."""
+    """The decoding time includes the drafter's prefill, which is what compression shortens."""
     settings = {name: replace(options, draft="eagle", draft_visual=name) for name in get_args(DraftVisual)}
     settings["none"] = replace(options, draft="none")
     runs: dict[str, list[Run]] = {name: [] for name in settings}

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import intervals
 from benchmarks.vlm.corpus import PROMPTS, Photo, spread
-from benchmarks.vlm.runs import ask, forget
+from benchmarks.vlm.runs import ask, clear_caches
 from foretell import DescribeOptions, Describer
 from foretell.decoding.draft import Draft
 from foretell.decoding.engine import Job
@@ -30,13 +30,13 @@ def _recall(photos: Sequence[Photo], texts: Sequence[str]) -> intervals.Counts:
 
 
 def _top_tokens(describer: Describer, photo: Photo, text: str) -> torch.Tensor:
-    """The model's choice at each position of an answer that it is made to follow."""
+    """The model's top token at each position of `text`, with teacher forcing."""
     answerer = describer._answerer
-    model, look = answerer.model, answerer.encoder_cache.load(photo.path, 1, None)
+    model, image = answerer.model, answerer.encoder_cache.load(photo.path, 1, None)
 
     def job() -> Job[torch.Tensor]:
-        yield from look.encode()
-        prompt = model.tokenize([Turn("user", [look.embeddings(1), _PROMPT])])
+        yield from image.encode()
+        prompt = model.tokenize([Turn("user", [image.embeddings(1), _PROMPT])])
         tokens = prompt.tokens + model.tokenizer.encode(f" {text}", add_special_tokens=False).ids[:-1]
         state = model.decoder.reserve(len(tokens))
         state.embeddings.update(prompt.embeddings)
@@ -74,7 +74,7 @@ def curve(describer: Describer, photos: Sequence[Photo], options: DescribeOption
     firsts: list[list[float]] = [[] for _ in settings]
     for photo in spread(photos, 5):
         for setting, times in zip(settings, firsts, strict=True):
-            forget(describer)
+            clear_caches(describer)
             times.append(ask(describer, photo.path, _PROMPT, replace(setting, max_tokens=1)).first_seconds)
     for setting, recall, times in zip(settings, recalls, firsts, strict=True):
         print(

@@ -33,7 +33,7 @@ def ask(
     return Run(event.text, event.stats.tokens, event.stats.passes, event.stats.decode_seconds, first)
 
 
-def forget(describer: Describer) -> None:
+def clear_caches(describer: Describer) -> None:
     """Empty the caches, so that the next answer does all of its own work."""
     answerer = describer._answerer
     answerer.encoder_cache = EncoderCache(answerer.model.family, CACHED_TILES)
@@ -52,7 +52,7 @@ def speed(runs: Sequence[Run], baseline: Sequence[Run]) -> str:
     )
 
 
-def pace(runs: Sequence[Run]) -> str:
+def time_per_token(runs: Sequence[Run]) -> str:
     return (
         f"{1000 * sum(run.decode_seconds for run in runs) / sum(run.tokens for run in runs):.1f} ms a token"
     )

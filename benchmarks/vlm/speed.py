@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import intervals
 from benchmarks.vlm.corpus import PROMPTS, Photo, spread
-from benchmarks.vlm.runs import Run, acceptance, ask, forget, pace, speed
+from benchmarks.vlm.runs import Run, acceptance, ask, clear_caches, speed, time_per_token
 from foretell import DescribeOptions, Describer
 
 LONG = 64
@@ -17,7 +17,7 @@ LONG = 64
 Peer = Callable[[Path, str, int], Run]
 
 
-def race(
+def compare(
     describer: Describer,
     photos: Sequence[Photo],
     options: DescribeOptions,
@@ -29,7 +29,7 @@ def race(
     kinds, short, chosen = {}, 0, spread(photos, few)
     prompts = cycle(PROMPTS.items())
     for photo in photos:
-        forget(describer)
+        clear_caches(describer)
         cold = None
         for _ in PROMPTS:
             kind, prompt = next(prompts)
@@ -46,19 +46,19 @@ def race(
         for name, peer in peers.items() if photo in chosen else ():
             runs[name][photo] = peer(photo.path, prompt, options.max_tokens)
 
-    def beside(name: str, other: str) -> tuple[list[Run], list[Run]]:
+    def paired(name: str, other: str) -> tuple[list[Run], list[Run]]:
         both = [photo for photo in runs[name] if photo in runs[other]]
         return [runs[name][photo] for photo in both], [runs[other][photo] for photo in both]
 
-    drafted, plain = beside("auto", "none")
+    drafted, plain = paired("auto", "none")
     same = sum(a.text == b.text for a, b in zip(drafted, plain, strict=True))
     print(
         f"{len(drafted)} answers of {LONG} to {options.max_tokens} tokens; {short} shorter ones were left out"
     )
-    print(f"  plain: {pace(plain)}; drafted: {pace(drafted)}; the same text in {same}")
+    print(f"  plain: {time_per_token(plain)}; drafted: {time_per_token(drafted)}; the same text in {same}")
     print(f"  first token: {intervals.ratio([(run.first_seconds, 1) for run in drafted])} s")
     for draft in ("auto", "eagle", "flash", "model-free"):
-        ours, baseline = beside(draft, "none")
+        ours, baseline = paired(draft, "none")
         print(f"  {draft}, {len(ours)} answers: {acceptance(ours)} tokens a pass, {speed(ours, baseline)}")
     ours, baseline = zip(
         *((runs["auto"][photo], runs["none"][photo]) for photo in runs["eagle"]), strict=True
@@ -68,9 +68,9 @@ def race(
         ours, baseline = ([runs[n][p] for p in kinds if kinds[p] == kind] for n in ("auto", "none"))
         print(f"  {kind}, {len(ours)} answers: {acceptance(ours)} tokens a pass, {speed(ours, baseline)}")
     for name in peers:
-        ours, theirs = beside("auto", name)
+        ours, theirs = paired("auto", name)
         sooner = intervals.ratio(
             [(b.first_seconds, a.first_seconds) for a, b in zip(ours, theirs, strict=True)]
         )
-        print(f"  against {name}, {len(ours)} answers: {speed(ours, theirs)} its {pace(theirs)}")
+        print(f"  against {name}, {len(ours)} answers: {speed(ours, theirs)} its {time_per_token(theirs)}")
         print(f"    first token: {sooner}x sooner")

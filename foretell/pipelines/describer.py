@@ -310,7 +310,7 @@ class _VideoWorker(StreamWorker[VisionEvent]):
                 )
                 self._on_answer(entry, frame, None, answer)
             else:
-                request.earlier = self._previous_tokens.get(question.text) or ()
+                request.previous_output = self._previous_tokens.get(question.text) or ()
                 on_done = partial(self._on_answer, entry, frame, request)
                 future = _submit_answer(
                     self._engine, self._answerer, request, self.events, on_done, question.id, frame.time

@@ -23,7 +23,6 @@ from foretell.models.weights import SHIPPED_FOLDER, Weights
 from foretell.vla.policy import BINS, ActionSpace, Encoding, PromptEmbeddings
 
 KIND = "policy"
-DEFAULT_MODEL = "metaworld"
 SIDE, GRID = 96, 3
 """Along a picture's edge: its pixels, and its tokens."""
 HORIZON = 8
@@ -36,7 +35,7 @@ _MAX_LISTED = 12  # instructions in an error
 
 def policy_file(name: str) -> Path | None:
     """The file of a shipped policy, or of one from `foretell train`."""
-    if name in (DEFAULT_MODEL, "metaworld-distilled"):
+    if name in ("metaworld", "metaworld-distilled"):
         return SHIPPED_FOLDER / f"policy-{name}.safetensors"
     path = Path(name).expanduser()
     return path if path.is_file() or path.suffix == ".safetensors" else None

@@ -45,8 +45,8 @@ class Request:
     turns: Sequence[tuple[str, Sequence[str | ImageInput]]]
     options: DescribeOptions
     meter: Meter
-    earlier: Sequence[int] = ()
-    """The answer to the same question about an earlier frame."""
+    previous_output: Sequence[int] = ()
+    """The tokens of the answer to the same question about an earlier frame."""
     cache_salt: str = ""
     """Only requests with the same salt share cached work."""
 
@@ -170,8 +170,8 @@ class Answerer:
             generation.draft_budget.balance = _TRAINED_BUDGET
         if options.draft in ("auto", "model-free"):
             drafters += [SuffixDrafter()] if drafters else [SuffixDrafter(), RecyclingDrafter()]
-            if request.earlier:
-                drafters.append(HypothesisDrafter(request.earlier, len(prompt.tokens)))
+            if request.previous_output:
+                drafters.append(HypothesisDrafter(request.previous_output, len(prompt.tokens)))
         if drafters:
             generation.drafter = drafters[0] if len(drafters) == 1 else MergedDrafter(*drafters)
 

@@ -17,8 +17,6 @@ from foretell.models.llama import Llama, LlamaState
 from foretell.vlm.family import Family, Prompt, Turn
 from foretell.vlm.idefics3 import Idefics3
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
-
 FAMILIES: dict[str, Callable[[Checkpoint, Backend], Family]] = {"idefics3": Idefics3, "smolvlm": Idefics3}
 """By `model_type`."""
 

@@ -49,7 +49,7 @@ class Fixed:
 
 
 @given(st.lists(st.floats(0, 0.5), min_size=1, max_size=3), st.integers(0, 12))
-def test_growth_takes_the_likeliest_paths(accept_probs, limit):
+def test_grow_tree_takes_the_likeliest_paths(accept_probs, limit):
     draft = grow_tree(None, lambda _: [(token, o, None) for token, o in enumerate(accept_probs)], limit)
     everything = [prod(path) for depth in range(1, 7) for path in product(accept_probs, repeat=depth)]
     best = sorted((prob for prob in everything if prob >= MIN_PATH_PROB), reverse=True)[:limit]

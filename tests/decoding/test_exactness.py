@@ -11,6 +11,7 @@ from foretell.decoding.drafters.merged import MergedDrafter
 from foretell.decoding.drafters.model import Follower, ModelDrafter, SampledDrafter
 from foretell.decoding.drafters.recycling import RecyclingDrafter
 from foretell.decoding.drafters.suffix import SuffixDrafter
+from foretell.decoding.generation import StopPolicy
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
 from foretell.kernels import Sampling
 from tests.decoding.helpers import (
@@ -149,6 +150,32 @@ def test_output_stops_inside_an_accepted_path(model, way):
     drafted, passes = decode(model, prompt, drafter=HypothesisDrafter(whole, len(prompt)), **stop)
     assert (drafted.output, passes) == (whole[: end + 1], 1)
     assert drafted.state.cache.length == len(drafted.tokens) - 1
+
+
+def test_a_stop_policy_sees_the_first_hidden_state_and_each_pass_once(model):
+    class TwoPasses(StopPolicy):
+        def stop_at_prompt(self, hidden):
+            firsts.append(hidden.clone())
+            return False
+
+        def stop_after_pass(self, output):
+            lengths.append(len(output))
+            return len(lengths) == 2
+
+    prompt, firsts, lengths = random_prompt(4, PREFILL_TOKENS + 30), [], []
+    whole = decode(model, prompt)[0].output
+    drafter = HypothesisDrafter(whole[:5], len(prompt))
+    stopped, passes = decode(model, prompt, drafter=drafter, stop_policy=TwoPasses())
+    assert (stopped.output, lengths, passes) == (whole[:7], [6, 7], 3)
+    decode(model, prompt[:1], 1, stop_policy=TwoPasses())
+    torch.testing.assert_close(*firsts)
+
+
+def test_a_prompt_that_a_stop_policy_rejects_is_not_prefilled_further(model):
+    policy = StopPolicy()
+    policy.stop_at_prompt = lambda hidden: True
+    rejected, passes = decode(model, random_prompt(4, 3 * PREFILL_TOKENS), stop_policy=policy)
+    assert (rejected.output, passes) == ([], 1)
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_beside_a_running_stream(model):

@@ -91,7 +91,7 @@ def test_a_cache_with_no_spare_rows_is_not_overrun(model, sampled):
     assert decode(model, [1, 2], 20, drafter=drafter)[0].output == decode(model, [1, 2], 20)[0].output
 
 
-def test_a_long_prompt_is_read_in_slices(model):
+def test_a_long_prompt_is_prefilled_in_chunks(model):
     prompt = random_prompt(2, 2 * PREFILL_TOKENS + 9)
     expected, prepared = [fresh_logits(model, prompt).argmax().item()], follower(model, 300)
     assert len(list(prepared.read(prompt))) == 3

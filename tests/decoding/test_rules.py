@@ -160,7 +160,7 @@ def test_each_action_dimension_has_its_own_tolerance_across_passes():
     assert generation.output == [7, 5, 5, 3, 4, 5, 5, 6, 5]
 
 
-def test_time_in_observe_is_billed(monkeypatch):
+def test_time_in_observe_is_charged_to_the_budget(monkeypatch):
     now, costs = [0.0], []
 
     class Slow(Script):

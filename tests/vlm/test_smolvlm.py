@@ -6,10 +6,10 @@ import torch
 from PIL import Image
 
 from foretell import DescribeOptions, Describer, Message, ModelOptions
+from foretell.api.modalities import VLM
 from foretell.media.picture import load_picture
 from foretell.models.checkpoint import Checkpoint
 from foretell.vlm.family import ImageEmbeddings, Turn
-from foretell.vlm.model import DEFAULT_MODEL
 from tests.tiny_vlm import picture
 
 PLAIN = DescribeOptions(max_tokens=24, draft="none")
@@ -20,7 +20,7 @@ QUESTION = "Describe this image."
 def processor():
     from transformers import AutoProcessor
 
-    return AutoProcessor.from_pretrained(Checkpoint(DEFAULT_MODEL).folder, backend="pil")
+    return AutoProcessor.from_pretrained(Checkpoint(VLM.default_model).folder, backend="pil")
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,9 @@ def test_fp32_gives_the_tokens_of_transformers_drafted_or_not(processor, photo):
     content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     inputs = processor(text=text, images=[Image.open(photo)], do_image_splitting=False, return_tensors="pt")
-    model = AutoModelForImageTextToText.from_pretrained(Checkpoint(DEFAULT_MODEL).folder, dtype=torch.float32)
+    model = AutoModelForImageTextToText.from_pretrained(
+        Checkpoint(VLM.default_model).folder, dtype=torch.float32
+    )
     expected = model.generate(**inputs, max_new_tokens=24, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     del model
     with Describer(ModelOptions(precision="fp32", device="cpu")) as describer:
@@ -83,7 +85,7 @@ def test_tiles_and_prompts_are_the_stock_processor_s(int8, processor, height, wi
     np.testing.assert_allclose(np.stack(tiles.tiles) / 127.5 - 1, pixels, atol=1e-6)
 
 
-def test_a_prompt_that_spells_a_special_token_stays_text(int8):
+def test_a_prompt_that_names_a_special_token_stays_text(int8):
     model = int8._answerer.model
     special = {t["id"]: t["content"] for t in model.checkpoint.json("tokenizer.json")["added_tokens"]}
     text = "".join(special.values())

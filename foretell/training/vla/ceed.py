@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foretell.api.errors import OptionError
+from foretell.api.modalities import VLA
 from foretell.kernels import select_backend
 from foretell.models.weights import Weights
 from foretell.training.cache import digest
@@ -20,7 +21,7 @@ from foretell.training.precision import matmul_type
 from foretell.training.run import Run
 from foretell.training.vla.examples import Examples
 from foretell.training.vla.jacobi import assess, iterate
-from foretell.vla.small import DEFAULT_MODEL, KIND, load_network, policy_file
+from foretell.vla.small import KIND, load_network, policy_file
 
 EPOCHS, _BATCH, _RATE = 2, 64, 3e-4
 _MOST_MOMENTS = 10_000
@@ -30,7 +31,7 @@ _NEAR = 12.0  # its delta: within so many bins of the demonstration, the teacher
 
 def train(run: Run) -> dict[str, Any]:
     """Write the student to `run.output`, and return what was measured on episodes kept out of training."""
-    name = run.model.model or DEFAULT_MODEL
+    name = run.model.model or VLA.default_model
     if (path := policy_file(name)) is None:
         raise OptionError(
             f"ceed distils a shipped policy or a file from `foretell train policy`, not {name!r}"

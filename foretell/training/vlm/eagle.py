@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from foretell.api.errors import OptionError
+from foretell.api.modalities import VLM
 from foretell.kernels import Backend, select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaConfig
@@ -24,7 +25,7 @@ from foretell.training.vlm.gate import fit_gate
 from foretell.training.vlm.trainer import Student
 from foretell.vlm.compressor import OPERATORS
 from foretell.vlm.eagle import KIND, EagleConfig
-from foretell.vlm.model import DEFAULT_MODEL, VisionLanguageModel
+from foretell.vlm.model import VisionLanguageModel
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ _MOMENT_ANSWERS = 200
 def train(run: Run) -> dict[str, Any]:
     """Write the weights to `run.output`, and return what was measured on pictures kept out of training."""
     sources = find_inputs(run.folder, "pictures")
-    checkpoint = Checkpoint(run.model.model or DEFAULT_MODEL)
+    checkpoint = Checkpoint(run.model.model or VLM.default_model)
     backend = select_backend(run.model.device, run.model.precision, run.model.threads)
     identity = fingerprint(checkpoint)
     cache = FeatureCache(run.work / f"{KIND}-1-{identity}")

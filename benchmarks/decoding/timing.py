@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from foretell.decoding.draft import Drafter
-from foretell.decoding.generation import Generation
+from foretell.decoding.generation import Generation, Prefill
 from foretell.decoding.loop import DecodeLoop, measure_cost
 from foretell.decoding.sizing import MAX_NODES
 from foretell.kernels import Backend
@@ -17,8 +17,8 @@ MakeDrafter = Callable[[list[int]], Drafter | None]
 
 
 @dataclass
-class Lane:
-    """The generations that one contestant steps together, and its totals."""
+class Variant:
+    """The generations that one way of decoding steps together, and its totals."""
 
     generations: Sequence[Generation] = field(default_factory=list)
     tokens: int = 0
@@ -30,7 +30,7 @@ class Lane:
         return self.tokens / self.seconds
 
 
-class Track:
+class TimedModel:
     def __init__(self, name: str, backend: Backend) -> None:
         self.checkpoint = checkpoint = Checkpoint(name)
         self.tokenizer = checkpoint.tokenizer()
@@ -45,37 +45,39 @@ class Track:
         return self.tokenizer.encode(f"<|im_start|>User: {question}<end_of_utterance>\nAssistant:").ids
 
     def start(self, prompt: list[int], tokens: int, drafter: Drafter | None, ends: bool = True) -> Generation:
-        """A generation that has read all of its prompt but the last token, which the first pass takes."""
+        """A generation that has prefilled its prompt but for the last token, which the first pass takes."""
         state = self.model.reserve(len(prompt) + tokens + MAX_NODES)
-        self.loop.run(Generation(state=state, prompt=prompt[:-1], max_tokens=1))
+        self.loop.run(Prefill(state, prompt[:-1]))
         end_tokens = self.model.config.end_tokens if ends else ()
         return Generation(
             state=state, prompt=prompt, max_tokens=tokens, end_tokens=end_tokens, drafter=drafter
         )
 
-    def race(self, lanes: Sequence[Lane]) -> None:
-        """Run the lanes' generations to their ends, always stepping the lane that is furthest behind."""
-        while running := [lane for lane in lanes if not all(g.finished for g in lane.generations)]:
-            lane = min(running, key=lambda lane: len(lane.generations[0].output))
+    def run_interleaved(self, variants: Sequence[Variant]) -> None:
+        """Run all generations to their ends, always stepping the variant that is furthest behind."""
+        while running := [
+            variant for variant in variants if not all(g.finished for g in variant.generations)
+        ]:
+            variant = min(running, key=lambda variant: len(variant.generations[0].output))
             began = time.perf_counter()
-            self.loop.step([g for g in lane.generations if not g.finished])
-            lane.seconds += time.perf_counter() - began
-            lane.passes += 1
-        for lane in lanes:
-            for generation in lane.generations:
-                lane.tokens += len(generation.output)
+            self.loop.step([g for g in variant.generations if not g.finished])
+            variant.seconds += time.perf_counter() - began
+            variant.passes += 1
+        for variant in variants:
+            for generation in variant.generations:
+                variant.tokens += len(generation.output)
                 self.model.pool.release(generation.state.cache)
 
     def compare(
         self, question: str, tokens: int, drafters: Mapping[str, MakeDrafter], ends: bool = True
-    ) -> dict[str, Lane]:
+    ) -> dict[str, Variant]:
         """One stream with each drafter and one, named plain, without. All must write the same tokens."""
         prompt = self.encode(question)
-        lanes = {"plain": Lane([self.start(prompt, tokens, None, ends)])}
+        variants = {"plain": Variant([self.start(prompt, tokens, None, ends)])}
         for name, make in drafters.items():
-            lanes[name] = Lane([self.start(prompt, tokens, make(prompt), ends)])
-        self.race(list(lanes.values()))
-        for name, lane in lanes.items():
-            if lane.generations[0].output != lanes["plain"].generations[0].output:
+            variants[name] = Variant([self.start(prompt, tokens, make(prompt), ends)])
+        self.run_interleaved(list(variants.values()))
+        for name, variant in variants.items():
+            if variant.generations[0].output != variants["plain"].generations[0].output:
                 print(f"{name} departs from plain decoding on {question[:40]!r}")
-        return lanes
+        return variants
