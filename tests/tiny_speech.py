@@ -12,13 +12,13 @@ from foretell import Audio, ModelOptions, Spoken
 from foretell.kernels import select_backend
 from foretell.models.small_llama import Blocks
 from foretell.models.weights import Weights, fingerprint
-from foretell.training.tts.trainer import Student
+from foretell.training.tts.drafter import DraftMLP
 from foretell.tts import groups
-from foretell.tts.loading import load_model
-from foretell.tts.voice.shape import Shape
+from foretell.tts.families import load_model
+from foretell.tts.voice import VoiceConfig
 from tests.tiny_llama import write_tiny_llama
 
-SIZE, SLOTS = 16, 3
+SIZE, CODEBOOKS = 16, 3
 WORDS = ("door", "is", "open", "seven", "the")
 CHAT = (
     "<|begin_of_text|>{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
@@ -47,18 +47,18 @@ def write_tiny_voice(folder, stop=1.0):
     """Options that name a voice and its drafter. The larger `stop`, the sooner it ends a phrase."""
     folder = Path(folder)
     write_tiny_mimi(folder / "codec")
-    shape = Shape(WORDS, 4, str(folder / "codec"), SIZE, SLOTS, width=64, inner=64, layers=1)
+    config = VoiceConfig(WORDS, 4, str(folder / "codec"), SIZE, CODEBOOKS, width=64, inner=64, layers=1)
     torch.manual_seed(0)
     tensors = Blocks(64, 64, 1).state_dict()
-    tensors["embeddings"] = torch.randn(shape.start + 1 + len(WORDS), 64)
-    tensors["head"] = torch.randn(shape.start, 64) / 8
+    tensors["embeddings"] = torch.randn(config.start_token + 1 + len(WORDS), 64)
+    tensors["head"] = torch.randn(config.start_token, 64) / 8
     tensors["embeddings"][:, 0], tensors["head"][:, 0], tensors["head"][0] = 4, 0, 0
     tensors["head"][0, 0] = stop
     voice, drafter = folder / "voice.safetensors", folder / "drafter.safetensors"
-    Weights("voice", "", asdict(shape), {}, tensors).save(voice)
+    Weights("voice", "", asdict(config), {}, tensors).save(voice)
     model = load_model(str(voice), select_backend("cpu", "fp32", 1))
-    settings = {"depth": 3, "thresholds": groups.thresholds_for(groups.directions(model), 4)}
-    Weights("speech-drafter", fingerprint(model.checkpoint), settings, {}, Student(64).state_dict()).save(
+    settings = {"depth": 3, "thresholds": groups.find_thresholds(groups.code_embeddings(model), 4)}
+    Weights("speech-drafter", fingerprint(model.checkpoint), settings, {}, DraftMLP(64).state_dict()).save(
         drafter
     )
     return ModelOptions(model=str(voice), drafter=str(drafter), precision="fp32", device="cpu", threads=1)

@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks.serving import inputs
 from foretell import Client, DescribeOptions, Done, InputError, Message, Observation, OptionError, Spoken
 from foretell.services.launcher import Server
-from foretell.training.tts import reports
+from foretell.training.tts.reports import sample_reports
 
 _SAMPLES = 120  # of memory
 
@@ -136,7 +136,7 @@ def run(
                 return
 
     with Client(server.grpc_address, resume_seconds=0) as client:
-        soak = Soak(server, client, recordings, text or reports.take(500, 1000, unseen=True))
+        soak = Soak(server, client, recordings, text or sample_reports(500, 1000, unseen=True))
         if seconds > 60:
             soak.warm(np.random.default_rng(99))
         pauses = [

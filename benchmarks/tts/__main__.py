@@ -10,12 +10,12 @@ from benchmarks.tts import served, speech
 from foretell import ModelOptions, Speaker, Transcriber
 from foretell.services.config import ServerOptions, select_applications
 from foretell.services.launcher import launch
-from foretell.training.tts import reports
+from foretell.training.tts.reports import sample_reports
 
 SUITES = ("rules", "sweep", "reference", "served")
 
 
-def _parse() -> argparse.Namespace:
+def _parse() -> argparse.Namestoken_ms:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tts", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--model")
@@ -31,24 +31,31 @@ def _parse() -> argparse.Namespace:
     return arguments
 
 
-def _compare(speaker: Speaker, texts: Sequence[str], suites: set[str], arguments: argparse.Namespace) -> None:
+def _compare(
+    speaker: Speaker, texts: Sequence[str], suites: set[str], arguments: argparse.Namestoken_ms
+) -> None:
     modes = {
-        "plain": speech.speaking(speaker, draft="none"),
-        "exact": speech.speaking(speaker, accept="exact"),
+        "plain": speech.rule_mode(speaker, draft="none"),
+        "exact": speech.rule_mode(speaker, accept="exact"),
     }
     if "rules" in suites:
-        modes["groups"] = speech.speaking(speaker, accept="groups")
-        modes["random groups"] = speech.speaking(speaker, speech.table_of(speaker, None, shuffled=True)[0])
+        modes["groups"] = speech.rule_mode(speaker, accept="groups")
+        modes["random groups"] = speech.rule_mode(
+            speaker, speech.group_table(speaker, None, shuffled=True)[0]
+        )
     for size in arguments.sizes if "sweep" in suites else ():
-        table, thresholds = speech.table_of(speaker, size)
-        modes[f"{size} ({mean(thresholds):.2f})"] = speech.speaking(speaker, table)
-    takes, points = speech.run(modes, texts), {}
+        table, thresholds = speech.group_table(speaker, size)
+        modes[f"{size} ({mean(thresholds):.2f})"] = speech.rule_mode(speaker, table)
+    results, points = speech.run(modes, texts), {}
     with Transcriber(ModelOptions(model="openai/whisper-small", threads=arguments.threads)) as whisper:
         errors = {}
-        for name, own in takes.items():
-            errors[name], faster = speech.errors(whisper, texts, own), speech.speed(own, takes["plain"])
-            passes, exact = speech.acceptance(own), speech.acceptance(takes["exact"])
-            pace = 1000 * sum(t.stats.decode_seconds for t in own) / sum(t.stats.tokens for t in own)
+        for name, own in results.items():
+            errors[name], speedup = (
+                speech.word_errors(whisper, texts, own),
+                speech.speed(own, results["plain"]),
+            )
+            passes, exact = speech.acceptance(own), speech.acceptance(results["exact"])
+            token_ms = 1000 * sum(t.stats.decode_seconds for t in own) / sum(t.stats.tokens for t in own)
             print(
                 f"{name}: WER {intervals.ratio(errors[name], 100)}%; {sum(t.runaway for t in own)} ran away"
             )
@@ -57,12 +64,13 @@ def _compare(speaker: Speaker, texts: Sequence[str], suites: set[str], arguments
             print(
                 f"  {intervals.ratio(passes)} tokens a pass, {intervals.change(passes, exact)}% against exact"
             )
-            print(f"  decoding: {pace:.2f} ms a token, {intervals.ratio(faster)}x")
-            print(f"  with the codec: {intervals.ratio(speech.speed(own, takes['plain'], 'seconds'))}x")
-            points[name] = _pooled(faster), 100 * _pooled(errors[name])
+            print(f"  decoding: {token_ms:.2f} ms a token, {intervals.ratio(speedup)}x")
+            print(f"  with the codec: {intervals.ratio(speech.speed(own, results['plain'], 'seconds'))}x")
+            points[name] = _pooled(speedup), 100 * _pooled(errors[name])
         if "reference" in suites:
-            (own,) = speech.run({"": speech.training_voice(speaker, arguments.threads)}, texts).values()
-            print(f"piper through the codec: WER {intervals.ratio(speech.errors(whisper, texts, own), 100)}%")
+            (own,) = speech.run({"": speech.teacher_mode(speaker, arguments.threads)}, texts).values()
+            wer = intervals.ratio(speech.word_errors(whisper, texts, own), 100)
+            print(f"piper through the codec: WER {wer}%")
     if "sweep" in suites and arguments.plot:
         from benchmarks.tts import plot
 
@@ -77,10 +85,8 @@ def _pooled(counts: intervals.Counts) -> float:
 
 def main() -> None:
     arguments = _parse()
-    suites, texts = (
-        set(arguments.suites or SUITES),
-        reports.take(arguments.sentences, arguments.seed, unseen=True),
-    )
+    suites = set(arguments.suites or SUITES)
+    texts = sample_reports(arguments.sentences, arguments.seed, unseen=True)
     model = ModelOptions(
         model=arguments.model, drafter=arguments.draft, device="cpu", threads=arguments.threads
     )

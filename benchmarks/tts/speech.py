@@ -1,4 +1,4 @@
-"""Sentences said under several rules in turn, and what Whisper makes of them."""
+"""Synthesizing sentences under several acceptance rules in turn, and scoring them with Whisper."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,26 +13,28 @@ from foretell.decoding.engine import Job
 from foretell.decoding.rules import Groups
 from foretell.kernels import GroupTable, select_backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.training.tts.corpus import Reader, spoken
+from foretell.training.tts.corpus import PiperTeacher
+from foretell.training.tts.reports import spoken_words
 from foretell.tts import groups
+from foretell.tts.codecs import CodecState
 
 
-class Take(NamedTuple):
+class Synthesis(NamedTuple):
     samples: np.ndarray
     rate: int
     stats: Stats = Stats()
     runaway: bool = False
 
 
-Mode = Callable[[str, int], Take]
-"""From a sentence and a seed."""
+Mode = Callable[[str, int], Synthesis]
+"""Synthesizes a sentence with a seed."""
 
 
-def speaking(speaker: Speaker, table: GroupTable | None = None, **options: object) -> Mode:
+def rule_mode(speaker: Speaker, table: GroupTable | None = None, **options: object) -> Mode:
     """`table` stands in for the calibrated groups."""
-    rules = speaker._synthesizer.drafts.rules
+    rules = speaker._synthesizer.draft_model.rules
 
-    def say(text: str, seed: int) -> Take:
+    def say(text: str, seed: int) -> Synthesis:
         own = rules.get("groups")
         if table is not None:
             rules["groups"] = Groups(table, own.draft_size)
@@ -41,57 +43,67 @@ def speaking(speaker: Speaker, table: GroupTable | None = None, **options: objec
         pieces, ends = ([event for event in events if isinstance(event, kind)] for kind in (Audio, Spoken))
         samples = np.frombuffer(b"".join(piece.pcm for piece in pieces), "<i2")
         stats = sum((end.stats for end in ends), Stats())
-        return Take(samples, pieces[0].sample_rate, stats, any(end.status == "runaway" for end in ends))
+        return Synthesis(samples, pieces[0].sample_rate, stats, any(end.status == "runaway" for end in ends))
 
     return say
 
 
-def table_of(speaker: Speaker, size: int | None, *, shuffled: bool = False) -> tuple[GroupTable, list[float]]:
+def group_table(
+    speaker: Speaker, size: int | None, *, shuffled: bool = False
+) -> tuple[GroupTable, list[float]]:
     """Groups of a mean size, or the calibrated ones. Shuffling the codes keeps every size and overlap."""
-    model, network = speaker._synthesizer.model, speaker._synthesizer.drafts.network
-    vectors = groups.directions(model)
-    thresholds = network.thresholds if size is None else groups.thresholds_for(vectors, size)
+    model, draft_model = speaker._synthesizer.model, speaker._synthesizer.draft_model
+    embeddings = groups.code_embeddings(model)
+    thresholds = draft_model.thresholds if size is None else groups.find_thresholds(embeddings, size)
     if shuffled:
-        vectors = vectors[:, torch.randperm(vectors.shape[1], generator=torch.Generator().manual_seed(0))]
-    return GroupTable(*groups.build(vectors, thresholds), model.vocabulary), thresholds
+        embeddings = embeddings[
+            :, torch.randperm(embeddings.shape[1], generator=torch.Generator().manual_seed(0))
+        ]
+    return GroupTable(*groups.build_groups(embeddings, thresholds), model.vocab_size), thresholds
 
 
-def training_voice(speaker: Speaker, threads: int) -> Mode:
-    """piper, through the codec."""
+def teacher_mode(speaker: Speaker, threads: int) -> Mode:
+    """The speech that the voice was trained on: piper's, through the same codebooks."""
     layout, codec = speaker._synthesizer.model.layout, speaker._synthesizer.codec
-    reader = Reader(
-        Checkpoint(layout.codec, vocabulary=False), layout.slots, select_backend("cpu", "fp32", threads)
+    teacher = PiperTeacher(
+        Checkpoint(layout.codec, vocabulary=False),
+        layout.num_codebooks,
+        select_backend("cpu", "fp32", threads),
     )
 
-    def job(text: str, seed: int) -> Job[Take]:
+    def job(text: str, seed: int) -> Job[Synthesis]:
         yield
-        samples = codec.start().push(reader.read(spoken(text), seed), last=True)
-        return Take(samples.numpy(), codec.sample_rate)
+        samples = codec.decode(teacher.encode(spoken_words(text), seed), CodecState(), last=True)
+        return Synthesis(samples.numpy(), codec.sample_rate)
 
     return lambda text, seed: speaker._engine.submit(job(text, seed)).result()
 
 
-def run(modes: Mapping[str, Mode], texts: Sequence[str]) -> dict[str, list[Take]]:
-    takes = [[mode(text, seed) for mode in modes.values()] for seed, text in enumerate(texts)]
-    return dict(zip(modes, map(list, zip(*takes, strict=True)), strict=True))
+def run(modes: Mapping[str, Mode], texts: Sequence[str]) -> dict[str, list[Synthesis]]:
+    results = [[mode(text, seed) for mode in modes.values()] for seed, text in enumerate(texts)]
+    return dict(zip(modes, map(list, zip(*results, strict=True)), strict=True))
 
 
-def errors(whisper: Transcriber, texts: Sequence[str], takes: Sequence[Take]) -> intervals.Counts:
-    """Both sides are read aloud first, so that `6:15` and `six fifteen` are the same to the normalizer."""
+def word_errors(whisper: Transcriber, texts: Sequence[str], results: Sequence[Synthesis]) -> intervals.Counts:
+    """Both sides are spelled out first, so that `6:15` and `six fifteen` are the same to the normalizer."""
     options = TranscribeOptions(languages=("en",))
-    heard = (
-        whisper.transcribe(take.samples, options, AudioFormat(sample_rate=take.rate)).text for take in takes
+    transcripts = (
+        whisper.transcribe(result.samples, options, AudioFormat(sample_rate=result.rate)).text
+        for result in results
     )
     return [
-        count_errors(*(" ".join(spoken(side)) for side in pair)) for pair in zip(texts, heard, strict=True)
+        count_errors(*(" ".join(spoken_words(side)) for side in pair))
+        for pair in zip(texts, transcripts, strict=True)
     ]
 
 
-def acceptance(takes: Sequence[Take]) -> intervals.Counts:
-    return [(take.stats.tokens, take.stats.passes) for take in takes]
+def acceptance(results: Sequence[Synthesis]) -> intervals.Counts:
+    return [(result.stats.tokens, result.stats.passes) for result in results]
 
 
-def speed(takes: Sequence[Take], plain: Sequence[Take], field: str = "decode_seconds") -> intervals.Counts:
-    """Token for token, since lengths differ."""
-    pairs = ((take.stats, other.stats) for take, other in zip(takes, plain, strict=True))
+def speed(
+    results: Sequence[Synthesis], plain: Sequence[Synthesis], field: str = "decode_seconds"
+) -> intervals.Counts:
+    """Plain decoding's time for as many tokens, and the time taken. Lengths differ between rules."""
+    pairs = ((result.stats, other.stats) for result, other in zip(results, plain, strict=True))
     return [(getattr(b, field) / b.tokens * a.tokens, getattr(a, field)) for a, b in pairs]

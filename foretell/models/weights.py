@@ -1,4 +1,4 @@
-"""Files of trained weights: safetensors, with matrices in int8 and the facts that say what they fit.
+"""Our own weight files: safetensors with int8 matrices, and metadata that says which checkpoint they fit.
 
 Format 1. The header's `foretell` entry is JSON with `format`, `kind`, `fingerprint`, `settings` and `about`.
 A tensor of two or more dimensions is int8, and `NAME.scale` holds a scale for each of its rows.
@@ -27,17 +27,12 @@ _SCALE = ".scale"
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 8, 4096
 
 
-def cache_folder() -> Path:
-    """Foretell's folder in the user's cache, for anything that can be computed again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foretell")
-
-
 @dataclass(frozen=True)
 class Weights:
     kind: str
     """The name of the recipe."""
     fingerprint: str
-    """Of the checkpoint that they were trained for."""
+    """Identifies the checkpoint that they were trained for."""
     settings: dict[str, Any]
     """What the code needs besides the tensors."""
     about: dict[str, Any]
@@ -45,32 +40,29 @@ class Weights:
     tensors: dict[str, Tensor]
 
     def save(self, path: Path) -> None:
-        stored = {}
-        for name, tensor in self.tensors.items():
-            tensor = tensor.detach().cpu().contiguous()
+        stored = {name: tensor.detach().cpu() for name, tensor in self.tensors.items()}
+        for name, tensor in list(stored.items()):
             if tensor.is_floating_point() and tensor.dim() > 1:
-                rows = tensor.float().flatten(1)
-                stored[name + _SCALE] = scale = rows.abs().amax(1).clamp_min(1e-20) / 127
-                tensor = (rows / scale[:, None]).round().to(torch.int8).view(tensor.shape)
-            stored[name] = tensor
-        facts = {key: getattr(self, key) for key in ("kind", "fingerprint", "settings", "about")}
-        write_atomically(path, save(stored, {"foretell": json.dumps({"format": FORMAT, **facts})}))
+                rows, scales = quantize_rows(tensor.float().flatten(1))
+                stored[name], stored[name + _SCALE] = rows.reshape(tensor.shape), scales[:, 0]
+        header = {key: getattr(self, key) for key in ("kind", "fingerprint", "settings", "about")}
+        save_tensors(path, stored, {"foretell": json.dumps({"format": FORMAT, **header})})
 
     @classmethod
     def load(cls, path: Path, kind: str) -> "Weights":
         try:
             with safe_open(path, framework="pt") as file:
-                facts = json.loads((file.metadata() or {})["foretell"])
+                header = json.loads((file.metadata() or {})["foretell"])
                 stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if facts["format"] != FORMAT:
-                raise ModelError(f"{path} is in format {facts['format']}, which needs a later Foretell")
-            if facts["kind"] != kind:
-                raise ModelError(f"{path} is from `foretell train {facts['kind']}`, not `{kind}`")
+            if header["format"] != FORMAT:
+                raise ModelError(f"{path} is in format {header['format']}, which needs a later Foretell")
+            if header["kind"] != kind:
+                raise ModelError(f"{path} is from `foretell train {header['kind']}`, not `{kind}`")
             tensors = {name: tensor for name, tensor in stored.items() if tensor.dtype is not torch.int8}
             for name in stored.keys() - tensors.keys():
                 rows = stored[name].flatten(1) * tensors.pop(name + _SCALE)[:, None]
                 tensors[name] = rows.view(stored[name].shape)
-            return cls(kind, facts["fingerprint"], facts["settings"], facts["about"], tensors)
+            return cls(kind, header["fingerprint"], header["settings"], header["about"], tensors)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error}") from error
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -88,7 +80,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def fitting_weights(checkpoint: Checkpoint, kind: str, shipped: Path, own: str | None) -> Weights | None:
-    """The user's file, which must fit the checkpoint, or else the package's, if it does."""
+    """Load the user's `own` file, which must fit the checkpoint, or else the shipped file if that fits."""
     weights = Weights.load(shipped if own is None else Path(own).expanduser(), kind)
     if weights.fingerprint == fingerprint(checkpoint):
         return weights
@@ -96,3 +88,18 @@ def fitting_weights(checkpoint: Checkpoint, kind: str, shipped: Path, own: str |
         model = weights.about.get("model", "another model")
         raise ModelError(f"{own} was trained for {model}, and {checkpoint.name} has other weights")
     return None
+
+
+def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 [rows, width], and the fp32 scales [rows, 1] that restore it."""
+    scales = matrix.abs().amax(1, keepdim=True).float().clamp_min(1e-20) / 127
+    return (matrix / scales).round().to(torch.int8), scales
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    write_atomically(path, save({name: x.cpu().contiguous() for name, x in tensors.items()}, metadata))
+
+
+def cache_folder() -> Path:
+    """Foretell's folder in the user's cache, for anything that can be computed again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foretell")

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import torch
@@ -25,15 +26,10 @@ from foretell.api.speak import (
     check_input,
 )
 from foretell.decoding.engine import Engine, Meter
-from foretell.kernels import Backend
-from foretell.models.weights import fitting_weights
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import Stream, StreamWorker
-from foretell.tts.drafter.network import KIND, SHIPPED
-from foretell.tts.drafts import Drafts
-from foretell.tts.loading import load_codec, load_model
-from foretell.tts.sentences import Splitter
-from foretell.tts.synthesis import Synthesizer, Voice, ending
+from foretell.tts.synthesis import SpeechSession, Synthesizer, fade_out
+from foretell.tts.text import SentenceSplitter
 
 MAX_QUEUED_SENTENCES = 1024  # beyond these, no more input is read, so an interruption waits its turn
 _MAX_UNREAD_EVENTS = 16  # beyond these, the next sentence is not started
@@ -47,13 +43,8 @@ class Speaker(Pipeline):
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
         super().__init__(options, TTS)
 
-        def load(name: str, backend: Backend) -> Synthesizer:
-            model = load_model(name, backend)
-            drafts = Drafts(model, fitting_weights(model.checkpoint, KIND, SHIPPED, options.drafter))
-            return Synthesizer(model, load_codec(model.layout, backend), drafts)
-
-        self._synthesizer = synthesizer = self._load(load)
-        self.info = self._info(synthesizer.drafts.name, (synthesizer.model.layout.codec,))
+        self._synthesizer = synthesizer = self._load(partial(Synthesizer.load, drafter=options.drafter))
+        self.info = self._info(synthesizer.drafter_name, (synthesizer.model.layout.codec,))
 
     def speak(
         self, text: str | Iterable[SpeakInput], options: SpeakOptions = SpeakOptions()
@@ -62,11 +53,11 @@ class Speaker(Pipeline):
         inputs = iter([text] if isinstance(text, str) else text)
         if options.strict:
             inputs = self._check_whole_text(inputs)
-        return Stream(_SpeakWorker(self._engine, Voice(self._synthesizer, options)).start(inputs))
+        return Stream(_SpeakWorker(self._engine, SpeechSession(self._synthesizer, options)).start(inputs))
 
     def _check_whole_text(self, inputs: Iterable[SpeakInput]) -> Iterator[SpeakInput]:
         """Read all of the text, and raise before any is said if a sentence would be refused."""
-        splitter, sentences = Splitter(), list[str]()
+        splitter, sentences = SentenceSplitter(), list[str]()
         for item in chain(inputs, [Flush()]):
             check_input(item)
             if isinstance(item, Interrupt):
@@ -75,7 +66,7 @@ class Speaker(Pipeline):
             if len(sentences) > MAX_QUEUED_SENTENCES:
                 raise InputError(f"the text has over {MAX_QUEUED_SENTENCES} sentences; send it in parts")
         for sentence in sentences:
-            self._synthesizer.phrases(sentence)
+            self._synthesizer.split_phrases(sentence)
         for sentence in sentences:
             yield from (sentence, Flush())
 
@@ -91,10 +82,10 @@ class _Sentence:
 class _SpeakWorker(StreamWorker[SpeakEvent]):
     """Splits the text into sentences as it comes, and synthesizes them one after another."""
 
-    def __init__(self, engine: Engine, voice: Voice) -> None:
+    def __init__(self, engine: Engine, session: SpeechSession) -> None:
         super().__init__(_MAX_UNREAD_EVENTS)
-        self._engine, self._voice, self._splitter = engine, voice, Splitter()
-        self._sample_rate = voice.synthesizer.codec.sample_rate
+        self._engine, self._session, self._splitter = engine, session, SentenceSplitter()
+        self._sample_rate = session.synthesizer.codec.sample_rate
         self._queue: deque[_Sentence | Interrupted] = deque()  # The first stays here until it is finished.
         self._last_sample = 0.0
 
@@ -150,11 +141,12 @@ class _SpeakWorker(StreamWorker[SpeakEvent]):
         status: Outcome = "interrupted"
         error, meter = "", Meter()
         try:
-            if not (phrases := self._voice.synthesizer.phrases(sentence.text)):
+            if not (phrases := self._session.synthesizer.split_phrases(sentence.text)):
                 return None
             with self.events.lock():
                 if not sentence.interrupted:
-                    sentence.future = self._engine.submit(self._voice.say(phrases, emit, meter), meter)
+                    job = self._session.synthesize(phrases, emit, meter)
+                    sentence.future = self._engine.submit(job, meter)
             if sentence.future is not None:
                 self.events.cancel_on_close(sentence.future)
                 status, error = ("complete", "") if sentence.future.result() else ("runaway", _RUNAWAY)
@@ -163,7 +155,7 @@ class _SpeakWorker(StreamWorker[SpeakEvent]):
         except CancelledError:
             with self.events.lock():
                 if self._last_sample:  # Fade out, since a sudden stop would click.
-                    self._put_audio(ending(self._last_sample, self._sample_rate, pause=False))
+                    self._put_audio(fade_out(self._last_sample, self._sample_rate))
         return Spoken(text=sentence.text, status=status, error=error, stats=meter.stats())
 
     def _put_audio(self, samples: Tensor) -> None:

@@ -1,1 +1,1 @@
-"""What the training recipes share: feature caches, the training loop and weight files."""
+"""The recipes of `foretell train`, by modality, and what they share. Nothing that serves imports this."""

@@ -1,105 +1,143 @@
-"""The training loop. It resumes where an interrupted run stopped."""
+"""The training loop, its optimizers and its precision. An interrupted run resumes where it stopped."""
 
 import logging
 import math
-import random
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 from foretell.api.errors import ModelError
-from foretell.media.output import write_atomically
-from foretell.training.muon import Muon
+from foretell.models.weights import save_tensors
+from foretell.training.data import group_by_prefix
 
 logger = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 60.0
-_WARM_UP = 0.05
+_WARMUP = 0.05  # the share of the steps over which the learning rate rises
+_MUON_MOMENTUM, _NEWTON_SCHULZ_STEPS = 0.9, 4
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ADAMW_RMS = 0.2  # of a typical AdamW update. Muon's are scaled to match, so that both use one learning rate.
 
 
-def schedule(examples: Sequence[int], epochs: int, size: int, seed: int) -> list[list[int]]:
-    """Every step's examples."""
-    generator = random.Random(seed)
-    order = [example for _ in range(epochs) for example in generator.sample(examples, len(examples))]
-    return [order[first : first + size] for first in range(0, len(order), size)]
+class Hyperparameters(NamedTuple):
+    epochs: int
+    batch_size: int
+    lr: float
+    weight_decay: float = 0.0
 
 
 def fit(
     model: nn.Module,
-    loss: Callable[[int], Tensor],
-    *,
+    loss_fn: Callable[[int], Tensor],
     steps: int,
-    rate: float,
-    decay: float,
+    hparams: Hyperparameters,
     seed: int,
-    state: Path,
-    orthogonal: Sequence[Tensor] = (),
+    state_path: Path,
+    muon_params: Sequence[Tensor] = (),
 ) -> None:
-    """AdamW, with a rate that rises and then falls in straight lines. `orthogonal` matrices get Muon.
+    """Train `muon_params` with Muon and the rest with AdamW, with linear warm-up and linear decay.
 
-    `loss(step)` must depend on the step and torch's generator alone, which is seeded for each step: a resumed
-    run then ends with the weights of an unbroken one. The name of `state` must change with the data and the
-    settings, since a run resumes from that file.
+    `loss_fn(step)` must depend only on the step and on torch's generator, which is seeded for each step. A
+    run that resumes from `state_path` then ends with the same weights as an uninterrupted one.
     """
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    params = [param for param in model.parameters() if param.requires_grad]
+    matrices = [param for param in params if param.dim() > 1 and param not in set(muon_params)]
     groups = [
-        {"params": [p for p in trained if p.dim() > 1 and p not in set(orthogonal)], "weight_decay": decay},
-        {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": hparams.weight_decay},
+        {"params": [param for param in params if param.dim() <= 1], "weight_decay": 0.0},
     ]
-    optimizers: dict[str, Optimizer] = {"adam": AdamW(groups, lr=rate, betas=(0.9, 0.98), fused=True)}
-    if orthogonal:
-        optimizers["muon"] = Muon(orthogonal, rate, decay)
-    first = _restore(model, optimizers, state) if state.exists() else 0
+    optimizers: dict[str, Optimizer] = {"adam": AdamW(groups, hparams.lr, betas=(0.9, 0.98), fused=True)}
+    if muon_params:
+        optimizers["muon"] = Muon(muon_params, {"lr": hparams.lr, "weight_decay": hparams.weight_decay})
+    first_step = _load_state(model, optimizers, state_path) if state_path.exists() else 0
     model.train()
     saved, losses = time.monotonic(), []
-    for step in range(first, steps):
+    for step in range(first_step, steps):
         torch.manual_seed((seed * 0x9E3779B1 + step) % 2**32)  # The CPU's generator reads 32 bits.
-        for group in (group for optimizer in optimizers.values() for group in optimizer.param_groups):
-            group["lr"] = rate * min((step + 1) / (_WARM_UP * steps), (1 - step / steps) / (1 - _WARM_UP), 1)
-        value = loss(step)
-        losses.append(value.item())
+        loss = loss_fn(step)
+        losses.append(loss.item())
         if not math.isfinite(losses[-1]):
             raise ModelError(f"training diverged at step {step}")
         model.zero_grad()
-        value.backward()  # type: ignore[no-untyped-call]
-        nn.utils.clip_grad_norm_(trained, 1.0)
+        loss.backward()  # type: ignore[no-untyped-call]
+        nn.utils.clip_grad_norm_(params, 1.0)
+        lr = hparams.lr * min((step + 1) / (_WARMUP * steps), (1 - step / steps) / (1 - _WARMUP), 1)
         for optimizer in optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = lr
             optimizer.step()
         if time.monotonic() - saved > _SAVE_SECONDS or step + 1 == steps:
-            _store(model, optimizers, step + 1, state)
+            _save_state(model, optimizers, step + 1, state_path)
             logger.info("Step %d of %d, loss %.3f", step + 1, steps, sum(losses) / len(losses))
             saved, losses = time.monotonic(), []
     model.eval()
 
 
-def _store(model: nn.Module, optimizers: dict[str, Optimizer], step: int, path: Path) -> None:
-    tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+def _save_state(model: nn.Module, optimizers: dict[str, Optimizer], step: int, path: Path) -> None:
+    tensors = {"step": torch.tensor(step), **model.state_dict(prefix="model.")}
     for kind, optimizer in optimizers.items():
         for index, moments in optimizer.state_dict()["state"].items():
             tensors |= {f"{kind}.{index}.{name}": tensor for name, tensor in moments.items()}
-    tensors["step"] = torch.tensor(step)
-    write_atomically(path, save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}))
+    save_tensors(path, tensors)
 
 
-def _restore(model: nn.Module, optimizers: dict[str, Optimizer], path: Path) -> int:
+def _load_state(model: nn.Module, optimizers: dict[str, Optimizer], path: Path) -> int:
     tensors = load_file(path)
-    step = int(tensors.pop("step"))
-    weights: dict[str, Tensor] = {}
-    moments: dict[str, dict[int, dict[str, Tensor]]] = {kind: {} for kind in optimizers}
-    for key, tensor in tensors.items():
-        part, _, name = key.partition(".")
-        if part == "model":
-            weights[name] = tensor
-        else:
-            index, _, name = name.partition(".")
-            moments[part].setdefault(int(index), {})[name] = tensor
-    model.load_state_dict(weights)
+    step, parts = int(tensors["step"]), group_by_prefix(tensors)
+    model.load_state_dict(parts["model"])
     for kind, optimizer in optimizers.items():
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments[kind]})
+        state = {int(index): moments for index, moments in group_by_prefix(parts[kind]).items()}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     logger.info("Resuming from step %d", step)
     return step
+
+
+class Muon(Optimizer):
+    """Muon (Jordan et al., 2024), which orthogonalizes each update so that weak directions learn as fast.
+
+    torch's own Muon always multiplies in bf16, which most CPUs can only emulate.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for param in group["params"]:
+            if param.grad is None:
+                continue
+            if not (state := self.state[param]):
+                state["momentum"] = torch.zeros_like(param)
+            momentum = state["momentum"].lerp_(param.grad, 1 - _MUON_MOMENTUM)
+            update = _newton_schulz(param.grad.lerp(momentum, _MUON_MOMENTUM).flatten(1))
+            param.mul_(1 - group["lr"] * group["weight_decay"])
+            param.sub_(update.reshape(param.shape), alpha=group["lr"] * _ADAMW_RMS * max(update.shape) ** 0.5)
+
+
+def _newton_schulz(matrix: Tensor) -> Tensor:
+    """Approximate the nearest orthogonal matrix, by driving every singular value towards 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _newton_schulz(matrix.T).T
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
+    x: Tensor = (matrix / matrix.norm().clamp_min(1e-12)).to(matmul_dtype(matrix.device))
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def matmul_dtype(device: torch.device) -> torch.dtype:
+    """bf16 where the hardware has it. Emulated bf16 is many times slower than fp32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=matmul_dtype(device) is torch.bfloat16)

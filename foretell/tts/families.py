@@ -1,35 +1,43 @@
-"""The layouts of published checkpoints, Llasa and NeuTTS, told apart by their tokenizers."""
+"""Loading a speech model: one of our own voices, or Llasa or NeuTTS, which their tokenizers tell apart."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from foretell.api.errors import ModelError
 from foretell.api.extras import require_extra
+from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.tokenizer import Tokenizer
-from foretell.tts.layout import Layout, Said
+from foretell.tts.model import Layout, Reference, SpeechModel
+from foretell.tts.voice import SHIPPED, load_voice
 
-_ASK = "Convert the text to speech:"
+_INSTRUCTION = "Convert the text to speech:"
 _START, _STOP = "<|SPEECH_GENERATION_START|>", "<|SPEECH_GENERATION_END|>"
-_NEUTTS = f"user: {_ASK}<|TEXT_PROMPT_START|>{{}}<|TEXT_PROMPT_END|>\nassistant:{_START}"
-_LLASA = f"{_ASK}<|TEXT_UNDERSTANDING_START|>{{}}<|TEXT_UNDERSTANDING_END|>"
+_NEUTTS = f"user: {_INSTRUCTION}<|TEXT_PROMPT_START|>{{}}<|TEXT_PROMPT_END|>\nassistant:{_START}"
+_LLASA = f"{_INSTRUCTION}<|TEXT_UNDERSTANDING_START|>{{}}<|TEXT_UNDERSTANDING_END|>"
 
 
 @dataclass(kw_only=True)
-class Templated(Layout):
+class TemplateLayout(Layout):
     tokenizer: Tokenizer
     template: Callable[[str], str]
-    """From text to the prompt. `read_aloud` leaves no character with which to spell a special token."""
+    """From text to the prompt. Normalized text has no character that could spell a special token."""
 
-    def prompt(self, phrase: str, before: Said | None) -> list[int]:
-        text = self.template(phrase if before is None else f"{before.phrase} {phrase}")
-        return [
-            *self.tokenizer.encode(text, add_special_tokens=False).ids,
-            *(before.tokens if before else ()),
-        ]
+    def prompt(self, phrase: str, reference: Reference | None) -> list[int]:
+        text, speech = (f"{reference.phrase} {phrase}", reference.tokens) if reference else (phrase, ())
+        return [*self.tokenizer.encode(self.template(text), add_special_tokens=False).ids, *speech]
 
 
-def read_layout(checkpoint: Checkpoint) -> Layout:
+def load_model(name: str, backend: Backend) -> SpeechModel:
+    path = SHIPPED.get(name) or Path(name).expanduser()
+    if path.is_file() or path.suffix == ".safetensors":
+        return SpeechModel(*load_voice(name, path), backend)
+    checkpoint = Checkpoint(name)
+    return SpeechModel(checkpoint, _read_layout(checkpoint), backend)
+
+
+def _read_layout(checkpoint: Checkpoint) -> Layout:
     tokenizer = checkpoint.tokenizer()
     vocabulary = tokenizer.get_vocab()
     if "<custom_token_0>" in vocabulary:
@@ -45,21 +53,21 @@ def read_layout(checkpoint: Checkpoint) -> Layout:
     require_extra("tts", "a Llasa or NeuTTS model", "transformers", "phonemizer")
     llasa = code == "<|s_{}|>"
     codec = "HKUSTAudio/xcodec2-hf" if llasa else "neuphonic/neucodec"
-    return Templated(
+    return TemplateLayout(
         first_code=first,
-        size=size,
-        slots=1,
-        stop=vocabulary[_STOP],
+        codebook_size=size,
+        num_codebooks=1,
+        stop_token=vocabulary[_STOP],
         codec=str(checkpoint.folder / "codec") if checkpoint.has("codec") else codec,
         temperature=0.8 if llasa else 1.0,
         top_k=0 if llasa else 50,
         scripts=("LATIN", "CJK") if llasa else ("LATIN",),
         tokenizer=tokenizer,
-        template=_llasa(checkpoint) if llasa else _neutts(),
+        template=_llasa_template(checkpoint) if llasa else _neutts_template(),
     )
 
 
-def _llasa(checkpoint: Checkpoint) -> Callable[[str], str]:
+def _llasa_template(checkpoint: Checkpoint) -> Callable[[str], str]:
     """The checkpoint's chat template, with the assistant's turn left open."""
     from transformers import PreTrainedTokenizerFast
 
@@ -73,7 +81,7 @@ def _llasa(checkpoint: Checkpoint) -> Callable[[str], str]:
     return lambda phrase: before + phrase + after
 
 
-def _neutts() -> Callable[[str], str]:
+def _neutts_template() -> Callable[[str], str]:
     from phonemizer.backend import EspeakBackend
 
     try:

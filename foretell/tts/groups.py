@@ -1,7 +1,7 @@
 """Acoustic similarity groups, for Principled Coarse-Graining. `Backend.accept_groups` accepts by them.
 
-Each code seeds a group: the codes of its slot whose embeddings have a cosine above a threshold with its own.
-Unlike in the paper, each slot's mean is taken from its embeddings first, and each slot has its own threshold.
+Each code is the center of one group: the codes of its codebook whose cosine similarity to it is above a
+threshold. Unlike in the paper, each codebook's embeddings are centered first, and each has its own threshold.
 """
 
 import hashlib
@@ -10,67 +10,66 @@ from collections.abc import Sequence
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from foretell.api.errors import OptionError
 from foretell.kernels import GroupTable
-from foretell.media.output import write_atomically
-from foretell.models.weights import cache_folder
+from foretell.models.weights import cache_folder, save_tensors
 from foretell.tts.model import SpeechModel
 
 logger = logging.getLogger(__name__)
 
-_SPREAD = 8.0  # from the first slot's size to the last's
-_BLOCK = 512  # seeds at a time: 128 MB of cosines for 65,536 codes
+_SIZE_RATIO = 8.0  # of the last codebook's groups to the first's
+_BLOCK = 512  # groups at a time: 128 MB of cosines for 65,536 codes
 
 
-def directions(model: SpeechModel) -> Tensor:
-    """[slots, size, width], of unit length."""
-    codes = model.embeddings()[1:].view(model.layout.slots, model.layout.size, -1)
+def code_embeddings(model: SpeechModel) -> Tensor:
+    """[codebooks, codebook size, width], centered and of unit length."""
+    codes = model.embeddings()[1:].view(model.layout.num_codebooks, model.layout.codebook_size, -1)
     return normalize(codes - codes.mean(1, keepdim=True), dim=2)
 
 
-def thresholds_for(vectors: Tensor, typical: float) -> list[float]:
-    """For each slot, the threshold that gives its groups a mean size, judged from one block of seeds.
+def find_thresholds(embeddings: Tensor, group_size: float) -> list[float]:
+    """For each codebook, the threshold that gives its groups a chosen mean size, estimated from a sample.
 
-    `typical` is the sizes' geometric mean. They grow from slot to slot, as the codes get finer.
+    The sizes grow from codebook to codebook, as the codes get finer. `group_size` is their geometric mean.
     """
-    steps = torch.linspace(-0.5, 0.5, len(vectors)) * (len(vectors) > 1 and typical > 1)
-    thresholds, sizes = [], (typical * _SPREAD**steps).tolist()
-    for codes, size in zip(vectors, sizes, strict=True):
-        seeds = codes[:: max(len(codes) // _BLOCK, 1)]
-        cosines = (seeds @ codes.T).flatten()
-        cut = cosines.topk(min(round(size * len(seeds)) + 1, len(cosines))).values[-1]
-        thresholds.append(round(cut.item(), 4) if size > 1 else 1.0)
+    exponents = torch.linspace(-0.5, 0.5, len(embeddings)) * (len(embeddings) > 1 and group_size > 1)
+    thresholds, sizes = [], (group_size * _SIZE_RATIO**exponents).tolist()
+    for codes, size in zip(embeddings, sizes, strict=True):
+        centers = codes[:: max(len(codes) // _BLOCK, 1)]
+        cosines = (centers @ codes.T).flatten()
+        cutoff = cosines.topk(min(round(size * len(centers)) + 1, len(cosines))).values[-1]
+        thresholds.append(round(cutoff.item(), 4) if size > 1 else 1.0)
     return thresholds
 
 
-def build(vectors: Tensor, thresholds: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """`GroupTable`'s offsets and members. Group `k` is seeded by token `k + 1`, and always holds it."""
+def build_groups(embeddings: Tensor, thresholds: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """`GroupTable`'s offsets and members. Group `k` is centered on token `k + 1`, and always holds it."""
     sizes, members = [], []
-    for slot, (codes, threshold) in enumerate(zip(vectors, thresholds, strict=True)):
-        for first in range(0, len(codes), _BLOCK):
-            near = codes[first : first + _BLOCK] @ codes.T > threshold
-            near.diagonal(first).fill_(True)
-            sizes.append(near.sum(1))
-            members.append(near.nonzero()[:, 1].int() + 1 + slot * len(codes))
+    for codebook, (codes, threshold) in enumerate(zip(embeddings, thresholds, strict=True)):
+        for start in range(0, len(codes), _BLOCK):
+            similar = codes[start : start + _BLOCK] @ codes.T > threshold
+            similar.diagonal(start).fill_(True)
+            sizes.append(similar.sum(1))
+            members.append(similar.nonzero()[:, 1].int() + 1 + codebook * len(codes))
     return pad(torch.cat(sizes).cumsum(0), (1, 0)), torch.cat(members)
 
 
 def load_groups(model: SpeechModel, thresholds: Sequence[float]) -> GroupTable:
-    """Built once for each model and thresholds, and then read from the user's cache."""
-    vectors, device = directions(model), model.backend.device
-    digest = hashlib.sha256(repr((vectors.shape, [*thresholds])).encode())
-    digest.update(vectors[:, :, ::16].numpy().tobytes())
-    path = cache_folder() / "groups" / f"{digest.hexdigest()[:32]}.safetensors"
+    """The table is built once for each model and thresholds, and then read from the user's cache."""
+    embeddings, device = code_embeddings(model), model.backend.device
+    key = repr((embeddings.shape, [*thresholds])).encode() + embeddings[:, :, ::16].numpy().tobytes()
+    path = cache_folder() / "groups" / f"{hashlib.sha256(key).hexdigest()[:32]}.safetensors"
     try:
-        stored = load_file(path)
+        table = load_file(path)
     except (OSError, SafetensorError):
-        stored = dict(zip(("offsets", "members"), build(vectors.to(device), thresholds), strict=True))
+        offsets, members = build_groups(embeddings.to(device), thresholds)
+        table = {"offsets": offsets, "members": members}
         try:
-            write_atomically(path, save(stored))
+            save_tensors(path, table)
         except OptionError as error:
             logger.warning("The groups cannot be cached, so each start builds them: %s", error)
-    return GroupTable(stored["offsets"], stored["members"].to(device), model.vocabulary)
+    return GroupTable(table["offsets"], table["members"].to(device), model.vocab_size)

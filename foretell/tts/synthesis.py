@@ -1,4 +1,4 @@
-"""One sentence's work on the model's thread: tokens, and sound as soon as there are enough of them."""
+"""Synthesis on the model's thread: generating a phrase's tokens, and decoding them to audio in chunks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,67 +7,79 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foretell.api.errors import InputError, ModelError
+from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.api.speak import SpeakOptions
-from foretell.decoding.draft import Draft
+from foretell.decoding.draft import Draft, Drafter
+from foretell.decoding.drafters.recycling import RecyclingDrafter
 from foretell.decoding.engine import Decode, Job, Meter, when_free
 from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.loop import DecodeLoop, measure_cost
-from foretell.kernels import Sampling, rng
-from foretell.tts.codecs.codec import Codec
-from foretell.tts.drafts import Drafts
-from foretell.tts.layout import Said
-from foretell.tts.model import STOP, SpeechModel
-from foretell.tts.reading import read_aloud
+from foretell.decoding.rules import Exact, Rule
+from foretell.kernels import Backend, Sampling, rng
+from foretell.models.weights import fitting_weights
+from foretell.tts.codecs import CodecState, load_codec
+from foretell.tts.drafter import KIND, SHIPPED, DraftModel, SpeechDrafter
+from foretell.tts.families import load_model
+from foretell.tts.model import STOP, Reference, SpeechModel
+from foretell.tts.text import normalize_text
 
-# Seconds. Speech takes about 0.07 for each letter, and three times that for a Chinese character.
-_LEAST_A_LETTER, _MOST_A_LETTER, _MOST_BESIDES = 0.02, 0.14, 1.5
-_FADE, _PAUSE = 0.005, 0.15
-_LONGEST_PIECE = 1.3
-_MEASURED_ROWS = 32
+# Limits on a phrase's duration. Speech takes about 0.07 s for each byte of UTF-8, in English or Chinese.
+_MIN_SECONDS_PER_BYTE, _MAX_SECONDS_PER_BYTE, _MAX_EXTRA_SECONDS = 0.02, 0.14, 1.5
+_FADE_SECONDS, _PAUSE_SECONDS, _MAX_CHUNK_SECONDS = 0.005, 0.15, 1.3
+_PROFILED_ROWS = 32
 
 
 class Synthesizer:
-    def __init__(self, model: SpeechModel, codec: Codec, drafts: Drafts) -> None:
-        """Call on the model's thread. It warms both models up."""
-        self.model, self.codec, self.drafts = model, codec, drafts
+    """A warm model with its codec and drafter, shared by all streams. Build it on the model's thread."""
+
+    def __init__(self, model: SpeechModel, draft_model: DraftModel | None = None) -> None:
+        self.model, self.draft_model = model, draft_model
+        self.codec = codec = load_codec(model.layout, model.backend)
+        self.drafter_name = KIND if draft_model else "model-free, since no trained drafter fits"
         self.frame_rate = codec.sample_rate / codec.frame_samples
-        state = model.decoder.reserve(_MEASURED_ROWS)
+        state = model.decoder.reserve(_PROFILED_ROWS)
         self.loop = DecodeLoop(model, measure_cost(model, state))
         model.decoder.release(state)
-        codec.start().push(torch.zeros(codec.first_frames, model.layout.slots, dtype=torch.int64), last=True)
+        codes = torch.zeros(codec.first_chunk_frames, model.layout.num_codebooks, dtype=torch.int64)
+        codec.decode(codes, CodecState(), last=True)
 
-    def phrases(self, sentence: str) -> list[str]:
-        """Raises if the model cannot say it. Safe on any thread."""
+    @classmethod
+    def load(cls, name: str, backend: Backend, drafter: str | None) -> "Synthesizer":
+        model = load_model(name, backend)
+        weights = fitting_weights(model.checkpoint, KIND, SHIPPED, drafter)
+        return cls(model, DraftModel(weights, model) if weights else None)
+
+    def split_phrases(self, sentence: str) -> list[str]:
+        """Normalize a sentence and split it. Raises if the model cannot say it. Safe on any thread."""
         layout = self.model.layout
-        return layout.phrases(words) if (words := read_aloud(sentence, layout.scripts)) else []
+        return layout.split_phrases(text) if (text := normalize_text(sentence, layout.scripts)) else []
 
-    def begin(self, phrase: str, before: Said | None, options: SpeakOptions, seed: int) -> Generation:
-        """The caller releases its state."""
-        model, layout, letters = self.model, self.model.layout, len(phrase.encode())
-        most = layout.slots * math.ceil(self.frame_rate * (_MOST_BESIDES + _MOST_A_LETTER * letters))
-        least, context = (
-            layout.slots * self.frame_rate * _LEAST_A_LETTER * letters,
-            model.decoder.config.max_positions,
-        )
-        prompt = layout.prompt(phrase, before)
-        if len(prompt) + most > context:
+    def new_generation(
+        self, phrase: str, options: SpeakOptions, seed: int, reference: Reference | None = None
+    ) -> Generation:
+        """The caller releases its KV cache."""
+        model, layout, length = self.model, self.model.layout, len(phrase.encode())
+        max_frames = math.ceil(self.frame_rate * (_MAX_EXTRA_SECONDS + _MAX_SECONDS_PER_BYTE * length))
+        min_tokens = layout.num_codebooks * self.frame_rate * _MIN_SECONDS_PER_BYTE * length
+        max_tokens, context = layout.num_codebooks * max_frames, model.decoder.config.max_positions
+        prompt = layout.prompt(phrase, reference)
+        if len(prompt) + max_tokens > context:
             prompt = layout.prompt(phrase, None)
-        if (most := min(most, context - len(prompt))) <= least:
+        if (max_tokens := min(max_tokens, context - len(prompt))) <= min_tokens:
             raise InputError(f"the sentence is too long for the model's context of {context} tokens")
 
         def forbid_early_stop(logits: Tensor, output: list[int], draft: Draft) -> None:
-            if len(output) < least:
+            if len(output) < min_tokens:
                 for row in range(len(logits)):
-                    if len(output) + len(draft.path(row - 1)) < least:
+                    if len(output) + len(draft.path(row - 1)) < min_tokens:
                         logits[row, STOP] = -torch.inf
 
         sampling = Sampling(options.temperature or layout.temperature, seed, layout.top_k)
-        drafter, rule = self.drafts.choose(options, sampling)
+        drafter, rule = self._choose_drafter(options, sampling)
         return Generation(
-            state=model.decoder.reserve(len(prompt) + most),
-            prompt=model.renumber(prompt),
-            max_tokens=most,
+            state=model.decoder.reserve(len(prompt) + max_tokens),
+            prompt=model.to_compact_ids(prompt),
+            max_tokens=max_tokens,
             end_tokens=(STOP,),
             drafter=drafter,
             logit_rule=forbid_early_stop,
@@ -75,9 +87,16 @@ class Synthesizer:
             rule=rule,
         )
 
+    def _choose_drafter(self, options: SpeakOptions, sampling: Sampling) -> tuple[Drafter | None, Rule]:
+        if options.draft == "none":
+            return None, Exact()
+        if self.draft_model is None:
+            return RecyclingDrafter(), Exact()
+        return SpeechDrafter(self.draft_model, sampling), self.draft_model.rules[options.accept or "groups"]
+
 
 class _PauseAt(StopPolicy):
-    """Pauses a generation once it has enough tokens for the next piece of audio."""
+    """Pauses a generation once it has enough tokens for the next chunk of audio."""
 
     def __init__(self, length: int) -> None:
         self._length = length
@@ -86,64 +105,66 @@ class _PauseAt(StopPolicy):
         return len(output) >= self._length
 
 
-class Voice:
-    """One stream's side of a `Synthesizer`. Its jobs run one after another."""
+class SpeechSession:
+    """One stream's state. Its jobs must run one after another."""
 
     def __init__(self, synthesizer: Synthesizer, options: SpeakOptions) -> None:
-        synthesizer.drafts.check(options)
+        if options.accept == "groups" and synthesizer.draft_model is None:
+            raise OptionError(
+                "accept 'groups' needs a trained drafter, and none fits this model; "
+                f"`foretell train {KIND}` makes one and calibrates its groups"
+            )
         self.synthesizer, self._options = synthesizer, options
-        self._first: Said | None = None
-        self._count = 0
+        self._reference: Reference | None = None
+        self._num_phrases = 0
 
-    def say(self, phrases: Sequence[str], emit: Callable[[Tensor], None], meter: Meter) -> Job[bool]:
-        """Whether the model ended every phrase by itself. If not, the rest are still said."""
-        synthesizer, whole = self.synthesizer, True
+    def synthesize(self, phrases: Sequence[str], emit: Callable[[Tensor], None], meter: Meter) -> Job[bool]:
+        """Emit the audio of all the phrases, and return whether the model ended each before its limit."""
+        model, all_ended = self.synthesizer.model, True
         for phrase in phrases:
-            self._count += 1
-            seed = rng.position_key(self._options.seed, self._count)
-            begin = partial(synthesizer.begin, phrase, self._first, self._options, seed)
-            generation = yield from when_free(synthesizer.model.pool, begin)
+            self._num_phrases += 1
+            seed = rng.position_key(self._options.seed, self._num_phrases)
+            start = partial(self.synthesizer.new_generation, phrase, self._options, seed, self._reference)
+            generation = yield from when_free(model.pool, start)
             if generation.rule.lossy:
                 meter.lossy.add(generation.rule.lossy)
             try:
-                yield from self._sound(generation, emit)
+                yield from self._stream_audio(generation, emit)
             finally:
-                synthesizer.model.pool.release(generation.state.cache)
-            whole &= generation.ended
-            if self._first is None and generation.ended:
-                self._first = Said(phrase, [synthesizer.model.ids[token] for token in generation.output[:-1]])
-        return whole
+                model.pool.release(generation.state.cache)
+            all_ended &= generation.ended
+            if self._reference is None and generation.ended:
+                self._reference = Reference(phrase, [model.checkpoint_ids[t] for t in generation.output[:-1]])
+        return all_ended
 
-    def _sound(self, generation: Generation, emit: Callable[[Tensor], None]) -> Job[None]:
-        """Pieces grow, since each but the first is made while the one before it plays."""
-        model, codec, slots = (
-            self.synthesizer.model,
-            self.synthesizer.codec,
-            self.synthesizer.model.layout.slots,
-        )
-        decoding, done, piece = codec.start(), 0, codec.first_frames
-        last, silent, level = False, True, 0.0
+    def _stream_audio(self, generation: Generation, emit: Callable[[Tensor], None]) -> Job[None]:
+        """Alternate between the model and the codec. Chunks grow, as each is made while the last plays."""
+        model, codec, state = self.synthesizer.model, self.synthesizer.codec, CodecState()
+        frame_tokens, chunk_frames = model.layout.num_codebooks, codec.first_chunk_frames
+        decoded_tokens, last, last_sample = 0, False, None
         while not last:
-            generation.finished, generation.stop_policy = False, _PauseAt((done + piece) * slots)
+            generation.finished = False
+            generation.stop_policy = _PauseAt(decoded_tokens + chunk_frames * frame_tokens)
             yield Decode(self.synthesizer.loop, generation)
             last = generation.ended or len(generation.output) == generation.max_tokens
-            frames = (len(generation.output) - generation.ended) // slots
-            samples = decoding.push(model.codes(generation.output[done * slots : frames * slots]), last=last)
+            codes = model.to_codes(generation.output[decoded_tokens:])
+            samples = codec.decode(codes, state, last)
             if not (samples.isfinite().all() and math.isfinite(sum(generation.logprobs))):
                 raise ModelError("the model's output is not finite")
             if len(samples):
-                if silent:
-                    fade = min(len(samples), round(_FADE * codec.sample_rate))
+                if last_sample is None:  # fade in
+                    fade = min(len(samples), round(_FADE_SECONDS * codec.sample_rate))
                     samples[:fade] *= torch.linspace(0, 1, fade)
-                level, silent = samples[-1].item(), False
+                last_sample = samples[-1].item()
             if last:
-                samples = torch.cat([samples, ending(level, codec.sample_rate, pause=True)])
+                silence = torch.zeros(round(_PAUSE_SECONDS * codec.sample_rate))
+                samples = torch.cat([samples, fade_out(last_sample or 0.0, codec.sample_rate), silence])
             if len(samples):
                 emit(samples)
-            done, piece = frames, min(3 * piece, math.ceil(_LONGEST_PIECE * self.synthesizer.frame_rate))
+            decoded_tokens += codes.numel()
+            chunk_frames = min(3 * chunk_frames, math.ceil(_MAX_CHUNK_SECONDS * self.synthesizer.frame_rate))
 
 
-def ending(sample: float, sample_rate: int, *, pause: bool) -> Tensor:
-    """From the last sample down to silence, so that no join clicks."""
-    fade = torch.linspace(sample, 0, round(_FADE * sample_rate))
-    return torch.cat([fade, torch.zeros(round(_PAUSE * sample_rate) * pause)])
+def fade_out(last_sample: float, sample_rate: int) -> Tensor:
+    """A short ramp down to silence, so that the end of the audio does not click."""
+    return torch.linspace(last_sample, 0, round(_FADE_SECONDS * sample_rate))

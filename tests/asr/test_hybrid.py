@@ -7,7 +7,7 @@ import pytest
 from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
 from foretell.asr.hybrid.decoder import SHIPPED, Slot
 from foretell.asr.hybrid.drafter import LatticeDrafter
-from foretell.training.asr.hybrid_examples import NONE, to_pieces
+from foretell.training.asr.hybrid_data import IGNORE, to_pieces
 from tests.speech import PCM, SENTENCES, finals, load, pcm, samples, spoken
 from tests.tiny_whisper import write_tiny_whisper
 
@@ -22,7 +22,7 @@ def parts():
 def lattice(text):
     encode, spelling = parts()
     return [
-        Slot(0.98, *([(token, 0.95)] * (token != NONE) for token in piece[1:]))
+        Slot(0.98, *([(token, 0.95)] * (token != IGNORE) for token in piece[1:]))
         for piece in to_pieces(encode(text), spelling)
     ]
 

@@ -11,6 +11,7 @@ import pytest
 
 import foretell
 from foretell import Chunk, ControlOptions, Stats
+from foretell.training.vla import policy as policy_recipe
 from tests.lerobot import ramp, shade, write_dataset
 from tests.tiny_policy import write_tiny_policy
 
@@ -170,7 +171,8 @@ def test_with_a_server_neither_robot_command_needs_torch(tmp_path):
 
 
 def test_a_policy_trained_on_a_dataset_follows_it(invoke, tmp_path, monkeypatch):
-    monkeypatch.setattr("foretell.training.vla.policy._BATCH", 4)  # more steps for the same work
+    # More steps for the same work.
+    monkeypatch.setattr(policy_recipe, "HPARAMS", policy_recipe.HPARAMS._replace(batch_size=4))
     moves = np.array([[10, -3, 0.5, 200, 0], [30, -7, -0.5, 100, 1]])
     data = write_dataset(
         tmp_path / "data",

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -69,9 +70,8 @@ def test_a_bad_output_is_refused_before_a_model_is_loaded(invoke, flags, message
 
 
 def test_a_drafter_that_was_trained_here_is_accepted_more_often(invoke, local, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "foretell.training.tts.listener.listener", lambda options: nullcontext(lambda *_: "the same")
-    )
+    recognizer = SimpleNamespace(transcribe=lambda *_: SimpleNamespace(text="the same"))
+    monkeypatch.setattr("foretell.training.tts.calibration.Transcriber", lambda _: nullcontext(recognizer))
     (tmp_path / "text.txt").write_text(f"{TEXT} The zebra.\n" * 60)
     flags = "--data", ".", "--work", "work", "--epochs", 150, "--threads", 1, "-o", "own.safetensors"
     result = invoke("train", "speech-drafter", *local[:2], *flags)

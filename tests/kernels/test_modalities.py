@@ -8,7 +8,7 @@ from foretell.kernels import Sampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama
 from foretell.models.whisper import WhisperConfig, WhisperDecoder
-from foretell.tts.loading import load_model
+from foretell.tts.families import load_model
 from foretell.vlm.family import ImageEmbeddings, Turn
 from foretell.vlm.model import VisionLanguageModel
 from tests.kernels.cases import randn

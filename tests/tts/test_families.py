@@ -8,8 +8,8 @@ from foretell import Audio, ModelError, ModelOptions, OptionError, Speaker, Spea
 from foretell.decoding.draft import Draft
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
-from foretell.tts.layout import Said
-from foretell.tts.loading import load_model
+from foretell.tts.families import load_model
+from foretell.tts.model import Reference
 from tests.services.harness import need_programs
 from tests.tiny_speech import SIZE, outcomes, sound, write_tiny_family
 
@@ -33,9 +33,11 @@ def family(request, tmp_path_factory):
 def test_the_prompt_is_the_family_s_and_the_cut_head_gives_transformers_logits(family):
     name, folder, tokenizer = family
     model = load_model(str(folder), select_backend("cpu", "fp32", 1))
-    prompt = model.layout.prompt("Stop!", Said("Go.", [model.layout.first_code + 3]))
+    prompt = model.layout.prompt("Stop!", Reference("Go.", [model.layout.first_code + 3]))
     assert tokenizer.decode(prompt) == PROMPTS[name]
-    _, _, output = verify(model, [(model.decoder.reserve(len(prompt)), model.renumber(prompt), Draft())])
+    _, _, output = verify(
+        model, [(model.decoder.reserve(len(prompt)), model.to_compact_ids(prompt), Draft())]
+    )
     expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([prompt])).logits[0]
     first, stop = model.layout.first_code, tokenizer.token_to_id("<|SPEECH_GENERATION_END|>")
     legal = [stop, *range(first, first + SIZE)]

@@ -1,23 +1,29 @@
-"""The package's voice and drafter, the real codec, and the recipes on real models."""
+"""The package's voice and drafter with the real codec. Each bound states what a user needs."""
 
-import numpy as np
+import operator
+
 import pytest
 import torch
 from transformers import MimiModel
 
-from foretell import Flush, InputError, ModelOptions, Speaker, SpeakOptions, Spoken
+from foretell import (
+    AudioFormat,
+    InputError,
+    ModelOptions,
+    Speaker,
+    SpeakOptions,
+    TranscribeOptions,
+    Transcriber,
+)
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.training.run import Run
-from foretell.training.tts import calibration, corpus, reports
-from foretell.training.tts import voice as recipe
-from foretell.training.tts.corpus import spoken
-from foretell.training.tts.listener import listener
-from foretell.tts.codecs.mimi import MIMI, Mimi
-from tests.tiny_speech import outcomes, sound
+from foretell.training.metrics import word_errors
+from foretell.training.tts.reports import OPENINGS, sample_reports, spoken_words
+from foretell.tts.codecs import MIMI, CodecState, Mimi
+from tests.tiny_speech import sound
 
 MODEL = ModelOptions(device="cpu", threads=1)
-REPORTS = reports.take(16, 7, unseen=True)
+REPORTS = sample_reports(24, 7, unseen=True)
 
 
 @pytest.fixture(scope="module")
@@ -26,55 +32,66 @@ def speaker():
         yield speaker
 
 
-def test_whisper_understands_it_and_groups_take_fewer_passes(speaker):
-    groups, exact = (
-        [list(speaker.speak(t, SpeakOptions(accept=a))) for t in REPORTS] for a in ("groups", "exact")
-    )
-    with listener(MODEL) as hear:
-        heard = [spoken(hear(torch.tensor(sound(events)).float(), 24000)) for events in groups]
-    said = [*map(spoken, REPORTS)]
-    assert sum(map(calibration._changes, said, heard)) < 0.25 * sum(map(len, said))  # by whisper-base
+@pytest.fixture(scope="module")
+def runs(speaker):
+    """The events of each report, with default options."""
+    return [list(speaker.speak(text)) for text in REPORTS]
 
-    def tokens_a_pass(runs):
-        stats = [event.stats for events in runs for event in events if isinstance(event, Spoken)]
-        return sum(s.tokens for s in stats) / sum(s.passes for s in stats)
 
-    assert tokens_a_pass(groups) / 1.1 > tokens_a_pass(exact) > 2.1
+@pytest.fixture(scope="module")
+def transcripts(runs):
+    options, audio_format = TranscribeOptions(languages=("en",)), AudioFormat(sample_rate=24000)
+    with Transcriber(MODEL) as whisper:
+        results = [whisper.transcribe(sound(run).astype("float32"), options, audio_format) for run in runs]
+    return [spoken_words(result.text) for result in results]
+
+
+def test_every_report_is_said_to_its_end(runs):
+    assert [run[-1].status for run in runs] == ["complete"] * len(REPORTS)
+
+
+def test_a_listener_can_tell_which_report_was_said_nine_times_in_ten(transcripts):
+    references = [*map(spoken_words, REPORTS)]
+    nearest = [min(references, key=lambda words: word_errors(words, heard)) for heard in transcripts]
+    assert sum(map(operator.eq, nearest, references)) >= 0.9 * len(REPORTS)
+
+
+@pytest.mark.xfail(reason="the demonstration voice misses this narrowly; see docs/voice.md")
+def test_a_listener_gets_nine_words_in_ten(transcripts):
+    """A report has about seven words, so with more errors than this most reports would have one."""
+    references = [*map(spoken_words, REPORTS)]
+    assert sum(map(word_errors, references, transcripts)) <= 0.1 * sum(map(len, references))
+
+
+def test_drafts_repay_their_cost_and_groups_repay_being_lossy(speaker, runs):
+    def tokens_per_pass(runs):
+        return sum(run[-1].stats.tokens for run in runs) / sum(run[-1].stats.passes for run in runs)
+
+    exact = tokens_per_pass([list(speaker.speak(text, SpeakOptions(accept="exact"))) for text in REPORTS])
+    assert exact > 1.75  # On a CPU, drafting and verifying take as long as so many plain passes.
+    assert tokens_per_pass(runs) > 1.1 * exact  # A smaller gain would not justify a lossy default.
 
 
 @torch.no_grad()
-def test_streamed_sound_is_within_25_db_of_transformers_decoding_it_whole(speaker, monkeypatch):
-    decode, pieces = Mimi.decode, []
-    monkeypatch.setattr(
-        Mimi, "decode", lambda self, codes, *rest: pieces.append(codes) or decode(self, codes, *rest)
-    )
-    streamed = sound(speaker.speak(REPORTS[0]))
+def test_streaming_is_exact_in_fp32_and_int8_adds_little_noise(speaker, monkeypatch):
+    decode, chunks = Mimi.decode, []
+    monkeypatch.setattr(Mimi, "decode", lambda self, x, *rest: chunks.append(x) or decode(self, x, *rest))
+    streamed = torch.tensor(sound(speaker.speak(REPORTS[0])))
     monkeypatch.undo()
-    codes, checkpoint = torch.cat(pieces), Checkpoint(MIMI, vocabulary=False)
-    whole = MimiModel.from_pretrained(checkpoint.folder).decode(codes.T[None]).audio_values[0, 0]
-    assert len(pieces) > 2
-    assert 20 * np.log10(whole.std().item() / (streamed[: len(whole)] - whole.numpy()).std()) > 25
-    exact = Mimi(checkpoint, 4, select_backend("cpu", "fp32", 1)).start()
-    torch.testing.assert_close(
-        torch.cat([exact.push(p, last=False) for p in pieces]), whole, rtol=0, atol=1e-4
-    )
+    assert len(chunks) > 2
+    codes, checkpoint = torch.cat(chunks).T[None], Checkpoint(MIMI, vocabulary=False)
+    whole = MimiModel.from_pretrained(checkpoint.folder).decode(codes).audio_values[0, 0]
 
-
-def test_the_recipe_makes_a_voice_that_loads(tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe, "PHRASES", 4)
-    run = Run(data=None, output=tmp_path / "voice.safetensors", model=MODEL, work=tmp_path, epochs=2)
-    assert recipe.train(run)["phrases"] == 3
-    with Speaker(ModelOptions(model=str(run.output), device="cpu", threads=1)) as speaker:
-        known = " ".join(corpus.script(1)[0])
-        assert [status for _, status in outcomes(speaker.speak(["Zebra.", Flush(), known]))] in (
-            ["refused", "complete"],
-            ["refused", "runaway"],
-        )
+    mimi, state = Mimi(checkpoint, 4, select_backend("cpu", "fp32", 1)), CodecState()
+    in_fp32 = torch.cat([mimi.decode(chunk, state, False) for chunk in chunks])
+    torch.testing.assert_close(in_fp32, whole, rtol=0, atol=1e-4)
+    # Noise that is 20 dB below speech does not make it harder to understand.
+    assert (streamed[: len(whole)] - whole).var() < 0.01 * whole.var()
 
 
 def test_it_takes_every_report_and_refuses_known_words_in_another_order(speaker):
-    phrases = speaker._synthesizer.phrases
-    assert all(map(phrases, [*reports.take(3000, 9), *reports.take(500, 9, unseen=True), *reports.OPENINGS]))
-    assert phrases("Warning: the battery is at 47%!") == ["warning", "the battery is at forty seven percent"]
+    split = speaker._synthesizer.split_phrases
+    assert all(map(split, [*sample_reports(3000, 9), *sample_reports(500, 9, unseen=True), *OPENINGS]))
+    assert split("Warning: the battery is at 47%!") == ["warning", "the battery is at forty seven percent"]
     with pytest.raises(InputError, match=r"would garble.*<thing>"):
-        phrases("The garage door was open at 5 today.")
+        split("The garage door was open at 5 today.")

@@ -19,7 +19,7 @@ from foretell import (
     SpeakOptions,
     Spoken,
 )
-from foretell.tts.codecs.mimi import Mimi
+from foretell.tts.codecs import Mimi
 from tests.services.harness import eventually
 from tests.tiny_speech import outcomes, sound, write_tiny_voice
 

@@ -1,4 +1,4 @@
-"""Sentences, and how they are read aloud."""
+"""Sentence splitting and text normalization."""
 
 from itertools import pairwise
 
@@ -7,16 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretell import InputError
-from foretell.training.tts import reports
-from foretell.training.tts.corpus import script, spoken
-from foretell.tts.reading import read_aloud
-from foretell.tts.sentences import MAX_CHARACTERS, Splitter
-
-LATIN = ("LATIN",)
+from foretell.tts.text import MAX_CHARACTERS, SentenceSplitter, normalize_text
 
 
 def split(*pieces):
-    splitter = Splitter()
+    splitter = SentenceSplitter()
     return [sentence for piece in pieces for sentence in splitter.push(piece)] + splitter.flush()
 
 
@@ -77,21 +72,16 @@ def test_a_long_sentence_is_cut_at_a_comma():
         ("--- ***", ""),
     ],
 )
-def test_what_is_read_aloud(written, said):
-    assert read_aloud(written, LATIN) == said
+def test_text_is_normalized(written, said):
+    assert normalize_text(written) == said
 
 
 @given(st.text("0123456789.,:-$%°sthpm ²½٣", max_size=30))
 def test_no_digit_is_left_and_nothing_fails(text):
-    assert not any(map(str.isdigit, read_aloud(text, LATIN)))
+    assert not any(map(str.isdigit, normalize_text(text)))
 
 
 @pytest.mark.parametrize(("text", "name"), [("Привет", "Cyrillic"), ("ok 你好", "Cjk"), ("مرحبا", "Arabic")])
 def test_another_script_is_refused_by_name(text, name):
     with pytest.raises(InputError, match=f"{name} script"):
-        read_aloud(text, LATIN)
-
-
-def test_no_report_for_measuring_is_trained_on():
-    trained = {tuple(words) for words in script(3000)}
-    assert not trained & {tuple(spoken(text)) for text in reports.take(300, 1000, unseen=True)}
+        normalize_text(text)

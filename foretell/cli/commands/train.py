@@ -83,12 +83,7 @@ class TrainCommand(Command):
         notice = f"Stopped. Run the same command again to resume from the work in {run.work}."
         with interrupt.finishing(lambda: terminal.say(notice)):
             train = importlib.import_module(f"foretell.training.{RECIPES[self.recipe][0]}").train
-            extra: list[object] = [] if self.lail is None else [self.lail]
-            if self.recipe == "speech-drafter":
-                from foretell.training.tts.listener import listener
-
-                extra = [self.resources.enter_context(listener(self.model))]
-            result = train(run, *extra)
+            result = train(run) if self.lail is None else train(run, self.lail)
         write(json_line(result))
         return 0
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from foretell.api.errors import InputError, ModelError, OptionError
+from foretell.api.options import SAMPLE_RATE
 from foretell.asr.ctc.alphabet import Alphabet, as_prose
 from foretell.asr.ctc.head import LabelContext
 from foretell.asr.ctc.language import LanguageModel, Lstm, list_words
@@ -25,183 +25,208 @@ from foretell.asr.ctc.search import collapse
 from foretell.asr.ctc.streaming import BLOCKS, Corrector, company
 from foretell.asr.ctc.trained import KIND, Trained
 from foretell.asr.recordings import read_samples
-from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2 import MODEL_TYPES, Adapters, BlockEncoder, Wav2Vec2, Window
-from foretell.models.weights import Weights, fingerprint
-from foretell.training.asr import lail as lail_loss
-from foretell.training.asr.corpus import Heard, encode_rows, hear, read_manifest
-from foretell.training.asr.tuning import Tuner
-from foretell.training.cache import FeatureCache, digest
-from foretell.training.loop import fit, schedule
-from foretell.training.run import Run
+from foretell.models.weights import fingerprint
+from foretell.training.asr.adapters import AdapterTrainer
+from foretell.training.asr.label_context_data import (
+    TrainingExample,
+    encode_recordings,
+    read_manifest,
+    tokenize_rows,
+)
+from foretell.training.data import digest
+from foretell.training.loop import Hyperparameters, fit
+from foretell.training.metrics import word_errors
+from foretell.training.run import Result, Run
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
-EPOCHS, _BATCH, _RATE, _DECAY = 2, 8, 1.5e-3, 0.1
 
-_TUNING_STEPS, _TUNING_RATE = 520, 4e-3
-_TEXT_EPOCHS, _TEXT_BATCH, _TEXT_LENGTH, _TEXT_RATE = 6, 32, 48, 6e-3
-_BLANKED = 0.1  # of the windows train without their history, so that the control is a fair one
-_HELD_OUT, _MOST_HELD_OUT = 0.2, 100
+_ADAPTER_HPARAMS, _MAX_ADAPTER_STEPS = Hyperparameters(epochs=1, batch_size=1, lr=4e-3), 520
+_LM_HPARAMS, _LM_LENGTH = Hyperparameters(epochs=6, batch_size=32, lr=6e-3, weight_decay=0.1), 48
+HPARAMS = Hyperparameters(epochs=2, batch_size=8, lr=1.5e-3, weight_decay=0.1)
+_HISTORY_DROPOUT = 0.1  # the share of windows that train with no history, so that the ablation is fair
+_VAL_SHARE, _MAX_VAL_RECORDINGS = 0.2, 100
+_LAIL_WEIGHT, _LAIL_HALVINGS, _LAIL_MAX_TOKENS = 0.3, 5, 64
 
 
-def train(run: Run, lail: str | None = None) -> dict[str, Any]:
-    """Write the weights to `run.output`, and return what was measured on the manifest's first recordings."""
+def train(run: Run, lail: str | None = None) -> Result:
+    """`lail` names a language model whose loss is added. The manifest's first recordings are held out."""
     manifest = read_manifest(run.folder)
     checkpoint = Checkpoint(run.model.model or DEFAULT_MODEL)
     if checkpoint.config.get("model_type") not in MODEL_TYPES:
         raise ModelError(
             f"label context is for a wav2vec2 or HuBERT checkpoint, which {checkpoint.name} is not"
         )
-    backend = select_backend(run.model.device, run.model.precision, run.model.threads)
-    backend.claim_threads()
-    model, identity = Wav2Vec2(checkpoint, backend), fingerprint(checkpoint)
+    model, model_id = Wav2Vec2(checkpoint, run.backend()), fingerprint(checkpoint)
     alphabet = Alphabet(checkpoint, model.vocab_size)
-    rows = encode_rows(manifest, alphabet)
+    rows = list(tokenize_rows(manifest, alphabet))
     torch.manual_seed(run.seed)
-    teacher = [lail_loss.Lail(lail, LabelContext.FEATURES)] if lail else []
+    lail_loss = LailLoss(lail, LabelContext.FEATURES) if lail else None
 
     transcribed = [row for row in rows if row.audio and row.labels]
     if len(transcribed) < 2:
         raise OptionError(f"{run.folder} has under two recordings with transcripts")
-    held_out = min(int(_HELD_OUT * len(transcribed)) + 1, _MOST_HELD_OUT)
+    num_val = min(int(_VAL_SHARE * len(transcribed)) + 1, _MAX_VAL_RECORDINGS)
+    val_rows, train_rows = transcribed[:num_val], transcribed[num_val:]
 
     untranscribed = [row for row in rows if not row.labels]
-    sources = [row.audio for row in untranscribed + transcribed[held_out:] if row.audio][:_TUNING_STEPS]
-    state = replace(run, epochs=None).state(KIND, identity, [digest(source) for source in sources])
-    kept, adapters = _learn_audio(checkpoint, model, sources, run.seed, state)
-    encoder = partial(BlockEncoder, model, BLOCKS, kept, adapters)
-    cache = FeatureCache(state.with_suffix(".features"))
-    tested, taught = (hear(encoder, part, cache) for part in (transcribed[:held_out], transcribed[held_out:]))
-    if not taught:
+    sources = [row.audio for row in untranscribed + train_rows if row.audio][:_MAX_ADAPTER_STEPS]
+    early_state_path = partial(replace(run, epochs=None).state_path, KIND, model_id)  # --epochs is the head's
+    adapter_state = early_state_path([digest(source) for source in sources])
+    prefix_kv, adapters = _train_adapters(checkpoint, model, sources, run.seed, adapter_state)
+    new_encoder = partial(BlockEncoder, model, BLOCKS, prefix_kv, adapters)
+    cache = adapter_state.with_suffix(".features")
+    val_set, train_set = (list(encode_recordings(new_encoder, x, cache)) for x in (val_rows, train_rows))
+    if not train_set:
         raise OptionError(f"none of the recordings of {run.folder} that are for training can be read")
-    torch.set_num_threads(backend.threads)
+    torch.set_num_threads(model.backend.threads)
 
-    # A head learns to trust a language model too much if that has seen its transcripts.
-    texts = [row.labels for row in rows if row.audio is None]
-    if len(texts) < len(taught):
-        texts += [example.labels for example in taught]
-    lstm = _learn_text([text for text in texts if alphabet.space in text] or texts, alphabet, identity, run)
-    language = LanguageModel(lstm, *list_words(texts, alphabet.space), alphabet.space)
+    # The head would trust a language model too much that had seen its transcripts, so they are a last resort.
+    texts, transcripts = [row.labels for row in rows if row.audio is None], [e.labels for e in train_set]
+    if len(texts) < len(transcripts):
+        texts += transcripts
+    sentences = [text for text in texts if alphabet.space in text] or texts
+    lstm = _train_language_model(sentences, alphabet, run.seed, early_state_path(sentences))
+    language_model = LanguageModel(lstm, *list_words(texts, alphabet.space), alphabet.space)
+
     torch.manual_seed(run.seed)
-    head = LabelContext(language, model.config.hidden_size, alphabet.blank)
-    facts = (state.name, texts, [example.labels for example in taught], lail)
-    _learn_blocks(nn.ModuleList([head, *teacher]), head, taught, alphabet, run, run.state(KIND, *facts))
+    head = LabelContext(language_model, model.config.hidden_size, alphabet.blank)
+    head_state = run.state_path(KIND, adapter_state.name, texts, transcripts, lail)
+    _train_head(head, lail_loss, train_set, alphabet, run, head_state)
 
-    def errors(corrector: Callable[[], Callable[[Window], Tensor]]) -> int:
-        return sum(_word_errors(example, corrector(), alphabet) for example in tested)
-
-    frames = sum(int(example.stored["sizes"].sum()) for example in taught)
+    frames = sum(int(example.features["sizes"].sum()) for example in train_set)
     result = {
-        "hours": round(frames * model.config.hop_length / 16_000 / 3600, 2),
-        "held_out_words": sum(example.labels.count(alphabet.space) + 1 for example in tested),
-        "errors_without_head": errors(lambda: lambda window: window.logits),
-        "errors_with_history_blanked": errors(lambda: Corrector(head, blank_history=True)),
-        "errors": errors(lambda: Corrector(head)),
+        "hours": round(frames * model.config.hop_length / SAMPLE_RATE / 3600, 2),
+        "held_out_words": sum(example.labels.count(alphabet.space) + 1 for example in val_set),
+        "errors_without_head": sum(_errors(e, alphabet, lambda window: window.logits) for e in val_set),
+        "errors_with_history_blanked": sum(_errors(e, alphabet, Corrector(head, True)) for e in val_set),
+        "errors": sum(_errors(e, alphabet, Corrector(head)) for e in val_set),
     }
-    about = {"model": checkpoint.name, "data": run.credit, "lail": lail, "result": result}
-    Weights(KIND, identity, vars(BLOCKS), about, Trained(BLOCKS, kept, adapters, head).tensors()).save(
-        run.output
-    )
+    tensors = Trained(BLOCKS, prefix_kv, adapters, head).tensors()
+    run.save(KIND, model_id, vars(BLOCKS), tensors, model=checkpoint.name, lail=lail, result=result)
     return result
 
 
-def _learn_audio(
-    checkpoint: Checkpoint, model: Wav2Vec2, sources: Sequence[Path], seed: int, state: Path
+def _train_adapters(
+    checkpoint: Checkpoint, model: Wav2Vec2, sources: Sequence[Path], seed: int, state_path: Path
 ) -> tuple[Tensor, Adapters]:
-    """One step for each recording."""
     torch.manual_seed(seed)
-    tuner = Tuner(checkpoint, model, BLOCKS, company(model))
+    trainer = AdapterTrainer(checkpoint, model, BLOCKS, company(model))
 
-    def loss(step: int) -> Tensor:
+    def loss_fn(step: int) -> Tensor:
         try:
-            return tuner.loss(read_samples(sources[step]))
+            return trainer.loss(read_samples(sources[step]))
         except InputError as error:
             logger.warning("Skipping %r: %s", str(sources[step]), error)
-            return 0 * tuner.up.sum()
+            return 0 * trainer.up.sum()
 
     logger.info("Training the adapters on %d recordings", len(sources))
-    fit(tuner, loss, steps=len(sources), rate=_TUNING_RATE, decay=0.0, seed=seed, state=state)
-    kept, adapters = tuner.requires_grad_(False).export()
-    return kept.to(model.backend.cache_dtype), adapters
+    fit(trainer, loss_fn, len(sources), _ADAPTER_HPARAMS, seed, state_path)
+    prefix_kv, adapters = trainer.requires_grad_(False).export()
+    return prefix_kv.to(model.backend.cache_dtype), adapters
 
 
-def _learn_text(texts: Sequence[list[int]], alphabet: Alphabet, identity: str, run: Run) -> Lstm:
-    torch.manual_seed(run.seed)
-    model, state = Lstm(len(alphabet)), replace(run, epochs=None).state(KIND, identity, texts)
-    text = torch.tensor([label for labels in texts for label in (*labels, alphabet.space)])
-    offsets = torch.arange(_TEXT_LENGTH)
+def _train_language_model(texts: list[list[int]], alphabet: Alphabet, seed: int, state_path: Path) -> Lstm:
+    torch.manual_seed(seed)
+    lstm, batch_size = Lstm(len(alphabet)), _LM_HPARAMS.batch_size
+    corpus = torch.tensor([label for labels in texts for label in (*labels, alphabet.space)])
 
-    def loss(step: int) -> Tensor:
-        return model.loss(text[(torch.randint(len(text), (_TEXT_BATCH, 1)) + offsets) % len(text)])
+    def loss_fn(step: int) -> Tensor:
+        starts = torch.randint(len(corpus), (batch_size, 1))
+        return lstm.loss(corpus[(starts + torch.arange(_LM_LENGTH)) % len(corpus)])
 
-    logger.info("Training the language model on %d labels", len(text))
-    steps = _TEXT_EPOCHS * len(text) // (_TEXT_BATCH * _TEXT_LENGTH) + 1
-    fit(model, loss, steps=steps, rate=_TEXT_RATE, decay=_DECAY, seed=run.seed, state=state)
-    return model
+    logger.info("Training the language model on %d labels", len(corpus))
+    steps = _LM_HPARAMS.epochs * len(corpus) // (batch_size * _LM_LENGTH) + 1
+    fit(lstm, loss_fn, steps, _LM_HPARAMS, seed, state_path)
+    return lstm
 
 
-def _learn_blocks(
-    parts: nn.ModuleList,
+def _train_head(
     head: LabelContext,
-    examples: Sequence[Heard],
+    lail_loss: "LailLoss | None",
+    examples: Sequence[TrainingExample],
     alphabet: Alphabet,
     run: Run,
-    state: Path,
+    state_path: Path,
 ) -> None:
-    generator = random.Random(run.seed)
-    described = [_describe(head, example, generator) for example in examples]
-    batches = schedule(range(len(examples)), run.epochs or EPOCHS, _BATCH, run.seed)
+    rng = random.Random(run.seed)
+    inputs = [_head_inputs(head, example, rng) for example in examples]
+    batches = run.batches(range(len(examples)), HPARAMS)
 
-    def loss(step: int) -> Tensor:
+    def loss_fn(step: int) -> Tensor:
         total = torch.zeros(())
-        for number in batches[step]:
-            example = examples[number]
-            logits, features = head(
-                described[number], _stack([window.hidden for window in example.windows()])
-            )
-            in_block = torch.arange(BLOCKS.window) < example.stored["sizes"][:, None]
-            logprobs, target = (
-                logits[in_block].log_softmax(1),
-                torch.tensor([*example.labels, alphabet.space]),
-            )
+        for index in batches[step]:
+            example = examples[index]
+            logits, features = head(inputs[index], _stack([window.hidden for window in example.windows()]))
+            in_block = torch.arange(BLOCKS.window) < example.features["sizes"][:, None]
+            logprobs = logits[in_block].log_softmax(1)
+            target = torch.tensor([*example.labels, alphabet.space])
             lengths = torch.tensor(len(logprobs)), torch.tensor(len(target))
-            total += functional.ctc_loss(
-                logprobs, target, *lengths, alphabet.blank, "sum", zero_infinity=True
-            )
-            if len(parts) > 1 and number == batches[step][0]:  # the language model is dear
+            total += functional.ctc_loss(logprobs, target, *lengths, head.blank, "sum", zero_infinity=True)
+            if lail_loss and index == batches[step][0]:  # once a step, since the language model is slow
                 text = as_prose(alphabet.spell(example.labels))
-                total += lail_loss.WEIGHT * _BATCH * parts[1](features[in_block], text)
-        return total / _BATCH
+                total += _LAIL_WEIGHT * HPARAMS.batch_size * lail_loss(features[in_block], text)
+        return total / HPARAMS.batch_size
 
     logger.info("Training the head on %d recordings", len(examples))
-    fit(parts, loss, steps=len(batches), rate=_RATE, decay=_DECAY, seed=run.seed, state=state)
+    fit(nn.ModuleList(filter(None, [head, lail_loss])), loss_fn, len(batches), HPARAMS, run.seed, state_path)
 
 
 @torch.no_grad()
-def _describe(head: LabelContext, example: Heard, generator: random.Random) -> Tensor:
-    history, described = head.begin(), []
+def _head_inputs(head: LabelContext, example: TrainingExample, rng: random.Random) -> Tensor:
+    """[windows, frames, features]: the inputs that training does not change."""
+    history, inputs = head.begin(), []
     for window in example.windows():
-        blanked = generator.random() < _BLANKED
-        described.append(head.describe(window, head.blanked(history) if blanked else history))
+        visible = head.blanked(history) if rng.random() < _HISTORY_DROPOUT else history
+        inputs.append(head.describe(window, visible))
         history = head.advance(history, window, window.logits[: window.size].argmax(1).tolist())
-    return _stack(described)
+    return _stack(inputs)
 
 
 def _stack(windows: Sequence[Tensor]) -> Tensor:
-    """The last window may be short, and is filled with its last frame."""
+    """The last window may be short, and is padded with its last frame."""
     return torch.stack([x[torch.arange(BLOCKS.window).clamp_max(len(x) - 1)] for x in windows])
 
 
 @torch.no_grad()
-def _word_errors(example: Heard, correct: Callable[[Window], Tensor], alphabet: Alphabet) -> int:
-    path = torch.cat([correct(window)[: window.size] for window in example.windows()]).argmax(1).tolist()
-    written = alphabet.spell(collapse(path, alphabet.blank, alphabet.blank)).split()
-    row = list(range(len(written) + 1))  # edit distances
-    for word in alphabet.spell(example.labels).split():
-        above, row = row, [row[0] + 1]
-        for index, other in enumerate(written):
-            row.append(min(above[index] + (word != other), above[index + 1] + 1, row[-1] + 1))
-    return row[-1]
+def _errors(example: TrainingExample, alphabet: Alphabet, logits: Callable[[Window], Tensor]) -> int:
+    path = torch.cat([logits(window)[: window.size] for window in example.windows()]).argmax(1).tolist()
+    hypothesis = alphabet.spell(collapse(path, alphabet.blank, alphabet.blank))
+    return word_errors(alphabet.spell(example.labels).split(), hypothesis.split())
+
+
+class LailLoss(nn.Module):
+    """LAIL's loss (arXiv:2506.22846): a frozen language model predicts the transcript from inner features.
+
+    In the paper, connectors read several layers of an encoder that is being trained. Here the acoustic model
+    is frozen, so one connector reads the head's own last layer. It is discarded after training.
+    """
+
+    def __init__(self, name: str, width: int) -> None:
+        super().__init__()
+        try:
+            from transformers import AutoModelForCausalLM  # our own forward pass has no gradients
+        except ImportError as error:
+            raise ModelError("LAIL's loss needs transformers: pip install transformers") from error
+        checkpoint = Checkpoint(name)
+        self._tokenizer = checkpoint.tokenizer()
+        try:
+            model = AutoModelForCausalLM.from_pretrained(
+                checkpoint.folder, dtype=torch.float32, use_safetensors=True
+            )
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{name} is not a causal language model: {error}") from error
+        self._frozen = (model.requires_grad_(False),)  # in a tuple, so that it is not trained or saved
+        layers = [x for _ in range(_LAIL_HALVINGS) for x in (nn.Conv1d(width, width, 3, 2, 1), nn.GELU())]
+        self.connector = nn.Sequential(*layers, nn.Conv1d(width, model.config.hidden_size, 1))
+
+    def forward(self, features: Tensor, text: str) -> Tensor:
+        """The mean loss of a token of `text`, given [frames, width]."""
+        (model,) = self._frozen
+        tokens = torch.tensor(self._tokenizer.encode(text, add_special_tokens=False).ids[:_LAIL_MAX_TOKENS])
+        inputs = torch.cat([self.connector(features.T).T, model.get_input_embeddings()(tokens[:-1])])
+        logits = model(inputs_embeds=inputs[None], logits_to_keep=len(tokens), use_cache=False).logits[0]
+        return functional.cross_entropy(logits, tokens)

@@ -1,34 +1,34 @@
-"""Chooses the groups' thresholds: the largest groups within which tokens can be swapped almost unheard.
+"""Choosing the group size: the largest at which swapping tokens within a group adds few word errors.
 
-The paper swaps tokens in finished speech. Here the acceptance rule swaps them as the model speaks, because a
-residual codec's later slots correct the earlier ones only if they are drawn after the swap.
+The paper swaps tokens in finished speech. Here the acceptance rule swaps them during generation, because a
+residual codec's later codebooks correct the earlier ones only if they are sampled after the swap.
 """
 
 import logging
 import re
-from collections.abc import Callable, Sequence
-from difflib import SequenceMatcher
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from foretell.api.errors import InputError
+from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
 from foretell.api.speak import SpeakOptions
 from foretell.decoding.rules import Groups
 from foretell.kernels import GroupTable
-from foretell.tts import groups
-from foretell.tts.reading import read_aloud
+from foretell.pipelines.transcriber import Transcriber
+from foretell.training.metrics import word_errors
+from foretell.tts.codecs import CodecState
+from foretell.tts.groups import build_groups, code_embeddings, find_thresholds
 from foretell.tts.synthesis import Synthesizer
+from foretell.tts.text import normalize_text
 
 logger = logging.getLogger(__name__)
 
-Hear = Callable[[Tensor, int], str]
-"""From samples and their rate to text."""
-
-_SIZES = (1, 8, 16, 32, 64, 128, 256)
-_LEAST_GROUPS = 64  # that would fill a codebook: the test is too noisy to be trusted with larger ones
-_MOST_ADDED = 0.02  # errors a word
+_GROUP_SIZES = (1, 8, 16, 32, 64, 128, 256)
+_MAX_CODEBOOK_SHARE = 1 / 64  # for one group: the test is too noisy to be trusted with larger ones
+_MAX_ADDED_WER = 0.02
+_TRANSCRIBE = TranscribeOptions(languages=("en", "zh"))  # all that the speech models say
 
 
 class Trial(NamedTuple):
@@ -36,56 +36,49 @@ class Trial(NamedTuple):
     errors_a_word: float
 
 
-def calibrate(synthesizer: Synthesizer, phrases: Sequence[str], hear: Hear) -> tuple[int, dict[int, Trial]]:
-    """The size to keep, and how each did. `synthesizer` has the drafter."""
-    model, rules, trials = synthesizer.model, synthesizer.drafts.rules, {}
-    vectors, depth = groups.directions(model), rules["groups"].draft_size
-    assert depth is not None
-    for size in (size for size in _SIZES if size == 1 or size * _LEAST_GROUPS <= model.layout.size):
-        table = GroupTable(
-            *groups.build(vectors.to(model.backend.device), groups.thresholds_for(vectors, size)),
-            model.vocabulary,
-        )
-        rules["groups"] = Groups(table, depth)
-        trials[size] = trial = _try(synthesizer, phrases, hear)
-        logger.info("Groups of %d give %.2f tokens a pass and %.3f errors a word", size, *trial)
-    return choose(trials), trials
+def try_group_sizes(synthesizer: Synthesizer, phrases: Sequence[str], asr: ModelOptions) -> dict[int, Trial]:
+    """Synthesize the phrases with groups of each size, and have a recognizer transcribe them."""
+    model, draft_model, trials = synthesizer.model, synthesizer.draft_model, {}
+    assert draft_model is not None
+    embeddings, max_size = code_embeddings(model), max(_MAX_CODEBOOK_SHARE * model.layout.codebook_size, 1)
+    with Transcriber(asr) as transcriber:
+        for size in (size for size in _GROUP_SIZES if size <= max_size):
+            groups = build_groups(embeddings.to(model.backend.device), find_thresholds(embeddings, size))
+            draft_model.rules["groups"] = Groups(GroupTable(*groups, model.vocab_size), draft_model.depth)
+            trials[size] = _run_trial(synthesizer, phrases, transcriber)
+            logger.info("Groups of %d give %.2f tokens a pass and %.3f errors a word", size, *trials[size])
+    return trials
 
 
-def choose(trials: dict[int, Trial]) -> int:
-    """One size's errors are too noisy to go by, so they are read off a line through all."""
+def choose_group_size(trials: dict[int, Trial]) -> int:
+    """One size's error rate is too noisy to go by, so it is read off a line fitted to all of them."""
     speeds, errors = np.array([*trials.values()]).T
     if not np.ptp(speeds) or errors.min() >= 1:  # groups gain nothing, or nothing is understood
         return 1
-    added = np.polyfit(speeds, errors, 1)[0] * (speeds - speeds[0])
-    return max(size for size, cost in zip(trials, added, strict=True) if cost <= _MOST_ADDED)
+    added_errors = np.polyfit(speeds, errors, 1)[0] * (speeds - speeds[0])
+    return max(size for size, added in zip(trials, added_errors, strict=True) if added <= _MAX_ADDED_WER)
 
 
-def _try(synthesizer: Synthesizer, phrases: Sequence[str], hear: Hear) -> Trial:
-    model, codec, slots = synthesizer.model, synthesizer.codec, synthesizer.model.layout.slots
-    tokens = passes = errors = said = 0
+def _run_trial(synthesizer: Synthesizer, phrases: Sequence[str], transcriber: Transcriber) -> Trial:
+    model, codec = synthesizer.model, synthesizer.codec
+    tokens = passes = errors = words = 0
     for seed, phrase in enumerate(phrases):
-        generation = synthesizer.begin(phrase, None, SpeakOptions(), seed)
+        generation = synthesizer.new_generation(phrase, SpeakOptions(), seed)
         while not generation.finished:
             synthesizer.loop.step([generation])
             passes += 1
         model.pool.release(generation.state.cache)
-        codes = model.codes(generation.output[: (len(generation.output) - generation.ended) // slots * slots])
-        heard = hear(codec.start().push(codes, last=True), codec.sample_rate)
-        words = [_words(text, model.layout.scripts) for text in (phrase, heard)]
-        tokens, said = tokens + len(generation.output), said + len(words[0])
-        errors += min(_changes(*words), len(words[0]))
-    return Trial(round(tokens / passes, 3), round(errors / max(said, 1), 4))
+        samples = codec.decode(model.to_codes(generation.output), CodecState(), last=True).numpy()
+        transcript = transcriber.transcribe(samples, _TRANSCRIBE, AudioFormat(sample_rate=codec.sample_rate))
+        reference, hypothesis = (_words(text, model.layout.scripts) for text in (phrase, transcript.text))
+        tokens, words = tokens + len(generation.output), words + len(reference)
+        errors += min(word_errors(reference, hypothesis), len(reference))
+    return Trial(round(tokens / passes, 3), round(errors / max(words, 1), 4))
 
 
 def _words(text: str, scripts: tuple[str, ...]) -> list[str]:
+    """A Chinese character counts as a word. Text in a script that the model cannot read has none."""
     try:
-        text = read_aloud(text, scripts)
+        return re.findall(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+", normalize_text(text, scripts).casefold())
     except InputError:
         return []
-    return re.findall(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+", text.casefold())
-
-
-def _changes(before: list[str], after: list[str]) -> int:
-    edits = SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
-    return sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal")

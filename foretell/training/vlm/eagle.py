@@ -1,99 +1,102 @@
-"""`foretell train eagle`: a drafter for a vision-language checkpoint, from a folder of pictures alone."""
+"""`foretell train eagle`: a drafter for a vision-language checkpoint, from a folder of images alone."""
 
 import logging
 import random
+from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from foretell.api.errors import OptionError
 from foretell.api.modalities import VLM
-from foretell.kernels import Backend, select_backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.llama import LlamaConfig
-from foretell.models.weights import Weights, fingerprint
-from foretell.training.cache import Example, FeatureCache
-from foretell.training.files import find_inputs
-from foretell.training.loop import fit, schedule
-from foretell.training.run import Run
-from foretell.training.vlm import labels
-from foretell.training.vlm.examples import Dataset
-from foretell.training.vlm.gate import fit_gate
-from foretell.training.vlm.trainer import Student
-from foretell.vlm.compressor import OPERATORS
+from foretell.models.weights import fingerprint
+from foretell.training.data import find_inputs
+from foretell.training.loop import Hyperparameters, fit
+from foretell.training.metrics import accuracy
+from foretell.training.run import Result, Run
+from foretell.training.vlm.dataset import KV_ROWS, Dataset, TrainingExample, generate_answers
+from foretell.training.vlm.trainer import EagleTrainer
+from foretell.vlm.compressor import GATED, OPERATORS, gate_input
 from foretell.vlm.eagle import KIND, EagleConfig
 from foretell.vlm.model import VisionLanguageModel
 
 logger = logging.getLogger(__name__)
 
-EPOCHS, _BATCH, _RATE, _DECAY = 2, 28, 3e-3, 0.1
-_HELD_OUT, _MOST_HELD_OUT = 0.015, 60
-_TRAINED_TOKENS, _DRAFTED_TOKENS = 4096, 8192  # the head is the target's, so it can name untrained tokens too
-_MOMENT_ANSWERS = 200
+HPARAMS = Hyperparameters(epochs=2, batch_size=28, lr=3e-3, weight_decay=0.1)
+_VAL_SHARE, _MAX_VAL_IMAGES = 0.015, 60
+_TRAIN_VOCAB, _DRAFT_VOCAB = 4096, 8192  # the head is the target's, so it can draft untrained tokens too
+_STATISTICS_ANSWERS = 200
+_GATE_STEPS, _GATE_LR = 300, 0.02
+_GATE_L2 = 1e-2  # leaves only the preferences that many inputs share
+_ROW_COST = 1e-4  # in nats, for each visual row that the drafter must attend to
 
 
-def train(run: Run) -> dict[str, Any]:
-    """Write the weights to `run.output`, and return what was measured on pictures kept out of training."""
+def train(run: Run) -> Result:
     sources = find_inputs(run.folder, "pictures")
-    checkpoint = Checkpoint(run.model.model or VLM.default_model)
-    backend = select_backend(run.model.device, run.model.precision, run.model.threads)
-    identity = fingerprint(checkpoint)
-    cache = FeatureCache(run.work / f"{KIND}-1-{identity}")
-    pictures, placeholder = _label(sources, checkpoint, backend, cache)
-    if len(pictures) < 2:
+    checkpoint, backend = Checkpoint(run.model.model or VLM.default_model), run.backend()
+    model, model_id = VisionLanguageModel(checkpoint, backend, KV_ROWS), fingerprint(checkpoint)
+    images = generate_answers(model, sources, run.work / f"{KIND}-1-{model_id}")
+    target, image_token = model.decoder.config, model.family.image_token.id(model.tokenizer)
+    del model  # Training needs its memory.
+    if len(images) < 2:
         raise OptionError(f"{run.folder} has under two pictures that can be read")
-    kept_out = min(int(_HELD_OUT * len(pictures)) + 1, _MOST_HELD_OUT)
-    held_out, dataset = Dataset(pictures[:kept_out], placeholder), Dataset(pictures[kept_out:], placeholder)
-    logger.info("Training on %d answers, %d tokens", len(dataset), dataset.tokens)
+    num_val = min(int(_VAL_SHARE * len(images)) + 1, _MAX_VAL_IMAGES)
+    val_set, dataset = (Dataset(x, image_token, backend.device) for x in (images[:num_val], images[num_val:]))
+    logger.info("Training on %d answers, %d tokens", len(dataset), dataset.num_tokens)
 
     torch.set_num_threads(backend.threads)
     torch.manual_seed(run.seed)
-    config, device = LlamaConfig.from_checkpoint(checkpoint), backend.device
-    shape, likeliest = EagleConfig.for_target(config.hidden_size), dataset.likeliest(config.vocab_size)
-    student = Student(shape, checkpoint, likeliest[:_TRAINED_TOKENS], *dataset.moments(_MOMENT_ANSWERS))
-    student.to(device)
-    batches = schedule(range(len(dataset)), run.epochs or EPOCHS, _BATCH, run.seed)
+    config, ranked = EagleConfig.for_target(target.hidden_size), dataset.ranked_tokens(target.vocab_size)
+    mean, std = dataset.feature_statistics(_STATISTICS_ANSWERS)
+    trainer = EagleTrainer(config, checkpoint, ranked[:_TRAIN_VOCAB], mean, std).to(backend.device)
+    batches = run.batches(range(len(dataset)), HPARAMS)
 
-    def loss(step: int) -> Tensor:
-        lessons = [dataset[number].to(device) for number in batches[step]]
-        return student.loss(lessons, random.Random(step).choices(OPERATORS, k=len(lessons)))
+    def loss_fn(step: int) -> Tensor:
+        examples = [dataset[index] for index in batches[step]]
+        return trainer.loss(examples, random.Random(step).choices(OPERATORS, k=len(examples)))
 
-    state = run.state(KIND, identity, shape, len(dataset), dataset.tokens, likeliest.tolist())
-    matrices = student.matrices()
-    fit(
-        student,
-        loss,
-        steps=len(batches),
-        rate=_RATE,
-        decay=_DECAY,
-        seed=run.seed,
-        state=state,
-        orthogonal=matrices,
-    )
+    state_path = run.state_path(KIND, model_id, config, len(dataset), dataset.num_tokens, ranked.tolist())
+    fit(trainer, loss_fn, len(batches), HPARAMS, run.seed, state_path, trainer.muon_params())
 
-    student.name_tokens(checkpoint, likeliest[:_DRAFTED_TOKENS])
-    lessons = [held_out[number].to(device) for number in range(len(held_out))]
-    fit_gate(student, lessons)
-    hits = torch.cat([student.score(lesson, "full")[1] for lesson in lessons])
+    trainer.set_vocabulary(checkpoint, ranked[:_DRAFT_VOCAB])
+    examples = [val_set[index] for index in range(len(val_set))]
+    _fit_gate(trainer, examples)
+    hits = torch.cat([trainer.evaluate(example, "full")[1] for example in examples])
     result = {
-        "pictures": len(pictures) - kept_out,
-        "tokens": dataset.tokens,
+        "pictures": len(images) - num_val,
+        "tokens": dataset.num_tokens,
         "held_out_tokens": len(hits),
-        "first_guess_right": round(hits[:, 0].float().mean().item(), 4),
-        "among_four_guesses": round(hits.any(1).float().mean().item(), 4),
+        "first_guess_right": accuracy(hits, 1),
+        "among_four_guesses": accuracy(hits, 4),
     }
-    about = {"model": checkpoint.name, "data": run.credit, "result": result}
-    Weights(KIND, identity, asdict(shape), about, student.state_dict()).save(run.output)
+    run.save(KIND, model_id, asdict(config), trainer.state_dict(), model=checkpoint.name, result=result)
     return result
 
 
-def _label(
-    sources: list[Path], checkpoint: Checkpoint, backend: Backend, cache: FeatureCache
-) -> tuple[list[list[Example]], int]:
-    """Each picture's answers, and the token that stands for a visual embedding."""
-    backend.claim_threads()
-    model = VisionLanguageModel(checkpoint, backend, labels.KV_ROWS)
-    return labels.label(model, sources, cache), model.family.image_token.id(model.tokenizer)
+def _fit_gate(trainer: EagleTrainer, examples: Sequence[TrainingExample]) -> None:
+    """Train the gate that chooses the compressor's operator.
+
+    SpecVLM trains its gate with the drafter, through Gumbel-softmax samples. Here the drafter first learns to
+    use every operator. The gate then minimizes the exact expected loss, on held-out images.
+    """
+    compressor, gate_inputs, costs = trainer.compressor, [], []
+    with torch.no_grad():
+        for example in examples:
+            (x,) = trainer.embed([example])
+            gate_inputs.append(gate_input(x[: len(x) - example.answer_length + 1], example.tiles))
+            rows = {name: len(compressor(name, x, example.tiles, example.attention)) for name in GATED}
+            costs.append([trainer.evaluate(example, name)[0] + _ROW_COST * rows[name] for name in GATED])
+    inputs, gate = torch.stack(gate_inputs), compressor.gate
+    regrets = torch.tensor(costs, device=inputs.device)  # [examples, operators]
+    regrets -= regrets.mean(1, keepdim=True)
+    regrets /= regrets.std().clamp_min(1e-9)
+    for param in gate.parameters():
+        torch.nn.init.zeros_(param)
+    optimizer = torch.optim.Adam(gate.parameters(), _GATE_LR)
+    for _ in range(_GATE_STEPS):
+        optimizer.zero_grad()
+        loss = (gate(inputs).softmax(1) * regrets).sum(1).mean() + _GATE_L2 * gate.weight.square().sum()
+        loss.backward()
+        optimizer.step()

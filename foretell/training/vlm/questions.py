@@ -82,10 +82,10 @@ _COMPARE = (
 )
 
 
-def draw_questions(generator: random.Random, pictures: int) -> list[str]:
-    """Several of each kind. Short answers are cheap, so they are asked for too."""
+def sample_questions(rng: random.Random, num_images: int) -> list[str]:
+    """Seven questions, with every kind among them. Short answers are cheap, so they are asked for too."""
     counts = ((_DESCRIBE, 2), (_ENUMERATE, 1), (_REASON, 2), (_WRITE, 1), (_BRIEF, 1))
-    drawn = [question for kind, count in counts for question in generator.sample(kind, count)]
-    if pictures > 1:
-        drawn[::3] = generator.sample(_COMPARE, len(drawn[::3]))
-    return [question.format(generator.choice(_PICTURE)) for question in drawn]
+    questions = [question for kind, count in counts for question in rng.sample(kind, count)]
+    if num_images > 1:
+        questions[::3] = rng.sample(_COMPARE, len(questions[::3]))
+    return [question.format(rng.choice(_PICTURE)) for question in questions]

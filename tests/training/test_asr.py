@@ -1,4 +1,4 @@
-"""Each recipe from end to end, on a few seconds of speech."""
+"""The recipes for recognition from end to end, on a few seconds of speech."""
 
 import json
 import wave
@@ -12,8 +12,8 @@ from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2 import BlockEncoder, Wav2Vec2
 from foretell.models.weights import Weights
-from foretell.training.asr import hybrid, label_context, tuning
-from foretell.training.asr import hybrid_labels as labels
+from foretell.training.asr import hybrid, hybrid_data, label_context
+from foretell.training.asr.adapters import AdapterTrainer
 from foretell.training.run import Run
 from tests.speech import LANGUAGE_MODEL, PCM, SENTENCES, finals, pcm, samples
 from tests.tiny_wav2vec2 import write_tiny_wav2vec2
@@ -56,7 +56,9 @@ def test_a_fast_decoder_is_trained_from_audio_alone(folder, monkeypatch, caplog)
     assert drafted.text == plain.text
     assert drafted.stats.passes < 0.75 * plain.stats.passes
 
-    monkeypatch.setattr(labels, "read_utterances", pytest.fail)  # a second run finds all of its work done
+    monkeypatch.setattr(
+        hybrid_data, "read_utterances", pytest.fail
+    )  # a second run finds all of its work done
     hybrid.train(plan)
     torch.testing.assert_close(Weights.load(plan.output, "hybrid").tensors, weights.tensors)
 
@@ -107,11 +109,11 @@ def test_the_adapters_are_trained_on_what_a_stream_computes(tmp_path, monkeypatc
     checkpoint, audio, seen = Checkpoint(str(tmp_path)), samples(0, 6).copy(), []
     model = Wav2Vec2(checkpoint, select_backend("cpu", "fp32"))
     blocks = type(BLOCKS)(16, 18, 48)
-    tuner = tuning.Tuner(checkpoint, model, blocks, company(model))
-    tuner.up.normal_()
-    encoder = BlockEncoder(model, blocks, *tuner.export())
+    trainer = AdapterTrainer(checkpoint, model, blocks, company(model))
+    trainer.up.normal_()
+    encoder = BlockEncoder(model, blocks, *trainer.export())
     streamed = torch.cat([encoder.step(audio, ended=False).logits[:16] for _ in range(12)])
     finish = model.ctc_head
     monkeypatch.setattr(model, "ctc_head", lambda x: seen.append(finish(x)) or seen[-1])
-    tuner.loss(audio)
+    trainer.loss(audio)
     torch.testing.assert_close(seen[0][1], streamed, atol=2e-3, rtol=0)

@@ -7,7 +7,7 @@ import torch
 
 from foretell import Controller, ControlOptions, ModelOptions, OptionError
 from foretell.training.run import Run
-from foretell.training.vla import ceed, examples
+from foretell.training.vla import ceed, dataset
 from tests.tiny_policy import SHAPE, observation, write_tiny_policy
 
 
@@ -16,8 +16,8 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ceed")
     model = ModelOptions(model=write_tiny_policy(folder / "teacher"), device="cpu", threads=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(examples, "EXPERT_EPISODES", 1)
-        patch.setattr(ceed, "_RATE", 1e-2)
+        patch.setattr(dataset, "EXPERT_EPISODES", 1)
+        patch.setattr(ceed, "HPARAMS", ceed.HPARAMS._replace(lr=1e-2))
         yield Run(data=None, output=folder / "student", work=folder / "work", model=model, epochs=20)
 
 

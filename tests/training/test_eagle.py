@@ -15,10 +15,9 @@ from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.weights import Weights
 from foretell.training.run import Run
+from foretell.training.vlm import dataset, trainer
 from foretell.training.vlm import eagle as recipe
-from foretell.training.vlm import labels
-from foretell.training.vlm import trainer as student
-from foretell.training.vlm.examples import Lesson
+from foretell.training.vlm.dataset import TrainingExample
 from foretell.vlm import eagle
 from foretell.vlm.compressor import OPERATORS
 from foretell.vlm.eagle import EagleConfig, EagleModel
@@ -48,7 +47,7 @@ def trained(tiny, tmp_path_factory):
         credit="Ours",
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(labels, "_LENGTHS", (24,))
+        patch.setattr(dataset, "_MAX_TOKENS", (24,))
         return run, recipe.train(run)
 
 
@@ -67,8 +66,8 @@ def test_a_drafter_is_trained_from_pictures_alone_and_a_second_run_finds_it_done
     assert result["among_four_guesses"] > 2 * 4 / 27  # twice what chance gives, among 27 tokens
     weights = Weights.load(run.output, "eagle")
     assert weights.about["data"] == "Ours"
-    monkeypatch.setattr(labels, "_ask", pytest.fail)
-    monkeypatch.setattr(student.Student, "loss", pytest.fail)
+    monkeypatch.setattr(dataset, "_prefill_questions", pytest.fail)
+    monkeypatch.setattr(trainer.EagleTrainer, "loss", pytest.fail)
     assert recipe.train(run) == result
     torch.testing.assert_close(Weights.load(run.output, "eagle").tensors, weights.tensors)
 
@@ -112,20 +111,20 @@ def test_a_drafter_for_other_weights_is_refused_and_so_is_a_damaged_one(trained,
 @pytest.mark.parametrize("operator", OPERATORS)
 @torch.no_grad()
 def test_drafting_computes_what_training_did_at_every_depth(tiny, operator, monkeypatch):
-    monkeypatch.setattr(student, "matmul_type", lambda device: torch.float32)
+    monkeypatch.setattr(trainer, "matmul_dtype", lambda device: torch.float32)
     for name, value in {"_MIN_DRAFT": 0, "_MIN_EXPAND": 0, "_MIN_FRONTIER": 0, "_MAX_DEPTH": 4}.items():
         monkeypatch.setattr(eagle, name, value)
     torch.manual_seed(0)
     checkpoint = Checkpoint(tiny)
     model = VisionLanguageModel(checkpoint, select_backend("cpu", "fp32", 1), 256)
     vocabulary = torch.tensor(model.tokenizer.encode("abcdefghijklmnopqrstuvwxyz").ids)
-    learner = student.Student(
+    learner = trainer.EagleTrainer(
         EagleConfig(64, 2, 64, 2, 1), checkpoint, vocabulary, torch.randn(256), torch.rand(256) + 1
     )
     for parameter in learner.eval().parameters():
         parameter.normal_(std=0.15)
     network = EagleModel(
-        Weights("eagle", "", asdict(learner.shape), {}, learner.state_dict()), checkpoint, model.decoder
+        Weights("eagle", "", asdict(learner.config), {}, learner.state_dict()), checkpoint, model.decoder
     )
 
     prompt = model.tokenize([Turn("user", [ImageEmbeddings(b"", torch.randn(3, 16, 128), 2), "Why?"])])
@@ -146,10 +145,10 @@ def test_drafting_computes_what_training_did_at_every_depth(tiny, operator, monk
     unseen = torch.randn(len(nodes), 256)  # the target's features along the branch, which must not leak in
     rows = torch.cat([torch.nn.functional.rms_norm(features, [128]).flatten(1), unseen])
     tokens = torch.cat([torch.tensor(prompt.tokens[1:]), branch])
-    lesson = Lesson(rows, tokens, tiles, attention, branch[:, None], torch.ones(len(nodes), 1))
-    steps = list(learner.unroll([lesson], [operator], [1] * 4))
+    example = TrainingExample(rows, tokens, tiles, attention, branch[:, None], torch.ones(len(nodes), 1))
+    steps = list(learner.unroll([example], [operator], [1] * 4))
     expected = [
-        step.logprobs[0, learner.columns[token]].exp().item()
+        step.logprobs[0, learner.draft_ids[token]].exp().item()
         for step, token in zip(steps, branch, strict=True)
     ]
     assert [draft.accept_probs[node] for node in nodes] == pytest.approx(expected, rel=2e-3)

@@ -1,1 +1,0 @@
-"""From frames of codes to sound, a few frames at a time."""
