@@ -76,12 +76,12 @@ def test_it_keeps_its_rate_asks_ahead_forces_what_will_pass_and_blends_all_but_t
     assert script.closed
 
 
-@pytest.mark.parametrize("horizon", [1, 8])
-def test_with_a_slow_policy_it_says_that_it_is_dry_and_still_makes_progress(monkeypatch, horizon):
+@pytest.mark.parametrize(("horizon", "actions"), [(1, 1 + 1 + 1 + 1), (8, 8 + 4 + 5 + 4)])
+def test_with_a_slow_policy_it_says_that_it_is_dry_and_still_makes_progress(monkeypatch, horizon, actions):
+    """Four replies arrive. Each adds a chunk, less the actions that were still queued at its request."""
     ticks = run(Script(monkeypatch, delay=20 / RATE, horizon=horizon), 100)
     steps = [tick.step for tick in ticks if tick.action is not None]
-    assert steps == list(range(len(steps)))
-    assert 4 <= len(steps) < 25
+    assert steps == list(range(actions))
 
 
 def test_after_a_stall_it_does_not_rush_to_catch_up(monkeypatch):

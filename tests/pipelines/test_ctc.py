@@ -95,15 +95,16 @@ def test_a_hot_word_is_written_where_it_sounds_right_and_nowhere_else():
 @pytest.mark.parametrize("live", [False, True])
 def test_non_speech_gives_no_text_whatever_the_hot_words(data, live):
     options = plain(hot_words=(HotWord("Foretell", 10), HotWord("oh", 10)))
-    inputs = [([clip.read_bytes()],) for clip in sorted((data / "non-speech").iterdir())]
-    inputs += [([to_pcm(audio)], PCM) for audio in (silence(5), noise(0))]
-    heard = [
-        f.text
-        for given in inputs
-        for f in finals(model().stream(*given, options=options, live=live))
-        if f.text
-    ]
-    assert len(heard) <= 1
+    inputs = {clip.stem: ([clip.read_bytes()],) for clip in sorted((data / "non-speech").iterdir())}
+    inputs |= {"silence": ([to_pcm(silence(5))], PCM), "noise": ([to_pcm(noise(0))], PCM)}
+    with_text = {
+        name
+        for name, arguments in inputs.items()
+        for final in finals(model().stream(*arguments, options=options, live=live))
+        if final.text
+    }
+    known_fault = set() if live else {"clock-tick_1-21934-A"}  # This clip gives the hot words, repeated.
+    assert with_text <= known_fault
 
 
 def test_a_language_model_repairs_the_text_within_its_budget():

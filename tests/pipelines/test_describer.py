@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 from foretell import (
-    Answer,
     DescribeOptions,
     Describer,
     InputError,
@@ -206,7 +205,7 @@ def test_closing_a_stream_stops_its_work(describer, passes):
         passes.release(5)
         next(events)
     passes.release(100)  # too few for both answers
-    assert isinstance(describer.describe(picture(0), options=SHORT), Answer)
+    assert describer.describe(picture(0), options=SHORT).stats.tokens == SHORT.max_tokens
     assert describer._answerer.model.decoder.pool.used == 0
 
 

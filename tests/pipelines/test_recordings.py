@@ -49,11 +49,12 @@ def test_read_speech_is_accurate_as_files_joined_and_live(data):
 @pytest.mark.parametrize("live", [False, True])
 def test_non_speech_gives_no_text(data, live):
     clips = sorted((data / "non-speech").iterdir())
-    heard = [
-        f.text for clip in clips for f in finals(load().stream([clip.read_bytes()], live=live)) if f.text
-    ]
+    with_text = {
+        clip.stem for clip in clips for f in finals(load().stream([clip.read_bytes()], live=live)) if f.text
+    }
     assert len(clips) == 23
-    assert len(heard) <= 1
+    known_fault = {"clock-tick_1-21934-A"} if live else set()  # This clip gives "Thank you."
+    assert with_text <= known_fault
 
 
 def test_every_kind_of_wav_goes_through(data):

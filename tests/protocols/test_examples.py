@@ -1,5 +1,6 @@
 """The programs of examples/, against the server with tiny models."""
 
+import re
 import subprocess
 import sys
 import wave
@@ -27,7 +28,8 @@ def test_camera(server):
 
 
 def test_robot(server):
-    assert int(run("robot.py", server).split()[-2]) > 0
+    """The policy's weights are random, so this shows only that its actions reach the robot."""
+    assert re.fullmatch(r"The drawer is (not )?open after [1-9]\d* steps\.\n", run("robot.py", server))
 
 
 def test_speech(server, tmp_path):

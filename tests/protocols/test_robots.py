@@ -105,8 +105,8 @@ def test_any_message_is_an_observation_or_an_input_error(key, value, junk, place
     for data in (packed, packed[:place] + junk + packed[place:]):
         with contextlib.suppress(InputError):
             assert Keys({}, ()).read(arrays.unpack(data)).images["image"].dtype == np.uint8
-    with contextlib.suppress(InputError, TypeError):
-        text = json.dumps({key: value}, default=repr)
+    text = json.dumps({key: value}, default=repr, skipkeys=True)
+    with contextlib.suppress(InputError):
         assert key in loads(text, object_hook=arrays.from_json)
 
 

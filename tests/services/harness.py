@@ -7,13 +7,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from foretell import ModelOptions
+from foretell import ModelOptions, OverloadedError
 from foretell.services.config import APPLICATIONS, ServerOptions
 from foretell.services.launcher import launch
 from tests.tiny_policy import write_tiny_policy
@@ -82,6 +83,21 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def fill_and_abandon(open_stream, limit):
+    """Open streams until one is refused, and abandon them all. Return whether `limit` were admitted."""
+    finished, streams = threading.Event(), []
+    try:
+        with contextlib.suppress(OverloadedError):
+            while len(streams) <= limit:
+                streams.append(open_stream(iter(finished.wait, True)))  # inputs that stay open and empty
+        assert len(streams) <= limit
+        return len(streams) == limit
+    finally:
+        for stream in streams:
+            stream.close()
+        finished.set()
 
 
 def need_programs(*names):

@@ -26,7 +26,7 @@ from foretell.api.wire import OPEN_KEY
 from foretell.media.wire import encode_observation
 from foretell.services.vla import MAX_CALLS
 from tests.answers import encoded
-from tests.services.harness import policy_model
+from tests.services.harness import eventually, fill_and_abandon, policy_model
 from tests.tiny_policy import observation
 
 SHORT = ControlOptions(horizon=1)
@@ -161,7 +161,5 @@ def test_a_loop_takes_the_actions_that_it_does_in_process(client, local):
 
 
 def test_abandoned_streams_free_their_slots(client):
-    for _ in range(MAX_CALLS + 1):
-        with client.control(iter((requests := queue.SimpleQueue()).get, None)):
-            pass
-        requests.put(None)
+    for _ in range(2):  # The second round needs every slot of the first.
+        eventually(lambda: fill_and_abandon(client.control, MAX_CALLS))

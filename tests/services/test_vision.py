@@ -29,7 +29,7 @@ from foretell.api.v1.vision_pb2_grpc import VisionServiceStub
 from foretell.api.wire import OPEN_KEY
 from foretell.services.vlm import MAX_CALLS
 from tests.answers import encoded, noise
-from tests.services.harness import foretell, vision_model
+from tests.services.harness import eventually, fill_and_abandon, foretell, vision_model
 from tests.tiny_vlm import picture
 
 SHORT = DescribeOptions(max_tokens=12)
@@ -158,10 +158,8 @@ def test_a_malformed_stream_is_an_invalid_argument(stub, requests):
 
 
 def test_abandoned_calls_free_their_slots(client):
-    for _ in range(MAX_CALLS + 1):
-        with client.watch(iter((inputs := queue.SimpleQueue()).get, None)):
-            pass
-        inputs.put(None)
+    for _ in range(2):  # The second round needs every slot of the first.
+        eventually(lambda: fill_and_abandon(client.watch, MAX_CALLS))
 
 
 def test_the_command_reads_standard_input_for_a_server(server, local):
