@@ -95,7 +95,7 @@ def wait_until(condition):
 
 
 def idle(transcriber):
-    return not transcriber._engine._tasks
+    return not transcriber._engine._scheduler.tasks
 
 
 def patiently(transcriber, data):

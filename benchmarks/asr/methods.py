@@ -15,7 +15,7 @@ from benchmarks.asr.corpus import Clip, count_errors
 from benchmarks.asr.rare import RareWords
 from foretell import ModelOptions, TranscribeOptions, Transcriber, Transcript
 from foretell.asr.ctc import recognizer
-from foretell.asr.ctc.streaming import Corrector
+from foretell.asr.ctc.label_context import BlockCorrector
 from foretell.asr.fusion import Fusion, PrefixTree
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.loop import verify
@@ -72,7 +72,7 @@ def ctc(model: ModelOptions, clips: Sequence[Clip], rare: RareWords) -> None:
     print(f"{len(clips)} clips, {CTC}; the acoustic model runs only in the first row of a kind")
     options = replace(model, model=CTC, language_model=LANGUAGE_MODEL)
     with Transcriber(options) as transcriber, _acoustics_once():
-        table, beam = Table(transcriber, clips, rare), replace(_PLAIN, beam=recognizer.BEAM)
+        table, beam = Table(transcriber, clips, rare), replace(_PLAIN, beam=recognizer.DEFAULT_BEAM)
         table.row("whole", _PLAIN)
         table.row("whole, beam", beam, "whole")
         with _race_trees():
@@ -80,7 +80,7 @@ def ctc(model: ModelOptions, clips: Sequence[Clip], rare: RareWords) -> None:
         table.row("whole, hot words", _PLAIN, "whole", hot=True)
         table.row("blocks, label context", _PLAIN, "whole", live=True)
         table.row("blocks, no head", replace(_PLAIN, label_context=False), "whole", live=True)
-        with mock.patch.object(recognizer, "Corrector", partial(Corrector, blank_history=True)):
+        with mock.patch.object(recognizer, "BlockCorrector", partial(BlockCorrector, ablate_labels=True)):
             table.row("blocks, history blanked", _PLAIN, live=True)
         table.row(
             "blocks, label context, again", _PLAIN, "blocks, history blanked", "blocks, no head", live=True

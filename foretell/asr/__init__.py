@@ -1,1 +1,1 @@
-"""Speech recognition with Whisper: finding utterances, decoding them and timing their words."""
+"""Speech recognition with Whisper and CTC models: finding utterances, decoding them and timing words."""

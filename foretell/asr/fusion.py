@@ -19,9 +19,9 @@ from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaState
 
 _PROMPT_TOKENS, _EARLIER_TOKENS = 64, 48
-_MOST_NODES = 256  # the worst hypotheses are left out of a larger tree
+_MAX_NODES = 256  # the worst hypotheses are left out of a larger tree
 _KV_ROWS = 4_096
-_LOGIT_ROWS = 32  # rows of the vocabulary's width that exist at a time
+_LOGIT_ROWS = 32  # logits are computed for this many nodes at a time, to bound memory
 
 
 class Candidate(NamedTuple):
@@ -31,25 +31,16 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Balance:
-    """How one recognizer's scores combine with the language model's."""
-
-    weight: float
-    word_bonus: float
-    """Offsets the language model's liking for short text."""
-
-
-@dataclass(frozen=True)
 class PrefixTree:
     shared: list[int]
-    """The tokens that every text starts with. They rank nothing, and so are read as context."""
+    """The tokens that every text starts with. They do not affect the ranking, so they count as context."""
     draft: Draft
     paths: list[list[int]]
     """Each text's nodes."""
 
     @classmethod
     def build(cls, texts: Sequence[Sequence[int]]) -> "PrefixTree":
-        """Of the first texts, as many as fit, and never fewer than two."""
+        """Build the tree of as many of the first texts as fit, and of two at least."""
         draft, nodes, paths = Draft(), dict[tuple[int, int], int](), list[list[int]]()
         shared = 0
         while all(len(text) > shared and text[shared] == texts[0][shared] for text in texts):
@@ -60,7 +51,7 @@ class PrefixTree:
                 if (path[-1], token) not in nodes:
                     nodes[path[-1], token] = draft.add(token, path[-1], 1.0)
                 path.append(nodes[path[-1], token])
-            if len(draft) > _MOST_NODES and len(paths) >= 2:
+            if len(draft) > _MAX_NODES and len(paths) >= 2:
                 draft = draft.select(range(size))
                 break
             paths.append(path[1:])
@@ -81,24 +72,24 @@ class Fusion:
         self.model.release(state)
 
     def encode(self, text: str) -> list[int]:
-        """As it goes on from other text: some tokenizers put a space before the start of theirs."""
+        """Tokenize text as a continuation. Some tokenizers would add a space at the start of a text."""
         tokens = list(self._tokenizer.encode("\n" + text, add_special_tokens=False).ids)
         return tokens[len(self._newline) :]
 
     def context(self, prompt: str, earlier: str) -> list[int]:
-        """Never empty, since the first word needs a token to follow."""
-        heading = [*self.encode(prompt.strip()), *self._newline[-1:]][-_PROMPT_TOKENS:]
-        return [*self._start, *heading, *self.encode(earlier.strip())[-_EARLIER_TOKENS:]]
+        """The tokens before the hypotheses. There is always one, to predict the first word from."""
+        prompt_tokens = [*self.encode(prompt.strip()), *self._newline[-1:]][-_PROMPT_TOKENS:]
+        return [*self._start, *prompt_tokens, *self.encode(earlier.strip())[-_EARLIER_TOKENS:]]
 
     def choose(
         self,
         candidates: Sequence[Candidate],
         earlier: str,
         options: TranscribeOptions,
-        balance: Balance,
+        lm_weight: float,
         meter: Meter,
     ) -> int:
-        """The index of the best candidate. They come best first, so past the time budget it is 0."""
+        """The index of the best candidate. They come in the recognizer's order, so a timeout gives 0."""
         if len(candidates) < 2:
             return 0
         deadline = time.monotonic() + options.fusion_seconds
@@ -116,25 +107,24 @@ class Fusion:
             meter.lossy.add("fusion_timeout")
             return 0
         meter.lossy.add("fusion")
-        totals = [
-            c.score + balance.weight * score + balance.word_bonus * len(c.text.split())
-            for c, score in zip(candidates, scores, strict=False)
-        ]
+        totals = [c.score + lm_weight * score for c, score in zip(candidates, scores, strict=False)]
         return totals.index(max(totals))
 
     def score(self, state: LlamaState, context: Sequence[int], tree: PrefixTree) -> list[float]:
         """Each text's log-probability after the shared tokens. `state` may hold the start of the context."""
-        # A leaf predicts nothing that is needed, so only the nodes with children are run.
+        # A leaf's logits are not needed, so only the nodes with children are run.
         inner = sorted(set(tree.draft.parents) - {ROOT})
-        trunk = [*context, *tree.shared][state.cache.length :]
-        hidden = verify(self.model, [(state, trunk, tree.draft.select(inner))])[2].hidden[len(trunk) - 1 :]
+        uncached_tokens = [*context, *tree.shared][state.cache.length :]
+        hidden = verify(self.model, [(state, uncached_tokens, tree.draft.select(inner))])[2].hidden[
+            len(uncached_tokens) - 1 :
+        ]
         rows = {node: row for row, node in enumerate([ROOT, *inner])}
         parents = torch.tensor([rows[parent] for parent in tree.draft.parents], device=hidden.device)
         tokens = torch.tensor(tree.draft.tokens, device=hidden.device)
         logprobs = torch.zeros(len(tokens), device=hidden.device)
         for first in range(0, len(hidden) if len(tokens) else 0, _LOGIT_ROWS):
             table = self.model.logits(hidden[first : first + _LOGIT_ROWS]).float().log_softmax(1)
-            own = (parents >= first) & (parents < first + _LOGIT_ROWS)
-            logprobs[own] = table[parents[own] - first, tokens[own]]
+            in_chunk = (parents >= first) & (parents < first + _LOGIT_ROWS)
+            logprobs[in_chunk] = table[parents[in_chunk] - first, tokens[in_chunk]]
         values = logprobs.tolist()
         return [sum(values[node] for node in path) for path in tree.paths]

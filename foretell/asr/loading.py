@@ -1,15 +1,14 @@
-"""From a checkpoint and the process's options to a recognizer, with its drafter, head and language model."""
+"""Loading a checkpoint as a recognizer, with its drafter, head and language model."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from foretell.api.errors import ModelError, OptionError
 from foretell.api.options import ModelOptions
-from foretell.asr.ctc import trained
+from foretell.asr.ctc import label_context
 from foretell.asr.ctc.recognizer import CtcRecognizer
 from foretell.asr.fusion import Fusion
 from foretell.asr.hybrid import decoder
-from foretell.asr.hybrid.spelling import Spelling
 from foretell.asr.recognizer import Recognizer
 from foretell.asr.whisper.model import Whisper
 from foretell.asr.whisper.recognizer import WhisperRecognizer
@@ -19,13 +18,14 @@ from foretell.models.wav2vec2 import MODEL_TYPES
 from foretell.models.weights import fitting_weights
 
 
-class Loaded(NamedTuple):
+class LoadedRecognizer(NamedTuple):
     recognizer: Recognizer
     drafter: str
     helpers: tuple[str, ...]
+    """With `drafter`, descriptions of the trained parts, for the start-up line."""
 
 
-def load_recognizer(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> Loaded:
+def load_recognizer(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> LoadedRecognizer:
     """Call on the engine's thread."""
     kind = checkpoint.config.get("model_type")
     if kind not in ("whisper", *MODEL_TYPES):
@@ -42,10 +42,10 @@ def load_recognizer(checkpoint: Checkpoint, backend: Backend, options: ModelOpti
     helpers = () if fusion is None else (f"language model {fusion.name}",)
     if kind == "whisper":
         whisper, drafter = _load_whisper(checkpoint, backend, options.drafter)
-        return Loaded(WhisperRecognizer(whisper, fusion), drafter, helpers)
-    weights = fitting_weights(checkpoint, trained.KIND, trained.SHIPPED, options.head)
+        return LoadedRecognizer(WhisperRecognizer(whisper, fusion), drafter, helpers)
+    weights = fitting_weights(checkpoint, label_context.KIND, label_context.SHIPPED, options.head)
     context = "label context" if weights else "no label context: no trained head fits this checkpoint"
-    return Loaded(CtcRecognizer(checkpoint, backend, weights, fusion), "", (context, *helpers))
+    return LoadedRecognizer(CtcRecognizer(checkpoint, backend, weights, fusion), "", (context, *helpers))
 
 
 def _load_whisper(checkpoint: Checkpoint, backend: Backend, drafter: str | None) -> tuple[Whisper, str]:
@@ -55,11 +55,13 @@ def _load_whisper(checkpoint: Checkpoint, backend: Backend, drafter: str | None)
     weights = fitting_weights(checkpoint, decoder.KIND, decoder.SHIPPED, drafter if is_file else None)
     whisper = Whisper(checkpoint, backend)
     if weights is not None:
-        whisper.fast = decoder.FastDecoder(weights, checkpoint, backend, Spelling(whisper.vocabulary))
+        whisper.fast_decoder = decoder.FastDecoder(
+            weights, checkpoint, backend, decoder.TokenRoles(whisper.tokenizer)
+        )
     if drafter is None or is_file:
         return whisper, "hybrid" if weights else "model-free: no trained drafter fits this checkpoint"
 
-    whisper.small, _ = _load_whisper(Checkpoint(drafter), backend, None)
-    if not whisper.vocabulary.spells_like(whisper.small.vocabulary):
+    whisper.draft_model, _ = _load_whisper(Checkpoint(drafter), backend, None)
+    if not whisper.tokenizer.has_same_text_tokens(whisper.draft_model.tokenizer):
         raise ModelError(f"{drafter} cannot draft for {checkpoint.name}: their vocabularies differ")
     return whisper, drafter

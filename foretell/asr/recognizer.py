@@ -1,18 +1,24 @@
-"""What a speech stream needs from a model, whichever family it is of."""
+"""The interface between a speech stream and a model family.
+
+A `Recognizer` is a loaded model, a `RecognitionSession` is one stream's use of it, and an
+`UtteranceDecoder` gives the partials and the final of one utterance in that stream.
+"""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from foretell.api.events import Final, Segment, Word
 from foretell.api.options import TranscribeOptions
-from foretell.asr.context import Context
-from foretell.asr.segmenter import Policy, Utterance
-from foretell.decoding.engine import Job, Meter
+from foretell.asr.segmenter import SegmenterConfig, Utterance
+from foretell.decoding.engine import AwaitJobs, Job, Meter
+
+_LM_CONTEXT_FINALS, _LM_CONTEXT_CHARACTERS = 2, 1_000
 
 
 @dataclass(frozen=True)
-class Recognized:
+class RecognitionResult:
     """An utterance's final text. Noise has no segments."""
 
     words: Sequence[Word] = ()
@@ -20,34 +26,60 @@ class Recognized:
     confidence: float = 0.0
 
 
-class Listener(Protocol):
-    """One utterance. Each call sees it from its first sample, and its jobs may be cancelled at any yield."""
+@dataclass(frozen=True)
+class UtteranceContext:
+    """The neighbours of an utterance.
 
-    def revise(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
-        """The settled and the tentative text of an utterance that is still being spoken. None is no news."""
+    A file's utterances are decoded concurrently. One that needs earlier text waits for it here, so that its
+    result does not depend on which job finishes first.
+    """
 
-    def finish(self, utterance: Utterance, context: Context) -> Job[Recognized]:
-        """The result must not depend on whether or when `revise` ran, which may have heard past this end."""
+    finals: Sequence[Final]
+    """The channel's latest finals that have text, oldest first. It grows as earlier jobs end."""
+    previous_job: Future[Any] | None = None
+    next_utterance: Utterance | None = None
+    """Known only in a file."""
+
+    def wait_for_finals(self) -> Job[Sequence[Final]]:
+        """Return `finals` once every earlier utterance has its text. The caller must hold no KV memory."""
+        if self.previous_job is not None:
+            yield AwaitJobs([self.previous_job])
+        return self.finals
+
+    def wait_for_text(self) -> Job[str]:
+        """Return the text just before this utterance, as context for a language model."""
+        finals = list((yield from self.wait_for_finals()))
+        return " ".join(final.text for final in finals[-_LM_CONTEXT_FINALS:])[-_LM_CONTEXT_CHARACTERS:]
 
 
-class Session(Protocol):
+class UtteranceDecoder(Protocol):
+    """Each call gets the utterance from its first sample. A job may be cancelled at any yield."""
+
+    def partial(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
+        """The settled and the tentative text of an utterance in progress, or None if nothing changed."""
+
+    def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
+        """The final text. It must not depend on whether or when `partial` ran."""
+
+
+class RecognitionSession(Protocol):
     """One stream's options, checked against the model."""
 
     @property
-    def policy(self) -> Policy: ...
+    def segmenter_config(self) -> SegmenterConfig: ...
 
     @property
-    def language(self) -> str:
-        """The label of an empty final, when the channel has had no text yet."""
+    def default_language(self) -> str:
+        """The language of an empty final, when the channel has had no text yet."""
 
     @property
-    def pace(self) -> float:
-        """The least seconds of new audio between two revisions."""
+    def partial_interval(self) -> float:
+        """The least seconds of new audio between two partials."""
 
-    def listen(self, finals: Sequence[Final], meter: Meter) -> Listener:
-        """`finals` are the channel's latest that have text, oldest first."""
+    def start_utterance(self, finals: Sequence[Final], meter: Meter) -> UtteranceDecoder:
+        """`finals` are the channel's latest finals that have text, oldest first."""
 
 
 class Recognizer(Protocol):
-    def open(self, options: TranscribeOptions, live: bool) -> Session:
-        """Raise `OptionError` for what this model cannot do. Called off the engine's thread."""
+    def open(self, options: TranscribeOptions, live: bool) -> RecognitionSession:
+        """Start a session, on any thread. Raise `OptionError` for what this model cannot do."""

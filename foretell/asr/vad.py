@@ -13,7 +13,7 @@ FRAME = 512
 SILENT_FRAMES = 32
 """After this many frames of exact zeros the model is reset, and is not run again until there is sound."""
 
-_CONTEXT = 64
+_CONTEXT_SAMPLES = 64
 
 
 @cache
@@ -35,7 +35,7 @@ class VoiceDetector:
         self._reset()
 
     def _reset(self) -> None:
-        self._context = np.zeros(_CONTEXT, dtype=np.float32)
+        self._context = np.zeros(_CONTEXT_SAMPLES, dtype=np.float32)
         self._hidden = self._cell = np.zeros((1, 1, 128), dtype=np.float32)
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
@@ -44,8 +44,10 @@ class VoiceDetector:
         probabilities, start = np.zeros(len(frames), dtype=np.float32), 0
         for sound, run in itertools.groupby(np.ravel(frames.any(axis=1)).tolist()):
             count = len(list(run))
-            if heard := count if sound else min(count, max(SILENT_FRAMES - self._silent, 0)):
-                probabilities[start : start + heard] = self._run(frames[start : start + heard].ravel())
+            if evaluated := count if sound else min(count, max(SILENT_FRAMES - self._silent, 0)):
+                probabilities[start : start + evaluated] = self._run(
+                    frames[start : start + evaluated].ravel()
+                )
             self._silent = 0 if sound else self._silent + count
             if self._silent >= SILENT_FRAMES:
                 self._reset()
@@ -54,8 +56,8 @@ class VoiceDetector:
 
     def _run(self, samples: np.ndarray) -> np.ndarray:
         audio = np.concatenate([self._context, samples])
-        self._context = audio[-_CONTEXT:].copy()
-        frames = np.lib.stride_tricks.sliding_window_view(audio, _CONTEXT + FRAME)[::FRAME]
+        self._context = audio[-_CONTEXT_SAMPLES:].copy()
+        frames = np.lib.stride_tricks.sliding_window_view(audio, _CONTEXT_SAMPLES + FRAME)[::FRAME]
         inputs = {"input": np.ascontiguousarray(frames), "h": self._hidden, "c": self._cell}
         probabilities: np.ndarray
         probabilities, self._hidden, self._cell = _session().run(None, inputs)

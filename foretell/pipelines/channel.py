@@ -13,8 +13,7 @@ import numpy as np
 
 from foretell.api.events import CONTEXT_FINALS, Event, Final, Partial, Stats, join_segments
 from foretell.api.options import SAMPLE_RATE
-from foretell.asr.context import Context
-from foretell.asr.recognizer import Listener, Session
+from foretell.asr.recognizer import RecognitionSession, UtteranceContext, UtteranceDecoder
 from foretell.asr.segmenter import Segmenter, Utterance
 from foretell.decoding.engine import Engine, Job, Meter
 from foretell.pipelines.stream import EventQueue
@@ -30,7 +29,7 @@ class _UtteranceState:
     """What the jobs of one utterance share."""
 
     meter: Meter = field(default_factory=Meter)
-    decoder: Listener | None = None
+    decoder: UtteranceDecoder | None = None
     partial_end: int = 0
     """The sample at which the last partial's audio ended."""
     partial_job: Future[None] | None = None
@@ -45,7 +44,7 @@ class ChannelTranscriber:
     def __init__(
         self,
         engine: Engine,
-        session: Session,
+        session: RecognitionSession,
         events: EventQueue[Event],
         index: int,
         *,
@@ -56,7 +55,7 @@ class ChannelTranscriber:
     ) -> None:
         self._engine, self._session, self._events = engine, session, events
         self._index, self._live, self._words = index, live, words
-        self._segmenter = Segmenter(session.policy, start)
+        self._segmenter = Segmenter(session.segmenter_config, start)
         self._state = _UtteranceState()
         self._finals = deque((f for f in earlier if f.channel == index and f.text), CONTEXT_FINALS)
         """The latest finals that have text: the next utterance's context. Only the jobs use them."""
@@ -73,12 +72,12 @@ class ChannelTranscriber:
     @property
     def finalized_position(self) -> int:
         """The sample before which every utterance has been given its final job."""
-        return self._segmenter.anchor if self._held is None else self._held.start
+        return self._segmenter.resume_point if self._held is None else self._held.start
 
     def push(self, samples: np.ndarray) -> None:
         for utterance in self._segmenter.push(samples):
             self._end_utterance(utterance)
-        if self._held is not None and self._segmenter.anchor > self._held.end + _MAX_LOOKAHEAD:
+        if self._held is not None and self._segmenter.resume_point > self._held.end + _MAX_LOOKAHEAD:
             self._submit_held()
 
     def flush(self, *, interrupted: bool) -> None:
@@ -94,7 +93,8 @@ class ChannelTranscriber:
             if not state.partial_job.done():
                 return
             state.partial_job.result()  # a failed partial fails the stream
-        if self.position - state.partial_end < self._session.pace * SAMPLE_RATE or not self._events.idle:
+        new_seconds = (self.position - state.partial_end) / SAMPLE_RATE
+        if new_seconds < self._session.partial_interval or not self._events.idle:
             return
         if (utterance := self._segmenter.current()) is not None:
             state.partial_end = self.position
@@ -102,13 +102,13 @@ class ChannelTranscriber:
             state.partial_job = self._engine.submit(job, state.meter, _PARTIAL_SLACK)
             self._events.cancel_on_close(state.partial_job)
 
-    def _decoder(self, state: _UtteranceState) -> Listener:
+    def _decoder(self, state: _UtteranceState) -> UtteranceDecoder:
         if state.decoder is None:
-            state.decoder = self._session.listen(self._finals, state.meter)
+            state.decoder = self._session.start_utterance(self._finals, state.meter)
         return state.decoder
 
     def _transcribe_partial(self, utterance: Utterance, state: _UtteranceState) -> Job[None]:
-        if (hypothesis := (yield from self._decoder(state).revise(utterance))) is None:
+        if (hypothesis := (yield from self._decoder(state).partial(utterance))) is None:
             return
         settled, tentative = hypothesis
         with self._events.lock():
@@ -147,15 +147,15 @@ class ChannelTranscriber:
         self._events.wait_for_room()
         slack = _LIVE_FINAL_SLACK if self._live else _FILE_SLACK
         job = self._transcribe_final(
-            utterance, state, Context(self._finals, self._last_final_job, next_utterance)
+            utterance, state, UtteranceContext(self._finals, self._last_final_job, next_utterance)
         )
         self._last_final_job = self._engine.submit(job, state.meter, slack)
         self._events.put_future(self._last_final_job)
 
     def _transcribe_final(
-        self, utterance: Utterance, state: _UtteranceState, context: Context
+        self, utterance: Utterance, state: _UtteranceState, context: UtteranceContext
     ) -> Job[Final | None]:
-        recognized = yield from self._decoder(state).finish(utterance, context)
+        recognized = yield from self._decoder(state).final(utterance, context)
         yield from context.wait_for_finals()  # so that `_finals` stays in order
         yield None  # the meter now holds all of this job's time
 
@@ -166,7 +166,7 @@ class ChannelTranscriber:
         language_source = recognized.segments[:1] or list(self._finals)[-1:]
         final = Final(
             text=join_segments(recognized.segments),
-            language=language_source[0].language if language_source else self._session.language,
+            language=language_source[0].language if language_source else self._session.default_language,
             start=utterance.start / SAMPLE_RATE,
             end=utterance.end / SAMPLE_RATE,
             confidence=round(recognized.confidence, 4),

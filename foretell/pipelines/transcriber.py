@@ -19,7 +19,7 @@ from foretell.api.errors import InputError, OptionError, UnavailableError
 from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Progress, Stats, Transcript
 from foretell.api.modalities import ASR
 from foretell.api.options import SAMPLE_RATE, AudioFormat, ModelOptions, TranscribeOptions
-from foretell.asr.loading import Loaded, load_recognizer
+from foretell.asr.loading import LoadedRecognizer, load_recognizer
 from foretell.asr.vad import FRAME, VoiceDetector
 from foretell.kernels import Backend
 from foretell.media.source import open_audio
@@ -96,7 +96,7 @@ class Transcriber(Pipeline):
         return TranscriptStream(_TranscribeWorker(audio, new_channel, start, lag).start(), lag)
 
 
-def _load(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> Loaded:
+def _load(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> LoadedRecognizer:
     VoiceDetector()(np.zeros(FRAME, dtype=np.float32))  # warms it up
     return load_recognizer(checkpoint, backend, options)
 

@@ -73,6 +73,7 @@ def test_an_ignored_ctrl_c_stays_ignored():
 
 
 def test_a_python_program_keeps_its_keyboard_interrupt_and_exits_while_a_model_works():
+    pytest.importorskip("torch")  # these tests also run on a client-only install
     assert run("""
         import threading, torch
         from foretell.decoding.engine import Engine

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from foretell import TranscribeOptions
-from foretell.asr.fusion import Balance, Candidate, Fusion, PrefixTree
+from foretell.asr.fusion import Candidate, Fusion, PrefixTree
 from foretell.decoding.draft import Draft
 from foretell.decoding.engine import Meter
 from foretell.decoding.loop import verify
@@ -27,7 +27,7 @@ def fusion():
 def choose(*texts, earlier="", **options):
     meter, options = Meter(), TranscribeOptions(**{"fusion_seconds": 600} | options)
     candidates = [Candidate(text, -0.1 * rank) for rank, text in enumerate(texts)]
-    best = fusion().choose(candidates, earlier, options, Balance(1.0, 0.0), meter)
+    best = fusion().choose(candidates, earlier, options, 1.0, meter)
     assert fusion().model.pool.used == 0
     return texts[best], meter.lossy
 

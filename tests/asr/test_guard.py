@@ -6,7 +6,7 @@ import pytest
 from foretell import TranscribeOptions
 from foretell.asr.vad import FRAME, VoiceDetector
 from foretell.asr.whisper.model import Whisper
-from foretell.asr.whisper.reading import ends_in_loop, is_runaway
+from foretell.asr.whisper.result import ends_in_loop, is_runaway
 from tests.speech import PCM, SENTENCES, load, samples, silence, spoken, to_pcm
 
 CLIP = samples(3.4, 7.6)
@@ -22,7 +22,7 @@ def sabotage(monkeypatch, rule, attempts):
         if len(seen) <= attempts and (token := rule(output)) is not None:
             logits[0, token] = 1e4
 
-    monkeypatch.setattr(Whisper, "ban_blank_start", force)
+    monkeypatch.setattr(Whisper, "suppress_blank", force)
 
 
 def transcribe(**options):

@@ -16,14 +16,14 @@ TINY = "openai/whisper-tiny"
 
 def parts():
     whisper = load()._recognizer.whisper
-    return whisper.vocabulary.encode, whisper.fast.spelling
+    return whisper.tokenizer.encode, whisper.fast_decoder.roles
 
 
 def lattice(text):
-    encode, spelling = parts()
+    encode, roles = parts()
     return [
         Slot(0.98, *([(token, 0.95)] * (token != IGNORE) for token in piece[1:]))
-        for piece in to_pieces(encode(text), spelling)
+        for piece in to_pieces(encode(text), roles)
     ]
 
 
@@ -39,16 +39,16 @@ def lattice(text):
     ],
 )
 def test_the_draft_rejoins_after_a_patch(written):
-    encode, spelling = parts()
-    drafter = LatticeDrafter(lattice(" The old train left. It didn't stop"), spelling, 2)
+    encode, roles = parts()
+    drafter = LatticeDrafter(lattice(" The old train left. It didn't stop"), roles, 2)
     before = {"": " The old", " The": " old"}.get(written, "")
     wanted = encode(f"{before} train left. It didn't")
     assert len(drafter.propose([0, 0, *encode(written)], 16).match(wanted)) == len(wanted)
 
 
 def test_the_draft_skips_a_word_that_whisper_left_out():
-    encode, spelling = parts()
-    drafter = LatticeDrafter(lattice(" The old train left the station"), spelling, 0)
+    encode, roles = parts()
+    drafter = LatticeDrafter(lattice(" The old train left the station"), roles, 0)
     assert len(drafter.propose(encode(" The train"), 16).match(encode(" left the station"))) == 3
 
 
@@ -70,7 +70,7 @@ def test_a_smaller_whisper_drafts_for_a_larger_one():
     with Transcriber(ModelOptions(drafter=TINY, precision="fp32", device="cpu")) as pair:
         drafted, plain = (pair.transcribe(samples(), TranscribeOptions(draft=d)) for d in ("auto", "none"))
         live = finals(pair.stream([pcm()], PCM))
-        assert pair._recognizer.whisper.small.decoder.pool.used == 0
+        assert pair._recognizer.whisper.draft_model.decoder.pool.used == 0
     assert (drafted.text, drafted.stats.tokens) == (plain.text, plain.stats.tokens)
     assert drafted.stats.passes < 0.75 * plain.stats.passes
     assert spoken(*(final.text for final in live)) == spoken(*SENTENCES)

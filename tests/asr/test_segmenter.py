@@ -5,12 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretell.asr.segmenter import Policy, Segmenter
+from foretell.asr.segmenter import Segmenter, SegmenterConfig
 from foretell.asr.vad import FRAME
 from foretell.media.pcm import gap
 from tests.speech import samples
 
-POLICIES = [Policy.live(0.6), Policy.live(0.1), Policy.live(10), Policy.file(True), Policy.file(False)]
+CONFIGS = [
+    SegmenterConfig.live(0.6),
+    SegmenterConfig.live(0.1),
+    SegmenterConfig.live(10),
+    SegmenterConfig.file(True),
+    SegmenterConfig.file(False),
+]
 
 
 def loudness():
@@ -23,26 +29,26 @@ def audio(*runs):
     return np.concatenate([np.full(frames * FRAME, level, dtype=np.float32) for level, frames in runs])
 
 
-def cuts(policy, samples, size=None, start=0):
-    segmenter, size = Segmenter(policy, start, loudness), size or len(samples)
+def cuts(config, samples, size=None, start=0):
+    segmenter, size = Segmenter(config, start, loudness), size or len(samples)
     found = [u for at in range(0, len(samples), size) for u in segmenter.push(samples[at : at + size])]
     return found + segmenter.flush()
 
 
 @given(
-    st.sampled_from(POLICIES),
+    st.sampled_from(CONFIGS),
     st.lists(st.tuples(st.sampled_from([0.0, 0.4, 1.0]), st.integers(1, 500)), min_size=1, max_size=8),
     st.integers(300, 50_000),
     st.integers(0, FRAME - 1),
 )
-def test_cuts_keep_all_speech_whatever_the_chunks(policy, runs, size, short):
+def test_cuts_keep_all_speech_whatever_the_chunks(config, runs, size, short):
     samples = audio(*runs)[: -short or None]
-    utterances = cuts(policy, samples, size)
-    assert [(u.start, u.end) for u in utterances] == [(u.start, u.end) for u in cuts(policy, samples)]
+    utterances = cuts(config, samples, size)
+    assert [(u.start, u.end) for u in utterances] == [(u.start, u.end) for u in cuts(config, samples)]
     assert all(a.end <= b.start for a, b in pairwise(utterances))
     kept = np.zeros(len(samples), dtype=bool)
     for u in utterances:
-        assert u.seconds <= policy.longest
+        assert u.seconds <= config.max_seconds
         assert np.array_equal(u.samples, samples[u.start : u.end])
         kept[u.start : u.end] = True
     at = 0
@@ -53,24 +59,24 @@ def test_cuts_keep_all_speech_whatever_the_chunks(policy, runs, size, short):
 
 def test_a_pause_ends_an_utterance_only_at_the_endpoint():
     samples = audio((0, 50), (1, 30), (0, 15), (1, 30), (0, 25), (1, 30))
-    assert [(u.start // FRAME, u.end // FRAME) for u in cuts(Policy.live(0.6), samples)] == [
+    assert [(u.start // FRAME, u.end // FRAME) for u in cuts(SegmenterConfig.live(0.6), samples)] == [
         (38, 134),
         (138, 180),
     ]
 
 
 def test_speech_with_no_pause_is_cut_where_it_is_weakest():
-    first, second = cuts(Policy.live(0.6), audio((1, 600), (0.6, 3), (1, 300)))
+    first, second = cuts(SegmenterConfig.live(0.6), audio((1, 600), (0.6, 3), (1, 300)))
     assert first.end == second.start == 601 * FRAME
 
 
 def test_a_click_is_not_an_utterance():
-    assert cuts(Policy.live(0.6), audio((0, 30), (1, 2), (0, 30))) == []
+    assert cuts(SegmenterConfig.live(0.6), audio((0, 30), (1, 2), (0, 30))) == []
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-def test_silence_is_not_kept_and_still_counts(policy):
-    segmenter = Segmenter(policy, 7, loudness)
+@pytest.mark.parametrize("config", CONFIGS)
+def test_silence_is_not_kept_and_still_counts(config):
+    segmenter = Segmenter(config, 7, loudness)
     for _ in range(100):
         assert segmenter.push(audio((0, 100))) == []
     segmenter.push(audio((1, 10)))
@@ -95,26 +101,28 @@ def lingering():
 )
 def test_a_live_stream_that_resumes_at_an_anchor_is_cut_as_the_unbroken_one(runs):
     def spans(start):
-        segmenter, found, anchors = Segmenter(Policy.live(0.1), start, lingering), [], set()
+        segmenter, found, anchors = Segmenter(SegmenterConfig.live(0.1), start, lingering), [], set()
         for at in range(start, len(samples), 20_000):
             found += segmenter.push(samples[at : at + 20_000])
-            anchors.add(segmenter.anchor)
+            anchors.add(segmenter.resume_point)
         return [(u.start, u.end) for u in found + segmenter.flush()], anchors
 
     samples = audio(*runs)
     whole, anchors = spans(0)
-    for anchor in anchors:
-        assert spans(anchor)[0] == [span for span in whole if span[0] >= anchor]
+    for resume_point in anchors:
+        assert spans(resume_point)[0] == [span for span in whole if span[0] >= resume_point]
 
 
-@pytest.mark.parametrize("policy", [Policy.live(0.6), Policy.file(True), Policy.file(False)])
+@pytest.mark.parametrize(
+    "config", [SegmenterConfig.live(0.6), SegmenterConfig.file(True), SegmenterConfig.file(False)]
+)
 @pytest.mark.parametrize("zeros", [9_000, 700_001, 1_500_000])
-def test_passing_over_zeros_changes_no_cut(policy, zeros):
+def test_passing_over_zeros_changes_no_cut(config, zeros):
     def spans(*pieces):
-        segmenter = Segmenter(policy)
+        segmenter = Segmenter(config)
         found = [u for piece in pieces for u in segmenter.push(piece)]
-        anchor = segmenter.anchor
-        return anchor, [(u.start, u.end, u.probabilities.tolist()) for u in found + segmenter.flush()]
+        resume_point = segmenter.resume_point
+        return resume_point, [(u.start, u.end, u.speech_probs.tolist()) for u in found + segmenter.flush()]
 
     before, after = samples()[:50_000], samples()[50_000:100_000]
     whole = spans(np.concatenate([before, np.zeros(zeros, np.float32), after]))
@@ -125,10 +133,10 @@ def test_passing_over_zeros_changes_no_cut(policy, zeros):
 
 def test_a_gap_of_days_is_not_heard():
     heard = []
-    segmenter = Segmenter(Policy.live(0.6), 0, lambda: lambda x: heard.append(len(x)) or x[::FRAME])
+    segmenter = Segmenter(SegmenterConfig.live(0.6), 0, lambda: lambda x: heard.append(len(x)) or x[::FRAME])
     days = 20 * 86400 * 16000
     segmenter.push(gap(1, days)[0])
-    assert days - segmenter.anchor < 61 * 16000
+    assert days - segmenter.resume_point < 61 * 16000
     segmenter.push(audio((1, 10)))
     assert segmenter.flush()[0].end == days + 10 * FRAME
     assert sum(heard) < 40 * 16000

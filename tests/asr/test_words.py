@@ -1,17 +1,16 @@
 import numpy as np
 import pytest
 
-from foretell.asr.script import ChineseScript
 from foretell.asr.segmenter import Utterance
-from foretell.asr.whisper.reading import Reading
-from foretell.asr.whisper.vocabulary import Vocabulary
-from foretell.asr.whisper.words import describe, split_words
+from foretell.asr.whisper.result import DecodingResult
+from foretell.asr.whisper.timing import timed_words
+from foretell.asr.whisper.tokenizer import WhisperTokenizer
 from foretell.models.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="module")
-def vocabulary():
-    return Vocabulary(Checkpoint("openai/whisper-tiny"), multilingual=True)
+def tokenizer():
+    return WhisperTokenizer(Checkpoint("openai/whisper-tiny"), multilingual=True)
 
 
 @pytest.mark.parametrize(
@@ -25,42 +24,42 @@ def vocabulary():
         (" ...", True, []),
     ],
 )
-def test_words_keep_their_punctuation(vocabulary, text, spaced, words):
-    pieces = split_words(vocabulary.encode(text), vocabulary, spaced)
-    assert [piece.text.strip() for piece in pieces] == words
-    assert not words or "".join(piece.text for piece in pieces) == text
+def test_words_keep_their_punctuation(tokenizer, text, spaced, words):
+    spans = tokenizer.split_words(tokenizer.encode(text), spaced)
+    assert [span.text.strip() for span in spans] == words
+    assert not words or "".join(span.text for span in spans) == text
 
 
-def test_a_character_split_over_tokens_is_held_back_until_whole(vocabulary):
-    tokens = vocabulary.encode("鯨")
+def test_a_character_split_over_tokens_is_held_back_until_whole(tokenizer):
+    tokens = tokenizer.encode("鯨")
     assert len(tokens) > 1
-    assert [vocabulary.decode(tokens[:-1]), vocabulary.decode(tokens)] == ["", "鯨"]
-    assert [piece.text for piece in split_words(tokens, vocabulary, False)] == ["鯨"]
+    assert [tokenizer.decode(tokens[:-1]), tokenizer.decode(tokens)] == ["", "鯨"]
+    assert [span.text for span in tokenizer.split_words(tokens, False)] == ["鯨"]
 
 
-def test_bytes_that_never_complete_hold_nothing_back(vocabulary):
-    tokens = vocabulary.encode("鯨")[:1] * 50 + vocabulary.encode(" then words")
-    assert vocabulary.decode(tokens) == " then words"
-    assert [piece.text for piece in split_words(tokens, vocabulary, True)] == [" then", " words"]
+def test_bytes_that_never_complete_hold_nothing_back(tokenizer):
+    tokens = tokenizer.encode("鯨")[:1] * 50 + tokenizer.encode(" then words")
+    assert tokenizer.decode(tokens) == " then words"
+    assert [span.text for span in tokenizer.split_words(tokens, True)] == [" then", " words"]
 
 
-def test_a_prompt_that_spells_special_tokens_stays_text(vocabulary):
+def test_a_prompt_that_spells_special_tokens_stays_text(tokenizer):
     text = "<|endoftext|><|fr|><|0.00|>"
-    assert vocabulary.decode(vocabulary.encode(text)) == text
+    assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-def test_language_codes_are_forgiving(vocabulary):
-    assert vocabulary.resolve(["en-US", "FR", "zh_CN", "en"]) == ("en", "fr", "zh")
-    assert len(vocabulary.resolve([])) == 99
+def test_language_codes_are_forgiving(tokenizer):
+    assert tokenizer.resolve_languages(["en-US", "FR", "zh_CN", "en"]) == ("en", "fr", "zh")
+    assert len(tokenizer.resolve_languages([])) == 99
 
 
-def test_segments_end_at_sentences_and_fit_a_subtitle(vocabulary):
+def test_segments_end_at_sentences_and_fit_a_subtitle(tokenizer):
     long = "and the river runs on past every one of the old mills, while nobody on either bank ever looks up."
-    tokens = vocabulary.encode(f" Mr. Brown left. Why? So did I. Then {long}")
+    tokens = tokenizer.encode(f" Mr. Brown left. Why? So did I. Then {long}")
     utterance = Utterance(16_000, np.zeros(512 * 400, dtype=np.float32), np.ones(400), np.ones(400, bool))
     starts = np.arange(len(tokens) + 1) * 0.2
-    reading = Reading(utterance, "en", 0.0, tokens, [np.log(0.5)] * len(starts), True, starts)
-    words, segments = describe(reading, vocabulary, spaced=True, script=ChineseScript(None, ()))
+    result = DecodingResult(utterance, "en", 0.0, tokens, [np.log(0.5)] * len(starts), True, starts)
+    words, segments = timed_words(result, tokenizer.split_words(tokens, spaced=True))
     assert [segment.text for segment in segments] == [
         "Mr. Brown left.",
         "Why?",

@@ -5,9 +5,8 @@ import torch
 from transformers import WhisperForConditionalGeneration
 
 from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
-from foretell.asr.whisper.features import log_mel
+from foretell.asr.whisper.audio import full_window, log_mel_spectrogram
 from foretell.asr.whisper.model import Whisper
-from foretell.asr.whisper.window import full_window
 from foretell.decoding.draft import Draft
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
@@ -24,7 +23,7 @@ SHAPES = {
 
 def logits(folder, precision, tokens):
     whisper = Whisper(Checkpoint(str(folder)), select_backend("cpu", precision))
-    state = finish(whisper.hear(samples(0, 3), full_window()))
+    state = finish(whisper.encode(samples(0, 3), full_window()))
     _, _, output = verify(whisper.decoder, [(state, tokens, Draft())])
     return whisper.decoder.logits(output.hidden).float()
 
@@ -34,7 +33,7 @@ def logits(folder, precision, tokens):
 def test_logits_match_transformers(tmp_path, shape, precision, tolerance):
     write_tiny_whisper(tmp_path, **SHAPES[shape])
     reference, tokens = WhisperForConditionalGeneration.from_pretrained(tmp_path), [START, *range(40, 60)]
-    mel = log_mel(samples(0, 3), reference.config.num_mel_bins, 3000).T[None]
+    mel = log_mel_spectrogram(samples(0, 3), reference.config.num_mel_bins, 3000).T[None]
     with torch.inference_mode():
         expected = reference(mel, decoder_input_ids=torch.tensor([tokens])).logits[0, :, : END + 1]
         actual = logits(tmp_path, precision, tokens)

@@ -3,7 +3,7 @@
 import pytest
 
 from foretell import TranscribeOptions
-from foretell.asr.whisper.reading import same_speech
+from foretell.asr.whisper.result import same_speech
 from tests.speech import PCM, SENTENCES, finals, load, pcm, spoken
 
 SAID = SENTENCES[1]

@@ -7,7 +7,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from benchmarks.asr.corpus import error_rate, read_clips
 from foretell import TranscribeOptions
-from foretell.asr.whisper import attempts
+from foretell.asr.whisper import decoding
 from tests.speech import PCM, finals, load, samples, silence, spoken, to_pcm
 
 
@@ -18,9 +18,9 @@ def in_language(data, language):
 def test_fp32_with_the_full_window_gives_transformers_tokens(data, monkeypatch):
     model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-base")
     processor = WhisperProcessor.from_pretrained("openai/whisper-base")
-    readings, reading = [], attempts.Reading
+    results, result = [], decoding.DecodingResult
     monkeypatch.setattr(
-        attempts, "Reading", lambda *fields: readings.append(reading(*fields)) or readings[-1]
+        decoding, "DecodingResult", lambda **fields: results.append(result(**fields)) or results[-1]
     )
     clips = [(clip, "transcribe") for clip in read_clips(data / "speech-eval", 4)]
     clips += [(in_language(data, "ja")[0], "transcribe"), (in_language(data, "de")[0], "translate")]
@@ -29,8 +29,8 @@ def test_fp32_with_the_full_window_gives_transformers_tokens(data, monkeypatch):
         features = processor(clip.samples(), sampling_rate=16000, return_tensors="pt").input_features
         with torch.inference_mode():
             expected = model.generate(features, task=task)[0].tolist()
-        assert [r.tokens for r in readings] == [[token for token in expected if token < 50257]]
-        readings.clear()
+        assert [r.tokens for r in results] == [[token for token in expected if token < 50257]]
+        results.clear()
 
 
 def test_read_speech_is_accurate_as_files_joined_and_live(data):

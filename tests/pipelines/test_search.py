@@ -6,7 +6,7 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from foretell import HotWord, OptionError, TranscribeOptions
-from foretell.asr.whisper import beam
+from foretell.asr.whisper import decoding
 from tests.speech import LANGUAGE_MODEL, PCM, SENTENCES, finals, load, noise, pcm, samples, silence, spoken
 
 CLIP = samples(3.4, 7.6)
@@ -14,13 +14,13 @@ TINY = "openai/whisper-tiny"
 
 
 def test_each_beam_has_the_probability_that_transformers_gives_its_text(monkeypatch):
-    search, seen = beam.search, []
+    search, seen = decoding.beam_search, []
 
     def watched(*arguments):
         seen.extend((yield from search(*arguments)))
         return seen
 
-    monkeypatch.setattr(beam, "search", watched)
+    monkeypatch.setattr(decoding, "beam_search", watched)
     options = TranscribeOptions(beam=5, window="full", languages=("en",))
     assert spoken(load(TINY, "fp32").transcribe(CLIP, options).text) == spoken(SENTENCES[1])
     assert len({tuple(found.tokens) for found in seen}) == 5
@@ -93,8 +93,10 @@ def test_a_hot_word_that_whisper_never_writes_is_refused():
 
 
 def test_a_hot_word_needs_no_space_before_it_in_a_script_that_has_none():
-    vocabulary = load(TINY)._recognizer.whisper.vocabulary
-    spelled = [{*map(vocabulary.decode, vocabulary.spellings(word, ()))} for word in ("東京", "kube  ray")]
+    tokenizer = load(TINY)._recognizer.whisper.tokenizer
+    spelled = [
+        {*map(tokenizer.decode, tokenizer.encode_variants(word, ()))} for word in ("東京", "kube  ray")
+    ]
     assert spelled == [{"東京", " 東京"}, {" kube ray", " Kube ray"}]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from foretell import ModelOptions, OptionError, TranscribeOptions, Transcriber
-from foretell.asr.ctc.streaming import BLOCKS, company
+from foretell.asr.ctc.streaming import BLOCKS, default_prefix_kv
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2 import BlockEncoder, Wav2Vec2
@@ -109,7 +109,7 @@ def test_the_adapters_are_trained_on_what_a_stream_computes(tmp_path, monkeypatc
     checkpoint, audio, seen = Checkpoint(str(tmp_path)), samples(0, 6).copy(), []
     model = Wav2Vec2(checkpoint, select_backend("cpu", "fp32"))
     blocks = type(BLOCKS)(16, 18, 48)
-    trainer = AdapterTrainer(checkpoint, model, blocks, company(model))
+    trainer = AdapterTrainer(checkpoint, model, blocks, default_prefix_kv(model))
     trainer.up.normal_()
     encoder = BlockEncoder(model, blocks, *trainer.export())
     streamed = torch.cat([encoder.step(audio, ended=False).logits[:16] for _ in range(12)])

@@ -1,4 +1,4 @@
-"""A CTC model as a speech stream sees it: files by whole utterances, and live audio block by block."""
+"""A CTC model as a `Recognizer`. It encodes a file by whole utterances, and live audio block by block."""
 
 import re
 from collections.abc import Sequence
@@ -10,38 +10,37 @@ import numpy as np
 from foretell.api.errors import OptionError
 from foretell.api.events import Final
 from foretell.api.options import SAMPLE_RATE, TranscribeOptions
-from foretell.asr.context import Context
-from foretell.asr.ctc.alphabet import Alphabet, as_prose
-from foretell.asr.ctc.search import beam_search, collapse
-from foretell.asr.ctc.streaming import BLOCKS, Corrector, FrameStream, company
-from foretell.asr.ctc.trained import Trained
-from foretell.asr.ctc.words import describe
-from foretell.asr.fusion import Balance, Candidate, Fusion
-from foretell.asr.hot_words import Boost, bonus
-from foretell.asr.recognizer import Recognized
-from foretell.asr.segmenter import Policy, Utterance
+from foretell.asr.ctc.label_context import BlockCorrector, LabelContextModel
+from foretell.asr.ctc.search import collapse, prefix_beam_search
+from foretell.asr.ctc.streaming import BLOCKS, BlockStream, default_prefix_kv
+from foretell.asr.ctc.timing import timed_words
+from foretell.asr.ctc.tokenizer import CtcTokenizer, to_sentence_case
+from foretell.asr.fusion import Candidate, Fusion
+from foretell.asr.hot_words import ContextGraph, phrase_bonus
+from foretell.asr.recognizer import RecognitionResult, UtteranceContext
+from foretell.asr.segmenter import SegmenterConfig, Utterance
 from foretell.decoding.engine import Job, Meter
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2 import BlockEncoder, Wav2Vec2
 from foretell.models.weights import Weights
 
-BALANCE = Balance(weight=0.35, word_bonus=0.0)
-HOT_LETTER = 2.0  # nats
-BEAM = 16  # when hot words or a language model need a search
+DEFAULT_BEAM = 16  # when hot words or a language model need a search
 
-_UNSURE = 0.9  # confidence below which a faint utterance is noise
+_LM_WEIGHT = 0.35
+_LETTER_BONUS = 2.0  # nats for each letter of a hot word
+_MIN_FAINT_CONFIDENCE = 0.9  # below this, a faint utterance is noise
 
 
 class CtcRecognizer:
     def __init__(
         self, checkpoint: Checkpoint, backend: Backend, head: Weights | None, fusion: Fusion | None
     ) -> None:
-        self.model = model = Wav2Vec2(checkpoint, backend)
-        self.alphabet = alphabet = Alphabet(checkpoint, model.vocab_size)
-        self.trained = trained = head and Trained.load(head, model, alphabet)
-        self._setting = (
-            (trained.blocks, trained.company, trained.adapters) if trained else (BLOCKS, company(model), None)
+        self.model = Wav2Vec2(checkpoint, backend)
+        self.tokenizer = CtcTokenizer(checkpoint, self.model.vocab_size)
+        self.label_context = head and LabelContextModel.load(head, self.model, self.tokenizer)
+        self._prefix_kv = (
+            self.label_context.prefix_kv if self.label_context else default_prefix_kv(self.model)
         )
         self.fusion = fusion
 
@@ -59,25 +58,29 @@ class CtcRecognizer:
             raise OptionError(
                 "a CTC model reads a prompt only through a language model, with a beam; try hot words instead"
             )
-        boost = self._boost(options)
-        beam = options.beam or (BEAM if boost or fusion else 1)
-        if beam == 1 and boost:
+        hot_words = self._context_graph(options)
+        beam_size = options.beam or (DEFAULT_BEAM if hot_words or fusion else 1)
+        if beam_size == 1 and hot_words:
             raise OptionError("hot words need a beam of 2 or more")
-        policy = Policy.live(options.endpoint_seconds) if live else Policy.file(fitted=True)
+        config = SegmenterConfig.live(options.endpoint_seconds) if live else SegmenterConfig.file(fitted=True)
         language = re.split("[-_]", options.languages[0].strip().lower())[0] if options.languages else "und"
-        return _Session(self, options, live, beam, boost, fusion, policy, language)
+        return _Session(self, options, live, beam_size, hot_words, fusion, config, language)
 
-    def encoder(self) -> BlockEncoder:
-        return BlockEncoder(self.model, *self._setting)
+    def block_encoder(self) -> BlockEncoder:
+        if trained := self.label_context:
+            return BlockEncoder(self.model, trained.blocks, self._prefix_kv, trained.adapters)
+        return BlockEncoder(self.model, BLOCKS, self._prefix_kv)
 
-    def _boost(self, options: TranscribeOptions) -> Boost:
-        alphabet, phrases = self.alphabet, []
+    def _context_graph(self, options: TranscribeOptions) -> ContextGraph:
+        """A hot word matches between spaces, or before an apostrophe, and so never inside a longer word."""
+        tokenizer, phrases = self.tokenizer, []
+        endings = [ending for ending in ([tokenizer.space], tokenizer.encode("'")) if ending]
         for word in (word for word in options.hot_words if word.weight):
-            if not (labels := alphabet.encode(word.text)):
+            if not (labels := tokenizer.encode(word.text)):
                 raise OptionError(f"the hot word {word.text!r} has nothing that this model can spell")
-            endings = [alphabet.space], alphabet.encode("'")
-            phrases += [([alphabet.space, *labels, *end], bonus(word, HOT_LETTER)) for end in endings if end]
-        return Boost(phrases)
+            bonus = phrase_bonus(word, _LETTER_BONUS)
+            phrases += [([tokenizer.space, *labels, *ending], bonus) for ending in endings]
+        return ContextGraph(phrases)
 
 
 @dataclass(frozen=True)
@@ -85,78 +88,81 @@ class _Session:
     recognizer: CtcRecognizer
     options: TranscribeOptions
     live: bool
-    beam: int
-    boost: Boost
+    beam_size: int
+    hot_words: ContextGraph
     fusion: Fusion | None
-    policy: Policy
-    language: str
-    pace: float = 0.06  # a revision costs nothing until a block is full
+    segmenter_config: SegmenterConfig
+    default_language: str
+    partial_interval: float = 0.06  # a partial costs nothing until a block is full
 
-    def listen(self, finals: Sequence[Final], meter: Meter) -> "_Listener":
-        return _Listener(self, meter)
+    def start_utterance(self, finals: Sequence[Final], meter: Meter) -> "_UtteranceDecoder":
+        return _UtteranceDecoder(self, meter)
 
 
-class _Listener:
+class _UtteranceDecoder:
     def __init__(self, session: _Session, meter: Meter) -> None:
         self._session, self._meter = session, meter
-        self._model, self._alphabet = session.recognizer.model, session.recognizer.alphabet
+        self._model, self._tokenizer = session.recognizer.model, session.recognizer.tokenizer
 
     @cached_property
-    def _stream(self) -> FrameStream:
+    def _stream(self) -> BlockStream:
         recognizer = self._session.recognizer
-        head = recognizer.trained.head if recognizer.trained and self._session.options.label_context else None
-        self._meter.lossy |= {"blocks", "label_context"} if head else {"blocks"}
-        return FrameStream(recognizer.encoder(), Corrector(head) if head else None)
+        trained = recognizer.label_context if self._session.options.label_context else None
+        self._meter.lossy |= {"blocks", "label_context"} if trained else {"blocks"}
+        return BlockStream(recognizer.block_encoder(), BlockCorrector(trained.head) if trained else None)
 
-    def revise(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
-        """Partials have no beam. A word settles when a block has written the space after it."""
-        stream, before = self._stream, len(self._stream.blocks)
-        yield from stream.hear(utterance.samples)
-        if len(stream.blocks) == before or utterance.faint:
+    def partial(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
+        """Partials are greedy. A word settles when a block has written the space after it."""
+        stream, blocks_before = self._stream, len(self._stream.blocks)
+        yield from stream.encode(utterance.samples)
+        if len(stream.blocks) == blocks_before or utterance.is_faint:
             return None
         path = np.concatenate(stream.blocks).argmax(1).tolist()
-        settled = " ".join(self._spell(path).rpartition(" ")[0].split())
-        return settled, " ".join(self._spell(path + stream.ahead).split())[len(settled) :]
+        settled = " ".join(self._text(path).rpartition(" ")[0].split())
+        return settled, " ".join(self._text(path + stream.lookahead_path).split())[len(settled) :]
 
-    def finish(self, utterance: Utterance, context: Context) -> Job[Recognized]:
-        session, meter, alphabet, config = self._session, self._meter, self._alphabet, self._model.config
+    def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
+        session, meter, tokenizer, config = self._session, self._meter, self._tokenizer, self._model.config
         frames = config.num_frames(len(utterance.samples))
         if session.live:
             # The look-ahead runs on into the audio after the cut, just as it did for any partial.
-            yield from self._stream.hear(np.concatenate([utterance.samples, utterance.after]), until=frames)
+            yield from self._stream.encode(np.concatenate([utterance.samples, utterance.lookahead]), frames)
             logprobs = np.concatenate(self._stream.blocks)[:frames]
             meter.passes += len(self._stream.blocks)
         else:
             logprobs = (yield from self._model.encode(utterance.samples)).log_softmax(1).cpu().numpy()
             meter.passes += 1
-        logprobs[:, alphabet.silent] = -1e3
+        logprobs[:, tokenizer.special] = -1e3
 
-        def timed(labels: list[int]) -> Recognized:
-            start, hop = utterance.start / SAMPLE_RATE, config.hop_length / SAMPLE_RATE
-            return describe(logprobs, labels, alphabet, start, hop, session.language)
+        def timed(labels: list[int]) -> RecognitionResult:
+            offset, hop = utterance.start / SAMPLE_RATE, config.hop_length / SAMPLE_RATE
+            return timed_words(logprobs, labels, tokenizer, offset, hop, session.default_language)
 
         # The greedy text alone decides whether this is speech, so no hot word can turn noise into text.
-        labels = collapse(logprobs.argmax(1).tolist(), alphabet.blank, alphabet.blank)
-        recognized = timed(labels)
-        if not recognized.words or (utterance.faint and recognized.confidence < _UNSURE):
-            return Recognized()
-        if session.beam > 1:
+        labels = collapse(logprobs.argmax(1).tolist(), tokenizer.blank, tokenizer.blank)
+        result = timed(labels)
+        if not result.words or (utterance.is_faint and result.confidence < _MIN_FAINT_CONFIDENCE):
+            return RecognitionResult()
+        if session.beam_size > 1:
             labels = yield from self._search(logprobs, context)
-            recognized = timed(labels)
+            result = timed(labels)
         meter.tokens += len(labels)
-        return recognized
+        return result
 
-    def _search(self, logprobs: np.ndarray, context: Context) -> Job[list[int]]:
-        session, alphabet = self._session, self._alphabet
-        if session.boost:
+    def _search(self, logprobs: np.ndarray, context: UtteranceContext) -> Job[list[int]]:
+        session, tokenizer = self._session, self._tokenizer
+        if session.hot_words:
             self._meter.lossy.add("hot_words")
-        found = yield from beam_search(logprobs, session.beam, alphabet.blank, alphabet.space, session.boost)
+        nbest = yield from prefix_beam_search(
+            logprobs, session.beam_size, tokenizer.blank, tokenizer.space, session.hot_words
+        )
         if session.fusion is None:
-            return found[0].labels
-        earlier = as_prose((yield from context.wait_for_text()))
-        texts = [Candidate(as_prose(alphabet.spell(labels)), score) for labels, score in found]
-        best = session.fusion.choose(texts, earlier, session.options, BALANCE, self._meter)
-        return found[best].labels
+            return nbest[0].labels
+        earlier = to_sentence_case((yield from context.wait_for_text()))
+        candidates = [Candidate(to_sentence_case(tokenizer.decode(labels)), score) for labels, score in nbest]
+        return nbest[
+            session.fusion.choose(candidates, earlier, session.options, _LM_WEIGHT, self._meter)
+        ].labels
 
-    def _spell(self, path: list[int]) -> str:
-        return self._alphabet.spell(collapse(path, self._alphabet.blank, self._alphabet.blank))
+    def _text(self, path: list[int]) -> str:
+        return self._tokenizer.decode(collapse(path, self._tokenizer.blank, self._tokenizer.blank))

@@ -1,1 +1,1 @@
-"""Hybrid decoding: a light decoder drafts the whole text, and Whisper verifies and patches it."""
+"""Hybrid decoding: a small non-autoregressive decoder drafts from Whisper's encoder, and Whisper verifies."""

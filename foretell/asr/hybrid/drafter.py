@@ -1,91 +1,98 @@
 """Drafting from the fast decoder's lattice.
 
-Whisper verifies a tree of the likeliest ways on. Where it writes something else, the drafter works out which
-slot of the lattice the text has reached, and rejoins there.
+The draft is a tree of the lattice's likeliest continuations. When Whisper writes something else, the drafter
+estimates which slot the text has reached, by a forward pass as in an HMM, and rejoins the lattice there.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from foretell.asr.hybrid.decoder import Slot
-from foretell.asr.hybrid.spelling import Role, Spelling
+from foretell.asr.hybrid.decoder import Slot, TokenRole, TokenRoles
 from foretell.decoding.draft import Draft, Verdict, grow_tree
 
-_MOST_NODES = 12  # a larger tree costs more Python than it gains
-_LISTED = 0.97  # the chance that a token is among its slot's guesses
-_UNLISTED = 0.005  # and that it is any one other
-_MISSED_ONSET, _MISSED_TOKEN = 0.5, 0.02
-_PLACES = 3  # that the text may have reached
-_NEGLIGIBLE = 0.05
+_MAX_NODES = 12  # a larger tree costs more time in Python than it saves
+_LISTED_PROB = 0.97  # that Whisper's token is among its slot's candidates
+_UNLISTED_PROB = 0.005  # that it is any one other token
+_INSERTION_PROB = 0.5  # that Whisper writes a token for which there is no slot
+_DELETION_PROB = 0.02  # the least probability that Whisper skips a slot
+_MAX_POSITIONS = 3  # that are tracked at once
+_MIN_PROB = 0.05
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     slot: int
-    """The next spoken token's."""
-    last: Role
+    """The slot of the next spoken token."""
+    last_role: TokenRole
+
+
+_Positions = list[tuple[_Position, float]]
+"""Where in the lattice a text may have reached, with probabilities."""
 
 
 class LatticeDrafter:
-    def __init__(self, slots: Sequence[Slot], spelling: Spelling, prompt_length: int) -> None:
-        self._slots, self._spelling, self._seen = slots, spelling, prompt_length
-        self._belief = {0: 1.0}
-        """The probability of each slot's being the next."""
-        self._last = Role.STOP
+    def __init__(self, lattice: Sequence[Slot], roles: TokenRoles, prompt_length: int) -> None:
+        self._lattice, self._roles, self._seen = lattice, roles, prompt_length
+        self._posterior = {0: 1.0}
+        """For each slot, the probability that it comes next."""
+        self._last_role = TokenRole.STOP
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
         for token in tokens[self._seen :]:
-            self._follow(token)
+            self._update_posterior(token)
         self._seen = len(tokens)
-        places = [(_Place(slot, self._last), p) for slot, p in self._belief.items() if p > _NEGLIGIBLE]
-        return grow_tree(places, self._expand, min(limit, _MOST_NODES))
+        root = [(_Position(slot, self._last_role), p) for slot, p in self._posterior.items() if p > _MIN_PROB]
+        return grow_tree(root, self._children, min(limit, _MAX_NODES))
 
     def observe(self, verdict: Verdict) -> None:
-        """The output itself says all that this drafter needs."""
+        """This drafter needs only the output, which `propose` is given."""
 
-    def _follow(self, token: int) -> None:
-        self._last = self._spelling.role(token)
-        if self._last is not Role.SPOKEN:
+    def _update_posterior(self, token: int) -> None:
+        self._last_role = self._roles.role(token)
+        if self._last_role is not TokenRole.SPOKEN:
             return
-        spellings, belief = (token, self._spelling.recased(token, False)), dict[int, float]()
-        for slot, chance in self._belief.items():
-            belief[slot] = belief.get(slot, 0.0) + chance * _MISSED_ONSET * _UNLISTED
-            for ahead in range(slot, min(slot + _PLACES, len(self._slots))):
-                real, guesses = self._slots[ahead][:2]
-                fit = _UNLISTED + sum(p for guess, p in guesses if guess in spellings)
-                belief[ahead + 1] = belief.get(ahead + 1, 0.0) + chance * real * fit
-                chance *= max(1 - real, _MISSED_TOKEN)
-        best = sorted(belief, key=belief.__getitem__, reverse=True)[:_PLACES]
-        total = sum(belief[slot] for slot in best)
-        self._belief = {slot: belief[slot] / total for slot in best}
+        forms, posterior = (token, self._roles.recased(token, False)), dict[int, float]()
+        for slot, prob in self._posterior.items():
+            posterior[slot] = posterior.get(slot, 0.0) + prob * _INSERTION_PROB * _UNLISTED_PROB
+            for ahead in range(slot, min(slot + _MAX_POSITIONS, len(self._lattice))):
+                presence, candidates = self._lattice[ahead][:2]
+                likelihood = _UNLISTED_PROB + sum(p for candidate, p in candidates if candidate in forms)
+                posterior[ahead + 1] = posterior.get(ahead + 1, 0.0) + prob * presence * likelihood
+                prob *= max(1 - presence, _DELETION_PROB)
+        best = sorted(posterior, key=posterior.__getitem__, reverse=True)[:_MAX_POSITIONS]
+        total = sum(posterior[slot] for slot in best)
+        self._posterior = {slot: posterior[slot] / total for slot in best}
 
-    def _expand(
-        self, places: list[tuple[_Place, float]]
-    ) -> list[tuple[int, float, list[tuple[_Place, float]]]]:
-        """A token that several places could write next appears once, and leads on from each of them."""
-        leads: dict[int, list[tuple[_Place, float]]] = {}
-        for place, chance in places:
-            for token, odds, after in self._successors(place):
-                leads.setdefault(token, []).append((after, chance * odds))
-        totals = {token: sum(chance for _, chance in after) for token, after in leads.items()}
+    def _children(self, positions: _Positions) -> list[tuple[int, float, _Positions]]:
+        """A node's children. A token that can follow several positions is one child that tracks them all."""
+        children: dict[int, _Positions] = {}
+        for position, prob in positions:
+            for token, token_prob, after in self._successors(position):
+                children.setdefault(token, []).append((after, prob * token_prob))
+        totals = {token: sum(prob for _, prob in after) for token, after in children.items()}
         return [
-            (t, total, [(p, chance / total) for p, chance in leads[t]])
-            for t, total in totals.items()
+            (token, total, [(position, prob / total) for position, prob in children[token]])
+            for token, total in totals.items()
             if total
         ]
 
-    def _successors(self, place: _Place) -> Iterator[tuple[int, float, _Place]]:
-        """The end token is never drafted: it is the pick that comes free after the last node."""
-        (slot, last), spelling, left = place, self._spelling, 1.0
+    def _successors(self, position: _Position) -> Iterator[tuple[int, float, _Position]]:
+        """Each possible next token. The end token is never drafted, since a pass gives one token for free."""
+        (slot, last_role), roles, remaining = position, self._roles, 1.0
         if slot:
-            for guesses in (self._slots[slot - 1].joined, self._slots[slot - 1].marks)[last:]:
-                for token, chance in guesses:
-                    yield token, left * chance, _Place(slot, spelling.role(token))
-                left *= 1 - sum(chance for _, chance in guesses)
-        for ahead in range(slot, len(self._slots)):
-            if left < _NEGLIGIBLE:
+            previous = self._lattice[slot - 1]
+            for candidates in (previous.joined, previous.marks)[last_role:]:
+                for token, prob in candidates:
+                    yield token, remaining * prob, _Position(slot, roles.role(token))
+                remaining *= 1 - sum(prob for _, prob in candidates)
+        for ahead in range(slot, len(self._lattice)):
+            if remaining < _MIN_PROB:
                 return
-            real, guesses = self._slots[ahead][:2]
-            for token, chance in guesses:
-                cased = spelling.recased(token, True) if last is Role.STOP else token
-                yield cased, left * real * chance * _LISTED, _Place(ahead + 1, Role.SPOKEN)
-            left *= 1 - real
+            presence, candidates = self._lattice[ahead][:2]
+            for token, prob in candidates:
+                cased = roles.recased(token, True) if last_role is TokenRole.STOP else token
+                yield (
+                    cased,
+                    remaining * presence * prob * _LISTED_PROB,
+                    _Position(ahead + 1, TokenRole.SPOKEN),
+                )
+            remaining *= 1 - presence

@@ -1,1 +1,1 @@
-"""Whisper: its window, its guard, and its partial and final text."""
+"""Whisper as a recognizer. Start reading at `recognizer.py`; `transcribe.py` produces the finals."""

@@ -1,4 +1,4 @@
-"""A loaded Whisper, and the steps that every attempt at an utterance is made of."""
+"""A loaded Whisper, and its three operations: encode audio, detect the language and generate text."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from foretell.api.errors import OptionError
-from foretell.api.options import TranscribeOptions
-from foretell.asr.hot_words import Boost, bonus
+from foretell.api.events import UNSPACED_LANGUAGES
+from foretell.api.options import SAMPLE_RATE, TranscribeOptions
+from foretell.asr.hot_words import ContextGraph, phrase_bonus
 from foretell.asr.hybrid.decoder import FastDecoder
 from foretell.asr.language import Detection
 from foretell.asr.segmenter import Utterance
-from foretell.asr.whisper.features import log_mel
-from foretell.asr.whisper.vocabulary import Vocabulary
-from foretell.asr.whisper.window import fitted_window
+from foretell.asr.whisper.audio import fitted_window, full_window, log_mel_spectrogram
+from foretell.asr.whisper.tokenizer import WhisperTokenizer
 from foretell.decoding.budget import DraftBudget
 from foretell.decoding.draft import Draft, Drafter
 from foretell.decoding.engine import Decode, Job, Meter, when_free
@@ -27,36 +27,45 @@ from foretell.models.checkpoint import Checkpoint
 from foretell.models.whisper import WhisperConfig, WhisperDecoder, WhisperEncoder, WhisperState, Window
 
 DEFAULT_MODEL = "openai/whisper-base"
-MAX_BEAM = 12  # with the longest prompt and the full window, more would not fit the KV memory
+MAX_BEAM = 12  # with the longest prompt and the full window, more would not fit the KV pool
 
 _KV_ROWS = {"cpu": 8_192, "cuda": 32_768}  # a 10 s utterance holds about 1,000
-_BEAM = 4  # when hot words or a language model need a search
-_HOT_LETTER = 0.7  # nats
-_CREDIT = 4.0  # passes that a drafter may lose before it is paused: these ones are known to pay
+_DEFAULT_BEAM = 4  # when hot words or a language model need a search
+_LETTER_BONUS = 0.7  # nats for each letter of a hot word
+_DRAFT_CREDIT = 4.0  # passes that drafts may waste before drafting pauses; Whisper's are known to pay
 
 
 @dataclass(frozen=True)
-class Request:
-    """Options, checked against the model."""
+class DecodingOptions:
+    """A request's options, checked against the model and tokenized."""
 
-    options: TranscribeOptions
+    request: TranscribeOptions
     languages: tuple[str, ...]
-    context: list[int]
-    """The prompt's tokens."""
-    trimmed: bool
-    beam: int
-    boost: Boost
+    prompt: list[int]
+    prompt_was_trimmed: bool
+    beam_size: int
+    hot_words: ContextGraph
 
-    def without_prompt(self) -> "Request":
-        return replace(self, context=[])
+    def without_prompt(self) -> "DecodingOptions":
+        return replace(self, prompt=[])
+
+    def window(self, utterance: Utterance) -> Window:
+        """The encoder window to try first."""
+        return fitted_window(len(utterance.samples)) if self.request.window == "fit" else full_window()
+
+    def is_spaced(self, language: str) -> bool:
+        """Whether the text for speech in this language is written with spaces."""
+        return self.request.task == "translate" or language not in UNSPACED_LANGUAGES
 
 
 @dataclass(frozen=True)
-class _Guard(StopPolicy):
-    """Stops a text that runs away, or whose prompt guessed the wrong language."""
+class Guard(StopPolicy):
+    """Stops a generation that is not worth finishing."""
 
     is_runaway: Callable[[list[int]], bool] | None
-    is_language_right: Callable[[Tensor], bool] | None
+    """Sees the text after each token."""
+    is_language_right: Callable[[Tensor], bool] | None = None
+    """Sees the start token's hidden state. With it, the first pass both detects and guesses the language."""
 
     def stop_at_prompt(self, hidden: Tensor) -> bool:
         return self.is_language_right is not None and not self.is_language_right(hidden)
@@ -66,63 +75,70 @@ class _Guard(StopPolicy):
 
 
 class Whisper:
-    """Build and use it on the engine's thread. Only `prepare` and `vocabulary` are safe elsewhere."""
+    """Build and use it on the engine's thread. Only `resolve_options` and `tokenizer` are safe elsewhere."""
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self.config = config = WhisperConfig.from_checkpoint(checkpoint)
-        self.vocabulary = Vocabulary(checkpoint, config.is_multilingual)
+        self.tokenizer = WhisperTokenizer(checkpoint, config.is_multilingual)
         self.decoder = WhisperDecoder(
-            checkpoint, config, backend, self.vocabulary.end, _KV_ROWS[backend.device.type]
+            checkpoint, config, backend, self.tokenizer.eot, _KV_ROWS[backend.device.type]
         )
         self.encoder = WhisperEncoder(checkpoint, config, backend)
-        self.fast: FastDecoder | None = None
-        self.small: Whisper | None = None
-        """A smaller model that drafts for this one."""
-        self._banned_first = [token for token in config.begin_suppress_tokens if token <= self.vocabulary.end]
+        self.fast_decoder: FastDecoder | None = None
+        self.draft_model: Whisper | None = None
+        """A smaller Whisper that drafts for this one."""
+        self._suppressed_first = [
+            token for token in config.begin_suppress_tokens if token <= self.tokenizer.eot
+        ]
 
-        window = fitted_window(7 * 16_000)  # a typical utterance
+        # Measure the cost of a pass on an utterance of typical length, so that drafts can be sized by it.
+        window = fitted_window(7 * SAMPLE_RATE)
         state = self.decoder.reserve(len(window.positions), config.max_target_positions)
         for _ in self._encode(state, np.zeros(0, dtype=np.float32), window):
             pass
         self.loop = DecodeLoop(self.decoder, measure_cost(self.decoder, state))
         self.decoder.release(state)
 
-    def prepare(self, options: TranscribeOptions, fused: bool = False) -> Request:
-        drafts = ("auto", "none", "hypothesis", *(("hybrid",) if self.fast else ()))
-        if options.draft not in drafts:
+    def resolve_options(self, request: TranscribeOptions, has_fusion: bool = False) -> DecodingOptions:
+        drafts = ("auto", "none", "hypothesis", *(("hybrid",) if self.fast_decoder else ()))
+        if request.draft not in drafts:
             raise OptionError(
-                f"draft must be one of {', '.join(drafts)} for this model, not {options.draft!r}"
+                f"draft must be one of {', '.join(drafts)} for this model, not {request.draft!r}"
             )
-        boost = Boost(
-            (tokens, bonus(word, _HOT_LETTER))
-            for word in options.hot_words
+        hot_words = ContextGraph(
+            (tokens, phrase_bonus(word, _LETTER_BONUS))
+            for word in request.hot_words
             if word.weight
-            for tokens in self.vocabulary.spellings(word.text, self.config.suppress_tokens)
+            for tokens in self.tokenizer.encode_variants(word.text, self.config.suppress_tokens)
         )
-        beam = options.beam or (_BEAM if boost or fused else 1)
-        if beam > MAX_BEAM:
-            raise OptionError(f"beam must be at most {MAX_BEAM} for Whisper, not {beam}")
-        if beam == 1 and boost:
+        beam_size = request.beam or (_DEFAULT_BEAM if hot_words or has_fusion else 1)
+        if beam_size > MAX_BEAM:
+            raise OptionError(f"beam must be at most {MAX_BEAM} for Whisper, not {beam_size}")
+        if beam_size == 1 and hot_words:
             raise OptionError("hot words need a beam of 2 or more")
-        if options.task == "translate" and not self.vocabulary.multilingual:
+        if request.task == "translate" and not self.tokenizer.multilingual:
             raise OptionError("this model is English-only and cannot translate")
-        prompt = options.prompt.strip()
-        if prompt[-1:].isalnum() and prompt != prompt.lower():
-            prompt += (
-                "."  # or Whisper continues its last word. A prompt all in lower case asks for that style.
-            )
-        context = self.vocabulary.encode(" " + prompt) if prompt else []
-        room = (
+
+        # A full stop keeps Whisper from continuing the prompt's last word. A prompt that is all in lower case
+        # gets none, because it asks for text with no punctuation.
+        text = request.prompt.strip()
+        if text[-1:].isalnum() and text != text.lower():
+            text += "."
+        prompt = self.tokenizer.encode(" " + text) if text else []
+        limit = (
             self.config.max_target_positions // 2 - 1
         )  # as in training, the text keeps half of the positions
-        languages = self.vocabulary.resolve(options.languages)
-        return Request(options, languages, context[-room:], len(context) > room, beam, boost)
+        languages = self.tokenizer.resolve_languages(request.languages)
+        return DecodingOptions(request, languages, prompt[-limit:], len(prompt) > limit, beam_size, hot_words)
 
-    def hear(
-        self, samples: np.ndarray, window: Window, spare_rows: int = 0, encoded: Tensor | None = None
+    def encode(
+        self, samples: np.ndarray, window: Window, beam_rows: int = 0, encoded: Tensor | None = None
     ) -> Job[WhisperState]:
-        """Encode the audio, unless `encoded` is given. Pass the state to `decoder.release` afterwards."""
-        rows = len(window.positions), self.config.max_target_positions, spare_rows
+        """Reserve KV rows and fill cross-attention's. The caller must pass the state to `decoder.release`.
+
+        `encoded` is the encoder's output, if it has been computed before. `beam_rows` are for a beam search.
+        """
+        rows = len(window.positions), self.config.max_target_positions, beam_rows
         state = yield from when_free(self.decoder.pool, lambda: self.decoder.reserve(*rows))
         try:
             yield from self._encode(state, samples, window, encoded)
@@ -135,8 +151,8 @@ class Whisper:
         self, state: WhisperState, samples: np.ndarray, window: Window, encoded: Tensor | None = None
     ) -> Job[None]:
         if encoded is None:
-            features = log_mel(samples, self.config.num_mel_bins, window.frames)
-            encoded = yield from self.encoder.encode(features, window)
+            mel = log_mel_spectrogram(samples, self.config.num_mel_bins, window.frames)
+            encoded = yield from self.encoder.encode(mel, window)
             yield None
         self.decoder.set_cross_kv(state, encoded, window.key_bias)
 
@@ -145,52 +161,51 @@ class Whisper:
     ) -> Detection:
         """Detect the language in a decoder pass of its own."""
         began, state.cache.length = time.perf_counter(), 0
-        _, _, output = verify(self.decoder, [(state, [self.vocabulary.start], Draft())])
-        detection = self.read_detection(output.hidden[0], utterance, languages)
+        _, _, output = verify(self.decoder, [(state, [self.tokenizer.sot], Draft())])
+        detection = self.detection_from_hidden(output.hidden[0], utterance, languages)
         meter.passes += 1
         meter.decode_seconds += time.perf_counter() - began
         return detection
 
-    def read_detection(self, hidden: Tensor, utterance: Utterance, languages: Sequence[str]) -> Detection:
-        """From the hidden state at the start token, after which the special tokens hold all probability."""
-        vocabulary, first = self.vocabulary, self.vocabulary.end + 1
+    def detection_from_hidden(
+        self, hidden: Tensor, utterance: Utterance, languages: Sequence[str]
+    ) -> Detection:
+        """`hidden` is the state at the start token, which only a special token can follow."""
+        tokenizer, first_special = self.tokenizer, self.tokenizer.eot + 1
         logits = self.decoder.special_logits(hidden[None])[0].float().cpu()
-        probs = logits[torch.tensor([vocabulary.languages[code] - first for code in languages])].softmax(0)
-        no_speech = logits.softmax(0)[vocabulary.no_speech - first].item()
-        return Detection(
-            dict(zip(languages, probs.tolist(), strict=True)), utterance.speech_seconds, no_speech
-        )
+        indices = torch.tensor([tokenizer.language_tokens[code] - first_special for code in languages])
+        probs = dict(zip(languages, logits[indices].softmax(0).tolist(), strict=True))
+        no_speech_prob = logits.softmax(0)[tokenizer.no_speech - first_special].item()
+        return Detection(probs, utterance.speech_seconds, no_speech_prob)
 
-    def write(
+    def generate(
         self,
         state: WhisperState,
-        request: Request,
+        options: DecodingOptions,
         language: str,
-        *,
         drafter: Drafter | None,
-        should_stop: Callable[[list[int]], bool] | None,
+        guard: Guard,
         prefix: Sequence[int] = (),
         temperature: float = 0.0,
-        vet: Callable[[Tensor], bool] | None = None,
     ) -> Job[Generation]:
-        """Decode the text after `prefix`."""
-        options = request.options
-        prompt = [*self.vocabulary.prompt(request.context, language, options.task), *prefix]
+        """Generate the text that follows `prefix`, through the shared decode loop."""
+        prompt = [*self.tokenizer.initial_tokens(options.prompt, language, options.request.task), *prefix]
         state.cache.length = 0
         generation = Generation(
             state=state,
             prompt=prompt,
             max_tokens=self.config.max_target_positions - len(prompt),
-            end_tokens=(self.vocabulary.end,),
-            stop_policy=_Guard(should_stop, vet),
+            end_tokens=(self.tokenizer.eot,),
+            stop_policy=guard,
             drafter=drafter,
-            draft_budget=DraftBudget(_CREDIT),
-            logit_rule=None if prefix else self.ban_blank_start,
-            sampling=Sampling(temperature=temperature, seed=options.seed),
+            draft_budget=DraftBudget(_DRAFT_CREDIT),
+            logit_rule=None if prefix else self.suppress_blank,
+            sampling=Sampling(temperature=temperature, seed=options.request.seed),
         )
         yield Decode(self.loop, generation)
         return generation
 
-    def ban_blank_start(self, logits: Tensor, output: list[int], draft: Draft) -> None:
+    def suppress_blank(self, logits: Tensor, output: list[int], draft: Draft) -> None:
+        """A logit rule: the text may not start with a bare space or with the end token."""
         if not output:
-            logits[0, self._banned_first] = -torch.inf
+            logits[0, self._suppressed_first] = -torch.inf

@@ -1,86 +1,24 @@
-"""Whisper as a speech stream sees it."""
+"""Whisper as a `Recognizer`: a stream's session, and each utterance's partials and final."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from foretell.api.events import Final
+from foretell.api.events import Final, Segment, Word
 from foretell.api.options import TranscribeOptions
-from foretell.asr.context import Context
-from foretell.asr.fusion import Balance, Candidate, Fusion
+from foretell.asr.fusion import Candidate, Fusion
 from foretell.asr.language import language_prior
-from foretell.asr.recognizer import Recognized
+from foretell.asr.recognizer import RecognitionResult, UtteranceContext
 from foretell.asr.script import ChineseScript
-from foretell.asr.segmenter import Policy, Utterance
-from foretell.asr.whisper.final import FinalDecoder, Ranking
-from foretell.asr.whisper.model import Request, Whisper
-from foretell.asr.whisper.partial import Hypothesis, is_spaced, revise
-from foretell.asr.whisper.reading import Reading
-from foretell.asr.whisper.words import describe
+from foretell.asr.segmenter import SegmenterConfig, Utterance
+from foretell.asr.whisper.decoding import DecodingTask, Hypothesis
+from foretell.asr.whisper.model import DecodingOptions, Whisper
+from foretell.asr.whisper.result import DecodingResult
+from foretell.asr.whisper.timing import timed_words
+from foretell.asr.whisper.transcribe import FinalDecoder, NBest
 from foretell.decoding.engine import Job, Meter
 
-BALANCE = Balance(weight=0.5, word_bonus=0.0)
-
-
-@dataclass
-class _Listener:
-    session: "_Session"
-    finals: Sequence[Final]
-    meter: Meter
-    hypothesis: Hypothesis
-    settled: str = ""
-
-    def revise(self, utterance: Utterance) -> Job[tuple[str, str]]:
-        """Partials are decoded with no prompt, since nothing would check what it does to them."""
-        session, prior = self.session, language_prior(self.finals)
-        self.hypothesis = hypothesis = yield from revise(
-            session.whisper, utterance, session.request.without_prompt(), self.meter, self.hypothesis, prior
-        )
-        decode = session.whisper.vocabulary.decode
-        (text,) = session.script.convert([decode(hypothesis.tokens).strip()], hypothesis.language)
-        self.settled += text[len(self.settled) : len(decode(hypothesis.tokens[: hypothesis.settled]).strip())]
-        return self.settled, text[len(self.settled) :]
-
-    def finish(self, utterance: Utterance, context: Context) -> Job[Recognized]:
-        whisper, request, script = self.session.whisper, self.session.request, self.session.script
-        decoder = FinalDecoder(whisper, request, self.meter, context)
-        rankings = yield from decoder.recognize(utterance, self.hypothesis)
-        readings = yield from self._choose(rankings, context)
-        described = [
-            describe(r, whisper.vocabulary, is_spaced(r.language, request), script) for r in readings
-        ]
-        if not (segments := [segment for _, some in described for segment in some]):
-            return Recognized()
-        logprobs = [logprob for reading in readings for logprob in reading.logprobs]
-        words = [word for some, _ in described for word in some]
-        return Recognized(words, segments, math.exp(sum(logprobs) / len(logprobs)))
-
-    def _choose(self, rankings: list[Ranking], context: Context) -> Job[list[Reading]]:
-        fusion, decode = self.session.fusion, self.session.whisper.vocabulary.decode
-        if fusion is None:
-            return [ranking[0] for ranking in rankings]
-        earlier, readings = (yield from context.wait_for_text()), []
-        for ranking in rankings:
-            texts = [Candidate(decode(reading.tokens).strip(), reading.score) for reading in ranking]
-            best = fusion.choose(texts, earlier, self.session.request.options, BALANCE, self.meter)
-            readings.append(ranking[best])
-            earlier = f"{earlier} {texts[best].text}".strip()
-        return readings
-
-
-@dataclass(frozen=True)
-class _Session:
-    whisper: Whisper
-    fusion: Fusion | None
-    request: Request
-    policy: Policy
-    script: ChineseScript
-    language: str
-    pace: float = 0.28
-
-    def listen(self, finals: Sequence[Final], meter: Meter) -> _Listener:
-        known = finals and finals[-1].language in self.request.languages
-        return _Listener(self, finals, meter, Hypothesis(finals[-1].language if known else self.language))
+_LM_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -88,10 +26,78 @@ class WhisperRecognizer:
     whisper: Whisper
     fusion: Fusion | None
 
-    def open(self, options: TranscribeOptions, live: bool) -> _Session:
+    def open(self, options: TranscribeOptions, live: bool) -> "_Session":
         fusion = self.fusion if options.fusion_seconds and options.beam != 1 else None
-        request = self.whisper.prepare(options, fused=fusion is not None)
-        policy = Policy.live(options.endpoint_seconds) if live else Policy.file(options.window == "fit")
+        resolved = self.whisper.resolve_options(options, has_fusion=fusion is not None)
+        config = SegmenterConfig.file(fitted=options.window == "fit")
+        if live:
+            config = SegmenterConfig.live(options.endpoint_seconds)
         return _Session(
-            self.whisper, fusion, request, policy, ChineseScript.of(options), request.languages[0]
+            self.whisper, fusion, resolved, ChineseScript.of(options), config, resolved.languages[0]
         )
+
+
+@dataclass(frozen=True)
+class _Session:
+    whisper: Whisper
+    fusion: Fusion | None
+    options: DecodingOptions
+    script: ChineseScript
+    segmenter_config: SegmenterConfig
+    default_language: str
+    partial_interval: float = 0.28
+
+    def start_utterance(self, finals: Sequence[Final], meter: Meter) -> "_UtteranceDecoder":
+        known = finals and finals[-1].language in self.options.languages
+        guess = finals[-1].language if known else self.default_language
+        return _UtteranceDecoder(self, finals, meter, Hypothesis(guess))
+
+
+@dataclass
+class _UtteranceDecoder:
+    session: _Session
+    finals: Sequence[Final]
+    meter: Meter
+    hypothesis: Hypothesis
+    """The last partial, which is the draft for the next partial and for the final."""
+    settled_text: str = ""
+
+    def partial(self, utterance: Utterance) -> Job[tuple[str, str]]:
+        session, decode = self.session, self.session.whisper.tokenizer.decode
+        # A partial uses no prompt, since nothing would check what the prompt does to it.
+        task = DecodingTask(session.whisper, utterance, session.options.without_prompt(), self.meter)
+        self.hypothesis = new = yield from task.decode_partial(self.hypothesis, language_prior(self.finals))
+        (text,) = session.script.convert([decode(new.tokens).strip()], new.language)
+        self.settled_text += text[len(self.settled_text) : len(decode(new.tokens[: new.settled]).strip())]
+        return self.settled_text, text[len(self.settled_text) :]
+
+    def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
+        whisper, options, script = self.session.whisper, self.session.options, self.session.script
+        decoder = FinalDecoder(whisper, options, self.meter, context)
+        parts = yield from decoder.transcribe(utterance, self.hypothesis)
+        words, segments, logprobs = list[Word](), list[Segment](), list[float]()
+        for result in (yield from self._rescore(parts, context)):
+            spans = whisper.tokenizer.split_words(result.tokens, options.is_spaced(result.language))
+            texts = script.convert([span.text for span in spans], result.language)
+            for span, text in zip(spans, texts, strict=True):
+                span.text = text
+            new_words, new_segments = timed_words(result, spans)
+            words += new_words
+            segments += new_segments
+            logprobs += result.logprobs
+        if not segments:
+            return RecognitionResult()
+        return RecognitionResult(words, segments, math.exp(sum(logprobs) / len(logprobs)))
+
+    def _rescore(self, parts: list[NBest], context: UtteranceContext) -> Job[list[DecodingResult]]:
+        """The best result for each part, by the language model if one is loaded."""
+        fusion, decode = self.session.fusion, self.session.whisper.tokenizer.decode
+        if fusion is None:
+            return [nbest[0] for nbest in parts]
+        earlier, results = (yield from context.wait_for_text()), []
+        for nbest in parts:
+            candidates = [Candidate(decode(result.tokens).strip(), result.score) for result in nbest]
+            best = fusion.choose(candidates, earlier, self.session.options.request, _LM_WEIGHT, self.meter)
+            results.append(nbest[best])
+            earlier = f"{earlier} {candidates[best].text}".strip()
+        return results

@@ -10,11 +10,18 @@ from torch.nn import functional
 
 from foretell.api.errors import OptionError
 from foretell.api.options import SAMPLE_RATE
-from foretell.asr.hybrid.decoder import KIND
-from foretell.asr.hybrid.network import BEFORE, SPAN, Names, Network, Shape, find_onsets, layer_shapes
-from foretell.asr.hybrid.spelling import Spelling
+from foretell.asr.hybrid.decoder import KIND, TokenRoles
+from foretell.asr.hybrid.network import (
+    BEFORE,
+    SPAN,
+    LayerShape,
+    Network,
+    SlotOutputs,
+    find_onsets,
+    layer_shapes,
+)
+from foretell.asr.whisper.audio import SAMPLES_PER_POSITION
 from foretell.asr.whisper.model import DEFAULT_MODEL, Whisper
-from foretell.asr.whisper.window import POSITION_SAMPLES
 from foretell.decoding.engine import Engine, Job
 from foretell.kernels import Linear, Norm
 from foretell.models.checkpoint import Checkpoint
@@ -32,7 +39,7 @@ HPARAMS = Hyperparameters(epochs=5, batch_size=8, lr=2e-3, weight_decay=0.05)
 _VAL_SHARE, _MAX_VAL_UTTERANCES = 0.03, 200
 _MIN_LANGUAGE_SHARE = 0.05  # of the utterances, for the decoder to draft in that language
 _FREQUENT_TOKENS, _SAMPLED_TOKENS = 768, 768  # in each step's softmax, besides the batch's own targets
-_ONSET_SIGMA, _MAX_ONSET_ERROR = 0.9, 3.0  # in steps
+_ONSET_SIGMA, _MAX_ONSET_ERROR = 0.9, 3.0  # in frames
 _DROPOUT = 0.1
 _HIDDEN_WEIGHT = 6.0  # of the loss on Whisper's last hidden state, which teaches more than its token does
 _POSITION_SCALE = 8.0  # the pooling's position biases are logits, and must move faster than weights
@@ -53,11 +60,11 @@ def train(run: Run) -> Result:
         examples = pseudo_label(engine, whisper, sources, run.work / f"{KIND}-1-{model_id}")
     finally:
         engine.close()
-    dataset = Dataset(examples, Spelling(whisper.vocabulary))
+    dataset = Dataset(examples, TokenRoles(whisper.tokenizer))
     if len(dataset) < 2:
         raise OptionError(f"{run.folder} has under two utterances of clear speech in a script with spaces")
     num_val = min(int(_VAL_SHARE * len(dataset)) + 1, _MAX_VAL_UTTERANCES)
-    hours = sum(len(example["audio"]) for example in examples) * POSITION_SAMPLES / SAMPLE_RATE / 3600
+    hours = sum(len(example["audio"]) for example in examples) * SAMPLES_PER_POSITION / SAMPLE_RATE / 3600
     logger.info("Training on %d utterances, %.1f hours", len(dataset), hours)
 
     torch.set_num_threads(backend.threads)
@@ -71,7 +78,7 @@ def train(run: Run) -> Result:
     state_path = run.state_path(KIND, model_id, [targets.tolist() for targets in dataset.targets])
     fit(trainer, loss_fn, len(batches), HPARAMS, run.seed, state_path)
 
-    codes = {token: code for code, token in whisper.vocabulary.languages.items()}
+    codes = {token: code for code, token in whisper.tokenizer.language_tokens.items()}
     counts = Counter(codes[int(example["language"])] for example in examples)
     languages = sorted(code for code, count in counts.items() if count >= _MIN_LANGUAGE_SHARE * len(examples))
     hits = trainer.evaluate(dataset.batch(range(num_val), device))
@@ -89,7 +96,7 @@ def train(run: Run) -> Result:
 class _Layer(nn.Linear):
     """A trainable stand-in for a back end's fused linear layer."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: LayerShape) -> None:
         super().__init__(shape.inputs, shape.outputs)
         self._shape = shape
 
@@ -133,15 +140,15 @@ class HybridTrainer(nn.Module):
         ids = {name: torch.tensor(x, dtype=torch.int32) for name, x in self._vocabulary._asdict().items()}
         return {**self.state_dict(), **ids, "places": self.places * _POSITION_SCALE}
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Names, Tensor]:
-        """Return each step's onset logit, each slot's predictions, and each slot's piece or `IGNORE`.
+    def forward(self, batch: Batch) -> tuple[Tensor, SlotOutputs, Tensor]:
+        """Return each frame's onset logit, each slot's predictions, and each slot's piece or `IGNORE`.
 
         The slots are the onsets that it detects, so that it learns to reject false ones, and those it missed.
         """
         layers = cast(dict[str, Linear], dict(self.layers))
         dropout = _dropout if self.training else nn.Identity()
         network = Network(layers, self.places * _POSITION_SCALE, len(self._vocabulary.joined), dropout)
-        scores = network.scan(batch.steps)
+        scores = network.score_frames(batch.frames)
         detected = find_onsets(scores[:, 0].detach())
         distances = (detected[:, None] - batch.onsets).abs()  # [detected, pieces]
         nearest, pieces = distances.argmin(0), torch.arange(len(batch.onsets), device=detected.device)
@@ -149,17 +156,17 @@ class HybridTrainer(nn.Module):
         assigned = torch.full_like(detected, IGNORE).index_put((nearest[matched],), pieces[matched])
         onsets, order = torch.cat([detected, batch.onsets[~matched].round().long()]).sort(stable=True)
         assigned = torch.cat([assigned, pieces[~matched]])[order]
-        return scores[:, 0], network.name(batch.steps, scores, onsets), assigned
+        return scores[:, 0], network.predict_slots(batch.frames, scores, onsets), assigned
 
     def loss(self, batch: Batch) -> Tensor:
         onset_logits, slots, pieces = self(batch)
         real = pieces != IGNORE
-        vectors, (spoken, joined, marks) = slots.vectors[real], batch.targets[pieces[real]].unbind(1)
+        vectors, (spoken, joined, marks) = slots.embeddings[real], batch.targets[pieces[real]].unbind(1)
         steps = torch.arange(len(onset_logits), device=real.device)
         onset_labels = torch.exp(-(((steps[:, None] - batch.onsets).abs().amin(1) / _ONSET_SIGMA) ** 2) / 2)
         losses = (
             functional.binary_cross_entropy_with_logits(onset_logits, onset_labels, reduction="sum"),
-            functional.binary_cross_entropy_with_logits(slots.real, real.float(), reduction="sum"),
+            functional.binary_cross_entropy_with_logits(slots.presence, real.float(), reduction="sum"),
             self._sampled_softmax_loss(vectors[spoken != IGNORE], spoken[spoken != IGNORE]),
             _HIDDEN_WEIGHT * (vectors - batch.hidden[pieces[real]]).square().mean(1).sum(),
             functional.cross_entropy(slots.joined[real], joined, ignore_index=IGNORE, reduction="sum"),
@@ -171,7 +178,7 @@ class HybridTrainer(nn.Module):
     def evaluate(self, batch: Batch) -> Tensor:
         """bool [pieces, 3]: which guess at each spoken token is right. A missed onset gets a slot too."""
         _, slots, pieces = self(batch)
-        logits = functional.linear(slots.vectors[pieces != IGNORE], self.embeddings, self.bias)
+        logits = functional.linear(slots.embeddings[pieces != IGNORE], self.embeddings, self.bias)
         return logits.topk(3).indices == batch.targets[pieces[pieces != IGNORE], :1]
 
     def _sampled_softmax_loss(self, vectors: Tensor, targets: Tensor) -> Tensor:

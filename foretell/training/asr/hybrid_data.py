@@ -12,17 +12,17 @@ from torch.nn.functional import layer_norm
 
 from foretell.api.events import UNSPACED_LANGUAGES
 from foretell.api.options import SAMPLE_RATE, TranscribeOptions
-from foretell.asr.hybrid.network import STRIDE, to_steps
-from foretell.asr.hybrid.spelling import Role, Spelling
-from foretell.asr.recordings import read_utterances
-from foretell.asr.segmenter import Policy, Utterance
-from foretell.asr.whisper.alignment import align
-from foretell.asr.whisper.model import Whisper
-from foretell.asr.whisper.reading import Reading, ends_in_loop
-from foretell.asr.whisper.window import POSITION_SAMPLES, audio_positions, fitted_window
+from foretell.asr.hybrid.decoder import TokenRole, TokenRoles
+from foretell.asr.hybrid.network import STRIDE, downsample
+from foretell.asr.segmenter import SegmenterConfig, Utterance
+from foretell.asr.whisper.audio import SAMPLES_PER_POSITION, audio_positions, fitted_window
+from foretell.asr.whisper.model import Guard, Whisper
+from foretell.asr.whisper.result import DecodingResult, ends_in_loop
+from foretell.asr.whisper.timing import find_alignment
 from foretell.decoding.draft import Draft, Verdict
 from foretell.decoding.engine import Engine, Job, Meter
 from foretell.models.weights import quantize_rows
+from foretell.training.asr.recordings import read_utterances
 from foretell.training.data import Tensors, cache_path, load_examples, progress, save_examples
 
 IGNORE = -1
@@ -33,7 +33,7 @@ _IN_FLIGHT = 8  # utterances that Whisper decodes together
 
 
 class Piece(NamedTuple):
-    """A spoken token, and the silent ones after it."""
+    """A spoken token, and the unspoken ones after it."""
 
     position: int
     """In the transcript."""
@@ -43,15 +43,15 @@ class Piece(NamedTuple):
     mark: int = IGNORE
 
 
-def to_pieces(tokens: Sequence[int], spelling: Spelling) -> list[Piece]:
-    pieces, previous = list[Piece](), Role.STOP
+def to_pieces(tokens: Sequence[int], roles: TokenRoles) -> list[Piece]:
+    pieces, previous = list[Piece](), TokenRole.STOP
     for position, token in enumerate(tokens):
-        role = spelling.role(token)
-        if role is Role.SPOKEN:
-            lower = previous is Role.STOP and spelling.text(token) != " I"
-            pieces.append(Piece(position, spelling.recased(token, False) if lower else token))
-        elif pieces and previous < min(role, Role.MARK):
-            pieces[-1] = pieces[-1]._replace(**{"joined" if role is Role.JOINED else "mark": token})
+        role = roles.role(token)
+        if role is TokenRole.SPOKEN:
+            lower = previous is TokenRole.STOP and roles.text(token) != " I"
+            pieces.append(Piece(position, roles.recased(token, False) if lower else token))
+        elif pieces and previous < min(role, TokenRole.MARK):
+            pieces[-1] = pieces[-1]._replace(**{"joined" if role is TokenRole.JOINED else "mark": token})
         previous = role
     return pieces
 
@@ -64,14 +64,14 @@ class DraftVocabulary(NamedTuple):
     marks: list[int]
 
 
-def _build_vocabulary(pieces: Sequence[Piece], spelling: Spelling) -> DraftVocabulary:
+def _build_vocabulary(pieces: Sequence[Piece], roles: TokenRoles) -> DraftVocabulary:
     def by_frequency(tokens: Iterable[int]) -> list[int]:
         return [token for token, _ in Counter(tokens).most_common() if token != IGNORE]
 
     # Whisper numbers its tokens by frequency, so the lowest ids fill the room that the data leaves.
     spoken = by_frequency(piece.spoken for piece in pieces)
-    letters = {character for token in spoken for character in spelling.text(token)} - set(".?!,:;'-")
-    spoken += [token for token in range(spelling.end) if set(spelling.text(token)) <= letters]
+    letters = {character for token in spoken for character in roles.text(token)} - set(".?!,:;'-")
+    spoken += [token for token in range(roles.eot) if set(roles.text(token)) <= letters]
     return DraftVocabulary(
         [*dict.fromkeys(spoken)][:_MAX_SPOKEN],
         by_frequency(piece.joined for piece in pieces)[:_MAX_JOINED],
@@ -82,10 +82,10 @@ def _build_vocabulary(pieces: Sequence[Piece], spelling: Spelling) -> DraftVocab
 class Batch(NamedTuple):
     """Utterances end to end."""
 
-    steps: Tensor
-    """[steps, width]: the encoder's output."""
+    frames: Tensor
+    """[frames, width]: the encoder's output."""
     onsets: Tensor
-    """[pieces]: where each starts, in fractional steps."""
+    """[pieces]: where each starts, in fractional frames."""
     hidden: Tensor
     """[pieces, width]: Whisper's last hidden state, from which it predicted the spoken token."""
     targets: Tensor
@@ -93,9 +93,9 @@ class Batch(NamedTuple):
 
 
 class Dataset:
-    def __init__(self, examples: Sequence[Tensors], spelling: Spelling) -> None:
-        pairs = [(e, pieces) for e in examples if (pieces := to_pieces(e["tokens"][:-1].tolist(), spelling))]
-        self.vocabulary = vocabulary = _build_vocabulary([p for _, pieces in pairs for p in pieces], spelling)
+    def __init__(self, examples: Sequence[Tensors], roles: TokenRoles) -> None:
+        pairs = [(e, pieces) for e in examples if (pieces := to_pieces(e["tokens"][:-1].tolist(), roles))]
+        self.vocabulary = vocabulary = _build_vocabulary([p for _, pieces in pairs for p in pieces], roles)
         indices = [
             {token: index for index, token in enumerate(tokens)}
             for tokens in (vocabulary.spoken, [IGNORE, *vocabulary.joined], [IGNORE, *vocabulary.marks])
@@ -111,15 +111,15 @@ class Dataset:
         return len(self._examples)
 
     def batch(self, indices: Sequence[int], device: torch.device, shift: int = 0) -> Batch:
-        """`shift` skips encoder positions. That moves the edges of the steps, which augments the data."""
+        """`shift` skips encoder positions. That moves the edges of the frames, which augments the data."""
         parts, length = [], 0
         for index in indices:
             example, positions = self._examples[index]
-            steps = to_steps((example["audio"] * example["audio_scale"])[shift:])
-            onsets = ((example["starts"][positions] - shift) / STRIDE).clamp(0, len(steps) - 1) + length
-            length += len(steps)
+            frames = downsample((example["audio"] * example["audio_scale"])[shift:])
+            onsets = ((example["starts"][positions] - shift) / STRIDE).clamp(0, len(frames) - 1) + length
+            length += len(frames)
             hidden = example["hidden"][positions] * example["hidden_scale"][positions]
-            parts.append(Batch(steps, onsets, hidden, self.targets[index]))
+            parts.append(Batch(frames, onsets, hidden, self.targets[index]))
         return Batch(*(torch.cat(tensors).to(device) for tensors in zip(*parts, strict=True)))
 
 
@@ -131,7 +131,7 @@ def pseudo_label(engine: Engine, whisper: Whisper, sources: Sequence[Path], cach
     in_flight: deque[Future[Tensors | None]] = deque()
     for path in progress(missing, f"Transcribed %d of {len(missing)} new recordings"):
         unsaved.append((path, []))
-        for utterance in read_utterances(paths[path], Policy.file(fitted=True)):
+        for utterance in read_utterances(paths[path], SegmenterConfig.file(fitted=True)):
             in_flight.append(engine.submit(_transcribe(whisper, utterance)))
             unsaved[-1][1].append(in_flight[-1])
             if len(in_flight) > _IN_FLIGHT:
@@ -156,28 +156,26 @@ class _HiddenStateRecorder:
 
 
 def _transcribe(whisper: Whisper, utterance: Utterance) -> Job[Tensors | None]:
-    request, recorder = whisper.prepare(TranscribeOptions()), _HiddenStateRecorder()
+    options, recorder = whisper.resolve_options(TranscribeOptions()), _HiddenStateRecorder()
     positions = audio_positions(len(utterance.samples))
-    state = yield from whisper.hear(utterance.samples, fitted_window(len(utterance.samples)))
+    state = yield from whisper.encode(utterance.samples, fitted_window(len(utterance.samples)))
     try:
-        detection = whisper.detect_language(state, utterance, request.languages, Meter())
-        language, no_speech = detection.language, detection.no_speech
-        generation = yield from whisper.write(
-            state, request, language, drafter=recorder, should_stop=ends_in_loop
-        )
+        detection = whisper.detect_language(state, utterance, options.languages, Meter())
+        language, no_speech = detection.language, detection.no_speech_prob
+        generation = yield from whisper.generate(state, options, language, recorder, Guard(ends_in_loop))
         attention = whisper.decoder.alignment_weights(state, torch.stack(generation.features), positions)
     finally:
         whisper.decoder.release(state)
-    tokens, starts = generation.output, align(attention)
-    result = Reading(
+    tokens, starts = generation.output, find_alignment(attention)
+    result = DecodingResult(
         utterance, language, no_speech, tokens[:-1], generation.logprobs, generation.ended, starts
     )
-    if result.doubtful or result.is_noise or language in UNSPACED_LANGUAGES:
+    if result.is_incomplete or result.is_noise or language in UNSPACED_LANGUAGES:
         return None
     example = {
         "tokens": torch.tensor(tokens),
-        "starts": torch.from_numpy(starts * SAMPLE_RATE / POSITION_SAMPLES).round().long(),
-        "language": torch.tensor(whisper.vocabulary.languages[language]),
+        "starts": torch.from_numpy(starts * SAMPLE_RATE / SAMPLES_PER_POSITION).round().long(),
+        "language": torch.tensor(whisper.tokenizer.language_tokens[language]),
     }
     for name, x in (("audio", state.encoder_output[:positions]), ("hidden", torch.stack(recorder.states))):
         example[name], example[f"{name}_scale"] = quantize_rows(layer_norm(x.float(), x.shape[1:]))

@@ -7,6 +7,7 @@ history, mistakes included.
 
 import logging
 import random
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,13 +19,11 @@ from torch.nn import functional
 
 from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.api.options import SAMPLE_RATE
-from foretell.asr.ctc.alphabet import Alphabet, as_prose
-from foretell.asr.ctc.head import LabelContext
-from foretell.asr.ctc.language import LanguageModel, Lstm, list_words
+from foretell.asr.ctc.label_context import KIND, BlockCorrector, LabelContextHead, LabelContextModel
+from foretell.asr.ctc.lm import LabelLM, Lstm
 from foretell.asr.ctc.search import collapse
-from foretell.asr.ctc.streaming import BLOCKS, Corrector, company
-from foretell.asr.ctc.trained import KIND, Trained
-from foretell.asr.recordings import read_samples
+from foretell.asr.ctc.streaming import BLOCKS, default_prefix_kv
+from foretell.asr.ctc.tokenizer import CtcTokenizer, to_sentence_case
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2 import MODEL_TYPES, Adapters, BlockEncoder, Wav2Vec2, Window
 from foretell.models.weights import fingerprint
@@ -35,6 +34,7 @@ from foretell.training.asr.label_context_data import (
     read_manifest,
     tokenize_rows,
 )
+from foretell.training.asr.recordings import read_samples
 from foretell.training.data import digest
 from foretell.training.loop import Hyperparameters, fit
 from foretell.training.metrics import word_errors
@@ -61,10 +61,10 @@ def train(run: Run, lail: str | None = None) -> Result:
             f"label context is for a wav2vec2 or HuBERT checkpoint, which {checkpoint.name} is not"
         )
     model, model_id = Wav2Vec2(checkpoint, run.backend()), fingerprint(checkpoint)
-    alphabet = Alphabet(checkpoint, model.vocab_size)
-    rows = list(tokenize_rows(manifest, alphabet))
+    tokenizer = CtcTokenizer(checkpoint, model.vocab_size)
+    rows = list(tokenize_rows(manifest, tokenizer))
     torch.manual_seed(run.seed)
-    lail_loss = LailLoss(lail, LabelContext.FEATURES) if lail else None
+    lail_loss = LailLoss(lail, LabelContextHead.FEATURES) if lail else None
 
     transcribed = [row for row in rows if row.audio and row.labels]
     if len(transcribed) < 2:
@@ -88,24 +88,26 @@ def train(run: Run, lail: str | None = None) -> Result:
     texts, transcripts = [row.labels for row in rows if row.audio is None], [e.labels for e in train_set]
     if len(texts) < len(transcripts):
         texts += transcripts
-    sentences = [text for text in texts if alphabet.space in text] or texts
-    lstm = _train_language_model(sentences, alphabet, run.seed, early_state_path(sentences))
-    language_model = LanguageModel(lstm, *list_words(texts, alphabet.space), alphabet.space)
+    sentences = [text for text in texts if tokenizer.space in text] or texts
+    lstm = _train_language_model(sentences, tokenizer, run.seed, early_state_path(sentences))
+    language_model = LabelLM(lstm, *_lexicon(texts, tokenizer.space), tokenizer.space)
 
     torch.manual_seed(run.seed)
-    head = LabelContext(language_model, model.config.hidden_size, alphabet.blank)
+    head = LabelContextHead(language_model, model.config.hidden_size, tokenizer.blank)
     head_state = run.state_path(KIND, adapter_state.name, texts, transcripts, lail)
-    _train_head(head, lail_loss, train_set, alphabet, run, head_state)
+    _train_head(head, lail_loss, train_set, tokenizer, run, head_state)
 
     frames = sum(int(example.features["sizes"].sum()) for example in train_set)
     result = {
         "hours": round(frames * model.config.hop_length / SAMPLE_RATE / 3600, 2),
-        "held_out_words": sum(example.labels.count(alphabet.space) + 1 for example in val_set),
-        "errors_without_head": sum(_errors(e, alphabet, lambda window: window.logits) for e in val_set),
-        "errors_with_history_blanked": sum(_errors(e, alphabet, Corrector(head, True)) for e in val_set),
-        "errors": sum(_errors(e, alphabet, Corrector(head)) for e in val_set),
+        "held_out_words": sum(example.labels.count(tokenizer.space) + 1 for example in val_set),
+        "errors_without_head": sum(_errors(e, tokenizer, lambda window: window.logits) for e in val_set),
+        "errors_with_history_blanked": sum(
+            _errors(e, tokenizer, BlockCorrector(head, True)) for e in val_set
+        ),
+        "errors": sum(_errors(e, tokenizer, BlockCorrector(head)) for e in val_set),
     }
-    tensors = Trained(BLOCKS, prefix_kv, adapters, head).tensors()
+    tensors = LabelContextModel(BLOCKS, prefix_kv, adapters, head).tensors()
     run.save(KIND, model_id, vars(BLOCKS), tensors, model=checkpoint.name, lail=lail, result=result)
     return result
 
@@ -114,7 +116,7 @@ def _train_adapters(
     checkpoint: Checkpoint, model: Wav2Vec2, sources: Sequence[Path], seed: int, state_path: Path
 ) -> tuple[Tensor, Adapters]:
     torch.manual_seed(seed)
-    trainer = AdapterTrainer(checkpoint, model, BLOCKS, company(model))
+    trainer = AdapterTrainer(checkpoint, model, BLOCKS, default_prefix_kv(model))
 
     def loss_fn(step: int) -> Tensor:
         try:
@@ -129,10 +131,12 @@ def _train_adapters(
     return prefix_kv.to(model.backend.cache_dtype), adapters
 
 
-def _train_language_model(texts: list[list[int]], alphabet: Alphabet, seed: int, state_path: Path) -> Lstm:
+def _train_language_model(
+    texts: list[list[int]], tokenizer: CtcTokenizer, seed: int, state_path: Path
+) -> Lstm:
     torch.manual_seed(seed)
-    lstm, batch_size = Lstm(len(alphabet)), _LM_HPARAMS.batch_size
-    corpus = torch.tensor([label for labels in texts for label in (*labels, alphabet.space)])
+    lstm, batch_size = Lstm(len(tokenizer)), _LM_HPARAMS.batch_size
+    corpus = torch.tensor([label for labels in texts for label in (*labels, tokenizer.space)])
 
     def loss_fn(step: int) -> Tensor:
         starts = torch.randint(len(corpus), (batch_size, 1))
@@ -144,11 +148,19 @@ def _train_language_model(texts: list[list[int]], alphabet: Alphabet, seed: int,
     return lstm
 
 
+def _lexicon(texts: list[list[int]], space: int) -> tuple[Tensor, Tensor]:
+    """The labels of every word, in sorted order and with a space after each, and each word's count."""
+    counts = Counter(word for text in texts for word in "".join(map(chr, text)).split(chr(space)) if word)
+    words = sorted(word + chr(space) for word in counts)
+    labels = torch.tensor([*map(ord, "".join(words))], dtype=torch.int32)
+    return labels, torch.tensor([counts[word[:-1]] for word in words], dtype=torch.int32)
+
+
 def _train_head(
-    head: LabelContext,
+    head: LabelContextHead,
     lail_loss: "LailLoss | None",
     examples: Sequence[TrainingExample],
-    alphabet: Alphabet,
+    tokenizer: CtcTokenizer,
     run: Run,
     state_path: Path,
 ) -> None:
@@ -163,11 +175,11 @@ def _train_head(
             logits, features = head(inputs[index], _stack([window.hidden for window in example.windows()]))
             in_block = torch.arange(BLOCKS.window) < example.features["sizes"][:, None]
             logprobs = logits[in_block].log_softmax(1)
-            target = torch.tensor([*example.labels, alphabet.space])
+            target = torch.tensor([*example.labels, tokenizer.space])
             lengths = torch.tensor(len(logprobs)), torch.tensor(len(target))
             total += functional.ctc_loss(logprobs, target, *lengths, head.blank, "sum", zero_infinity=True)
             if lail_loss and index == batches[step][0]:  # once a step, since the language model is slow
-                text = as_prose(alphabet.spell(example.labels))
+                text = to_sentence_case(tokenizer.decode(example.labels))
                 total += _LAIL_WEIGHT * HPARAMS.batch_size * lail_loss(features[in_block], text)
         return total / HPARAMS.batch_size
 
@@ -176,13 +188,13 @@ def _train_head(
 
 
 @torch.no_grad()
-def _head_inputs(head: LabelContext, example: TrainingExample, rng: random.Random) -> Tensor:
+def _head_inputs(head: LabelContextHead, example: TrainingExample, rng: random.Random) -> Tensor:
     """[windows, frames, features]: the inputs that training does not change."""
-    history, inputs = head.begin(), []
+    history, inputs = head.initial_history(), []
     for window in example.windows():
-        visible = head.blanked(history) if rng.random() < _HISTORY_DROPOUT else history
-        inputs.append(head.describe(window, visible))
-        history = head.advance(history, window, window.logits[: window.size].argmax(1).tolist())
+        visible = head.without_labels(history) if rng.random() < _HISTORY_DROPOUT else history
+        inputs.append(head.input_features(window, visible))
+        history = head.next_history(history, window, window.logits[: window.size].argmax(1).tolist())
     return _stack(inputs)
 
 
@@ -192,10 +204,10 @@ def _stack(windows: Sequence[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def _errors(example: TrainingExample, alphabet: Alphabet, logits: Callable[[Window], Tensor]) -> int:
+def _errors(example: TrainingExample, tokenizer: CtcTokenizer, logits: Callable[[Window], Tensor]) -> int:
     path = torch.cat([logits(window)[: window.size] for window in example.windows()]).argmax(1).tolist()
-    hypothesis = alphabet.spell(collapse(path, alphabet.blank, alphabet.blank))
-    return word_errors(alphabet.spell(example.labels).split(), hypothesis.split())
+    hypothesis = tokenizer.decode(collapse(path, tokenizer.blank, tokenizer.blank))
+    return word_errors(tokenizer.decode(example.labels).split(), hypothesis.split())
 
 
 class LailLoss(nn.Module):

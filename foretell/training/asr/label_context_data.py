@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from foretell.api.errors import InputError, OptionError
-from foretell.asr.ctc.alphabet import Alphabet
-from foretell.asr.recordings import read_samples
+from foretell.asr.ctc.tokenizer import CtcTokenizer
 from foretell.models.wav2vec2 import BlockEncoder, Window
 from foretell.models.weights import quantize_rows
+from foretell.training.asr.recordings import read_samples
 from foretell.training.data import Tensors, cache_path, cached, progress
 
 logger = logging.getLogger(__name__)
@@ -52,10 +52,10 @@ def read_manifest(folder: Path) -> list[tuple[int, str, Path | None]]:
     return entries
 
 
-def tokenize_rows(manifest: Sequence[tuple[int, str, Path | None]], alphabet: Alphabet) -> Iterator[Row]:
+def tokenize_rows(manifest: Sequence[tuple[int, str, Path | None]], tokenizer: CtcTokenizer) -> Iterator[Row]:
     for number, text, audio in manifest:
         try:
-            if (labels := alphabet.encode(text)) or audio:
+            if (labels := tokenizer.encode(text)) or audio:
                 yield Row(labels, audio)
         except OptionError as error:
             logger.warning("Skipping line %d of manifest.jsonl: %s", number, error)

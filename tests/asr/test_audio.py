@@ -2,8 +2,7 @@ import pytest
 import torch
 from transformers import WhisperFeatureExtractor
 
-from foretell.asr.whisper.features import log_mel
-from foretell.asr.whisper.window import WINDOW_SAMPLES, fitted_window, full_window
+from foretell.asr.whisper.audio import WINDOW_SAMPLES, fitted_window, full_window, log_mel_spectrogram
 from tests.speech import samples
 
 
@@ -11,8 +10,12 @@ from tests.speech import samples
 def test_the_spectrogram_matches_transformers(bins):
     extract = WhisperFeatureExtractor(feature_size=bins)
     expected = extract(samples(0, 2.345), sampling_rate=16000, return_tensors="pt").input_features[0].T
-    torch.testing.assert_close(log_mel(samples(0, 2.345), bins, 3000), expected, atol=1e-3, rtol=0)
-    torch.testing.assert_close(log_mel(samples(0, 2.345), bins, 250), expected[:250], atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        log_mel_spectrogram(samples(0, 2.345), bins, 3000), expected, atol=1e-3, rtol=0
+    )
+    torch.testing.assert_close(
+        log_mel_spectrogram(samples(0, 2.345), bins, 250), expected[:250], atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize("length", [1, 16_000, 123_457, 440_000])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from foretell.api.errors import InputError
-from foretell.asr.segmenter import Policy, Segmenter, Utterance
+from foretell.asr.segmenter import Segmenter, SegmenterConfig, Utterance
 from foretell.media.source import open_audio
 
 logger = logging.getLogger(__name__)
@@ -18,9 +18,9 @@ def read_samples(path: Path) -> np.ndarray:
         return np.frombuffer(b"".join(audio.chunks), dtype="<f4").copy()
 
 
-def read_utterances(path: Path, policy: Policy) -> Iterator[Utterance]:
+def read_utterances(path: Path, config: SegmenterConfig) -> Iterator[Utterance]:
     """A file that cannot be read is named in a warning, and gives the speech before its fault."""
-    segmenter = Segmenter(policy)
+    segmenter = Segmenter(config)
     try:
         with open_audio(path) as audio:
             for chunk in audio.chunks:
