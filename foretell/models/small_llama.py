@@ -1,4 +1,7 @@
-"""A small Llama decoder as it is trained, and the same weights as a checkpoint for the shared decoder."""
+"""The trainable Llama layers of our own voices and policies, and their conversion for inference.
+
+The layers' attribute names are those of the tensors in the weight files. The norms have no gains.
+"""
 
 from collections.abc import Iterator
 
@@ -12,7 +15,7 @@ from foretell.models.rope import compute_freqs_cis, inverse_frequencies, rotate_
 HEAD_SIZE, EPS, THETA = 64, 1e-6, 1000.0
 
 
-def norm(x: Tensor) -> Tensor:
+def rms_norm(x: Tensor) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], eps=EPS)
 
 
@@ -23,11 +26,11 @@ class _Block(nn.Module):
         self.up, self.down = nn.Linear(width, 2 * inner, bias=False), nn.Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor, freqs_cis: Tensor) -> Tensor:
-        qkv = self.qkv(norm(x)).unflatten(2, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
+        qkv = self.qkv(rms_norm(x)).unflatten(2, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
         q, k = rotate_halves(qkv[:2], freqs_cis)
         attended = functional.scaled_dot_product_attention(q, k, qkv[2], is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        gate, up = self.up(norm(x)).chunk(2, -1)
+        gate, up = self.up(rms_norm(x)).chunk(2, -1)
         result: Tensor = x + self.down(functional.silu(gate) * up)
         return result
 
@@ -37,27 +40,27 @@ class Blocks(nn.ModuleList):
         super().__init__(_Block(width, inner) for _ in range(layers))
 
     def outputs(self, x: Tensor) -> Iterator[Tensor]:
-        """Of each block in turn, for [batch, length, width]."""
+        """Yield each block's output in turn. Like `x`, each is [batch, length, width]."""
         freqs_cis = compute_freqs_cis(inverse_frequencies(HEAD_SIZE, THETA), torch.arange(x.shape[1]))
         for block in self:
             x = block(x, freqs_cis.to(x.device))
             yield x
 
     def as_checkpoint(self, name: str, embeddings: Tensor, head: Tensor, context: int) -> InMemoryCheckpoint:
-        width = embeddings.shape[1]
-        ones = torch.ones(width)
+        """The same weights under transformers' names, for `Llama` to load."""
+        ones = torch.ones(width := embeddings.shape[1])
         tensors = {"model.embed_tokens.weight": embeddings, "model.norm.weight": ones, "lm_head.weight": head}
         for number, block in enumerate(self):
             qkv, out, up, down = block.parameters()
             attention = zip("qkvo", [*qkv.chunk(3), out], strict=True)
             mlp = zip(("gate", "up", "down"), [*up.chunk(2), down], strict=True)
             parts = {
-                **{f"self_attn.{x}_proj": rows for x, rows in attention},
-                **{f"mlp.{x}_proj": rows for x, rows in mlp},
+                **{f"self_attn.{x}_proj": weight for x, weight in attention},
+                **{f"mlp.{x}_proj": weight for x, weight in mlp},
                 "input_layernorm": ones,
                 "post_attention_layernorm": ones,
             }
-            tensors |= {f"model.layers.{number}.{part}.weight": rows for part, rows in parts.items()}
+            tensors |= {f"model.layers.{number}.{part}.weight": weight for part, weight in parts.items()}
         config = {
             "model_type": "llama",
             "hidden_size": width,

@@ -18,7 +18,7 @@ from torch.nn import functional
 from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.kernels import Backend
 from foretell.models.llama import Llama
-from foretell.models.small_llama import Blocks, norm
+from foretell.models.small_llama import Blocks, rms_norm
 from foretell.models.weights import SHIPPED_FOLDER, Weights
 from foretell.vla.policy import BINS, ActionSpace, Encoding, PromptEmbeddings
 
@@ -148,13 +148,8 @@ class PolicyNetwork(nn.Module):
         """[batch, tokens, BINS]: the logits of each of `tokens`, given those before it."""
         x = torch.cat([prompt, self.embeddings()[tokens[:, :-1]] + self.slots[:-1]], 1)
         *_, x = self.blocks.outputs(x)
-        logits: Tensor = self.head(norm(x[:, -tokens.shape[1] :]))
+        logits: Tensor = self.head(rms_norm(x[:, -tokens.shape[1] :]))
         return logits.float()
-
-    def matrices(self) -> list[Tensor]:
-        """The parameters that the Muon optimiser suits."""
-        convolutions = [p for p in self.senses.convolutions.parameters() if p.dim() > 1]
-        return [*self.blocks.parameters(), *convolutions, self.senses.project.weight]
 
 
 def load_network(name: str, weights: Weights) -> tuple[PolicyConfig, PolicyNetwork]:

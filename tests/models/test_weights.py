@@ -2,10 +2,11 @@ import json
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from foretell import ModelError, OptionError
-from foretell.models.checkpoint import Checkpoint
+from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
 from foretell.models.weights import Weights, fingerprint
 from tests.tiny_llama import write_tiny_llama
 
@@ -33,6 +34,25 @@ def test_format_1_opens(tmp_path):
     save_file(stored, tmp_path / "file", {"foretell": json.dumps(facts | {"format": 2})})
     with pytest.raises(ModelError, match="later Foretell"):
         Weights.load(tmp_path / "file", "hybrid")
+
+
+def test_format_1_is_what_is_written(tmp_path):
+    tensors = {"w": torch.tensor([[127.0, -3.0], [0.0, 63.5]]), "b": torch.tensor([0.25])}
+    Weights("hybrid", "abc", {"a": 1}, {"data": "Us"}, tensors).save(tmp_path / "file")
+    with safe_open(tmp_path / "file", "pt") as file:
+        header = json.loads(file.metadata()["foretell"])
+    assert header.pop("about") == {"data": "Us"}
+    assert header == {"format": 1, "kind": "hybrid", "fingerprint": "abc", "settings": {"a": 1}}
+    stored = {name: tensor.tolist() for name, tensor in load_file(tmp_path / "file").items()}
+    assert stored == {"w": [[127, -3], [0, 127]], "w.scale": [1.0, 0.5], "b": [0.25]}
+
+
+def test_the_fingerprint_of_format_1_never_changes():
+    """Another value would make Foretell refuse every file that users have trained."""
+    tensors = {
+        f"{i}.{x}_proj.weight": torch.arange(5000.0) / (i + 1) + ord(x) for i in range(6) for x in "qkv"
+    }
+    assert fingerprint(InMemoryCheckpoint("model", {}, tensors, tensors.__getitem__)) == "7146234d00021574"
 
 
 def test_a_cut_file_and_a_place_that_cannot_be_written_are_named(tmp_path):

@@ -15,7 +15,7 @@ from foretell.api.options import ModelOptions
 from foretell.api.speak import SpeakOptions
 from foretell.decoding.draft import Draft
 from foretell.decoding.loop import verify
-from foretell.models.small_llama import norm
+from foretell.models.small_llama import rms_norm
 from foretell.models.weights import Weights, fingerprint, save_tensors
 from foretell.training.data import Tensors, cache_path
 from foretell.training.loop import Hyperparameters, autocast, fit, matmul_dtype
@@ -140,8 +140,8 @@ class DraftMLP(nn.Module):
         nn.init.eye_(self.state.weight)
 
     def forward(self, hidden: Tensor, embeddings: Tensor) -> Tensor:
-        x = self.state(norm(hidden)) + self.token(embeddings)
-        gate, up = self.up(norm(x)).chunk(2, -1)
+        x = self.state(rms_norm(hidden)) + self.token(embeddings)
+        gate, up = self.up(rms_norm(x)).chunk(2, -1)
         result: Tensor = x + self.down(functional.silu(gate) * up)
         return result
 
@@ -170,7 +170,7 @@ class Dataset:
             own = (codebooks == codebook).nonzero()[:, 0]
             self.roots.append(own[remaining[own] >= _MAX_DEPTH])
             for rows in torch.split(own, _TOP_K_ROWS):
-                top = (norm(self._hidden[rows].to(head.dtype)) @ head.T).float().topk(k)
+                top = (rms_norm(self._hidden[rows].to(head.dtype)) @ head.T).float().topk(k)
                 self._top_ids[rows], self._top_probs[rows] = top.indices, top.values.softmax(1)
 
     def unroll(self, network: DraftMLP, codebook: int, roots: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,7 +179,7 @@ class Dataset:
         for depth in range(1, _MAX_DEPTH + 1):
             with autocast(hidden.device):
                 hidden = network(hidden, self._embeddings[self._tokens[roots + depth - 1]])
-                logits = norm(hidden) @ self._heads[(codebook + depth) % len(self._heads)].T
+                logits = rms_norm(hidden) @ self._heads[(codebook + depth) % len(self._heads)].T
             p = self._top_probs[roots + depth]
             log_q = logits.float().log_softmax(1).gather(1, self._top_ids[roots + depth])
             cross_entropies.append(-(p * log_q).sum(1).mean())

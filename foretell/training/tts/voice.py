@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from foretell.api.errors import OptionError
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.small_llama import Blocks, norm
+from foretell.models.small_llama import Blocks, rms_norm
 from foretell.training.loop import Hyperparameters, autocast, fit
 from foretell.training.run import Result, Run
 from foretell.training.tts.corpus import encode_corpus
@@ -87,12 +87,14 @@ class VoiceTrainer(nn.Module):
         with autocast(device):
             layers = [*self.blocks.outputs(functional.embedding(tokens, self.embeddings()))]
             speech, head, total = labels >= 0, self.head(), torch.zeros((), device=device)
-            hidden, targets = norm(layers[-1][speech]), labels[speech]
+            hidden, targets = rms_norm(layers[-1][speech]), labels[speech]
             for ids in token_ranges(self._config.slots, self._config.size):
                 rows = (targets >= ids.start) & (targets < ids.stop)
                 logits = (hidden[rows] @ head[ids.start : ids.stop].T).float()
                 total += functional.cross_entropy(logits, targets[rows] - ids.start, reduction="sum")
-            logits = self.align_head(norm(layers[_ALIGN_LAYER][speech])).float().view(-1, alignment.shape[-1])
+            logits = (
+                self.align_head(rms_norm(layers[_ALIGN_LAYER][speech])).float().view(-1, alignment.shape[-1])
+            )
             return total / len(targets), functional.cross_entropy(logits, alignment[speech].flatten(0, 1))
 
 

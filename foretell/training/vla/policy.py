@@ -46,8 +46,10 @@ def train(run: Run) -> Result:
             logits = network(prompt, torch.where(noisy, batch.tokens.roll(1, 0), batch.tokens))
         return functional.cross_entropy(logits.flatten(0, 1), labels[batch.tokens.flatten()])
 
+    convolutions = [param for param in network.senses.convolutions.parameters() if param.dim() > 1]
+    muon_params = [*network.blocks.parameters(), *convolutions, network.senses.project.weight]
     state_path = run.state_path(KIND, dataset.identity, config)
-    fit(network, loss_fn, len(batches), HPARAMS, run.seed, state_path, network.matrices())
+    fit(network, loss_fn, len(batches), HPARAMS, run.seed, state_path, muon_params)
     result = {"moments": len(rows), **evaluate(network, data, dataset.val_rows)}
     run.save(KIND, "", asdict(config), network.state_dict(), result=result)
     return result

@@ -1,12 +1,11 @@
 """The drafter's training data: the target's answers about each image, with its features and top logits."""
 
 import logging
-import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
+from random import Random
 from typing import NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ from foretell.models.weights import quantize_rows
 from foretell.training.data import Tensors, cache_path, load_examples, progress, save_examples
 from foretell.training.vlm.questions import sample_questions
 from foretell.vlm.family import ImageEmbeddings, Turn
-from foretell.vlm.model import VisionLanguageModel, reusable_rows
+from foretell.vlm.model import PrefillOutput, VisionLanguageModel, reusable_rows
 
 logger = logging.getLogger(__name__)
 
@@ -97,44 +96,36 @@ class Dataset:
         return rows.mean(0), rows.std(0).clamp_min(1e-3)
 
 
-@dataclass
-class _TopKSampler:
-    """A logit rule that records the top logits. It samples among them, and makes that token the argmax."""
+class _Answer:
+    """One answer that is being generated. As its own logit rule, it samples and records the top logits."""
 
-    rng: random.Random
-    temperature: float
-    tokens: list[Tensor] = field(default_factory=list)
-    logits: list[Tensor] = field(default_factory=list)
+    def __init__(self, generation: Generation, prefill: PrefillOutput, shared: int, rng: Random) -> None:
+        """The first `shared` rows are those of the image's first answer, which alone stores them."""
+        self.generation, self._prefill, self._shared = generation, prefill, shared
+        self._rng, self._temperature = Random(rng.random()), rng.choice(_TEMPERATURES)
+        self._tokens, self._logits = list[Tensor](), list[Tensor]()
+        generation.logit_rule = self
 
     def __call__(self, logits: Tensor, output: list[int], draft: Draft) -> None:
         (values,), (tokens,) = top_tokens(logits, _TOP_K)
-        self.tokens.append(tokens)
-        self.logits.append(values - values[0])
-        if self.temperature:
-            weights = (self.logits[-1] / self.temperature).exp().tolist()
-            logits[0, self.rng.choices(tokens.tolist(), weights)[0]] = values[0] + 1
-
-
-class _Answer(NamedTuple):
-    generation: Generation
-    sampler: _TopKSampler
-    prefix_length: int
-    """The rows that it shares with the image's first answer, which alone stores their features."""
-    prompt_features: Tensor
-    attention: Tensor
+        self._tokens.append(tokens)
+        self._logits.append(values - values[0])
+        if self._temperature:  # The loop decodes greedily, so the sampled token is made the argmax.
+            weights = (self._logits[-1] / self._temperature).exp().tolist()
+            logits[0, self._rng.choices(tokens.tolist(), weights)[0]] = values[0] + 1
 
     def to_tensors(self) -> Tensors:
-        features = torch.cat([self.prompt_features, torch.stack(self.generation.features)]).float()
+        features = torch.cat([self._prefill.features, torch.stack(self.generation.features)]).float()
         # Each column gets a scale, since a few are far larger than the rest.
         columns, scales = quantize_rows(rms_norm(features, features.shape[-1:]).flatten(1).T)
         return {
             "tokens": torch.tensor(self.generation.tokens, dtype=torch.int32),
-            "shared": torch.tensor(self.prefix_length),
+            "shared": torch.tensor(self._shared),
             "features": columns.T,
             "scales": scales.T,
-            "attention": self.attention,
-            "likeliest": torch.stack(self.sampler.tokens).int(),
-            "logits": torch.stack(self.sampler.logits).half(),
+            "attention": self._prefill.attention,
+            "likeliest": torch.stack(self._tokens).int(),
+            "logits": torch.stack(self._logits).half(),
         }
 
 
@@ -171,7 +162,7 @@ def _prefill_images(
         except InputError as error:
             logger.warning("Skipping a file: %s", error)
             continue
-        rng = random.Random(path.name)
+        rng = Random(path.name)
         draw = rng.random()
         tiles = model.family.tile_image(picture, 5 if draw < _TILED else 1)
         embeddings = [complete(model.family.encode(tile)) for tile in tiles.tiles]
@@ -182,24 +173,17 @@ def _prefill_images(
 
 
 def _prefill_questions(
-    model: VisionLanguageModel, images: Sequence[ImageEmbeddings], rng: random.Random
+    model: VisionLanguageModel, images: Sequence[ImageEmbeddings], rng: Random
 ) -> list[_Answer]:
     prompts = [model.tokenize([Turn("user", [*images, text])]) for text in sample_questions(rng, len(images))]
     end_tokens, answers = model.decoder.config.end_tokens, list[_Answer]()
     for prompt in prompts:
-        max_tokens, prefix_length = rng.choice(_MAX_TOKENS), 0
-        state = model.decoder.reserve(len(prompt.tokens) + max_tokens)
+        limit, shared = rng.choice(_MAX_TOKENS), 0
+        state = model.decoder.reserve(len(prompt.tokens) + limit)
         if answers:
-            prefix_length = reusable_rows(prompt, prompts[0].keys)
-            model.decoder.pool.copy(answers[0].generation.state.cache, state.cache, prefix_length)
-        features, attention = complete(model.prefill(state, prompt))
-        sampler = _TopKSampler(random.Random(rng.random()), rng.choice(_TEMPERATURES))
-        generation = Generation(
-            state=state,
-            prompt=prompt.tokens,
-            max_tokens=max_tokens,
-            end_tokens=end_tokens,
-            logit_rule=sampler,
-        )
-        answers.append(_Answer(generation, sampler, prefix_length, features, attention))
+            shared = reusable_rows(prompt, prompts[0].keys)
+            model.decoder.pool.copy(answers[0].generation.state.cache, state.cache, shared)
+        prefill = complete(model.prefill(state, prompt))
+        generation = Generation(state=state, prompt=prompt.tokens, max_tokens=limit, end_tokens=end_tokens)
+        answers.append(_Answer(generation, prefill, shared, rng))
     return answers

@@ -17,7 +17,7 @@ from torch.nn import functional
 from foretell.api.vision import DraftVisual
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaConfig
-from foretell.models.small_llama import norm as rms_norm
+from foretell.models.small_llama import rms_norm
 from foretell.training.loop import matmul_dtype
 from foretell.training.vlm.dataset import TrainingExample
 from foretell.vlm.compressor import Compressor, text_rows
