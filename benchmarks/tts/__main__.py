@@ -15,7 +15,7 @@ from foretell.training.tts.reports import sample_reports
 SUITES = ("rules", "sweep", "reference", "served")
 
 
-def _parse() -> argparse.Namestoken_ms:
+def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tts", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--model")
@@ -32,7 +32,7 @@ def _parse() -> argparse.Namestoken_ms:
 
 
 def _compare(
-    speaker: Speaker, texts: Sequence[str], suites: set[str], arguments: argparse.Namestoken_ms
+    speaker: Speaker, texts: Sequence[str], suites: set[str], arguments: argparse.Namespace
 ) -> None:
     modes = {
         "plain": speech.rule_mode(speaker, draft="none"),
