@@ -9,7 +9,7 @@ BUF := .tools/node_modules/.bin/buf
 RELEASED := proto/released.binpb
 PEERS := tests/protocols/peers/requirements
 
-.PHONY: install peers test test-install lint lint-proto lint-deploy demo docs proto release-proto bench lock
+.PHONY: install peers test test-install lint lint-proto lint-deploy demo docs proto release-proto bench bench-page lock
 
 install: $(VENV)/.has-dev peers
 
@@ -56,6 +56,10 @@ proto: install
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.$(OF) $(ARGS)
+
+# Runs the commands in docs/benchmarks.md, and writes their output there.
+bench-page: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # Keeps the versions that are locked already. ARGS=--upgrade moves them.
 lock:
