@@ -27,25 +27,36 @@ class LoadedRecognizer(NamedTuple):
 
 def load_recognizer(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> LoadedRecognizer:
     """Call on the engine's thread."""
-    kind = checkpoint.config.get("model_type")
-    if kind not in ("whisper", *MODEL_TYPES):
+    model_type = checkpoint.config.get("model_type")
+    if model_type not in FAMILIES:
         raise ModelError(
             f"{checkpoint.name} is not a Whisper, wav2vec2 or HuBERT checkpoint in transformers' layout "
-            f"(its model_type is {kind!r})"
+            f"(its model_type is {model_type!r})"
         )
-    if kind == "whisper" and options.head is not None:
-        raise OptionError(f"a label-context head is for a CTC model, and {checkpoint.name} is a Whisper")
-    if kind != "whisper" and options.drafter is not None:
-        raise OptionError(f"{checkpoint.name} is a CTC model, which takes no drafter")
+    loaded = FAMILIES[model_type](checkpoint, backend, options)
+    if options.language_model is None:
+        return loaded
+    loaded.recognizer.fusion = fusion = Fusion(Checkpoint(options.language_model), backend)
+    return loaded._replace(helpers=(*loaded.helpers, f"language model {fusion.name}"))
 
-    fusion = None if options.language_model is None else Fusion(Checkpoint(options.language_model), backend)
-    helpers = () if fusion is None else (f"language model {fusion.name}",)
-    if kind == "whisper":
-        whisper, drafter = _load_whisper(checkpoint, backend, options.drafter)
-        return LoadedRecognizer(WhisperRecognizer(whisper, fusion), drafter, helpers)
+
+def _ctc(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> LoadedRecognizer:
+    if options.drafter is not None:
+        raise OptionError(f"{checkpoint.name} is a CTC model, which takes no drafter")
     weights = fitting_weights(checkpoint, label_context.KIND, label_context.SHIPPED, options.head)
-    context = "label context" if weights else "no label context: no trained head fits this checkpoint"
-    return LoadedRecognizer(CtcRecognizer(checkpoint, backend, weights, fusion), "", (context, *helpers))
+    head = "label context" if weights else "no label context: no trained head fits this checkpoint"
+    return LoadedRecognizer(CtcRecognizer(checkpoint, backend, weights), "", (head,))
+
+
+def _whisper(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> LoadedRecognizer:
+    if options.head is not None:
+        raise OptionError(f"a label-context head is for a CTC model, and {checkpoint.name} is a Whisper")
+    whisper, drafter = _load_whisper(checkpoint, backend, options.drafter)
+    return LoadedRecognizer(WhisperRecognizer(whisper), drafter, ())
+
+
+FAMILIES = {"whisper": _whisper} | dict.fromkeys(MODEL_TYPES, _ctc)
+"""By `model_type`."""
 
 
 def _load_whisper(checkpoint: Checkpoint, backend: Backend, drafter: str | None) -> tuple[Whisper, str]:
@@ -55,9 +66,8 @@ def _load_whisper(checkpoint: Checkpoint, backend: Backend, drafter: str | None)
     weights = fitting_weights(checkpoint, decoder.KIND, decoder.SHIPPED, drafter if is_file else None)
     whisper = Whisper(checkpoint, backend)
     if weights is not None:
-        whisper.fast_decoder = decoder.FastDecoder(
-            weights, checkpoint, backend, decoder.TokenRoles(whisper.tokenizer)
-        )
+        roles = decoder.TokenRoles(whisper.tokenizer)
+        whisper.fast_decoder = decoder.FastDecoder(weights, checkpoint, backend, roles)
     if drafter is None or is_file:
         return whisper, "hybrid" if weights else "model-free: no trained drafter fits this checkpoint"
 

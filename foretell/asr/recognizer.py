@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from foretell.api.events import Final, Segment, Word
 from foretell.api.options import TranscribeOptions
+from foretell.asr.fusion import Fusion
 from foretell.asr.segmenter import SegmenterConfig, Utterance
 from foretell.decoding.engine import AwaitJobs, Job, Meter
 
@@ -81,5 +82,8 @@ class RecognitionSession(Protocol):
 
 
 class Recognizer(Protocol):
+    fusion: Fusion | None
+    """The language model that rescores its hypotheses. It is set after loading."""
+
     def open(self, options: TranscribeOptions, live: bool) -> RecognitionSession:
         """Start a session, on any thread. Raise `OptionError` for what this model cannot do."""

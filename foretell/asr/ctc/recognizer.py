@@ -33,16 +33,14 @@ _MIN_FAINT_CONFIDENCE = 0.9  # below this, a faint utterance is noise
 
 
 class CtcRecognizer:
-    def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, head: Weights | None, fusion: Fusion | None
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, head: Weights | None) -> None:
         self.model = Wav2Vec2(checkpoint, backend)
         self.tokenizer = CtcTokenizer(checkpoint, self.model.vocab_size)
         self.label_context = head and LabelContextModel.load(head, self.model, self.tokenizer)
         self._prefix_kv = (
             self.label_context.prefix_kv if self.label_context else default_prefix_kv(self.model)
         )
-        self.fusion = fusion
+        self.fusion: Fusion | None = None
 
     def open(self, options: TranscribeOptions, live: bool) -> "_Session":
         fusion = self.fusion if options.fusion_seconds and options.beam != 1 else None

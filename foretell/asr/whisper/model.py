@@ -26,7 +26,6 @@ from foretell.kernels import Backend, Sampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.whisper import WhisperConfig, WhisperDecoder, WhisperEncoder, WhisperState, Window
 
-DEFAULT_MODEL = "openai/whisper-base"
 MAX_BEAM = 12  # with the longest prompt and the full window, more would not fit the KV pool
 
 _KV_ROWS = {"cpu": 8_192, "cuda": 32_768}  # a 10 s utterance holds about 1,000

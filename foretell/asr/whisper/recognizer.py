@@ -21,10 +21,10 @@ from foretell.decoding.engine import Job, Meter
 _LM_WEIGHT = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass
 class WhisperRecognizer:
     whisper: Whisper
-    fusion: Fusion | None
+    fusion: Fusion | None = None
 
     def open(self, options: TranscribeOptions, live: bool) -> "_Session":
         fusion = self.fusion if options.fusion_seconds and options.beam != 1 else None

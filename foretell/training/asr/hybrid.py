@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foretell.api.errors import OptionError
+from foretell.api.modalities import ASR
 from foretell.api.options import SAMPLE_RATE
 from foretell.asr.hybrid.decoder import KIND, TokenRoles
 from foretell.asr.hybrid.network import (
@@ -21,7 +22,7 @@ from foretell.asr.hybrid.network import (
     layer_shapes,
 )
 from foretell.asr.whisper.audio import SAMPLES_PER_POSITION
-from foretell.asr.whisper.model import DEFAULT_MODEL, Whisper
+from foretell.asr.whisper.model import Whisper
 from foretell.decoding.engine import Engine, Job
 from foretell.kernels import Linear, Norm
 from foretell.models.checkpoint import Checkpoint
@@ -47,7 +48,7 @@ _POSITION_SCALE = 8.0  # the pooling's position biases are logits, and must move
 
 def train(run: Run) -> Result:
     sources = find_inputs(run.folder, "recordings")
-    checkpoint, backend = Checkpoint(run.model.model or DEFAULT_MODEL), run.backend()
+    checkpoint, backend = Checkpoint(run.model.model or ASR.default_model), run.backend()
     model_id, device, engine = fingerprint(checkpoint), backend.device, Engine()
 
     def load() -> Job[Whisper]:
