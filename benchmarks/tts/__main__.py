@@ -31,9 +31,7 @@ def _parse() -> argparse.Namespace:
     return arguments
 
 
-def _compare(
-    speaker: Speaker, texts: Sequence[str], suites: set[str], arguments: argparse.Namespace
-) -> None:
+def _compare(speaker: Speaker, texts: Sequence[str], suites: set[str], arguments: argparse.Namespace) -> None:
     modes = {
         "plain": speech.rule_mode(speaker, draft="none"),
         "exact": speech.rule_mode(speaker, accept="exact"),

@@ -56,9 +56,8 @@ def group_table(
     embeddings = groups.code_embeddings(model)
     thresholds = draft_model.thresholds if size is None else groups.find_thresholds(embeddings, size)
     if shuffled:
-        embeddings = embeddings[
-            :, torch.randperm(embeddings.shape[1], generator=torch.Generator().manual_seed(0))
-        ]
+        order = torch.randperm(embeddings.shape[1], generator=torch.Generator().manual_seed(0))
+        embeddings = embeddings[:, order]
     return GroupTable(*groups.build_groups(embeddings, thresholds), model.vocab_size), thresholds
 
 

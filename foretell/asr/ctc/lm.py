@@ -21,11 +21,6 @@ class Lstm(nn.Module):
         self.lstm = nn.LSTM(32, _HIDDEN_SIZE, batch_first=True)
         self.out = nn.Linear(_HIDDEN_SIZE, labels)
 
-    def loss(self, labels: Tensor) -> Tensor:
-        """Of [batch, length]. The sequences start anywhere, so the zero state learns to mean "unknown"."""
-        outputs = nn.functional.pad(self.lstm(self.embed(labels[:, :-1]))[0], (0, 0, 1, 0))
-        return nn.functional.cross_entropy(self.out(nn.functional.dropout(outputs, 0.1)).mT, labels)
-
 
 @dataclass(eq=False, slots=True)
 class LMState:

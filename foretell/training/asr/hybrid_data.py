@@ -1,29 +1,34 @@
 """The fast decoder's training data: Whisper's own transcripts, cached and made into targets."""
 
+import logging
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
+from foretell.api.errors import InputError
 from foretell.api.events import UNSPACED_LANGUAGES
 from foretell.api.options import SAMPLE_RATE, TranscribeOptions
 from foretell.asr.hybrid.decoder import TokenRole, TokenRoles
 from foretell.asr.hybrid.network import STRIDE, downsample
-from foretell.asr.segmenter import SegmenterConfig, Utterance
+from foretell.asr.segmenter import Segmenter, SegmenterConfig, Utterance
 from foretell.asr.whisper.audio import SAMPLES_PER_POSITION, audio_positions, fitted_window
 from foretell.asr.whisper.model import Guard, Whisper
 from foretell.asr.whisper.result import DecodingResult, ends_in_loop
 from foretell.asr.whisper.timing import find_alignment
 from foretell.decoding.draft import Draft, Verdict
 from foretell.decoding.engine import Engine, Job, Meter
+from foretell.media.source import open_audio
 from foretell.models.weights import quantize_rows
-from foretell.training.asr.recordings import read_utterances
 from foretell.training.data import Tensors, cache_path, load_examples, progress, save_examples
+
+logger = logging.getLogger(__name__)
 
 IGNORE = -1
 """No token, or a target that is outside the decoder's vocabulary."""
@@ -131,7 +136,7 @@ def pseudo_label(engine: Engine, whisper: Whisper, sources: Sequence[Path], cach
     in_flight: deque[Future[Tensors | None]] = deque()
     for path in progress(missing, f"Transcribed %d of {len(missing)} new recordings"):
         unsaved.append((path, []))
-        for utterance in read_utterances(paths[path], SegmenterConfig.file(fitted=True)):
+        for utterance in read_utterances(paths[path]):
             in_flight.append(engine.submit(_transcribe(whisper, utterance)))
             unsaved[-1][1].append(in_flight[-1])
             if len(in_flight) > _IN_FLIGHT:
@@ -140,6 +145,18 @@ def pseudo_label(engine: Engine, whisper: Whisper, sources: Sequence[Path], cach
             oldest, futures = unsaved.popleft()
             save_examples(oldest, filter(None, (future.result() for future in futures)))
     return [example for path in paths for example in load_examples(path)]
+
+
+def read_utterances(path: Path) -> Iterator[Utterance]:
+    """A file that cannot be read to its end is named in a warning, and gives the speech before the fault."""
+    segmenter = Segmenter(SegmenterConfig.file(fitted=True))
+    try:
+        with open_audio(path) as audio:
+            for chunk in audio.chunks:
+                yield from segmenter.push(np.frombuffer(chunk, dtype="<f4"))
+    except InputError as error:
+        logger.warning("Skipping the rest of %r: %s", str(path), error)
+    yield from segmenter.flush()
 
 
 class _HiddenStateRecorder:

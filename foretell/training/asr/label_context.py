@@ -32,9 +32,9 @@ from foretell.training.asr.label_context_data import (
     TrainingExample,
     encode_recordings,
     read_manifest,
+    read_samples,
     tokenize_rows,
 )
-from foretell.training.asr.recordings import read_samples
 from foretell.training.data import digest
 from foretell.training.loop import Hyperparameters, fit
 from foretell.training.metrics import word_errors
@@ -140,7 +140,10 @@ def _train_language_model(
 
     def loss_fn(step: int) -> Tensor:
         starts = torch.randint(len(corpus), (batch_size, 1))
-        return lstm.loss(corpus[(starts + torch.arange(_LM_LENGTH)) % len(corpus)])
+        labels = corpus[(starts + torch.arange(_LM_LENGTH)) % len(corpus)]
+        # The sequences start anywhere, so the zero state comes to mean that nothing is known.
+        outputs = functional.pad(lstm.lstm(lstm.embed(labels[:, :-1]))[0], (0, 0, 1, 0))
+        return functional.cross_entropy(lstm.out(functional.dropout(outputs, 0.1)).mT, labels)
 
     logger.info("Training the language model on %d labels", len(corpus))
     steps = _LM_HPARAMS.epochs * len(corpus) // (batch_size * _LM_LENGTH) + 1
