@@ -1,8 +1,10 @@
 """Decodes an audio container, from a file or a stream. Files that are joined end to end are read in turn.
 
-FFmpeg demuxes and decodes. This module finds where each container ends, and reads a WAV's header itself:
-FFmpeg reads two seconds of a live WAV before it gives any, takes big-endian RIFX for little-endian, and does
-not report a file that is shorter than its header says.
+FFmpeg demuxes and decodes. This module does only what FFmpeg gets wrong or does not report:
+
+- It finds where each container ends. FFmpeg passes over a second MP4, refuses a chained Ogg whose codec or
+  rate changes, and takes a truncated file for a whole one.
+- It reads a WAV's header. FFmpeg waits for 64 kB of a live WAV, and takes big-endian RIFX for little-endian.
 """
 
 import contextlib
@@ -39,7 +41,7 @@ _SIGNATURES = {
 }
 """Formats that are opened by name. FFmpeg's probe waits for 2 kB, which can be seconds of live speech."""
 _XING = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{11,34}?(?:Xing|Info)\0\0\0[^\0](.{4})", re.DOTALL)
-"""An MP3 that begins with its count of frames."""
+"""The Xing header with which an MP3 may begin. The group is the number of frames in the file."""
 
 
 def decode_container(
@@ -50,15 +52,11 @@ def decode_container(
     if not reader.peek(1):
         raise InputError("the audio is empty: it holds no samples")
     decoder = _Decoder(timeline, track)
-    try:
-        while True:
-            start = reader.position
-            yield from decoder.decode(reader, demuxer)
-            if reader.position <= start or not (demuxer := _demuxer(reader)):
-                break
-    except InputError:
-        yield from timeline.drain()
-        raise
+    while True:
+        start = reader.position
+        yield from decoder.decode(reader, demuxer)
+        if reader.position <= start or not (demuxer := _demuxer(reader)):
+            break
     if len(reader.peek(_MAX_TRAILING_BYTES)) == _MAX_TRAILING_BYTES:
         timeline.warn("the input goes on after the end that its header gives; the rest is ignored")
 
@@ -95,10 +93,12 @@ class _Decoder:
         elif demuxer in ("caf", "wv", "ape") or (demuxer == "mov" and not mp4.is_streamable(reader)):
             with _spooled(reader) as file:
                 yield from decode_container(file, self.timeline, self.track, demuxer)
-        else:
-            part = Reader(mp4.checked_bytes(reader)) if demuxer == "mov" else reader
+        elif demuxer == "mov":
+            part = Reader(mp4.checked_bytes(reader))
             yield from self._demux(part, demuxer)
-            part.skip(1 << 62 if demuxer == "mov" else 0)
+            part.skip(1 << 62)  # FFmpeg may stop before the last box.
+        else:
+            yield from self._demux(reader, demuxer)
 
     def _demux(self, reader: Reader, demuxer: str | None, end: int | None = None) -> Iterator[Block]:
         xing = _XING.match(reader.peek(48)) if demuxer == "mp3" else None
@@ -110,7 +110,7 @@ class _Decoder:
     def _file(self, reader: Reader, size: int, demuxer: str | None) -> Iterator[Block]:
         start = reader.position
         declared = declared_end(reader, demuxer)
-        # A size that is too small is ignored, as a recorder that crashed leaves one.
+        # Stop there only if another container follows: a recorder that crashed leaves too small a size.
         reader.seek(declared)
         end = declared if start < declared < size and _demuxer(reader) else size
         reader.seek(start)

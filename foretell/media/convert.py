@@ -20,7 +20,7 @@ BLOCK_SECONDS = 5
 _FILTERED_GAP_SECONDS = 0.25
 """A shorter gap goes through the resampler as zeros, which keeps the phase of the audio after it."""
 _MAX_AMPLITUDE = 2.0**32
-"""Admits floats left on an integer scale. Far larger ones would overflow in a power spectrum."""
+"""Some programs write floats on the scale of integers. Far larger values would overflow a spectrogram."""
 
 
 def check_shape(rate: int, channels: int) -> None:

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import av
 from av.container import InputContainer
-from av.stream import Stream
+from av.stream import Disposition, Stream
 
 from foretell.api.errors import InputError
 from foretell.media import mp4
@@ -29,7 +29,7 @@ _INDIRECT_FORMATS = frozenset(
 )
 """Formats whose purpose is to name other files or addresses."""
 _WEAK_SIGNATURE_FORMATS = frozenset({"ea_cdata"})
-"""Formats with so short a signature that raw speech often has it, and would be decoded to noise."""
+"""Raw speech often starts with these formats' short signatures by chance, and would be decoded to noise."""
 _LENIENT_TAGS: dict[str, Any] = (
     {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 )
@@ -43,7 +43,7 @@ def _safe_options() -> dict[str, str]:
         with contextlib.suppress(ValueError):  # An encoder only.
             if av.Codec(name, "r").type == "audio":
                 decoders.add(name)
-    # MP4 is opened only by name, after its own checks.
+    # MP4 is never probed. It is opened by name, after `mp4` has checked its index.
     formats = av.formats_available - _INDIRECT_FORMATS - _WEAK_SIGNATURE_FORMATS - mp4.DEMUXER_NAMES
     return {
         # Every open of a file or URL passes this list, in nested demuxers too. No protocol has this name.
@@ -137,17 +137,20 @@ def open_container(
         raise file.failure
 
 
-def discard_others(container: InputContainer, wanted: Stream) -> None:
-    """Have FFmpeg pass over the other tracks' bytes. Older PyAV cannot ask for that, and reads them."""
-    for stream in container.streams:
-        if stream.index != wanted.index and hasattr(stream, "discard"):
-            stream.discard = type(stream.discard).all
+def format_name(container: InputContainer) -> str:
+    """The first of FFmpeg's names for the format: `mov` for `mov,mp4,m4a`."""
+    return container.format.name.partition(",")[0]
+
+
+def default_index(tracks: Sequence[Stream]) -> int:
+    """The position of the track that the file marks as its default, or else 0."""
+    return next((n for n, track in enumerate(tracks) if track.disposition & Disposition.default), 0)
 
 
 def declared_end(reader: Reader, demuxer: str | None) -> int:
     """The position at which a file claims to end. FFmpeg takes a file that is shorter for a whole one.
 
-    An MP4, Matroska, AIFF or AVI file says; for others it is the start. This also checks an MP4's index.
+    Only MP4, Matroska, AIFF and AVI state it. For others this gives the start. It also checks an MP4's index.
     """
     start, head = reader.position, reader.peek(128)
     if demuxer == "mov":
@@ -156,6 +159,7 @@ def declared_end(reader: Reader, demuxer: str | None) -> int:
         size = int.from_bytes(head[4:8], "big" if head.startswith(b"FORM") else "little")
         return start + (size and size + 8)
     if segment := re.match(rb"\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67(?=.{8})", head, re.DOTALL):
+        # The size of Matroska's Segment element. Its leading zero bits give its width; all ones is unknown.
         width = 9 - head[segment.end()].bit_length()
         unknown = (1 << 7 * width) - 1
         size = int.from_bytes(head[segment.end() :][:width]) & unknown

@@ -50,7 +50,7 @@ def check_file(reader: Reader) -> int:
 
 
 def checked_bytes(reader: Reader) -> Iterator[bytes]:
-    """One MP4's bytes, each box once its index entries have been counted. Of a file, samples are left out."""
+    """One MP4's boxes, each after its index entries are counted. In a file, the samples are skipped."""
     entries, indexed, fragmented = 0, False, False
     while head := reader.peek(8):
         name, _, size = _header(reader.peek(16) if head.startswith(b"\0\0\0\1") else head)
@@ -62,7 +62,7 @@ def checked_bytes(reader: Reader) -> Iterator[bytes]:
         if name != b"mdat":
             box = reader.read(min(size, _MAX_BOX_BYTES + 1))
             entries += _index_entries(box)
-            # No codec spends much less than half a byte on an entry.
+            # A real file has at most about two entries for each of its bytes.
             if len(box) > _MAX_BOX_BYTES or entries > _BASE_ENTRIES + 2 * (reader.size or reader.position):
                 raise InputError("the input is truncated or corrupt: its index lists more than it can hold")
             yield box
@@ -116,5 +116,5 @@ def _index_entries(boxes: bytes) -> int:
             edits = max(edits, count)
         elif name == b"cmov":
             raise InputError("the input's format is not supported: QuickTime with a compressed header")
-    # Uncompressed audio is indexed by chunk, in packets of 160 samples or more. Any edit may repeat it all.
+    # Uncompressed audio has an entry for 160 samples or more. Each edit in an edit list may repeat them all.
     return max(samples, chunks * chunk_samples // 160) * edits

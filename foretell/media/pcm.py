@@ -43,6 +43,7 @@ def gap(channels: int, count: int) -> Samples:
 
 
 def is_gap(samples: Samples) -> bool:
+    """Whether `gap` made these samples. It does not scan them."""
     return samples.shape[-1] > 1 and not any(samples.strides) and not samples.flat[0]
 
 

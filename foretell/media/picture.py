@@ -175,7 +175,7 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
 
 @contextlib.contextmanager
 def _pillow_errors() -> Iterator[None]:
-    """Silence Pillow's warnings, and transpose its errors into ours."""
+    """Silence Pillow's warnings, and raise its errors as `InputError`."""
     # `catch_warnings` swaps the whole list, and threads that overlap would put back each other's.
     filters = cast(list[object], warnings.filters)
     filters.insert(0, _IGNORE_PILLOW)

@@ -13,7 +13,7 @@ from foretell.api.errors import InputError
 READ_BYTES = 1 << 16
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:/|data:", re.IGNORECASE)
-"""One slash is enough, as `Path` drops the second. One letter is a Windows drive."""
+"""The start of a URL, even after `Path` has turned `//` into `/`. A Windows drive does not match."""
 
 
 def open_path(path: str | os.PathLike[str]) -> BinaryIO:

@@ -18,7 +18,7 @@ from foretell.api.events import Flush
 from foretell.api.options import MAX_CHANNELS, SAMPLE_RATE, AudioFormat
 from foretell.media.container import decode_container
 from foretell.media.convert import BLOCK_SECONDS, convert
-from foretell.media.pcm import SAMPLE_BYTES, Block, Samples, Silence, is_gap, to_float
+from foretell.media.pcm import Block, Samples, Silence, is_gap, to_float
 from foretell.media.reader import FileReader, open_path, read_chunks
 from foretell.media.stream import decode_stream
 from foretell.media.timeline import Timeline
@@ -85,8 +85,8 @@ def open_audio(
             decoded = decode_stream(chunks, audio_format, split_channels=split_channels, timeline=timeline)
         elif audio_format.encoding != "container":
             reader = FileReader(source)
-            frame_bytes = SAMPLE_BYTES[audio_format.encoding] * audio_format.channels
-            timeline.duration = (reader.size - reader.position) // frame_bytes / audio_format.sample_rate
+            count = (reader.size - reader.position) // audio_format.frame_bytes
+            timeline.duration = count / audio_format.sample_rate
             decoded = decode_stream(read_chunks(source), audio_format, split_channels=split_channels)
         else:
             rest = decode_container(FileReader(source), timeline, audio_format.track, demuxer)

@@ -56,7 +56,7 @@ def _decode_in_thread(
 
     FFmpeg asks for bytes through a callback, from which nothing can be yielded, and takes "none yet" for the
     end. Yet a flush must be answered while FFmpeg waits there, perhaps in the middle of a packet. So the
-    decoder gets a thread for the sake of its stack. The two threads take turns and never run together, which
+    decoder does its waiting on a thread of its own. The two threads take turns and never run together, which
     keeps the output deterministic.
     """
     outbox: SimpleQueue[Block | BaseException | None] = SimpleQueue()  # None asks for more bytes.

@@ -17,7 +17,7 @@ _JITTER_SECONDS = 0.1
 _RESET_SECONDS = 0.5
 """A longer step back is a clock that has been reset, as where two recordings are joined."""
 _CONFIRM_SECONDS = 0.5
-"""The most audio that must agree with a jump. One wrong MPEG-TS timestamp can cover nearly this much."""
+"""A jump is real once this much audio agrees with it. One wrong MPEG-TS timestamp covers a little less."""
 _MAX_HELD_SECONDS = 5
 _MAX_GAP_DAYS = 30
 """For all gaps together. It bounds the work that a few bytes of timestamps can ask for."""
@@ -90,9 +90,6 @@ class Timeline:
             yield from self._release(self._held[-1][1])
         yield from self.take()
 
-    def clear(self) -> None:
-        self._fifo = av.AudioFifo()
-
     def _release(self, jump: float) -> Iterator[Block]:
         """Write the held frames after a jump of the clock, in seconds. A jump forward becomes silence."""
         held, self._held, self._held_seconds = self._held, [], 0.0
@@ -117,8 +114,7 @@ class Timeline:
         shape = (frame.sample_rate, frame.layout.name, frame.format.name)
         if shape != self._shape:
             yield from self.take()
-            self.clear()
-            self._shape = shape
+            self._fifo, self._shape = av.AudioFifo(), shape
         self._fifo.write(frame)
         if self._fifo.samples >= _BLOCK_SAMPLES:
             yield from self.take()

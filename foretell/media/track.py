@@ -1,5 +1,6 @@
 """Chooses an audio track of an open container, decodes it, and detects damage and truncation."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,21 +11,23 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from foretell.api.errors import InputError
-from foretell.media.ffmpeg import NOT_AUDIO, discard_others
+from foretell.media.ffmpeg import NOT_AUDIO, default_index, format_name
 from foretell.media.pcm import Block
 from foretell.media.reader import Reader
 from foretell.media.timeline import Timeline
 
 _MAX_BAD_PACKETS = 50
 """The most damaged packets in a row that become silence. That is about a second."""
+_MAX_LOST_SECONDS = 5
+"""The most silence for one run of damaged packets, whose stated durations may be damaged too."""
 _MIN_MP3_PACKETS = 10
-"""Raw speech can pass for a few MP3 frames, and then for MP3 with FFmpeg's probe, but not for this many."""
+"""FFmpeg's probe can take raw samples for MP3. They then fail to decode within this many packets."""
 _CLOCK_WRAP_SECONDS = dict.fromkeys(("mpegts", "mpeg"), 2**33 / 90_000) | dict.fromkeys(
     ("matroska", "mov", "ogg", "flv", "live_flv", "asf", "avi", "nut", "mxf", "wtv", "dhav"), math.inf
 )
 """The formats that store timestamps, with the seconds after which they wrap. FFmpeg makes up the others'."""
 _PRIMING_SECONDS = 0.5
-"""A container that starts less than this before 0 does so for a codec's priming, and plays from 0."""
+"""A start less than this before 0 is the encoder's delay, which a player skips. Time then counts from 0."""
 _PROGRAM_SECONDS = 10
 """An MPEG-TS track that is further than this from the audio belongs to a program with another clock."""
 _MAX_LISTED_TRACKS = 32
@@ -47,7 +50,7 @@ class Track:
         if not tracks:
             raise InputError("the input has no audio track")
         if index is None:
-            index = next((n for n, s in enumerate(tracks) if s.disposition & Disposition.default), 0)
+            index = default_index(tracks)
             if len(tracks) > 1:
                 timeline.warn(
                     f"audio track {index} was read; choose another with --audio-track, AudioFormat.track "
@@ -60,11 +63,11 @@ class Track:
         if self.codec is None:
             raise InputError("the audio's codec is not supported")
         self._container, self._reader, self._timeline = container, reader, timeline
-        self._format = container.format.name.partition(",")[0]
+        self._format = format_name(container)
         self._probed = probed
         self._packets = self._samples = 0
-        self._bad_packets = 0
-        self._lost_seconds = 0.0
+        self._lost: list[float] = []  # The seconds of each packet that has failed since the last good frame.
+        self._failure: av.FFmpegError | None = None  # What stopped the decoding before the end.
         self._warned = False
 
     @property
@@ -75,51 +78,59 @@ class Track:
         return self._container.duration / av.time_base if self._container.duration else None
 
     def blocks(self, expected_packets: int) -> Iterator[Block]:
-        """Decode onto the timeline, giving its blocks as they fill."""
-        self.codec.thread_count = 1  # Frame threads hold audio back, and take cores from the model.
+        """Decode onto the timeline, giving its blocks as they fill. An error comes after all good audio."""
         unit = float(self._stream.time_base or 0) if self._format in _CLOCK_WRAP_SECONDS else 0
+        for frame in self._frames():
+            if self._lost:
+                yield from self._silence(frame)
+            self._samples += frame.samples
+            yield from self._timeline.add(frame, frame.pts * unit if unit and frame.pts is not None else None)
+        yield from self._timeline.drain()
+        if self._probed and not self._samples and (self._lost or self._failure):
+            raise InputError(NOT_AUDIO) from self._failure
+        if self._failure:
+            raise InputError(f"the audio is corrupt: {self._failure.strerror}") from self._failure
+        if self._is_truncated(expected_packets):
+            raise InputError("the audio is truncated: part of it is missing")
+
+    def _frames(self) -> Iterator[av.AudioFrame]:
+        self.codec.thread_count = 1  # Frame threads hold audio back, and take cores from the model.
         for packet in self._demux():
+            self._packets += 1
             try:
-                decoded = self._decode(packet)
+                yield from self._decode(packet)
             except av.FFmpegError as error:
                 if self._probed and self._format == "mp3" and self._packets <= _MIN_MP3_PACKETS:
-                    self._timeline.clear()
                     raise InputError(NOT_AUDIO) from error
-                if packet is not None:
-                    self._note_damage(packet, error)
-                continue
-            for frame in decoded:
-                time = frame.pts * unit if unit and frame.pts is not None else None
-                if self._bad_packets:
-                    yield from self._silence(frame)
-                self._samples += frame.samples
-                yield from self._timeline.add(frame, time)
-        yield from self._timeline.drain()
-        self._check_complete(expected_packets)
+                self._lost.append(float((packet.duration or 0) * (packet.time_base or 0)))
+                if len(self._lost) > _MAX_BAD_PACKETS:
+                    self._failure = error
+                    return
+        with contextlib.suppress(av.FFmpegError):
+            yield from self.codec.decode(None)  # The frames that the codec still holds.
 
-    def _decode(self, packet: "av.Packet[av.AudioStream] | None") -> list[av.AudioFrame]:
+    def _decode(self, packet: "av.Packet[av.AudioStream]") -> list[av.AudioFrame]:
         try:
             return self.codec.decode(packet)
         except av.FFmpegError:
             # FFmpeg 7, in PyAV 15, refuses a FLAC file's last frame if an ID3v1 tag follows it.
-            if self._format == "flac" and packet is not None and bytes(packet)[-128:].startswith(b"TAG"):
+            if self._format == "flac" and bytes(packet)[-128:].startswith(b"TAG"):
                 return self.codec.decode(av.Packet(bytes(packet)[:-128]))
             raise
 
-    def _demux(self) -> Iterator["av.Packet[av.AudioStream] | None"]:
+    def _demux(self) -> Iterator["av.Packet[av.AudioStream]"]:
         try:
             packets = self._container.demux()
             for packet in itertools.chain(self._first_packet(packets), packets):
                 if packet.size and packet.stream.index == self._stream.index:
-                    self._packets += 1
                     yield packet
         except av.FFmpegError as error:
-            if not self._reader.ended:
-                raise self._corrupt(error) from error
-            self._bad_packets += 1
+            if self._reader.ended:  # The input stops inside a packet.
+                self._lost.append(0.0)
+            else:
+                self._failure = error
         except IndexError:
             pass  # PyAV may raise this after the last packet, if a track appeared in mid-file.
-        yield None  # Drains the codec.
 
     def _first_packet(self, packets: Iterator["av.Packet[Any]"]) -> Iterator["av.Packet[Any]"]:
         """Read up to the audio, and start the clock at the earliest time of any sound or moving picture.
@@ -144,15 +155,15 @@ class Track:
                 start = min(first.values(), default=0.0)
                 origin = 0.0 if -_PRIMING_SECONDS < start < 0 else start
                 self._timeline.set_clock(origin, _CLOCK_WRAP_SECONDS.get(self._format, math.inf))
-                discard_others(self._container, self._stream)
+                self._discard_other_tracks()
                 yield packet
                 return
 
-    def _note_damage(self, packet: "av.Packet[av.AudioStream]", error: av.FFmpegError) -> None:
-        self._bad_packets += 1
-        self._lost_seconds += float((packet.duration or 0) * (packet.time_base or 0))
-        if self._bad_packets > _MAX_BAD_PACKETS:
-            raise self._corrupt(error) from error
+    def _discard_other_tracks(self) -> None:
+        """Have FFmpeg pass over their bytes. Older PyAV cannot ask for that, and reads them."""
+        for stream in self._container.streams:
+            if stream.index != self._stream.index and hasattr(stream, "discard"):
+                stream.discard = type(stream.discard).all
 
     def _silence(self, like: av.AudioFrame) -> Iterator[Block]:
         """Silence in place of damaged packets, so that a glitch neither fails a file nor shifts its times."""
@@ -160,30 +171,18 @@ class Track:
             self._warned = True
             at = self._samples / max(like.sample_rate, 1)
             self._timeline.warn(f"the audio is damaged at {at:.1f} s; what cannot be decoded becomes silence")
-        yield from self._timeline.skip(min(max(self._lost_seconds, 0), _MAX_BAD_PACKETS / 10), like)
-        self._bad_packets, self._lost_seconds = 0, 0.0
+        yield from self._timeline.skip(min(max(sum(self._lost), 0), _MAX_LOST_SECONDS), like)
+        self._lost.clear()
 
-    def _corrupt(self, error: av.FFmpegError) -> InputError:
-        if self._probed and not self._samples:
-            return InputError(NOT_AUDIO)
-        return InputError(f"the audio is corrupt: {error.strerror}")
-
-    def _check_complete(self, expected_packets: int) -> None:
-        if self._probed and self._bad_packets and not self._samples:
-            raise InputError(NOT_AUDIO)
+    def _is_truncated(self, expected_packets: int) -> bool:
         if self._format == "mp3":
             # Tags at the end fail to decode, and encoders disagree on whether the header's frame counts.
-            truncated = self._packets < expected_packets - 1
-        elif self._format == "flac":
-            stream_info = self.codec.extradata or b""
-            total = int.from_bytes(stream_info[13:18]) & (1 << 36) - 1
-            truncated = self._samples < total if total else self._bad_packets > 0
-        else:
-            truncated = (
-                self._reader.size is not None and self._bad_packets > 0
-            )  # A live stream may stop anywhere.
-        if truncated:
-            raise InputError("the audio is truncated: part of it is missing")
+            return self._packets < expected_packets - 1
+        if self._format == "flac":
+            # STREAMINFO has the number of samples in 36 bits, or 0 if the encoder did not know it.
+            total = int.from_bytes((self.codec.extradata or b"")[13:18]) & (1 << 36) - 1
+            return self._samples < total if total else bool(self._lost)
+        return bool(self._lost) and self._reader.size is not None  # A live stream may stop anywhere.
 
 
 def _describe_tracks(tracks: Sequence[av.AudioStream]) -> str:

@@ -21,7 +21,14 @@ from PIL import Image
 
 from foretell.api.errors import InputError, OptionError
 from foretell.media import mp4
-from foretell.media.ffmpeg import NOT_VIDEO, SIZE_SLACK, declared_end, open_container
+from foretell.media.ffmpeg import (
+    NOT_VIDEO,
+    SIZE_SLACK,
+    declared_end,
+    default_index,
+    format_name,
+    open_container,
+)
 from foretell.media.picture import MAX_PIXELS, check_size, flatten_alpha
 from foretell.media.reader import FileReader, error_prefix, open_path
 
@@ -155,18 +162,14 @@ def _check_length(reader: FileReader, demuxer: str | None) -> bool:
     return not head.startswith((b"RIFF", b"FORM")) and declared_end(reader, demuxer) > reader.size
 
 
-def _format(container: InputContainer) -> str:
-    return container.format.name.partition(",")[0]
-
-
 def _video_stream(container: InputContainer) -> av.VideoStream:
     """The default video track, or the first. Cover art is not one."""
     streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
     if not streams:
         raise InputError("the input has no video track")
-    if _format(container) not in _CONTAINERS | _BARE_STREAMS:
+    if format_name(container) not in _CONTAINERS | _BARE_STREAMS:
         raise InputError(NOT_VIDEO)
-    return next((s for s in streams if s.disposition & Disposition.default), streams[0])
+    return streams[default_index(streams)]
 
 
 def _decoder(stream: av.VideoStream) -> av.VideoCodecContext | None:
@@ -221,7 +224,7 @@ class _Track:
         origin, start, end = None, Fraction(0), Fraction(0)
         for frame in self._decode():
             # AVI stores no presentation times, and FFmpeg's guesses follow the order of decoding.
-            ticks = frame.dts if _format(self._container) == "avi" else frame.pts
+            ticks = frame.dts if format_name(self._container) == "avi" else frame.pts
             if ticks is None:
                 start = end
             elif origin is None:
@@ -237,7 +240,7 @@ class _Track:
 
     def _clock_start(self, first_frame: Fraction) -> Fraction:
         """The timestamp that a player shows as 0: the first frame's, unless the sound starts earlier."""
-        if _format(self._container) == "avi":
+        if format_name(self._container) == "avi":
             return first_frame
         sounds = self._container.streams.audio
         starts = [s.start_time * s.time_base for s in sounds if s.start_time is not None and s.time_base]
@@ -246,7 +249,7 @@ class _Track:
 
     def _stated_end(self) -> Fraction:
         """The timestamp at which the container says that its longest track ends, or 0."""
-        container, kind = self._container, _format(self._container)
+        container, kind = self._container, format_name(self._container)
         if kind not in _CONTAINERS or not container.duration:
             return Fraction(0)
         start = (container.start_time or 0) if kind in _DURATION_FROM_START else 0
@@ -304,7 +307,7 @@ class _Track:
         failure = None
         try:
             for packet in self._container.demux(self._stream):
-                if packet.is_corrupt and self._reader.ended and _format(self._container) != "mpegts":
+                if packet.is_corrupt and self._reader.ended and format_name(self._container) != "mpegts":
                     self._truncated = True  # The file ends in this frame. A decoder would invent the rest.
                 elif packet.size:
                     yield packet
@@ -319,7 +322,9 @@ class _Track:
 
     def _ends_early(self) -> bool:
         """A transport stream that stops inside a packet. FFmpeg takes that for a normal end."""
-        return _format(self._container) == "mpegts" and all(self._reader.size % n for n in _TS_PACKET_BYTES)
+        return format_name(self._container) == "mpegts" and all(
+            self._reader.size % n for n in _TS_PACKET_BYTES
+        )
 
 
 def _transposes(frame: av.VideoFrame) -> list[Image.Transpose]:
