@@ -104,7 +104,7 @@ class Final:
     stats: Stats
     channel: int = 0
     lag: float = field(default=0.0, compare=False)
-    """As a partial's. 0 unless the stream is live."""
+    """As in `Partial`. 0 unless the stream is live."""
     interrupted: bool = False
     """The server stopped within this utterance. The clients give such a final only if they cannot resume."""
 
@@ -130,7 +130,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Progress:
-    """Every final for the audio before `time` has been sent. The clients keep this to themselves."""
+    """Every final for the audio before `time` has been sent. Only the clients see it, to resume."""
 
     time: float
 
@@ -138,7 +138,7 @@ class Progress:
 Event = Partial | Final | Flushed | Done
 
 CONTEXT_FINALS = 8
-"""How many of a channel's latest finals bear on its next one, and so are needed to resume a stream."""
+"""How many of a channel's latest finals are context for the next. Resuming a stream needs them."""
 
 UNSPACED_LANGUAGES = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
 """Languages written without spaces between words."""
@@ -160,7 +160,7 @@ class Transcript:
 
     @classmethod
     def from_events(cls, events: Iterable[Event], warnings: Iterable[str] = ()) -> "Transcript":
-        """Collect a stream to its end. `warnings`, from whatever decoded its audio, are read after that."""
+        """Read a stream to its end. `warnings` come from the audio's decoder, and may grow until then."""
         finals: list[Final] = []
         done = None
         for event in events:
@@ -171,7 +171,7 @@ class Transcript:
         if done is None:
             raise UnavailableError("the stream stopped before the end of the audio")
 
-        spoken: Counter[str] = Counter()
+        spoken: Counter[str] = Counter()  # milliseconds, by language
         for final in finals:
             spoken[final.language] += round((final.end - final.start) * 1000)
         segments = sorted((s for final in finals for s in final.segments), key=lambda s: s.start)

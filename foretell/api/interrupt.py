@@ -24,7 +24,7 @@ class _State:
     finishers: list[Callable[[], object]] = field(default_factory=list)
     stop_events: list[threading.Event] = field(default_factory=list)
     deferrals: int = 0
-    held: bool = False
+    held: bool = False  # from `install` until `release`
     received_at: float | None = None
 
 

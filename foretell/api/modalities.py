@@ -22,6 +22,8 @@ class Modality:
     """The class in `foretell` that runs it in this process."""
     application: str
     """The module that serves it, which has `ROUTES` and `build(Application)`."""
+    max_calls: int = 16
+    """Calls that one replica takes at a time, by default."""
     default_model: str
     models: str
     """What `--model` takes, for the help."""
@@ -48,6 +50,7 @@ ASR = Modality(
     request_options=TranscribeOptions,
     pipeline="Transcriber",
     application="foretell.services.asr",
+    max_calls=32,
     default_model="openai/whisper-base",
     models="A Whisper, or a wav2vec2 such as `facebook/wav2vec2-base-960h`, by hub name or folder.",
     drafters="a file from `foretell train hybrid`, or a smaller Whisper such as `openai/whisper-tiny`",

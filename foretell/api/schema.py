@@ -41,7 +41,7 @@ class Option:
     max_length: int | None = None
     max_items: int | None = None
     is_path: bool = False
-    """It may name a file, so it is resolved against the configuration file's folder and never overwritten."""
+    """It may name a file, and so may hold bytes that are not Unicode. `Options.paths` lists these."""
     modalities: tuple[str, ...] = ()
     """Those to which it applies. Empty is all of them."""
     flag: str | None = ""
@@ -96,8 +96,7 @@ class Option:
 
         if self.choices:
             require(isinstance(value, str) and value in self.choices, f"one of {', '.join(self.choices)}")
-            return value
-        if self.type is bool:
+        elif self.type is bool:
             require(value in (True, False), "true or false")
         elif self.type in (int, float):
             require(isinstance(value, Real) and not isinstance(value, bool), "a number")
@@ -107,16 +106,14 @@ class Option:
             require(self.type is float or value == int(value), "a whole number")
         elif self.is_path:
             require(isinstance(value, str | os.PathLike), "a string")
-            return os.fspath(value)
+            value = os.fspath(value)
         elif self.type is str:
             check_text(name, value, self.max_length, OptionError)
             if self.pattern is not None:
                 require(re.fullmatch(self.pattern[0], value), self.pattern[1])
-            return value
         else:
             require(isinstance(value, self.type), f"of type {self.type.__name__}")
-            return value
-        return self.type(value)
+        return self.type(value) if self.type in (bool, int, float) else value
 
 
 def option(default: Any, help: str, **details: Any) -> Any:

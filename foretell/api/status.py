@@ -4,16 +4,8 @@ from dataclasses import dataclass
 
 from grpc import StatusCode
 
-from foretell.api.errors import (
-    AuthenticationError,
-    ForetellError,
-    IdleError,
-    InputError,
-    ModelError,
-    OptionError,
-    OverloadedError,
-    UnavailableError,
-)
+from foretell.api import errors
+from foretell.api.errors import ForetellError, OverloadedError, UnavailableError
 
 KIND_KEY = "foretell-error"
 """The trailer that names the kind of error, since two kinds share a status code."""
@@ -22,13 +14,13 @@ KIND_KEY = "foretell-error"
 _MAX_DETAILS = 500
 
 _KINDS: dict[str, tuple[type[ForetellError], StatusCode]] = {
-    "option": (OptionError, StatusCode.INVALID_ARGUMENT),
-    "input": (InputError, StatusCode.INVALID_ARGUMENT),
-    "model": (ModelError, StatusCode.FAILED_PRECONDITION),
-    "overloaded": (OverloadedError, StatusCode.RESOURCE_EXHAUSTED),
-    "unavailable": (UnavailableError, StatusCode.UNAVAILABLE),
-    "authentication": (AuthenticationError, StatusCode.UNAUTHENTICATED),
-    "idle": (IdleError, StatusCode.DEADLINE_EXCEEDED),
+    "option": (errors.OptionError, StatusCode.INVALID_ARGUMENT),
+    "input": (errors.InputError, StatusCode.INVALID_ARGUMENT),
+    "model": (errors.ModelError, StatusCode.FAILED_PRECONDITION),
+    "overloaded": (errors.OverloadedError, StatusCode.RESOURCE_EXHAUSTED),
+    "unavailable": (errors.UnavailableError, StatusCode.UNAVAILABLE),
+    "authentication": (errors.AuthenticationError, StatusCode.UNAUTHENTICATED),
+    "idle": (errors.IdleError, StatusCode.DEADLINE_EXCEEDED),
 }
 
 

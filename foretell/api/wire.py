@@ -115,26 +115,19 @@ def _enum_prefix(enum: Any) -> str:
 
 
 class SampleCounter:
-    """Tracks a stream's position in samples, so that a client can label chunks and a server check them."""
+    """Tracks a stream's position in samples, to check the offsets with which a client labels its chunks."""
 
     def __init__(self, audio_format: AudioFormat, start_sample: int) -> None:
         self._frame_bytes = audio_format.frame_bytes
-        self._start_sample = start_sample
-        self._bytes = 0
-
-    @property
-    def position(self) -> int | None:
-        """The sample that holds the next byte. None in a container, whose bytes are not samples."""
-        return self._start_sample + self._bytes // self._frame_bytes if self._frame_bytes else None
+        self._offset = start_sample * self._frame_bytes  # in bytes
 
     def advance(self, size: int) -> None:
-        self._bytes += size
+        self._offset += size
 
     def check(self, claimed: int) -> None:
         """Refuse a chunk that does not start where the last one ended."""
-        expected = self.position
-        if expected is None:
+        if not self._frame_bytes:
             raise InputError("a chunk's start_sample needs a raw encoding, not a container")
-        if claimed != expected:
+        if claimed != (expected := self._offset // self._frame_bytes):
             fault = "a gap" if claimed > expected else "an overlap"
             raise InputError(f"the audio has {fault}: a chunk starts at sample {claimed}, not {expected}")

@@ -97,10 +97,9 @@ class ModelCommand(Command, Generic[PipelineT]):
 
     @classmethod
     def from_flags(cls, given: dict[str, Any]) -> Self:
-        if "server" in given:
-            for name in ModelOptions.pick(given):
-                flag = flag_name(ModelOptions.declared()[name])
-                raise OptionError(f"{flag} cannot be used with --server: give it to `foretell serve`")
+        if "server" in given and (names := [*ModelOptions.pick(given)]):
+            flag = flag_name(ModelOptions.declared()[names[0]])
+            raise OptionError(f"{flag} cannot be used with --server: give it to `foretell serve`")
         if (draft := given.get("draft", "auto")) not in cls.modality.drafts:
             if "server" in given:
                 raise OptionError(

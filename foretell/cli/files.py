@@ -5,25 +5,19 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 from foretell.api import interrupt
 from foretell.api.errors import ForetellError, InputError, OptionError
 from foretell.api.options import ModelOptions
 from foretell.cli import terminal
-from foretell.media.output import OutputFile
+from foretell.media.writers import FileWriter
 
 STDIO = "-"
 """The file name for standard input, or for standard output."""
 
 _File = int | str | Path
 _DESCRIPTORS: dict[_File, str] = {0: "standard input", 1: "standard output"}
-
-
-class Writer(Protocol):
-    file: OutputFile
-
-    def close(self) -> None: ...
 
 
 def check_inputs(names: Sequence[str], output_format: str) -> None:
@@ -110,7 +104,7 @@ def _stat(file: _File) -> os.stat_result | None:
 
 
 @contextlib.contextmanager
-def saving(writer: Writer) -> Iterator[None]:
+def saving(writer: FileWriter) -> Iterator[None]:
     """Close the writer however the block ends. Without a commit, say where the unfinished result is."""
     file = writer.file
 

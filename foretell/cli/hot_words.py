@@ -3,6 +3,7 @@
 An entry that has two likely readings is refused, and the message shows how to write each.
 """
 
+import csv
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ _QUOTES = {
     "\u300c": "\u300d",
 }
 _NUMBER = r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?"
-_WEIGHTED = re.compile(rf'(.*?)(?P<mark> *[:=,;|\t][ \t]*)(?P<quote>"?)(?P<weight>{_NUMBER})(?P=quote)')
+_WEIGHTED = re.compile(rf'(.*?)(?P<separator> *[:=,;|\t][ \t]*)(?P<quote>"?)(?P<weight>{_NUMBER})(?P=quote)')
 _WEIGHT_ALONE = re.compile(r'(?:"")?[,;|] *"?(?:10|\d)(?:[.,]\d+)?"?')  # after an empty first cell
 _THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}(?:,\d{3})+(?!\d)")
 _LIST_MARK = re.compile(r"[;|\t]|(?<!\d),|,(?!\d)|\s#")
@@ -39,11 +40,9 @@ _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u00ad]")
 _COMMENT = re.compile(r"#+(?:\s|$)|sep=.$")
 _BULLET = re.compile(r"[-*\u2022\u2013]\s+")
 _NUMBERING = re.compile(r"\d+[.)]\s+")
-_HEADER = re.compile(
-    r'"?(?:hot[ _-]?word|key[ _-]?word|word|phrase|term|text|name)s?"?'
-    r'(?P<second> *[:,;|\t]\s*"?(?:weight|boost|score)s?"?)?',
-    re.IGNORECASE,
-)
+_TEXT_COLUMN = r"(?:hot[ _-]?word|key[ _-]?word|word|phrase|term|text|name)s?"
+_WEIGHT_COLUMN = r"(?:weight|boost|score)s?"
+_HEADER = re.compile(rf'"?{_TEXT_COLUMN}"?(?P<second> *[:,;|\t]\s*"?{_WEIGHT_COLUMN}"?)?', re.IGNORECASE)
 
 
 class _Entry(NamedTuple):
@@ -52,17 +51,17 @@ class _Entry(NamedTuple):
     line: str
 
 
-class _Split(NamedTuple):
+class _ParsedEntry(NamedTuple):
     text: str
-    mark: str = ""
+    separator: str = ""
     """What stands before the weight, with its spaces and any opening quote. Empty if there is no weight."""
     weight: str = "1"
     quoted: bool = False
 
     @property
-    def doubtful(self) -> bool:
+    def ambiguous(self) -> bool:
         """Whether the "weight" may be the end of the text, as in `16:9`, `John 3:5` or `Python 3,5`."""
-        bare = self.mark in (":", ",") and self.weight.isdecimal() and not self.quoted
+        bare = self.separator in (":", ",") and self.weight.isdecimal() and not self.quoted
         return bare and bool(re.search(r"(?:^|\s)\d+$", self.text))
 
 
@@ -85,22 +84,48 @@ def read_hot_words(path: Path) -> list[HotWord]:
         number = len(error.object[: error.start + 1].splitlines())
         raise OptionError(f"{path}, line {number}: this is not UTF-8; save the file as UTF-8") from None
     entries = [
-        _Entry(f"{path}, line {number}", line.strip())
+        _Entry(f"{path}, line {number}", line)
         for number, line in enumerate(_INVISIBLE.sub("", text).splitlines(), 1)
         if _trim(line) and not _COMMENT.match(line.strip())
     ]
     if entries and (header := _HEADER.fullmatch(_trim(entries[0].line).translate(_TO_ASCII))):
         place, line = entries.pop(0)
         if not header["second"]:
+            word = _trim(line)
             raise OptionError(
-                f"{place}: {line!r} looks like a header; delete it, or for a hot word write {_trim(line)}:1"
+                f"{place}: {word!r} looks like a header; delete it, or for a hot word write {word}:1"
             )
+    elif entries:
+        entries = _select_columns(entries)
+    entries = [_Entry(place, line.strip()) for place, line in entries]
     if len(entries) > MAX_HOT_WORDS:
         raise OptionError(f"{entries[MAX_HOT_WORDS].place}: there may be at most {MAX_HOT_WORDS} hot words")
     # One numbered line may be a name, such as 1. FC Kaiserslautern.
     numbered = len(entries) > 1 and all(_NUMBERING.match(entry.line) for entry in entries)
     marker = _NUMBERING if numbered else _BULLET
     return _parse([_Entry(p, line[m.end() :] if (m := marker.match(line)) else line) for p, line in entries])
+
+
+def _select_columns(entries: list[_Entry]) -> list[_Entry]:
+    """If the first line names a text and a weight among other columns, keep those two cells of each row."""
+    delimiter = max(",;\t", key=entries[0].line.count)
+    try:  # Line by line, so that a stray quote spoils only its own row.
+        header, *rows = (next(csv.reader([line], delimiter=delimiter)) for _, line in entries)
+    except csv.Error:  # A huge cell, which is then refused with its place.
+        return entries
+    columns = [
+        next((i for i, cell in enumerate(header) if re.fullmatch(name, cell.strip(), re.IGNORECASE)), -1)
+        for name in (_TEXT_COLUMN, _WEIGHT_COLUMN)
+    ]
+    if -1 in columns:
+        return entries
+    selected = []
+    for (place, _), row in zip(entries[1:], rows, strict=True):
+        text, weight = (row[column].strip() if column < len(row) else "" for column in columns)
+        if any(row[len(header) :]) or not re.fullmatch(_NUMBER, weight or "1"):
+            raise OptionError(f"{place}: a row needs {len(header)} cells, with a number as its weight")
+        selected.append(_Entry(place, '"{}": {}'.format(text.replace('"', '""'), weight or 1)))
+    return selected
 
 
 def _parse(entries: Sequence[_Entry]) -> list[HotWord]:
@@ -111,13 +136,13 @@ def _parse(entries: Sequence[_Entry]) -> list[HotWord]:
             raise OptionError(f"{place}: a hot word's length may be at most {MAX_HOT_WORD_CHARACTERS}")
         if _WEIGHT_ALONE.fullmatch(line.strip()):
             raise OptionError(f"{place}: {line!r} has a weight and no hot word")
-    splits = [_split(_trim(_INVISIBLE.sub("", entry.line))) for entry in entries]
-    # The marks that clearly bring a weight in this list also settle its doubtful entries.
-    marks = {split.mark.strip(" ") for split in splits if not split.doubtful}
+    parsed_entries = [_parse_entry(_trim(_INVISIBLE.sub("", entry.line))) for entry in entries]
+    # The separators that clearly bring a weight in this list also settle its ambiguous entries.
+    separators = {parsed.separator.strip(" ") for parsed in parsed_entries if not parsed.ambiguous}
     words = []
-    for (place, line), split in zip(entries, splits, strict=True):
+    for (place, line), parsed in zip(entries, parsed_entries, strict=True):
         try:
-            words.append(_hot_word(_trim(line), split, marks))
+            words.append(_to_hot_word(_trim(line), parsed, separators))
         except OptionError as error:
             raise OptionError(f"{place}: {error}") from None
     return words
@@ -141,41 +166,41 @@ def _unquote(text: str) -> str | None:
     return None if closing in stray else inside.replace(closing * 2, closing)
 
 
-def _split(line: str) -> _Split:
+def _parse_entry(line: str) -> _ParsedEntry:
     """Separate the text from a number at the end that may be its weight."""
     if (inside := _unquote(line)) is not None:
         # A spreadsheet puts quotes around the single cell Lyon:2,5.
-        split = _split(inside)
-        weighted = split.mark.strip() == ":" and not split.doubtful
-        return split._replace(quoted=True) if weighted else _Split(inside, quoted=True)
+        parsed = _parse_entry(inside)
+        weighted = parsed.separator.strip() == ":" and not parsed.ambiguous
+        return parsed._replace(quoted=True) if weighted else _ParsedEntry(inside, quoted=True)
     # The commas in a number such as 10,000 are hidden, since they bring no weight.
     narrow = _THOUSANDS.sub(lambda number: number[0].replace(",", "0"), line.translate(_TO_ASCII))
     if (match := _WEIGHTED.fullmatch(narrow)) is None:
-        return _Split(line)
-    text, mark = line[: match.end(1)], match["mark"] + match["quote"]
+        return _ParsedEntry(line)
+    text, separator = line[: match.end(1)], match["separator"] + match["quote"]
     weight = line[slice(*match.span("weight"))].translate(_TO_ASCII)
     if (inside := _unquote(text.strip())) is not None:
-        return _Split(inside, mark, weight, quoted=True)
-    split = _Split(text, mark, weight)
+        return _ParsedEntry(inside, separator, weight, quoted=True)
+    parsed = _ParsedEntry(text, separator, weight)
     # No weight is written like the end of 3:16 or 10:05.
-    if split.doubtful and (float(weight) > MAX_HOT_WORD_WEIGHT or weight != str(int(weight))):
-        return _Split(line)
-    return split
+    if parsed.ambiguous and (float(weight) > MAX_HOT_WORD_WEIGHT or weight != str(int(weight))):
+        return _ParsedEntry(line)
+    return parsed
 
 
-def _hot_word(line: str, split: _Split, marks: set[str]) -> HotWord:
-    text = unicodedata.normalize("NFC", " ".join(split.text.split()))
+def _to_hot_word(line: str, parsed: _ParsedEntry, separators: set[str]) -> HotWord:
+    text = unicodedata.normalize("NFC", " ".join(parsed.text.split()))
     literal = f'write "{line.strip(chr(34))}":1, with the quotes'
-    if not split.quoted and (_LIST_MARK.search(split.text.translate(_TO_ASCII)) or text.count('"') % 2):
+    if not parsed.quoted and (_LIST_MARK.search(parsed.text.translate(_TO_ASCII)) or text.count('"') % 2):
         raise OptionError(
             f"{line!r} is not one hot word and its weight; give each hot word a line or flag of its own,"
             f' start a header or note with "# ", or if it is one phrase write "{text}", with the quotes'
         )
-    if split.doubtful and (split.mark not in marks or text.isdecimal()):
+    if parsed.ambiguous and (parsed.separator not in separators or text.isdecimal()):
         raise OptionError(
-            f"{line!r} may end in a weight or not; write {text}: {split.weight} if it does, or else {literal}"
+            f"{line!r} may end in a weight; write {text}: {parsed.weight} if it does, or else {literal}"
         )
-    if re.fullmatch(r".*,\d{3}.*", split.weight) or ("," in split.weight and split.mark == ","):
+    if re.fullmatch(r".*,\d{3}.*", parsed.weight) or ("," in parsed.weight and parsed.separator == ","):
         raise OptionError(
             f"the weight in {line!r} is not clear; write it as in {text}:2.5, or else {literal}"
         )
@@ -183,6 +208,6 @@ def _hot_word(line: str, split: _Split, marks: set[str]) -> HotWord:
         raise OptionError(f"{line!r} has no letter or digit")
     HotWord(text)  # Checked alone first, so that only a bad weight gets the hint below.
     try:
-        return HotWord(text, float(split.weight.replace(",", ".")))
+        return HotWord(text, float(parsed.weight.replace(",", ".")))
     except OptionError as error:
         raise OptionError(f"{error}; if the number is part of the text, {literal}") from None

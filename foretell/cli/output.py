@@ -3,11 +3,13 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from foretell.api import interrupt
+from foretell.api.errors import ForetellError, OptionError
 from foretell.api.events import Segment
+from foretell.cli.files import report_failure
 from foretell.cli.terminal import escape_json, plain
 from foretell.media.subtitles import SubtitleWriter
 
@@ -70,6 +72,13 @@ class Output:
             self.write_text("\n")
         elif error in (None, _INTERRUPTED):
             self.write_cues(())
+
+    def fail(self, names: Sequence[str], error: ForetellError) -> int:
+        """End the result of these inputs with an error, report it, and return the exit status."""
+        if not isinstance(error, OptionError):  # First, as standard error may be the same terminal, mid-line.
+            self.close(str(error))
+        report_failure(next((name for name in names if f"{name}:" in str(error)), ", ".join(names)), error)
+        return 1
 
     def _json_ending(self, error: dict[str, str]) -> str:
         return json_line(self.fields | error)

@@ -18,9 +18,6 @@ from foretell.services.ingress import Ingress
 from foretell.services.recognition import Recognition
 from foretell.services.tunnel import Route
 
-MAX_CALLS = 32
-"""Calls that one replica takes at a time, by default."""
-
 ROUTES = (
     Route(
         service=wire.SPEECH_SERVICE,
@@ -93,4 +90,4 @@ def _chunks(
 
 
 def build(application: Application) -> serve.Application:
-    return replica.bind(SpeechRecognition, application, MAX_CALLS)
+    return replica.bind(SpeechRecognition, application)

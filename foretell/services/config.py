@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from foretell.api.errors import OptionError
 from foretell.api.modalities import ASR, MODALITIES
 from foretell.api.options import ModelOptions, check_range
-from foretell.api.schema import Options, option
+from foretell.api.schema import REQUIRED, Options, option
 from foretell.api.wire import MAX_MESSAGE_BYTES
 
 LOOPBACK = "127.0.0.1"
@@ -158,15 +158,14 @@ class ServerOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cluster:
+class Cluster(Options):
     """A Ray cluster of several machines."""
 
-    head: str
-    """The head node's `IP:PORT`."""
-    token_file: str
-    """The secret that its nodes share."""
+    head: str = option(REQUIRED, "The head node's address.", flag="IP:PORT")
+    token_file: str = option(REQUIRED, "The secret that the nodes share.", is_path=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         ip, _, port = self.head.rpartition(":")
         if not (_is_ipv4(ip) and port.isdecimal() and 1024 <= int(port) <= _MAX_PORT):
             raise OptionError(

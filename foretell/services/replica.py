@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ray import serve
 from ray.serve.config import AutoscalingContext
 
+from foretell.api.modalities import MODALITIES
 from foretell.services import notices
 from foretell.services.config import Application
 from foretell.services.ingress import Ingress
@@ -27,8 +28,9 @@ FINALS_SECONDS = 10.0
 _HEADROOM = 256
 
 
-def bind(ingress: type[Ingress], application: Application, max_calls: int) -> serve.Application:
-    """`max_calls` is the application's default."""
+def bind(ingress: type[Ingress], application: Application, max_calls: int = 0) -> serve.Application:
+    """`max_calls` is the default of an application that is not a modality."""
+    max_calls = max_calls or MODALITIES[application.name].max_calls
     model, scaling = application.model, application.scaling
     max_calls = scaling.max_calls or max(max_calls, scaling.max_streams or 0)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

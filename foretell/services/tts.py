@@ -13,9 +13,6 @@ from foretell.services.config import Application
 from foretell.services.ingress import Ingress
 from foretell.services.tunnel import Route
 
-MAX_CALLS = 16
-"""Calls that one replica takes at a time, by default."""
-
 ROUTES = (Route(service=wire.VOICE_SERVICE, stubs=pb.__name__),)  # Any piece of text may end a sentence.
 
 
@@ -39,4 +36,4 @@ def _input(request: pb.SpeakRequest) -> SpeakInput:
 
 
 def build(application: Application) -> serve.Application:
-    return replica.bind(SpeechGeneration, application, MAX_CALLS)
+    return replica.bind(SpeechGeneration, application)

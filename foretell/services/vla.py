@@ -16,9 +16,6 @@ from foretell.services.config import Application
 from foretell.services.ingress import Ingress
 from foretell.services.tunnel import Route
 
-MAX_CALLS = 16
-"""Calls that one replica takes at a time, by default."""
-
 ROUTES = (Route(service=wire.CONTROL_SERVICE, stubs=pb.__name__),)  # No observation waits to be batched.
 
 
@@ -66,4 +63,4 @@ def _response(chunk: Chunk) -> pb.ControlResponse:
 
 
 def build(application: Application) -> serve.Application:
-    return replica.bind(Control, application, MAX_CALLS)
+    return replica.bind(Control, application)

@@ -15,9 +15,6 @@ from foretell.services.config import Application
 from foretell.services.ingress import Ingress
 from foretell.services.tunnel import Route
 
-MAX_CALLS = 16
-"""Calls that one replica takes at a time, by default."""
-
 ROUTES = (
     Route(
         service=wire.VISION_SERVICE, stubs=pb.__name__, patient={"Watch": pb.WatchRequest.FRAME_FIELD_NUMBER}
@@ -56,4 +53,4 @@ def _inputs(requests: Iterator[pb.WatchRequest], call: Call, *, acknowledge: boo
 
 
 def build(application: Application) -> serve.Application:
-    return replica.bind(VisionLanguage, application, MAX_CALLS)
+    return replica.bind(VisionLanguage, application)

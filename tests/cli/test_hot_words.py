@@ -90,6 +90,22 @@ def test_a_spreadsheets_export(tmp_path, delimiter, point, quoting):
     assert read_hot_words(path) == words
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "header", [("Weight", "Word"), ("Note", "Term", "Boost"), ("word", "weight", "Remarks")]
+)
+def test_a_tables_columns_are_found_by_their_header(tmp_path, delimiter, header):
+    words = [HotWord("Lyon", 2.5), HotWord("Nantes"), HotWord("Washington, D.C.", 3), HotWord('16:9 "HD"', 2)]
+    text, weight = sorted(
+        {*header} - {"Note", "Remarks"}, key=lambda name: name.lower() in ("weight", "boost")
+    )
+    with (path := tmp_path / "names.csv").open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, header, delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows({text: w.text, weight: "" if w.weight == 1 else w.weight} for w in words)
+    assert read_hot_words(path) == words
+
+
 @pytest.mark.parametrize(
     "content",
     ["Lyon\rNantes", "# Cities\n- Lyon\n- Nantes\n", "1. Lyon\n2. Nantes", "sep=;\nLyon;\n;\n\ufeffNantes;"],
@@ -107,8 +123,11 @@ def test_what_surrounds_a_list_is_skipped(read, content):
         ("a\nb".encode("utf-16-le"), "line 1: .*plain text"),
         (b"a\n" * 1001, "line 1001: .*at most 1000"),
         (bytes(2 << 20), "too large"),
+        (b"weight,word\n2,5,Lyon", "line 2: .*2 cells"),
+        (b"word,weight,note\nLyon,n/a,", "line 2: .*a number"),
+        (b"weight,word\n2,", "line 2: .*length"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_fault_in_a_file_is_placed(read, content, cause):
     with pytest.raises(OptionError, match=rf"names\.txt.*{cause}"):

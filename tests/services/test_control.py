@@ -20,11 +20,11 @@ from foretell import (
     OptionError,
     RawFrame,
 )
+from foretell.api.modalities import VLA
 from foretell.api.v1 import control_pb2 as pb
 from foretell.api.v1.control_pb2_grpc import ControlServiceStub
 from foretell.api.wire import OPEN_KEY
 from foretell.media.wire import encode_observation
-from foretell.services.vla import MAX_CALLS
 from tests.answers import encoded
 from tests.services.harness import eventually, fill_and_abandon, policy_model
 from tests.tiny_policy import observation
@@ -162,4 +162,4 @@ def test_a_loop_takes_the_actions_that_it_does_in_process(client, local):
 
 def test_abandoned_streams_free_their_slots(client):
     for _ in range(2):  # The second round needs every slot of the first.
-        eventually(lambda: fill_and_abandon(client.control, MAX_CALLS))
+        eventually(lambda: fill_and_abandon(client.control, VLA.max_calls))

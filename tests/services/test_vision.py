@@ -24,10 +24,10 @@ from foretell import (
     RawFrame,
     Refused,
 )
+from foretell.api.modalities import VLM
 from foretell.api.v1 import vision_pb2 as pb
 from foretell.api.v1.vision_pb2_grpc import VisionServiceStub
 from foretell.api.wire import OPEN_KEY
-from foretell.services.vlm import MAX_CALLS
 from tests.answers import encoded, noise
 from tests.services.harness import eventually, fill_and_abandon, foretell, vision_model
 from tests.tiny_vlm import picture
@@ -159,7 +159,7 @@ def test_a_malformed_stream_is_an_invalid_argument(stub, requests):
 
 def test_abandoned_calls_free_their_slots(client):
     for _ in range(2):  # The second round needs every slot of the first.
-        eventually(lambda: fill_and_abandon(client.watch, MAX_CALLS))
+        eventually(lambda: fill_and_abandon(client.watch, VLM.max_calls))
 
 
 def test_the_command_reads_standard_input_for_a_server(server, local):

@@ -9,23 +9,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import foretell
+from foretell import Answer, Delta, DescribeOptions, Frame, Message, Question, Refused, VideoInput
 from foretell.api import interrupt
-from foretell.api.errors import ForetellError, InputError, OptionError
+from foretell.api.errors import ForetellError, InputError
 from foretell.api.events import Segment, Stats, add_seconds
 from foretell.api.modalities import VLM
 from foretell.api.options import MAX_PROMPT_CHARACTERS
 from foretell.api.schema import REQUIRED, option
-from foretell.api.vision import (
-    DEFAULT_PROMPT,
-    Answer,
-    Delta,
-    DescribeOptions,
-    Frame,
-    Message,
-    Question,
-    Refused,
-    VideoInput,
-)
+from foretell.api.vision import DEFAULT_PROMPT
 from foretell.cli import files
 from foretell.cli.command import ModelCommand
 from foretell.cli.output import Format, Output
@@ -48,7 +39,7 @@ class DescribeCommand(ModelCommand["foretell.Describer"]):
     format: Format = option("text", "What to print.")
     prompt: str = option(
         DEFAULT_PROMPT,
-        f"The question. For video, the default is `{_CAPTION_PROMPT}`",
+        f"The question. For video, the default is `{_CAPTION_PROMPT}`, and each caption ends at a full stop.",
         max_length=MAX_PROMPT_CHARACTERS,
     )
     together: bool = option(False, "Ask once, about all the pictures.")
@@ -85,7 +76,7 @@ class DescribeCommand(ModelCommand["foretell.Describer"]):
                     for name, source in zip(names, sources, strict=True):
                         self._probe(name, source)
             except InputError as error:
-                return _fail(names, output, error)
+                return output.fail(names, error)
             _ = self.engine  # A model that cannot load ends the command, and not just this input.
             try:
                 if videos:
@@ -93,7 +84,7 @@ class DescribeCommand(ModelCommand["foretell.Describer"]):
                 else:
                     self._answer(sources, output, open_seconds)
             except ForetellError as error:
-                return _fail(names, output, error)
+                return output.fail(names, error)
             output.close()
             return 0
 
@@ -151,14 +142,6 @@ class DescribeCommand(ModelCommand["foretell.Describer"]):
                     output.write_cues(
                         [Segment(text=caption, start=start, end=end, confidence=1, language="")]
                     )
-
-
-def _fail(names: Sequence[str], output: Output, error: ForetellError) -> int:
-    # The output is closed first: standard error may be the same terminal, with an answer's line unfinished.
-    if not isinstance(error, OptionError):
-        output.close(str(error))
-    files.report_failure(next((name for name in names if f"{name}:" in str(error)), ", ".join(names)), error)
-    return 1
 
 
 def _read(name: str) -> Path | bytes:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -22,9 +22,7 @@ from foretell.cli.command import ModelCommand
 from foretell.cli.output import ReportFormat, json_line, write
 from foretell.client.loop import SupportsControl
 from foretell.media.demonstrations import Moment
-
-if TYPE_CHECKING:
-    from foretell.media.lerobot import LeRobotDataset
+from foretell.media.lerobot import LeRobotDataset
 
 _METRICS = ("first", "chunk", "baseline_first", "baseline_chunk")
 
@@ -41,6 +39,7 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
         (),
         "Send this camera, under the policy's name for it.",
         unset="all",
+        pattern=("[^=]+(=.+)?", "NAME or POLICY_NAME=DATASET_NAME"),
         metavar="[POLICY_NAME=]DATASET_NAME",
     )
     instruction: str | None = option(None, "The task to send.", unset="the recorded one")
@@ -49,8 +48,6 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
     def run(self) -> int:
         cameras = _parse_cameras(self.camera)
         require_sim_extra("`foretell replay`", "pyarrow")
-        from foretell.media.lerobot import LeRobotDataset
-
         dataset = LeRobotDataset(Path(self.dataset), self.every)
         files.protect_inputs(files.model_files(self.model))
         if not (cameras := cameras or {name: name for name in dataset.cameras}):
@@ -103,9 +100,7 @@ def _parse_cameras(values: tuple[str, ...]) -> dict[str, str]:
     """The dataset's name for each of the policy's cameras."""
     cameras: dict[str, str] = {}
     for text in values:
-        name, equals, source = text.partition("=")
-        if not name or (equals and not source):
-            raise OptionError(f"--camera takes NAME or POLICY_NAME=DATASET_NAME, not {text!r}")
+        name, _, source = text.partition("=")
         if name in cameras:
             raise OptionError(f"--camera is given twice for {name!r}")
         cameras[name] = source or name
@@ -136,7 +131,7 @@ class _Lockstep:
 class _Score:
     """The absolute errors of each dimension, by metric. The baseline repeats the previous recorded action."""
 
-    def __init__(self, dataset: "LeRobotDataset", action_range: np.ndarray) -> None:
+    def __init__(self, dataset: LeRobotDataset, action_range: np.ndarray) -> None:
         self._names, self._grippers = dataset.action_names, set(dataset.grippers)
         self._middle, self._moves = action_range.mean(0), action_range[0] < action_range[1]
         self._counts = np.zeros(len(_METRICS), int)

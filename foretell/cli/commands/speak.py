@@ -52,7 +52,7 @@ class SpeakCommand(ModelCommand["foretell.Speaker"]):
             try:
                 text = _open_text(self.text)
             except InputError as error:
-                report.fail(str(error))
+                report.add_error(str(error))
             else:
                 with closing(self.engine.speak(text, self.options)) as events:
                     report.consume(events)
@@ -87,9 +87,9 @@ class _SpeechOutput(Output):
         except OptionError:
             raise
         except ForetellError as error:
-            self.fail(str(error))
+            self.add_error(str(error))
 
-    def fail(self, message: str) -> None:
+    def add_error(self, message: str) -> None:
         self.error = self.error or message
         terminal.error(terminal.plain(message))
 
@@ -111,7 +111,7 @@ class _SpeechOutput(Output):
         self._sentences.append({"text": spoken.text, "status": spoken.status, **times})
         self._stats, self._sentence_start = self._stats + spoken.stats, self._seconds
         if spoken.error:
-            self.fail(f"{spoken.text!r}: {spoken.error}")
+            self.add_error(f"{spoken.text!r}: {spoken.error}")
 
     def _json_ending(self, error: dict[str, str]) -> str:
         fields = {"duration": self._seconds, "sentences": self._sentences, "stats": asdict(self._stats)}

@@ -69,15 +69,10 @@ class TrainCommand(Command):
         require_server_extra("`foretell train`")
         from foretell.training.run import Run
 
-        run = Run(
-            data=self.data,
-            output=self.output,
-            model=self.model,
-            epochs=self.epochs,
-            seed=self.seed,
-            credit=self.credit,
-        )
-        run = replace(run, work=self.work or run.work)
+        shared = {
+            name: value for name, value in self.given.items() if name in ("work", "epochs", "seed", "credit")
+        }
+        run = Run(data=self.data, output=self.output, model=self.model, **shared)
         logging.getLogger("foretell").setLevel(logging.INFO)
         self._check_files(run.work)
         notice = f"Stopped. Run the same command again to resume from the work in {run.work}."

@@ -13,7 +13,7 @@ from typing import Any, Self
 import foretell
 from foretell.api import interrupt
 from foretell.api.errors import ForetellError, InputError, OptionError
-from foretell.api.events import Event, Final, Transcript, add_seconds, join_segments
+from foretell.api.events import Done, Event, Final, Stats, Transcript, add_seconds
 from foretell.api.modalities import ASR
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.schema import option
@@ -82,13 +82,13 @@ class TranscribeCommand(ModelCommand["foretell.Transcriber"]):
     def _transcribe_file(self, name: str, known_error: str | None) -> int:
         output, started = TranscriptOutput(name, self), time.perf_counter()
         with output.closed_on_interrupt():
-            try:
-                audio = self._open(name) if known_error is None else None
-            except InputError as error:
-                audio, known_error = None, files.report_failure(name, error)
-            if audio is None:
+            if known_error is not None:
                 output.close(known_error)
                 return 1
+            try:
+                audio = self._open(name)
+            except InputError as error:
+                return output.fail([name], error)
             open_seconds = time.perf_counter() - started
             with audio:
                 chunks = paced(audio, realtime=self.realtime) if self.live else audio.chunks
@@ -102,8 +102,7 @@ class TranscribeCommand(ModelCommand["foretell.Transcriber"]):
                 open_microphone().close()  # A check only, or it would record while the model loads.
                 _, audio = self.engine, open_microphone()
             except InputError as error:
-                output.close(files.report_failure(_MICROPHONE, error))
-                return 1
+                return output.fail([_MICROPHONE], error)
             with audio, interrupt.graceful() as stop:
                 terminal.say("Listening. Ctrl-C ends.")
                 status = self._stream(_MICROPHONE, replace(audio, chunks=_until(stop, audio.chunks)), output)
@@ -129,8 +128,7 @@ class TranscribeCommand(ModelCommand["foretell.Transcriber"]):
             with contextlib.closing(events), interrupt.finishing(display.close), display:
                 transcript = Transcript.from_events(_show(events, output, display), audio.warnings)
         except ForetellError as error:
-            output.close(files.report_failure(name, error))
-            return 1
+            return output.fail([name], error)
         output.fields = asdict(add_seconds(transcript, open_seconds))
         output.close()
         return 0
@@ -162,13 +160,10 @@ class TranscriptOutput(Output):
 
     def _json_ending(self, error: dict[str, str]) -> str:
         """After an error, what was recognized before it is kept beside it."""
-        fields, finals = self.fields, self._finals
-        if not fields and (
-            segments := sorted((s for f in finals for s in f.segments), key=lambda s: s.start)
-        ):
-            words = sorted((word for final in finals for word in final.words), key=lambda word: word.start)
-            fields["text"] = join_segments(segments)
-            fields |= {"segments": [*map(asdict, segments)], "words": [*map(asdict, words)]}
+        fields = self.fields
+        if self._finals and not fields:
+            so_far = asdict(Transcript.from_events([*self._finals, Done(duration=0, stats=Stats())]))
+            fields = {name: so_far[name] for name in ("text", "segments", "words")}
         if not self._options.words:
             fields.pop("words", None)
         if self._in_segments:
