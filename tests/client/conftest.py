@@ -19,14 +19,14 @@ from foretell.media.wire import decode_input, decode_messages
 from tests.answers import answer
 
 
-class Recorder(speech_pb2_grpc.SpeechServiceServicer):
+class SpeechServer(speech_pb2_grpc.SpeechServiceServicer):
     def __init__(self):
         self.audio = []
         self.flushes = 0
-        self.heard = threading.Event()
+        self.received_audio = threading.Event()
         self.ended = threading.Event()
         self.faults = []
-        """For each of the next calls: None, "deaf", or the code, kind and details to end it with."""
+        """For each of the next calls: None, "never_reads", or the code, kind and details to end it with."""
         self.replies = []
         """Events for the end of every stream."""
 
@@ -41,7 +41,7 @@ class Recorder(speech_pb2_grpc.SpeechServiceServicer):
             context.set_trailing_metadata(((KIND_KEY, kind),))
             context.abort(code, details)
         context.send_initial_metadata(((OPEN_KEY, "1"),))
-        if fault == "deaf":
+        if fault == "never_reads":
             ended.wait()
         for request in requests:
             if request.HasField("flush"):
@@ -51,14 +51,14 @@ class Recorder(speech_pb2_grpc.SpeechServiceServicer):
                 )
             else:
                 self.audio.append(request.audio)
-                self.heard.set()
+                self.received_audio.set()
         yield from map(
             partial(wire.encode_oneof, pb.StreamTranscribeResponse),
             [*self.replies, Done(duration=0, stats=Stats())],
         )
 
 
-class Viewer(vision_pb2_grpc.VisionServiceServicer):
+class VisionServer(vision_pb2_grpc.VisionServiceServicer):
     """Acknowledges frames only when a question says `take`."""
 
     def __init__(self):
@@ -91,21 +91,21 @@ class Viewer(vision_pb2_grpc.VisionServiceServicer):
 
 
 @pytest.fixture
-def peer():
-    yield from serve(Recorder(), speech_pb2_grpc.add_SpeechServiceServicer_to_server)
+def speech_server():
+    yield from serve(SpeechServer(), speech_pb2_grpc.add_SpeechServiceServicer_to_server)
 
 
 @pytest.fixture
-def viewer():
-    yield from serve(Viewer(), vision_pb2_grpc.add_VisionServiceServicer_to_server)
+def vision_server():
+    yield from serve(VisionServer(), vision_pb2_grpc.add_VisionServiceServicer_to_server)
 
 
-def serve(recorder, add):
+def serve(servicer, add):
     server = grpc.server(
         ThreadPoolExecutor(4), options=[("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
     )
-    add(recorder, server)
-    recorder.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    add(servicer, server)
+    servicer.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
-    yield recorder
+    yield servicer
     server.stop(None).wait()

@@ -60,35 +60,35 @@ def collect(request):
     return request.param
 
 
-def test_bytes_flushes_and_offsets_arrive_in_order(peer, collect):
+def test_bytes_flushes_and_offsets_arrive_in_order(speech_server, collect):
     chunks = [b"a", b"", b"bc", Flush(), bytes(range(256)) * 3000, Flush(), Flush(), bytearray(b"z")]
     size = 3 + 256 * 3000
-    events = collect(peer.address, chunks, PCM, start_sample=10)
+    events = collect(speech_server.address, chunks, PCM, start_sample=10)
     assert events == [Flushed(time=3), Flushed(time=size), Flushed(time=size), DONE]
-    assert b"".join(chunk.data for chunk in peer.audio) == b"abc" + chunks[4] + b"z"
-    before = itertools.accumulate((len(chunk.data) for chunk in peer.audio[:-1]), initial=0)
-    assert [chunk.start_sample for chunk in peer.audio] == [10 + size // 2 for size in before]
-    assert max(len(chunk.data) for chunk in peer.audio) <= AUDIO_MESSAGE_BYTES
+    assert b"".join(chunk.data for chunk in speech_server.audio) == b"abc" + chunks[4] + b"z"
+    before = itertools.accumulate((len(chunk.data) for chunk in speech_server.audio[:-1]), initial=0)
+    assert [chunk.start_sample for chunk in speech_server.audio] == [10 + size // 2 for size in before]
+    assert max(len(chunk.data) for chunk in speech_server.audio) <= AUDIO_MESSAGE_BYTES
 
 
-def test_options_arrive_whole(peer, collect):
+def test_options_arrive_whole(speech_server, collect):
     hot_words = (HotWord("Z\u00fcrich"), HotWord("3:30 train", 2.5))
     options = TranscribeOptions(hot_words=hot_words, beam=4, fusion_seconds=0, label_context=False)
-    collect(peer.address, [b"ab"], PCM, options)
-    assert wire.decode(TranscribeOptions, peer.config.options) == options
+    collect(speech_server.address, [b"ab"], PCM, options)
+    assert wire.decode(TranscribeOptions, speech_server.config.options) == options
 
 
-def test_a_containers_chunks_carry_no_offsets(peer, collect):
-    collect(peer.address, [b"RIFF"])
-    assert not peer.audio[0].HasField("start_sample")
+def test_a_containers_chunks_carry_no_offsets(speech_server, collect):
+    collect(speech_server.address, [b"RIFF"])
+    assert not speech_server.audio[0].HasField("start_sample")
 
 
-def test_a_tiny_chunk_does_not_wait_for_the_next(peer, collect):
+def test_a_tiny_chunk_does_not_wait_for_the_next(speech_server, collect):
     def chunks():
         yield b"ab"
-        assert peer.heard.wait(60)
+        assert speech_server.received_audio.wait(60)
 
-    assert collect(peer.address, chunks(), PCM) == [DONE]
+    assert collect(speech_server.address, chunks(), PCM) == [DONE]
 
 
 def test_queued_chunks_leave_as_one_message():
@@ -102,7 +102,7 @@ def test_queued_chunks_leave_as_one_message():
     assert not protocol.has_request
 
 
-def test_the_callers_own_exception_comes_out_unchanged(peer, collect):
+def test_the_callers_own_exception_comes_out_unchanged(speech_server, collect):
     failure = ZeroDivisionError("mine")
 
     def chunks():
@@ -110,31 +110,31 @@ def test_the_callers_own_exception_comes_out_unchanged(peer, collect):
         raise failure
 
     with pytest.raises(ZeroDivisionError) as raised:
-        collect(peer.address, chunks(), PCM)
+        collect(speech_server.address, chunks(), PCM)
     assert raised.value is failure
-    assert peer.ended.wait(60)
+    assert speech_server.ended.wait(60)
 
 
-def test_audio_before_a_fault_in_the_input_is_still_sent(peer, collect):
+def test_audio_before_a_fault_in_the_input_is_still_sent(speech_server, collect):
     def chunks():
         yield from [bytes(AUDIO_MESSAGE_BYTES)] * 4
         raise InputError("truncated")
 
     with pytest.raises(InputError, match="truncated"):
-        collect(peer.address, chunks(), PCM)
-    assert sum(len(chunk.data) for chunk in peer.audio) == 4 * AUDIO_MESSAGE_BYTES
+        collect(speech_server.address, chunks(), PCM)
+    assert sum(len(chunk.data) for chunk in speech_server.audio) == 4 * AUDIO_MESSAGE_BYTES
 
 
-def test_a_chunk_of_the_wrong_type_is_named(peer, collect):
+def test_a_chunk_of_the_wrong_type_is_named(speech_server, collect):
     with pytest.raises(InputError, match="not str"):
-        collect(peer.address, ["text"], PCM)
+        collect(speech_server.address, ["text"], PCM)
 
 
-def test_a_refused_stream_takes_no_chunk(peer, collect):
+def test_a_refused_stream_takes_no_chunk(speech_server, collect):
     chunks = iter([b"ab"])
-    peer.faults = [(grpc.StatusCode.INVALID_ARGUMENT, "option", "no such drafter")]
+    speech_server.faults = [(grpc.StatusCode.INVALID_ARGUMENT, "option", "no such drafter")]
     with pytest.raises(OptionError, match="no such drafter"):
-        collect(peer.address, chunks, PCM, TranscribeOptions(draft="hybrid"))
+        collect(speech_server.address, chunks, PCM, TranscribeOptions(draft="hybrid"))
     assert list(chunks) == [b"ab"]
 
 
@@ -152,9 +152,9 @@ def test_a_bad_address_is_refused(address):
         Client(address)
 
 
-def test_a_server_that_does_not_read_holds_the_caller_back_until_closed(peer):
+def test_a_server_that_does_not_read_holds_the_caller_back_until_closed(speech_server):
     taken, released = [], threading.Event()
-    peer.faults = ["deaf"]
+    speech_server.faults = ["never_reads"]
 
     def endless():
         try:
@@ -164,24 +164,24 @@ def test_a_server_that_does_not_read_holds_the_caller_back_until_closed(peer):
         finally:
             released.set()
 
-    with Client(peer.address) as client:
+    with Client(speech_server.address) as client:
         events = client.stream(endless(), PCM)
         threading.Timer(0.5, events.close).start()
         assert list(events) == []
         events.close()
         assert released.wait(60)
-        assert peer.ended.wait(60)
+        assert speech_server.ended.wait(60)
     assert len(taken) < 100
 
 
 @pytest.mark.parametrize("how", ["close", "cancel"])
-def test_an_async_stream_can_be_stopped_from_another_task(peer, how):
+def test_an_async_stream_can_be_stopped_from_another_task(speech_server, how):
     async def silent():
         await asyncio.Event().wait()
         yield b""
 
     async def run():
-        async with AsyncClient(peer.address) as client, client.stream(silent(), PCM) as events:
+        async with AsyncClient(speech_server.address) as client, client.stream(silent(), PCM) as events:
             reader = asyncio.ensure_future(anext(events, "ended"))
             await asyncio.sleep(0.05)
             if how == "close":
@@ -191,14 +191,14 @@ def test_an_async_stream_can_be_stopped_from_another_task(peer, how):
                 reader.cancel()
                 with pytest.raises(asyncio.CancelledError):
                     await reader
-            assert await asyncio.to_thread(peer.ended.wait, 60)
+            assert await asyncio.to_thread(speech_server.ended.wait, 60)
 
     asyncio.run(run())
 
 
-def test_ctrl_c_interrupts_a_blocking_read_and_the_stream_can_go_on(peer):
+def test_ctrl_c_interrupts_a_blocking_read_and_the_stream_can_go_on(speech_server):
     chunks = queue.SimpleQueue()
-    with Client(peer.address) as client, client.stream(iter(chunks.get, None), PCM) as events:
+    with Client(speech_server.address) as client, client.stream(iter(chunks.get, None), PCM) as events:
         ctrl_c = threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
@@ -211,23 +211,23 @@ def test_ctrl_c_interrupts_a_blocking_read_and_the_stream_can_go_on(peer):
         assert list(events) == [DONE]
 
 
-def test_a_stream_that_is_dropped_ends_its_call(peer):
+def test_a_stream_that_is_dropped_ends_its_call(speech_server):
     async def run():
-        async with AsyncClient(peer.address) as client:
+        async with AsyncClient(speech_server.address) as client:
             await client.stream([b"ab"], PCM).__aenter__()
-            assert await asyncio.to_thread(peer.ended.wait, 60)
+            assert await asyncio.to_thread(speech_server.ended.wait, 60)
 
-    peer.faults = ["deaf", "deaf"]
+    speech_server.faults = ["never_reads", "never_reads"]
     asyncio.run(run())
-    peer.ended.clear()
-    with Client(peer.address) as client:
+    speech_server.ended.clear()
+    with Client(speech_server.address) as client:
         client.stream([b"ab"], PCM)
-        assert peer.ended.wait(60)
+        assert speech_server.ended.wait(60)
 
 
-def test_the_blocking_client_works_inside_an_event_loop(peer):
+def test_the_blocking_client_works_inside_an_event_loop(speech_server):
     async def run():
-        return collect_blocking(peer.address, [b"ab"], PCM)
+        return collect_blocking(speech_server.address, [b"ab"], PCM)
 
     assert asyncio.run(run()) == [DONE]
 

@@ -115,31 +115,31 @@ def test_only_what_can_be_played_is_kept():
     assert playlist.read_clips([SAMPLE], 2) == [pcm(end=2)]
 
 
-def test_streams_refusals_and_errors_are_counted_and_nothing_is_flushed(peer):
+def test_streams_refusals_and_errors_are_counted_and_nothing_is_flushed(speech_server):
     full, broken = (
         (StatusCode.RESOURCE_EXHAUSTED, "overloaded", "full"),
         (StatusCode.INTERNAL, "model", "broken"),
     )
-    peer.faults = [full, full, broken]  # the first is for the opening probe
-    peer.replies = [final((0, 0.1))]
-    result = measure(peer.address, [CLIP], 4, 0.1)
+    speech_server.faults = [full, full, broken]  # the first is for the opening probe
+    speech_server.replies = [final((0, 0.1))]
+    result = measure(speech_server.address, [CLIP], 4, 0.1)
     assert (result.streams, result.refused, result.errors) == (4, 1, ("broken",))
-    assert (result.final.count, result.gap.count, peer.flushes) == (2, 2, 0)
-    assert sum(len(chunk.data) for chunk in peer.audio) == 2 * (len(CLIP) + SECOND)
+    assert (result.final.count, result.gap.count, speech_server.flushes) == (2, 2, 0)
+    assert sum(len(chunk.data) for chunk in speech_server.audio) == 2 * (len(CLIP) + SECOND)
     assert result.lag.count > 0
 
 
-def test_a_stream_that_is_never_finished_is_an_error(peer, monkeypatch):
+def test_a_stream_that_is_never_finished_is_an_error(speech_server, monkeypatch):
     monkeypatch.setattr(generator, "_FINISH_TIMEOUT", 0)
-    peer.faults = ["deaf"]
+    speech_server.faults = ["never_reads"]
     with pytest.raises(UnavailableError, match="had not finished"):
-        measure(peer.address, [CLIP], 1, 0.1)
+        measure(speech_server.address, [CLIP], 1, 0.1)
 
 
-def test_a_wrong_option_or_address_ends_the_run_at_once(peer):
-    peer.faults = [(StatusCode.INVALID_ARGUMENT, "option", "no such language")]
+def test_a_wrong_option_or_address_ends_the_run_at_once(speech_server):
+    speech_server.faults = [(StatusCode.INVALID_ARGUMENT, "option", "no such language")]
     with pytest.raises(OptionError, match="no such language"):
-        measure(peer.address, [CLIP], 1, 1000)
+        measure(speech_server.address, [CLIP], 1, 1000)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(UnavailableError, match="no connection"):

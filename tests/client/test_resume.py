@@ -67,12 +67,12 @@ class FakeRecognizer:
         yield final(word, self.position) if word else Progress(self.position / 1000)
 
 
-def undisturbed(items):
+def unbroken_events(items):
     protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=7)
-    return converse(protocol, items, [])
+    return run_calls(protocol, items, [])
 
 
-def converse(protocol, items, breaks):
+def run_calls(protocol, items, breaks):
     """Each of `breaks` is the replies that one call delivers before it dies."""
     for item in items:
         for piece in protocol.split(item):
@@ -94,18 +94,18 @@ def converse(protocol, items, breaks):
 )
 def test_wherever_a_call_breaks_the_events_are_those_of_an_unbroken_one(items, breaks):
     protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=7)
-    assert converse(protocol, items, breaks) == undisturbed(items)
+    assert run_calls(protocol, items, breaks) == unbroken_events(items)
 
 
 def test_acknowledged_audio_is_dropped():
     protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=0)
-    converse(protocol, [b"word" + b" " * 5000], [])
+    run_calls(protocol, [b"word" + b" " * 5000], [])
     assert len(protocol._audio) == 0
 
 
 def test_a_resumed_call_is_given_the_latest_finals():
     protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=0)
-    converse(protocol, [b"a b c d e f g h i j "], [])
+    run_calls(protocol, [b"a b c d e f g h i j "], [])
     assert [final.text for final in protocol.first_request().config.earlier] == list("cdefghij")
 
 
@@ -152,7 +152,7 @@ def flaky(monkeypatch):
 @pytest.mark.parametrize("collect", [collect_blocking, collect_async])
 def test_both_clients_carry_on_through_deaths_and_refusals(flaky, collect):
     flaky.faults = [2, grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED, 0, 3, 2]
-    assert collect(flaky.address, WORDS, FORMAT, start_sample=7) == undisturbed(WORDS)
+    assert collect(flaky.address, WORDS, FORMAT, start_sample=7) == unbroken_events(WORDS)
     assert flaky.calls == 7
 
 
@@ -161,7 +161,7 @@ def test_both_clients_carry_on_through_deaths_and_refusals(flaky, collect):
     ("faults", "cause", "calls"),
     [([0] * 9, "gone", 6), ([1, grpc.StatusCode.UNIMPLEMENTED], "does not run", 2)],
 )
-def test_they_give_up_where_trying_is_no_use(flaky, collect, faults, cause, calls):
+def test_retries_stop_where_they_cannot_help(flaky, collect, faults, cause, calls):
     flaky.faults = list(faults)
     with pytest.raises(UnavailableError, match=re.escape(cause)):
         collect(flaky.address, WORDS, FORMAT)
@@ -169,13 +169,13 @@ def test_they_give_up_where_trying_is_no_use(flaky, collect, faults, cause, call
 
 
 @pytest.mark.parametrize("collect", [collect_blocking, collect_async])
-def test_a_word_that_draining_cut_is_heard_again_whole(flaky, collect):
+def test_a_word_that_draining_cut_is_sent_again_whole(flaky, collect):
     flaky.faults = ["on", grpc.StatusCode.UNAVAILABLE, 1, "t"]
-    assert collect(flaky.address, WORDS, FORMAT, start_sample=7) == undisturbed(WORDS)
+    assert collect(flaky.address, WORDS, FORMAT, start_sample=7) == unbroken_events(WORDS)
 
 
 @pytest.mark.parametrize("seconds", [0, 60])
-def test_its_first_part_comes_before_the_error_if_there_is_no_resuming(flaky, seconds):
+def test_an_interrupted_final_comes_before_the_error_if_there_is_no_resuming(flaky, seconds):
     async def run():
         async with AsyncClient(flaky.address, resume_seconds=seconds) as client:
             events = client.stream(WORDS, FORMAT)

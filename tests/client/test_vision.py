@@ -52,30 +52,30 @@ def call_async(address, method, *arguments, into=None, **options):
 
 
 @pytest.fixture(params=[call_blocking, call_async])
-def call(request, viewer):
-    return lambda *arguments, **options: request.param(viewer.address, *arguments, **options)
+def call(request, vision_server):
+    return lambda *arguments, **options: request.param(vision_server.address, *arguments, **options)
 
 
-def received(viewer):
-    return [viewer.inputs.get() for _ in range(viewer.inputs.qsize())]
+def received(vision_server):
+    return [vision_server.inputs.get() for _ in range(vision_server.inputs.qsize())]
 
 
-def test_describe_sends_files_unchanged_and_arrays_as_pixels(call, viewer, tmp_path):
+def test_describe_sends_files_unchanged_and_arrays_as_pixels(call, vision_server, tmp_path):
     pixels, options = noise(3, 2), DescribeOptions(max_tokens=5, stop=(".",), min_change=0)
     (path := tmp_path / "a.jpg").write_bytes(file := encoded(pixels, "JPEG"))
     result = call("describe", [str(path), path, file, pixels, PIXEL], "Why?", options)
     raw = RawFrame(pixels.tobytes(), 3, 2)
-    assert (viewer.messages, viewer.options) == (
+    assert (vision_server.messages, vision_server.options) == (
         [Message("user", (file, file, file, raw, PIXEL, "Why?"))],
         options,
     )
     assert (result.text, result.stats.tokens) == ("A cat.", 3)
 
 
-def test_in_a_conversation_a_string_is_text(call, viewer):
+def test_in_a_conversation_a_string_is_text(call, vision_server):
     messages = [Message("system", "Be brief."), Message("user", (__file__, PIXEL))]
     delta, last = call("chat", messages)
-    assert (delta, last.text, viewer.messages) == (Delta(text="A cat."), "A cat.", messages)
+    assert (delta, last.text, vision_server.messages) == (Delta(text="A cat."), "A cat.", messages)
 
 
 def test_a_missing_file_is_named(call):
@@ -88,37 +88,43 @@ def test_a_request_over_the_limit_is_refused_with_its_size(call):
         call("describe", [bytes(MAX_MESSAGE_BYTES // 2)] * 2)
 
 
-def test_pixels_over_the_limit_are_packed_without_loss(viewer):
+def test_pixels_over_the_limit_are_packed_without_loss(vision_server):
     photograph = np.tile(noise(32, 1), (3024, 126, 1))
-    call_blocking(viewer.address, "describe", photograph)
-    assert np.array_equal(load_picture(viewer.messages[0].parts[0]), photograph)
+    call_blocking(vision_server.address, "describe", photograph)
+    assert np.array_equal(load_picture(vision_server.messages[0].parts[0]), photograph)
 
 
-def test_without_live_every_input_is_sent_in_order(call, viewer):
+def test_without_live_every_input_is_sent_in_order(call, vision_server):
     inputs = [*(Frame(PIXEL, time) for time in range(20)), Question(), Cancel(3)]
     assert call("watch", inputs, live=False) == [answer("(1, 1)", time=19)]
-    assert received(viewer) == inputs
-    assert (viewer.config.live, viewer.config.acknowledge) == (False, False)
+    assert received(vision_server) == inputs
+    assert (vision_server.config.live, vision_server.config.acknowledge) == (False, False)
 
 
-def test_a_fast_camera_leaves_no_backlog_and_delays_no_question(call, viewer):
+def test_a_fast_camera_leaves_no_backlog_and_delays_no_question(call, vision_server):
     def inputs():
         yield Frame(PIXEL, 0)
-        assert viewer.inputs.get(timeout=60).time == 0
+        assert vision_server.inputs.get(timeout=60).time == 0
         # The server has acknowledged nothing, as if the link were slow.
         yield from (Frame(PIXEL, time) for time in range(1, 100))
         yield Cancel()
-        assert viewer.inputs.get(timeout=60) == Cancel()
+        assert vision_server.inputs.get(timeout=60) == Cancel()
         yield Question("take")
-        assert [viewer.inputs.get(timeout=60) for _ in range(2)] == [Frame(PIXEL, 99), Question("take")]
+        assert [vision_server.inputs.get(timeout=60) for _ in range(2)] == [
+            Frame(PIXEL, 99),
+            Question("take"),
+        ]
         yield Question("take")
         yield Frame(PIXEL, 100)
-        assert [viewer.inputs.get(timeout=60) for _ in range(2)] == [Question("take"), Frame(PIXEL, 100)]
+        assert [vision_server.inputs.get(timeout=60) for _ in range(2)] == [
+            Question("take"),
+            Frame(PIXEL, 100),
+        ]
         yield from (Frame(PIXEL, time) for time in range(101, 200))
 
     assert call("watch", inputs()) == []
-    assert received(viewer) == [Frame(PIXEL, 199)]
-    assert (viewer.config.live, viewer.config.acknowledge) == (True, True)
+    assert received(vision_server) == [Frame(PIXEL, 199)]
+    assert (vision_server.config.live, vision_server.config.acknowledge) == (True, True)
 
 
 @pytest.mark.parametrize("live", [True, False])
@@ -133,15 +139,15 @@ def test_a_frame_that_cannot_be_sent_is_refused_and_the_stream_goes_on(call, pic
     assert last == answer("(1, 1)", time=2)
 
 
-def test_a_camera_may_reuse_its_buffer(call, viewer):
+def test_a_camera_may_reuse_its_buffer(call, vision_server):
     def inputs():
         yield Frame(PIXEL)
-        viewer.inputs.get(timeout=60)
+        vision_server.inputs.get(timeout=60)
         yield Frame(buffer := np.zeros((1, 1, 3), np.uint8))
         buffer += 1
 
     call("watch", inputs())
-    assert received(viewer) == [Frame(RawFrame(bytes(3), 1, 1))]
+    assert received(vision_server) == [Frame(RawFrame(bytes(3), 1, 1))]
 
 
 def test_an_exception_from_the_inputs_comes_after_the_open_answers(call):
@@ -159,7 +165,7 @@ def test_an_input_of_the_wrong_type_is_named(call):
         call("watch", ["What is this?"])
 
 
-def test_closing_a_watch_ends_the_call_and_releases_the_camera(viewer):
+def test_closing_a_watch_ends_the_call_and_releases_the_camera(vision_server):
     released = threading.Event()
 
     def camera():
@@ -169,7 +175,7 @@ def test_closing_a_watch_ends_the_call_and_releases_the_camera(viewer):
         finally:
             released.set()
 
-    with Client(viewer.address) as client:
+    with Client(vision_server.address) as client:
         with client.watch(camera()) as events:
-            viewer.inputs.get(timeout=60)
-        assert (list(events), viewer.ended.wait(60), released.wait(60)) == ([], True, True)
+            vision_server.inputs.get(timeout=60)
+        assert (list(events), vision_server.ended.wait(60), released.wait(60)) == ([], True, True)

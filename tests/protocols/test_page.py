@@ -92,7 +92,7 @@ def test_a_file_a_picture_and_speech(page):
     expect(page.locator("#tts .figures")).to_contain_text("tokens per pass")
 
 
-def test_it_says_what_is_wrong(page):
+def test_the_page_shows_each_error(page):
     models = {"data": [{"id": "a", "application": "asr"}]}
     page.route("**/v1/models", lambda route: route.fulfill(json=models))
     page.goto("/")

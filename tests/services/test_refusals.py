@@ -53,7 +53,7 @@ def door(monkeypatch):
     return door
 
 
-def test_a_crowd_reaches_the_replica_only_now_and_then(door):
+def test_refused_calls_reach_the_replica_only_now_and_then(door):
     async def run():
         counts = [await door.crowd(), await door.crowd(), await door.crowd(method="Transcribe")]
         door.now += HOLD_SECONDS

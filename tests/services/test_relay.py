@@ -20,7 +20,7 @@ from foretell.services.tunnel import Replies, Requests
 
 
 @pytest.mark.parametrize("urgent", [Question(), Cancel()])
-def test_frames_wait_for_company_but_questions_and_cancels_do_not(monkeypatch, urgent):
+def test_frames_wait_to_be_batched_but_questions_and_cancels_do_not(monkeypatch, urgent):
     monkeypatch.setattr(relay, "LINGER_SECONDS", 3600)
     messages = [encode_input(item).SerializeToString() for item in (Frame(b"a", 1), Frame(b"b", 2), urgent)]
 

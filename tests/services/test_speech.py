@@ -76,7 +76,7 @@ def words(events):
     return spoken(*(text for text, _, _ in finals(events)))
 
 
-def stock(stub, chunks, audio_format=PCM):
+def raw_stream(stub, chunks, audio_format=PCM):
     """One message for each chunk, which Foretell's clients would coalesce."""
     requests = [pb.StreamTranscribeRequest(config={"format": wire.encode(pb.AudioFormat, audio_format)})]
     requests += [pb.StreamTranscribeRequest(audio={"data": chunk}) for chunk in chunks]
@@ -138,7 +138,7 @@ def test_live_streams_give_the_in_process_finals(server, client, whole):
 def test_samples_may_be_split_between_messages(stub, client, first, size):
     audio = pcm(end=FIRST)
     # A message for each byte of the whole clip would take minutes.
-    assert finals(stock(stub, [audio[:16001], *cut(audio[16001:18000], size), audio[18000:]])) == first
+    assert finals(raw_stream(stub, [audio[:16001], *cut(audio[16001:18000], size), audio[18000:]])) == first
     assert finals(client.stream(cut(audio, size), PCM)) == first
 
 
@@ -151,14 +151,14 @@ def test_webm_in_pieces_and_without_its_first(stub):
                 packet.stream = track
                 target.mux(packet)
     pieces = cut(file.getvalue(), len(file.getvalue()) // 46)  # about 250 ms each
-    assert words(stock(stub, pieces, AudioFormat())) == spoken(*SENTENCES)
+    assert words(raw_stream(stub, pieces, AudioFormat())) == spoken(*SENTENCES)
     with pytest.raises(grpc.RpcError) as raised:
-        stock(stub, pieces[1:], AudioFormat())
+        raw_stream(stub, pieces[1:], AudioFormat())
     assert raised.value.code() is grpc.StatusCode.INVALID_ARGUMENT
 
 
 def test_wav_in_pieces(stub, first):
-    in_pieces = stock(stub, cut(wav(pcm(end=FIRST)), 1024), AudioFormat())
+    in_pieces = raw_stream(stub, cut(wav(pcm(end=FIRST)), 1024), AudioFormat())
     assert finals(in_pieces) == first
 
 
@@ -169,7 +169,7 @@ def test_telephone_audio(stub, law):
         track = target.add_stream(f"pcm_{law}", 8000, layout="mono")
         for frame in (*source.decode(), None):
             target.mux(track.encode(frame))
-    events = stock(stub, [file.getvalue()], AudioFormat(encoding=law, sample_rate=8000))
+    events = raw_stream(stub, [file.getvalue()], AudioFormat(encoding=law, sample_rate=8000))
     assert words(events)[:3] == ["the", "morning", "train"]
 
 
@@ -221,7 +221,7 @@ def test_a_dropped_stream_resumes_without_gap_or_duplicate(client, whole):
         assert times == pytest.approx(expected, abs=0.15)
 
 
-def test_bad_neighbours_harm_no_stream(client, whole):
+def test_bad_concurrent_calls_harm_no_stream(client, whole):
     def drop():
         with fed(client) as (put, events):
             put(pcm(end=2.0))
