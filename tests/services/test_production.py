@@ -159,9 +159,8 @@ def test_metrics_count_and_logs_hold_ids_but_no_content(server, https, caplog):
     headers, file = {**BEARER, "x-request-id": "mine-1"}, {"file": ("a.wav", wav(pcm(end=3.5)))}
     reply = https.post("/v1/audio/transcriptions", files=file, headers=headers)
     assert (reply.json()["text"], reply.headers["x-request-id"]) == (SENTENCES[0], "mine-1")
-    assert https.post(
-        "/v1/audio/translations", files=file, data={"language": "private"}, headers=BEARER
-    ).is_error
+    # A well-formed code that the model lacks, so that the replica refuses it and not the gateway.
+    assert https.post("/v1/audio/translations", files=file, data={"language": "tlh"}, headers=BEARER).is_error
     families = text_string_to_metric_families(https.get("/metrics", headers=BEARER).text)
     found = {
         (s.name.removeprefix("foretell_"), *s.labels.values()): s.value for f in families for s in f.samples
@@ -178,7 +177,7 @@ def test_metrics_count_and_logs_hold_ids_but_no_content(server, https, caplog):
         p.read_text(errors="replace") for p in server.folder.glob("ray/session_2*/logs/**/*.*")
     )
     assert len(logs) > len(caplog.text)
-    assert [text for text in (KEY, "morning train", "'private'") if text in logs] == []
+    assert [text for text in (KEY, "morning train", "'tlh'") if text in logs] == []
 
 
 def test_the_message_limit_is_the_configured_one(channel):
