@@ -200,13 +200,9 @@ def test_ctrl_c_interrupts_a_blocking_read_and_the_stream_can_go_on(speech_serve
     chunks = queue.SimpleQueue()
     with Client(speech_server.address) as client, client.stream(iter(chunks.get, None), PCM) as events:
         ctrl_c = threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
-        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            with pytest.raises(KeyboardInterrupt):
-                ctrl_c.start()
-                next(events)
-        finally:
-            signal.signal(signal.SIGINT, previous)
+        with pytest.raises(KeyboardInterrupt):
+            ctrl_c.start()
+            next(events)
         chunks.put(None)
         assert list(events) == [DONE]
 
