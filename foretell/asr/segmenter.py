@@ -37,7 +37,7 @@ class SegmenterConfig:
 
     @classmethod
     def file(cls, fitted: bool) -> "SegmenterConfig":
-        """A fitted window makes short pieces cheap; a full one costs the same however little it holds."""
+        """A `fitted` encoder costs less on short audio (see `whisper/audio.py`), so it gets shorter cuts."""
         if fitted:
             return cls(((6, 1.2), (12, 0.5), (22, 0.15)), padding=0.4, max_seconds=27)
         return cls(((0, 5),), padding=2.5, max_seconds=29.9)

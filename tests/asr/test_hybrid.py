@@ -78,7 +78,7 @@ def test_a_smaller_whisper_drafts_for_a_larger_one():
 
 def test_another_checkpoint_drafts_without_the_fast_decoder_and_says_so():
     assert load(TINY).info.drafter.startswith("model-free")
-    with pytest.raises(OptionError, match="for this model, not 'hybrid'"):
+    with pytest.raises(OptionError, match="draft 'hybrid' needs a file from `foretell train hybrid`"):
         load(TINY).transcribe(samples(), TranscribeOptions(draft="hybrid"))
 
 

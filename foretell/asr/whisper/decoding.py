@@ -51,7 +51,7 @@ class DecodingTask:
     _encoded: dict[Window, Tensor] = field(default_factory=dict)
 
     def decode_partial(self, last: Hypothesis, prior: LanguagePrior) -> Job[Hypothesis]:
-        """Decode what follows the settled words. A word settles when two partials in a row agree on it."""
+        """Decode what follows the settled words. Words settle by LocalAgreement-2: two partials agree."""
         if last.settled + 16 > self.whisper.config.max_target_positions:
             return last  # the decoder is out of positions; the final will split the utterance
         window = self.options.window(self.utterance)
@@ -68,7 +68,8 @@ class DecodingTask:
         self, window: Window, hypothesis: Hypothesis, prior: LanguagePrior | None = None
     ) -> Job[DecodingResult]:
         """Decode greedily with no prompt: in the hypothesis's language or, given a prior, the likeliest."""
-        return self._with_state(window, lambda state: self._greedy(state, window, hypothesis, prior))
+        run = partial(self._decode_with_fallback, window=window, hypothesis=hypothesis, prior=prior)
+        return self._with_state(window, run)
 
     def decode_with_prompt(self, window: Window, plain: DecodingResult) -> Job[DecodingResult]:
         """`plain` is the result with no prompt. It is the draft, and a much longer text is given up."""
@@ -154,13 +155,13 @@ class DecodingTask:
         settled = max((word.start for word in words if word.start < agreed), default=0)
         return Hypothesis(language, tokens, max(settled, last.settled))
 
-    def _greedy(
+    def _decode_with_fallback(
         self, state: WhisperState, window: Window, hypothesis: Hypothesis, prior: LanguagePrior | None
     ) -> Job[DecodingResult]:
-        """Decode, and on the full window answer a loop with Whisper's temperature fallback.
+        """Decode greedily. If that loops on the full window, sample at rising temperatures, as Whisper does.
 
         Detection costs no pass of its own: the first pass assumes the hypothesis's language, and detects the
-        real one at the same time. If they differ, the guard stops the generation and it starts again.
+        real one at the same time. If they differ, `Guard` stops the generation and it starts again.
         """
         whisper, options, detections = self.whisper, self.options.without_prompt(), self.detections
         retry, fitted = options.request.retry, window is not full_window()
@@ -168,6 +169,7 @@ class DecodingTask:
             detections[window] = self._detect(state)
 
         def best_language() -> str:
+            """The hypothesis's language, until a pass has put this window's detection in `detections`."""
             if prior is None or window not in detections:
                 return hypothesis.language
             return detections[window].rank(prior)[0][0]

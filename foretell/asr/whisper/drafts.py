@@ -1,4 +1,8 @@
-"""Where Whisper's drafts come from: an earlier hypothesis, the fast decoder, or a smaller Whisper."""
+"""Where Whisper's drafts come from: an earlier hypothesis, the fast decoder, or a smaller Whisper.
+
+The fast decoder is the drafter of hybrid decoding (`asr/hybrid`). It is non-autoregressive, and outputs a
+lattice of candidate tokens for the whole utterance.
+"""
 
 import time
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.engine import Job, Meter
 from foretell.models.whisper import WhisperState
 
-# On training speech, Whisper never writes more spoken tokens than this line allows for the fast decoder's.
+# On training speech, Whisper's count of spoken tokens stays under 1.3 times the fast decoder's, plus 4.
 _TOKEN_COUNT_SLOPE, _TOKEN_COUNT_OFFSET = 1.3, 4
 
 
@@ -41,12 +45,14 @@ class DraftSources:
     def drafter(self, hypothesis: Sequence[int], meter: Meter, settled: int = 0) -> Job[Drafter | None]:
         """The drafter that the `draft` option asks for, for the text after `settled` tokens."""
         whisper, draft = self.whisper, self.options.request.draft
+        if draft == "none":
+            return None
         start = len(whisper.tokenizer.initial_tokens(self.options.prompt, self.language, "transcribe"))
         if draft == "auto" and whisper.draft_model is not None and not hypothesis:
             hypothesis = yield from self._run_draft_model(whisper.draft_model, meter)
         earlier = HypothesisDrafter(hypothesis[settled:], start + settled)
-        if draft == "none" or whisper.fast_decoder is None or draft == "hypothesis":
-            return earlier if hypothesis[settled:] and draft != "none" else None
+        if whisper.fast_decoder is None or draft == "hypothesis":
+            return earlier if hypothesis[settled:] else None
         if hypothesis and draft == "auto":
             return _HypothesisThenLattice(earlier, self, start)
         began = time.perf_counter()

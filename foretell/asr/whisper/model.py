@@ -59,7 +59,7 @@ class DecodingOptions:
 
 @dataclass(frozen=True)
 class Guard(StopPolicy):
-    """Stops a generation that is not worth finishing."""
+    """The guard's checks that run during a generation, and stop it. The rest are on `DecodingResult`."""
 
     is_runaway: Callable[[list[int]], bool] | None
     """Sees the text after each token."""
@@ -99,10 +99,9 @@ class Whisper:
         self.decoder.release(state)
 
     def resolve_options(self, request: TranscribeOptions, has_fusion: bool = False) -> DecodingOptions:
-        drafts = ("auto", "none", "hypothesis", *(("hybrid",) if self.fast_decoder else ()))
-        if request.draft not in drafts:
+        if request.draft == "hybrid" and self.fast_decoder is None:
             raise OptionError(
-                f"draft must be one of {', '.join(drafts)} for this model, not {request.draft!r}"
+                "draft 'hybrid' needs a file from `foretell train hybrid`, and none fits this model"
             )
         hot_words = ContextGraph(
             (tokens, phrase_bonus(word, _LETTER_BONUS))

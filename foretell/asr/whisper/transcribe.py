@@ -1,7 +1,8 @@
 """An utterance's final text.
 
-Greedy decoding with no prompt comes first. It decides the language, whether the sound is speech, and what the
-guard retries. The prompt and the beam search then refine that text, so neither can erase or invent speech.
+Greedy decoding with no prompt comes first. It decides the language, whether the sound is speech, and whether
+the checks in `result.py` call for a retry. The prompt and the beam search then refine that text, so neither
+can erase or invent speech.
 """
 
 import math
@@ -18,7 +19,7 @@ from foretell.decoding.engine import Job, Meter
 from foretell.models.whisper import Window
 
 _SPLIT_SECONDS = 1.5  # of speech aligned to one token; less is often a laugh or a long number
-_MAX_SPLITS = 2
+_MAX_SPLIT_DEPTH, _MAX_TAIL_DEPTH = 2, 4
 _MAX_SEARCHES = 4
 _MAX_GROWTH, _SPARE_BYTES = 1.1, 10  # how far hot words may lengthen the greedy text
 
@@ -66,7 +67,7 @@ class FinalDecoder:
         # On any window Whisper may skip a sentence, most often one that repeats the last or follows a change
         # of speaker, or run out of positions in a dense script. It does neither on shorter pieces.
         skipped = not greedy.ended or max(greedy.speech_per_token) > _SPLIT_SECONDS
-        if skipped and retry and depth < _MAX_SPLITS and utterance.seconds > 2 * _SPLIT_SECONDS:
+        if skipped and retry and depth < _MAX_SPLIT_DEPTH and utterance.seconds > 2 * _SPLIT_SECONDS:
             self.meter.lossy.add("split_retry")
             parts = []
             for half in utterance.halves():
@@ -74,7 +75,7 @@ class FinalDecoder:
             if parts:
                 return parts
         nbest = yield from self._apply_prompt_and_search(task, window, greedy)
-        if nbest[0].drops_ending and retry and depth < 2 * _MAX_SPLITS:
+        if nbest[0].drops_ending and retry and depth < _MAX_TAIL_DEPTH:
             return [nbest, *(yield from self._transcribe_tail(nbest[0], depth))]
         return [nbest]
 
