@@ -72,6 +72,12 @@ class Utterance:
         """Whether the detector was never sure (even single words reach 0.88), or found under 0.2 s."""
         return bool(self.speech_probs.max() < 0.85 or self.speech_seconds < 0.2)
 
+    @property
+    def is_brief(self) -> bool:
+        """Whether no stretch of its speech lasts over 0.35 s, as with ticks, barks and single syllables."""
+        edges = np.flatnonzero(np.diff(self.voiced, prepend=False, append=False))
+        return bool((edges[1::2] - edges[::2]).max(initial=0) * FRAME_SECONDS <= 0.35)
+
     def best_cut(self, first: int, last: int) -> int:
         """The best frame to cut at in `[first, last)`: the least voice-like and least loud."""
         loudness = self.samples[first * FRAME : last * FRAME].reshape(-1, FRAME).std(axis=1)

@@ -34,10 +34,11 @@ class Calibration:
 
 
 class DraftBudget:
-    """The time that one generation's drafter may still lose, in units of its share of a plain pass.
+    """The time that one generation's drafter may still lose.
 
-    Each accepted token adds 1, and drafting time and extra nodes are subtracted. An empty budget pauses
-    drafting until a small refill makes it positive, which bounds a useless drafter's cost and retries it.
+    One unit is the time of a pass with no drafts, divided by the batch size. Each accepted token adds 1, and
+    drafting time and extra nodes are subtracted. An empty budget pauses drafting until a small refill makes
+    it positive, which bounds a useless drafter's cost and retries it.
     """
 
     _REFILL, _MAX_BALANCE = 0.01, 8.0

@@ -78,7 +78,11 @@ class Draft:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The result of verifying a draft. Row 0 is the last real token, and row `i + 1` is draft node `i`."""
+    """The result of verifying a draft.
+
+    The verified tree is the draft with the last real token added as its root. So in these lists and tensors,
+    row 0 is that token, and row `i + 1` is draft node `i`.
+    """
 
     draft: Draft
     """What was verified: the part of the proposal that was worth its cost."""
@@ -95,7 +99,7 @@ class Drafter(Protocol):
     """One generation's source of drafts."""
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
-        """About `limit` nodes at most, to follow `tokens`: the prompt and all output so far."""
+        """A draft to follow `tokens`, the prompt and output so far. `limit` is a hint; the loop trims."""
 
     def observe(self, verdict: Verdict) -> None:
         """Called after every pass, also while drafting is paused. Leave costly work to `propose`."""

@@ -37,7 +37,7 @@ class Decode(NamedTuple):
     """Yielded by a job, which resumes when the generation or prefill has finished."""
 
     loop: DecodeLoop
-    generation: Request
+    request: Request
 
 
 class AwaitMemory(NamedTuple):
@@ -78,7 +78,7 @@ def complete(job: Job[T]) -> T:
             result: T = stop.value
             return result
         if isinstance(wait, Decode):
-            wait.loop.run(wait.generation)
+            wait.loop.run(wait.request)
         elif isinstance(wait, AwaitMemory) and wait.refused:
             raise OverloadedError(_DEADLOCK)
 
@@ -176,7 +176,7 @@ class Scheduler:
                 continue
             if not isinstance(task.awaiting, AwaitMemory):  # one that waits keeps its place in the queue
                 task.reschedule()
-            if isinstance(task.awaiting, Decode) and task.awaiting.generation.finished:
+            if isinstance(task.awaiting, Decode) and task.awaiting.request.finished:
                 task.awaiting = None
 
     def wake_memory_waiters(self) -> None:
@@ -271,7 +271,7 @@ class Engine:
     def _run(self, tasks: list[Task]) -> None:
         task = tasks[0]
         if isinstance(task.awaiting, Decode):
-            batch = {t.awaiting.generation: t for t in tasks if isinstance(t.awaiting, Decode)}
+            batch = {t.awaiting.request: t for t in tasks if isinstance(t.awaiting, Decode)}
             _run_pass(task.awaiting.loop, batch)
             return
         if task.submitted is not None:
@@ -283,7 +283,7 @@ class Engine:
 
 
 def _first_runnable(tasks: list[Task]) -> Task | None:
-    """Nobody asks a pool for memory behind a task that it refused, unless there is nothing else to run."""
+    """KV memory is allocated in order: a task queues behind a refused one, unless nothing else can run."""
     full, queued = list[KVPool](), list[Task]()
     for task in tasks:
         match task.awaiting:
@@ -303,7 +303,7 @@ def _batch(loop: DecodeLoop, tasks: list[Task], now: float) -> list[Task]:
     batch, prefill_tokens = list[Task](), 0
     for task in tasks:
         if isinstance(task.awaiting, Decode) and task.awaiting.loop is loop and len(batch) < MAX_BATCH:
-            if (uncached := task.awaiting.generation.num_uncached) > MIN_CHUNK:
+            if (uncached := task.awaiting.request.num_uncached) > MIN_CHUNK:
                 if batch and (task.due > now or prefill_tokens >= loop.prefill_tokens):
                     continue
                 prefill_tokens += uncached
@@ -312,19 +312,19 @@ def _batch(loop: DecodeLoop, tasks: list[Task], now: float) -> list[Task]:
 
 
 def _run_pass(loop: DecodeLoop, batch: dict[Request, Task]) -> None:
-    """One step of the loop. Of its time, a generation is charged one part, and a prefill one a token."""
+    """One pass. Its time is split by weight: 1 for a generation, and 1 for each prefilled token."""
     before = {r: r.num_uncached if isinstance(r, Prefill) else len(r.output) for r in batch}
     began = time.perf_counter()
     _step_isolated(loop, batch)
     seconds = time.perf_counter() - began
-    parts = {r: max(before[r] - r.num_uncached, 1) if isinstance(r, Prefill) else 1 for r in batch}
-    part_seconds = seconds / sum(parts.values())
+    weights = {r: max(before[r] - r.num_uncached, 1) if isinstance(r, Prefill) else 1 for r in batch}
+    unit_seconds = seconds / sum(weights.values())
     for request, task in batch.items():
-        task.meter.seconds += part_seconds * parts[request]
+        task.meter.seconds += unit_seconds * weights[request]
         if isinstance(request, Generation):
             task.meter.tokens += len(request.output) - before[request]
             task.meter.passes += 1
-            task.meter.decode_seconds += part_seconds
+            task.meter.decode_seconds += unit_seconds
 
 
 def _step_isolated(loop: DecodeLoop, batch: dict[Request, Task]) -> None:

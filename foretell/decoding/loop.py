@@ -98,7 +98,8 @@ class DecodeLoop:
 
         tree_nodes: list[int] = []
         for request, span in zip(inputs, batch.spans, strict=True):
-            prompt_tokens = len(uncached[request]) - (request in drafts)  # a root is committed with its path
+            num_roots = 1 if request in drafts else 0  # a tree's root is committed later, with its path
+            prompt_tokens = len(uncached[request]) - num_roots
             request.state.cache.length += prompt_tokens
             tree_nodes += range(span.node_start + prompt_tokens, span.node_slice.stop)
             if isinstance(request, Prefill):
@@ -116,7 +117,7 @@ def verify(target: Target[Any], inputs: Sequence[StreamInput]) -> tuple[TreeBatc
     batch = _tree_batch(target, inputs)
     packed = [token for _, uncached, draft in inputs for token in (*uncached, *draft.tokens)]
     tokens = torch.tensor(packed, dtype=torch.int32, device=batch.device)  # [nodes]
-    return batch, tokens, target.verify([state for state, _, _ in inputs], tokens, batch)
+    return batch, tokens, target.forward([state for state, _, _ in inputs], tokens, batch)
 
 
 def _tree_batch(target: Target[Any], inputs: Sequence[StreamInput]) -> TreeBatch:

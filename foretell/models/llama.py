@@ -255,7 +255,7 @@ class Llama:
         future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(cache.length - len(queries) + 1)
         return torch.softmax(scores.masked_fill(future, -torch.inf), -1).mean((0, 1, 2))
 
-    def verify(self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch) -> Output:
+    def forward(self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch) -> Output:
         """The hidden states are those before the final norm."""
         x = self.embed(tokens)  # [nodes, hidden_size]
         for state, span in zip(states, batch.spans, strict=True):

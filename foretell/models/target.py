@@ -35,7 +35,7 @@ class Target(Protocol[S_contra]):
     backend: Backend
     pool: KVPool
 
-    def verify(self, states: Sequence[S_contra], tokens: Tensor, batch: TreeBatch) -> Output:
+    def forward(self, states: Sequence[S_contra], tokens: Tensor, batch: TreeBatch) -> Output:
         """One pass over every stream's tree. It writes the nodes' KV rows and commits none of them."""
 
     def logits(self, hidden: Tensor) -> Tensor:

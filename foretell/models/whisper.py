@@ -199,7 +199,7 @@ class WhisperDecoder:
             kv = layer.cross_kv_proj(encoder_output).view(length, 2, self._num_heads, -1)
             kv_cache[:, :, rows] = kv.permute(1, 2, 0, 3)
 
-    def verify(self, states: Sequence[WhisperState], tokens: Tensor, batch: TreeBatch) -> Output:
+    def forward(self, states: Sequence[WhisperState], tokens: Tensor, batch: TreeBatch) -> Output:
         """The features are the cross-attention queries, [nodes, layers with alignment heads, heads, dim]."""
         backend, queries = self.backend, []
         starts, lengths = [s.cross_kv.start for s in states], [s.cross_kv.length for s in states]

@@ -35,7 +35,7 @@ from foretell.models.checkpoint import Checkpoint
 from foretell.models.weights import fitting_weights
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import EventQueue, Stream, StreamWorker
-from foretell.vlm.answerer import Answerer, Request
+from foretell.vlm.answerer import Answerer, AnswerRequest
 from foretell.vlm.caches import LRUCache
 from foretell.vlm.eagle import KIND, SHIPPED
 from foretell.vlm.images import FrameFilter, ImageInput
@@ -86,7 +86,7 @@ class Describer(Pipeline):
         Only calls with the same `cache_salt` share cached pictures and conversations.
         """
         began = time.perf_counter()
-        request = Request(
+        request = AnswerRequest(
             self._load_turns(messages, options, cache_salt), options, Meter(), cache_salt=cache_salt
         )
         self._answerer.check(request)
@@ -146,7 +146,7 @@ class Describer(Pipeline):
 def _submit_answer(
     engine: Engine,
     answerer: Answerer,
-    request: Request,
+    request: AnswerRequest,
     events: EventQueue[Any],
     on_done: Callable[[Answer | BaseException], None],
     question_id: int = 0,
@@ -283,7 +283,7 @@ class _VideoWorker(StreamWorker[VisionEvent]):
         began, question, meter = time.perf_counter(), entry.question, Meter()
         try:
             image, reused = self._frames.load(frame.picture)
-            request = Request(
+            request = AnswerRequest(
                 [("user", [image, question.text])], self._options, meter, cache_salt=self._cache_salt
             )
             self._answerer.check(request)
@@ -318,7 +318,11 @@ class _VideoWorker(StreamWorker[VisionEvent]):
                 entry.future = future if entry in self._running else None  # It may be done already.
 
     def _on_answer(
-        self, entry: _OpenQuestion, frame: Frame, request: Request | None, result: Answer | BaseException
+        self,
+        entry: _OpenQuestion,
+        frame: Frame,
+        request: AnswerRequest | None,
+        result: Answer | BaseException,
     ) -> None:
         """Give the result for one frame. `request` is None if the model was not run."""
         question = entry.question

@@ -53,6 +53,7 @@ class DraftModel:
         except (KeyError, RuntimeError) as error:
             raise ModelError(f"the file does not hold a whole speech drafter: {error}") from error
         groups = Groups(load_groups(target, self.thresholds), self.depth)
+        # The option's "exact" means the exact distribution, which is rejection sampling.
         self.rules: dict[str, Rule] = {"exact": Rejection(self.depth), "groups": groups}
 
 

@@ -98,9 +98,9 @@ class SpeechModel:
         name = f"{self.decoder.config.prefix}embed_tokens.weight"
         return self.checkpoint[name][self.checkpoint_ids].float()
 
-    def verify(self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch) -> Output:
+    def forward(self, states: Sequence[LlamaState], tokens: Tensor, batch: TreeBatch) -> Output:
         """The hidden states get one more column: the codebook whose head `logits` must use for that node."""
-        hidden = self.decoder.verify(states, self._input_ids.index_select(0, tokens), batch).hidden
+        hidden = self.decoder.forward(states, self._input_ids.index_select(0, tokens), batch).hidden
         return Output(torch.cat([hidden, self._next_codebooks.index_select(0, tokens)], 1))
 
     def logits(self, hidden: Tensor) -> Tensor:

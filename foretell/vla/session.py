@@ -103,7 +103,7 @@ class Session:
         if not np.array_equal(clipped, unclipped):
             meter.lossy.add("limits")
         actions, all_tokens = np.concatenate([scheduled, clipped]), np.reshape(forced + tokens, (-1, size))
-        previous_tokens = guesses[: int(last is not None)]
+        previous_tokens = guesses[:0] if last is None else guesses[:1]
         self._last = _LastChunk(observation, all_tokens, actions, previous_tokens, thumbnails, reuses)
         return Chunk(
             episode=episode,

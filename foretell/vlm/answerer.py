@@ -39,7 +39,7 @@ _TRAINED_BUDGET = 3.0  # passes. Two early misses should not pause a drafter tha
 
 
 @dataclass(eq=False)
-class Request:
+class AnswerRequest:
     """A conversation to answer, and then the counts and tokens of its answer."""
 
     turns: Sequence[tuple[str, Sequence[str | ImageInput]]]
@@ -90,7 +90,7 @@ class Answerer:
                 f"{asked} needs a trained drafter, and none fits this model; `foretell train eagle` makes one"
             )
 
-    def check(self, request: Request) -> None:
+    def check(self, request: AnswerRequest) -> None:
         """Refuse what cannot be answered, before any work. Any thread may call this."""
         self.check_draft(request.options)
         advice = "shorten it, or use fewer pictures or tiles"
@@ -108,7 +108,7 @@ class Answerer:
         if request.images and self.max_tiles(request.options) < self.model.family.max_tiles:
             request.meter.lossy.add("tiles")
 
-    def answer(self, request: Request, on_text: Callable[[str], None]) -> Job[Finish]:
+    def answer(self, request: AnswerRequest, on_text: Callable[[str], None]) -> Job[Finish]:
         """`on_text` gets each pass's new text."""
         for image in request.images:
             request.encoded_tiles += yield from image.encode()
@@ -120,7 +120,9 @@ class Answerer:
         finally:
             decoder.release(state)
 
-    def _tokenize(self, request: Request, embed: Callable[[ImageInput, float], ImageEmbeddings]) -> Prompt:
+    def _tokenize(
+        self, request: AnswerRequest, embed: Callable[[ImageInput, float], ImageEmbeddings]
+    ) -> Prompt:
         keep = request.options.keep_visual
         turns = [
             Turn(role, [part if isinstance(part, str) else embed(part, keep) for part in parts])
@@ -129,7 +131,7 @@ class Answerer:
         return self.model.tokenize(turns)
 
     def _generate(
-        self, request: Request, prompt: Prompt, state: LlamaState, on_text: Callable[[str], None]
+        self, request: AnswerRequest, prompt: Prompt, state: LlamaState, on_text: Callable[[str], None]
     ) -> Job[Finish]:
         options, salt = request.options, request.cache_salt
         cached_features = self.prefix_cache.restore(prompt, state.cache, salt)
@@ -160,7 +162,7 @@ class Answerer:
         return "stop" if detokenizer.stopped else "end" if generation.ended else "length"
 
     def _attach_drafter(
-        self, generation: Generation, request: Request, prompt: Prompt, prefill: PrefillOutput
+        self, generation: Generation, request: AnswerRequest, prompt: Prompt, prefill: PrefillOutput
     ) -> None:
         options, drafters = request.options, list[Drafter]()
         if self.eagle is not None and (trained := _TRAINED_DRAFTERS.get(options.draft)):

@@ -31,7 +31,7 @@ class Markov:
     def __init__(self, table):
         self.table, self.backend, self.pool = table, BACKEND, KVPool(BACKEND, 1, 1, 1, 32)
 
-    def verify(self, states, tokens, batch):
+    def forward(self, states, tokens, batch):
         return Output(self.table[tokens])
 
     def logits(self, hidden):

@@ -103,8 +103,7 @@ def test_non_speech_gives_no_text_whatever_the_hot_words(data, live):
         for final in finals(model().stream(*arguments, options=options, live=live))
         if final.text
     }
-    known_fault = set() if live else {"clock-tick_1-21934-A"}  # This clip gives the hot words, repeated.
-    assert with_text <= known_fault
+    assert with_text == set()
 
 
 def test_a_language_model_repairs_the_text_within_its_budget():

@@ -53,8 +53,7 @@ def test_non_speech_gives_no_text(data, live):
         clip.stem for clip in clips for f in finals(load().stream([clip.read_bytes()], live=live)) if f.text
     }
     assert len(clips) == 23
-    known_fault = {"clock-tick_1-21934-A"} if live else set()  # This clip gives "Thank you."
-    assert with_text <= known_fault
+    assert with_text == set()
 
 
 def test_every_kind_of_wav_goes_through(data):

@@ -29,7 +29,7 @@ DEFAULT_BEAM = 16  # when hot words or a language model need a search
 
 _LM_WEIGHT = 0.35
 _LETTER_BONUS = 2.0  # nats for each letter of a hot word
-_MIN_FAINT_CONFIDENCE = 0.9  # below this, a faint utterance is noise
+_MIN_FAINT_CONFIDENCE, _MIN_BRIEF_CONFIDENCE = 0.9, 0.7  # below these, such an utterance is noise
 
 
 class CtcRecognizer:
@@ -139,7 +139,8 @@ class _UtteranceDecoder:
         # The greedy text alone decides whether this is speech, so no hot word can turn noise into text.
         labels = collapse(logprobs.argmax(1).tolist(), tokenizer.blank, tokenizer.blank)
         result = timed(labels)
-        if not result.words or (utterance.is_faint and result.confidence < _MIN_FAINT_CONFIDENCE):
+        faint = utterance.is_faint and result.confidence < _MIN_FAINT_CONFIDENCE
+        if not result.words or faint or (utterance.is_brief and result.confidence < _MIN_BRIEF_CONFIDENCE):
             return RecognitionResult()
         if session.beam_size > 1:
             labels = yield from self._search(logprobs, context)

@@ -17,7 +17,7 @@ from foretell.asr.segmenter import FRAME_SECONDS, Utterance
 _DROPPED_ENDING_SECONDS, _STRETCHED_SECONDS, _SKIPPED_SECONDS = 0.45, 1.0, 1.3
 
 _LOGPROB_THRESHOLD, NO_SPEECH_THRESHOLD = -1.0, 0.6  # Whisper's own defaults
-_GARBLED_LOGPROB, _HALLUCINATION_NO_SPEECH = -1.5, 0.3
+_GARBLED_LOGPROB, _BRIEF_LOGPROB, _HALLUCINATION_NO_SPEECH = -1.5, -0.5, 0.3
 # The fitted window gives noise a no-speech probability up to 0.25 lower than the full window does.
 _FITTED_NO_SPEECH = 0.15
 _UNFINISHED_PENALTY, _SKIP_PENALTY = 20.0, 8.0  # nats; the second is for each second of skipped speech
@@ -78,12 +78,14 @@ class DecodingResult:
 
     @property
     def is_hallucination(self) -> bool:
-        """Whether the sound may not be speech, and the text is garbled or is stretched over the sound.
+        """Whether the sound may not be speech, and the text does not fit it.
 
-        This is what Whisper writes over music: "you", "Thanks for watching", or a subtitler's credit.
+        This is what Whisper writes over music or a tick: "you", "Thank you", or a subtitler's credit.
         """
-        if self.no_speech_prob > NO_SPEECH_THRESHOLD and max(self.speech_per_token) > _STRETCHED_SECONDS:
-            return True
+        if self.no_speech_prob > NO_SPEECH_THRESHOLD:
+            guessed = self.utterance.is_brief and self.avg_logprob < _BRIEF_LOGPROB
+            if guessed or max(self.speech_per_token) > _STRETCHED_SECONDS:
+                return True
         return self.is_garbled and self.no_speech_prob > _HALLUCINATION_NO_SPEECH
 
     @property
