@@ -20,7 +20,3 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
 
 def require_server_extra(purpose: str, *more_modules: str) -> None:
     require_extra("server", purpose, *_MODEL_STACK, *more_modules)
-
-
-def require_sim_extra(purpose: str, module: str = "metaworld") -> None:
-    require_extra("sim", purpose, module)

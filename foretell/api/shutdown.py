@@ -9,7 +9,7 @@ import atexit
 import threading
 import time
 import weakref
-from typing import Protocol
+from typing import Self
 
 THREAD_PREFIX = "foretell-"
 """The name of every thread that a model or a stream starts begins with this."""
@@ -17,14 +17,23 @@ THREAD_PREFIX = "foretell-"
 _JOIN_SECONDS = 1.0  # a thread that is still there after this is waiting for input, which is harmless
 
 
-class _Closable(Protocol):
-    def close(self) -> None: ...
+class Closeable:
+    """A base class that makes `with` call `close` at the end of its block."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
-_open: weakref.WeakSet[_Closable] = weakref.WeakSet()
+_open: weakref.WeakSet[Closeable] = weakref.WeakSet()
 
 
-def close_at_exit(resource: _Closable) -> None:
+def close_at_exit(resource: Closeable) -> None:
     """Close this at exit if it still exists. Closing it twice must do no harm."""
     _open.add(resource)
 

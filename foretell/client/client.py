@@ -11,6 +11,7 @@ import grpc
 from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.events import Event, Flush, Transcript, add_seconds
 from foretell.api.options import AudioFormat, TranscribeOptions
+from foretell.api.shutdown import Closeable
 from foretell.api.speak import SpeakEvent, SpeakInput, SpeakOptions
 from foretell.api.vision import (
     DEFAULT_PROMPT,
@@ -51,7 +52,7 @@ class _BaseClient:
         self._connection = connect(self._grpc_api, address, api_key, ca_file, resume_seconds)
 
 
-class Client(_BaseClient):
+class Client(_BaseClient, Closeable):
     """A thread-safe connection to a Foretell server. A stream's inputs are read on another thread."""
 
     _grpc_api = grpc
@@ -131,12 +132,6 @@ class Client(_BaseClient):
 
     def close(self) -> None:
         self._connection.channel.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class AsyncClient(_BaseClient):

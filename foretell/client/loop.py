@@ -12,6 +12,7 @@ from typing import Protocol, Self
 from foretell.api.control import Action, Chunk, ControlOptions, Observation
 from foretell.api.errors import InputError, UnavailableError
 from foretell.api.options import check_range
+from foretell.api.shutdown import Closeable
 
 _LATENCY_WINDOW = 8  # the slowest of this many replies predicts how many actions run before the next
 
@@ -40,7 +41,7 @@ class Tick:
     """Seconds from that reply's observation to its arrival."""
 
 
-class ControlLoop:
+class ControlLoop(Closeable):
     """Iterate over it, and carry out each tick's action. One loop is one episode.
 
     `observe` is called between ticks, when half of a chunk is left. The loop sets the observation's `step`
@@ -80,12 +81,6 @@ class ControlLoop:
     def close(self) -> None:
         self._requests.put(None)
         self._chunks.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _receive(self) -> None:
         try:

@@ -11,7 +11,7 @@ import grpc
 
 from foretell.api.errors import ForetellError
 from foretell.api.events import Done
-from foretell.api.shutdown import close_at_exit
+from foretell.api.shutdown import Closeable, close_at_exit
 from foretell.api.status import KIND_KEY, Status
 from foretell.api.wire import OPEN_KEY
 from foretell.client.connection import Connection, RetryPolicy
@@ -19,7 +19,7 @@ from foretell.client.protocols import MAX_UNREAD_EVENTS, EventT, StreamProtocol
 from foretell.client.runtime import AsyncioRuntime, ThreadRuntime, run_blocking
 
 
-class _Stream(Generic[EventT]):
+class _Stream(Closeable, Generic[EventT]):
     """Three tasks share the protocol's state: one reads inputs, one sends requests, one receives replies.
 
     The caller only takes finished events, so sending and resuming never wait for it to read.
@@ -189,7 +189,7 @@ class _Stream(Generic[EventT]):
         return function(*arguments)
 
 
-class RemoteStream(Iterator[EventT]):
+class RemoteStream(Closeable, Iterator[EventT]):
     """A stream's events. Close it, or use `with`, if you may stop before the end."""
 
     def __init__(
@@ -207,12 +207,6 @@ class RemoteStream(Iterator[EventT]):
     def close(self) -> None:
         """Cancel the stream. Any thread may call this, more than once."""
         self._stream.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __del__(self) -> None:
         self.close()

@@ -18,7 +18,7 @@ import torch
 
 from foretell.api.errors import OverloadedError, UnavailableError
 from foretell.api.events import Stats
-from foretell.api.shutdown import close_at_exit
+from foretell.api.shutdown import Closeable, close_at_exit
 from foretell.decoding.gauge import Gauge
 from foretell.decoding.generation import Generation, Prefill, Request
 from foretell.decoding.loop import MIN_CHUNK, DecodeLoop
@@ -200,7 +200,7 @@ class Scheduler:
         self._trim()
 
 
-class Engine:
+class Engine(Closeable):
     def __init__(self) -> None:
         self.gauge = Gauge()
         self._scheduler = Scheduler()

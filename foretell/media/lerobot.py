@@ -14,7 +14,7 @@ from PIL.Image import Image
 
 from foretell.api.control import MAX_VALUES
 from foretell.api.errors import InputError, OptionError
-from foretell.api.extras import require_sim_extra
+from foretell.api.extras import require_extra
 from foretell.media.demonstrations import Moment
 from foretell.media.picture import load_picture
 from foretell.media.reader import error_prefix
@@ -390,7 +390,7 @@ class LeRobotDataset:
 
 def _read_parquet(path: Path, wanted: Callable[[str], bool]) -> Any:
     """The wanted columns of a Parquet file."""
-    require_sim_extra("reading a LeRobot dataset", "pyarrow")
+    require_extra("sim", "reading a LeRobot dataset", "pyarrow")
     import pyarrow
     import pyarrow.parquet
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from foretell.api.errors import InputError
 from foretell.api.events import Flush
 from foretell.api.options import MAX_CHANNELS, SAMPLE_RATE, AudioFormat
+from foretell.api.shutdown import Closeable
 from foretell.media.container import decode_container
 from foretell.media.convert import BLOCK_SECONDS, convert
 from foretell.media.pcm import Block, Samples, Silence, is_gap, to_float
@@ -34,7 +35,7 @@ _HEADERLESS = {".gsm": "gsm", ".g722": "g722", ".g729": "g729", ".sln": "sln", "
 
 
 @dataclass
-class Audio:
+class Audio(Closeable):
     """Audio to read once. It closes when `chunks` ends or fails; use `with` if you may stop sooner."""
 
     format: AudioFormat
@@ -49,12 +50,6 @@ class Audio:
 
     def close(self) -> None:
         self.resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def open_audio(

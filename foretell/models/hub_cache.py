@@ -16,6 +16,11 @@ from foretell.api.errors import ModelError
 logger = logging.getLogger(__name__)
 
 
+def cache_folder() -> Path:
+    """Foretell's folder in the user's cache, for anything that can be computed again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foretell")
+
+
 def repair_cached_file(repository: str, snapshot: Path, file: str) -> None:
     """Download `file` again, once, if it is damaged. `snapshot` is the cache's folder for one commit."""
     path = snapshot / file
@@ -43,8 +48,7 @@ def _stamp(path: Path) -> Path:
     """An empty file that records a passed check, so that weights are hashed again only if they change."""
     stat = path.stat()
     state = repr((path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode()
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache_home / "foretell" / "verified" / hashlib.sha256(state).hexdigest()[:32]
+    return cache_folder() / "verified" / hashlib.sha256(state).hexdigest()[:32]
 
 
 def _parses(path: Path) -> bool:

@@ -6,7 +6,6 @@ A tensor of two or more dimensions is int8, and `NAME.scale` holds a scale for e
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,8 +97,3 @@ def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     write_atomically(path, save({name: x.cpu().contiguous() for name, x in tensors.items()}, metadata))
-
-
-def cache_folder() -> Path:
-    """Foretell's folder in the user's cache, for anything that can be computed again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foretell")

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from cachetools import LRUCache
+
 from foretell.api.errors import InputError, OptionError, OverloadedError
 from foretell.api.events import Stats
 from foretell.api.modalities import VLM
@@ -36,7 +38,6 @@ from foretell.models.weights import fitting_weights
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import EventQueue, Stream, StreamWorker
 from foretell.vlm.answerer import Answerer, AnswerRequest
-from foretell.vlm.caches import LRUCache
 from foretell.vlm.eagle import KIND, SHIPPED
 from foretell.vlm.images import FrameFilter, ImageInput
 
@@ -336,7 +337,7 @@ class _VideoWorker(StreamWorker[VisionEvent]):
                 self.events.put(Refused(error=str(result), question=question.id, time=frame.time))
             if request is not None and not (isinstance(result, Answer) and result.finish == "cancelled"):
                 if request.output:
-                    self._previous_tokens.put(question.text, request.output, 1)
+                    self._previous_tokens[question.text] = request.output
                     entry.last_image = request.images[0]
                     entry.last_answer = result if isinstance(result, Answer) else None
                 if question.repeat and not is_open:  # It was cancelled just too late to cut this one short.

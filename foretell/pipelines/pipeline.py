@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from foretell.api.modalities import Modality
 from foretell.api.options import ModelOptions
+from foretell.api.shutdown import Closeable
 from foretell.decoding.engine import Engine, Job
 from foretell.kernels import Backend, select_backend
 
@@ -27,7 +28,7 @@ class ModelInfo:
     """Other trained parts that are loaded."""
 
 
-class Pipeline:
+class Pipeline(Closeable):
     def __init__(self, options: ModelOptions, modality: Modality) -> None:
         modality.check(options)
         self._backend = select_backend(options.device, options.precision, options.threads)
@@ -59,9 +60,3 @@ class Pipeline:
     def close(self) -> None:
         """Stop the model's thread. Streams that still need it end with `UnavailableError`."""
         self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

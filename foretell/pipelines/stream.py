@@ -10,14 +10,14 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
-from foretell.api.shutdown import close_at_exit
+from foretell.api.shutdown import Closeable, close_at_exit
 
 EventT = TypeVar("EventT")
 
 
-class EventQueue(Generic[EventT]):
+class EventQueue(Closeable, Generic[EventT]):
     """A stream's events, in order. A running job holds its place in the queue as a future.
 
     Its lock guards the whole stream's state, so that any wait ends when the stream does.
@@ -173,7 +173,7 @@ class StreamWorker(ABC, Generic[EventT]):
             self.events.finish(error)
 
 
-class Stream(Iterator[EventT]):
+class Stream(Closeable, Iterator[EventT]):
     """Iterate to the end, or close it. `close` is safe from any thread, and cancels the stream's work."""
 
     def __init__(self, events: EventQueue[EventT]) -> None:
@@ -191,12 +191,6 @@ class Stream(Iterator[EventT]):
 
     def close(self) -> None:
         self._events.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __del__(self) -> None:
         """The worker holds no reference to this object, so a caller that drops it closes the stream."""

@@ -9,7 +9,8 @@ from typing import Any
 from foretell.api.errors import OptionError
 from foretell.api.options import ModelOptions, Precision
 from foretell.kernels import Backend, select_backend
-from foretell.models.weights import Weights, cache_folder
+from foretell.models.hub_cache import cache_folder
+from foretell.models.weights import Weights
 from foretell.training.data import Tensors, digest
 from foretell.training.loop import Hyperparameters
 

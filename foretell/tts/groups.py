@@ -16,7 +16,8 @@ from torch.nn.functional import normalize, pad
 
 from foretell.api.errors import OptionError
 from foretell.kernels import GroupTable
-from foretell.models.weights import cache_folder, save_tensors
+from foretell.models.hub_cache import cache_folder
+from foretell.models.weights import save_tensors
 from foretell.tts.model import SpeechModel
 
 logger = logging.getLogger(__name__)

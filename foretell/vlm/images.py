@@ -7,6 +7,7 @@ import threading
 from collections.abc import Generator, Sequence
 
 import torch
+from cachetools import LRUCache
 from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -14,7 +15,6 @@ from torch.nn.functional import normalize
 from foretell.api.vision import Picture
 from foretell.media.picture import RawFrame, Thumbnail, encode_picture, load_picture
 from foretell.media.reader import error_prefix
-from foretell.vlm.caches import LRUCache
 from foretell.vlm.family import Family, ImageEmbeddings, TiledImage
 
 _MAX_DECODED = 2  # pictures at a time, since the largest take a gigabyte each
@@ -69,11 +69,11 @@ class ImageInput:
 
 
 class EncoderCache:
-    """Recent `ImageInput`s by content. Pictures are decoded and tiled on the caller's thread, whichever."""
+    """Recent `ImageInput`s by content. Any thread may use it, and decodes and tiles its own pictures."""
 
     def __init__(self, family: Family, capacity_tiles: int) -> None:
         self._family = family
-        self._images = LRUCache[bytes, ImageInput](capacity_tiles)
+        self._images = LRUCache[bytes, ImageInput](capacity_tiles, getsizeof=lambda image: image.num_tiles)
         self._lock = threading.Lock()
         self.decode_slots = threading.Semaphore(_MAX_DECODED)
         """Hold one while a decoded picture is in memory."""
@@ -95,9 +95,9 @@ class EncoderCache:
     def add(self, key: bytes, picture: Image, max_tiles: int) -> ImageInput:
         image = ImageInput(key, self._family.tile_image(picture, max_tiles), self._family)
         with self._lock:
-            image = self._images.get(key) or image  # another thread may have been faster
-            self._images.put(key, image, image.num_tiles)
-        return image
+            if image.num_tiles > self._images.maxsize:
+                return image
+            return self._images.setdefault(key, image)  # another thread may have been faster
 
 
 class FrameFilter:

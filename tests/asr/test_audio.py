@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import WhisperFeatureExtractor
 
-from foretell.asr.whisper.audio import WINDOW_SAMPLES, fitted_window, full_window, log_mel_spectrogram
+from foretell.asr.whisper.audio import fitted_window, full_window, log_mel_spectrogram
 from tests.speech import samples
 
 
@@ -29,4 +29,4 @@ def test_a_fitted_window_stands_for_every_position_once(length):
 
 
 def test_long_audio_gets_the_full_window():
-    assert fitted_window(WINDOW_SAMPLES - 8_000) is full_window()
+    assert fitted_window(int(29.5 * 16_000)) is full_window()

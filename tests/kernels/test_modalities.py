@@ -44,8 +44,8 @@ def llama(folder, backend):
 def vlm(folder, backend):
     model = VisionLanguageModel(Checkpoint(write_tiny_vlm(folder)), backend, 200)
     model.decoder.pool.tensor.fill_(torch.nan)
-    sight = ImageEmbeddings(b"", [complete(model.family.encode(picture(0, 64, 64)))], 0)
-    prompts = [model.tokenize([Turn("user", parts)]) for parts in ([sight], ["?"])]
+    image = ImageEmbeddings(b"", [complete(model.family.encode(picture(0, 64, 64)))], 0)
+    prompts = [model.tokenize([Turn("user", parts)]) for parts in ([image], ["?"])]
     states = [model.decoder.reserve(len(prompt.tokens) + 22) for prompt in prompts]
     states[0].embeddings.update(prompts[0].embeddings)
     return model.decoder, states, [prompt.tokens for prompt in prompts]
@@ -54,7 +54,9 @@ def vlm(folder, backend):
 def speech(folder, backend):
     model = load_model(write_tiny_voice(folder, stop=-1.0).model, backend)
     model.pool.tensor[:, :, :, :200].fill_(torch.nan)
-    prompts = [model.renumber(model.layout.prompt(phrase, None)) for phrase in ("the door is open", "seven")]
+    prompts = [
+        model.to_compact_ids(model.layout.prompt(text, None)) for text in ("the door is open", "seven")
+    ]
     return model, [model.decoder.reserve(30) for _ in prompts], prompts
 
 

@@ -109,7 +109,7 @@ def test_the_caches_keep_to_their_bounds(describer):
     forget(describer, rows=200, tiles=3)
     for seed in range(6):
         describer.describe(picture(seed), options=SHORT, cache_salt=str(seed))
-        assert 0 < describer._answerer.prefix_cache.prefixes.used <= 200
+        assert 0 < describer._answerer.prefix_cache.prefixes.currsize <= 200
     newest, oldest = (describer.describe(picture(n), options=SHORT, cache_salt=str(n)) for n in (5, 0))
     assert (newest.encoded_tiles, oldest.encoded_tiles, oldest.cached_tokens) == (0, 1, 0)
 

@@ -12,7 +12,6 @@ from tokenizers import decoders, models, pre_tokenizers
 from foretell.decoding.engine import complete
 from foretell.models.tokenizer import Tokenizer
 from foretell.vlm.answerer import Detokenizer
-from foretell.vlm.caches import LRUCache
 from foretell.vlm.images import ImageInput, keep_diverse
 
 BYTES = tokenizers.Tokenizer(
@@ -41,15 +40,6 @@ def test_the_pieces_add_up_to_the_text_before_the_first_stop_string(text, stops,
     cut = min((seen.find(stop) for stop in stops if stop in seen), default=None)
     assert "".join(pieces) == seen[:cut].rstrip()
     assert detokenizer.stopped == (cut is not None)
-
-
-def test_the_least_recently_used_values_make_room():
-    cache = LRUCache(5)
-    for key, size in (("a", 2), ("b", 2), ("a", 1), ("c", 2), ("huge", 6)):
-        cache.put(key, key.upper(), size)
-    assert (cache.get("b"), cache.get("huge"), cache.used) == ("B", None, 5)
-    cache.put("d", "D", 3)
-    assert list(cache.entries) == ["b", "d"]
 
 
 @pytest.mark.parametrize(("share", "count"), [(0.25, 5), (0.5, 10), (1e-9, 1), (0.999, 20)])

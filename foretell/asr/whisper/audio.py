@@ -16,7 +16,6 @@ from foretell.models.whisper import MAX_SOURCE_POSITIONS, Window
 
 N_FFT, HOP_LENGTH = 400, 160
 SAMPLES_PER_POSITION = 2 * HOP_LENGTH
-WINDOW_SAMPLES = MAX_SOURCE_POSITIONS * SAMPLES_PER_POSITION
 
 # The fitted window's padding positions: all of those just after the audio, a sample of the middle, and all of
 # those at the window's end, which the model uses unlike any others.

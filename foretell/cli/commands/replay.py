@@ -14,7 +14,7 @@ import foretell
 from foretell.api.control import MAX_CAMERAS, Chunk, ControlOptions, Observation
 from foretell.api.errors import InputError, OptionError, UnavailableError
 from foretell.api.events import Stats
-from foretell.api.extras import require_sim_extra
+from foretell.api.extras import require_extra
 from foretell.api.modalities import VLA
 from foretell.api.schema import REQUIRED, option
 from foretell.cli import files, terminal
@@ -47,7 +47,7 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
 
     def run(self) -> int:
         cameras = _parse_cameras(self.camera)
-        require_sim_extra("`foretell replay`", "pyarrow")
+        require_extra("sim", "`foretell replay`", "pyarrow")
         dataset = LeRobotDataset(Path(self.dataset), self.every)
         files.protect_inputs(files.model_files(self.model))
         if not (cameras := cameras or {name: name for name in dataset.cameras}):

@@ -9,7 +9,7 @@ from pathlib import Path
 import foretell
 from foretell.api.control import ControlOptions
 from foretell.api.errors import InputError, OptionError
-from foretell.api.extras import require_sim_extra
+from foretell.api.extras import require_extra
 from foretell.api.modalities import VLA
 from foretell.api.schema import option
 from foretell.cli import files, terminal
@@ -36,7 +36,7 @@ class RolloutCommand(ModelCommand["foretell.Controller"]):
     def run(self) -> int:
         if unknown := [name for name in self.task if name not in TASKS]:
             raise OptionError(f"there is no task {unknown[0]!r}; choose from {', '.join(TASKS)}")
-        require_sim_extra("`foretell rollout`")
+        require_extra("sim", "`foretell rollout`", "metaworld")
         video = None if self.video is None else VideoWriter(Path(self.video), Fraction(RATE, VIDEO_STRIDE))
         files.protect_inputs(files.model_files(self.model), video.file.path if video else None)
         with files.saving(video) if video else nullcontext():

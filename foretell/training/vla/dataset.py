@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foretell.api.control import MAX_CAMERAS
 from foretell.api.errors import InputError, OptionError
-from foretell.api.extras import require_sim_extra
+from foretell.api.extras import require_extra
 from foretell.media.demonstrations import Demonstrations
 from foretell.training.data import Tensors, cached, digest, progress
 from foretell.training.run import Run
@@ -87,7 +87,7 @@ class Dataset:
 
 def _open_demonstrations(run: Run) -> Demonstrations:
     if run.data is None:
-        require_sim_extra("training without --data")
+        require_extra("sim", "training without --data", "metaworld")
         from foretell.sim.experts import Experts
 
         return Experts(EXPERT_EPISODES)
