@@ -158,6 +158,8 @@ def _check_head(cluster: Cluster) -> None:
 def _start(
     kind: type[_Running], plan: Plan, stop: threading.Event | None, stack: contextlib.ExitStack
 ) -> _Running:
+    if shutil.which("bash") is None:  # Ray would retry for five minutes, and then not name the cause.
+        raise UnavailableError("Ray starts its workers with bash, which is not on PATH; install it")
     token = None if plan.cluster is None else access.read_token(Path(plan.cluster.token_file))
     folder = _make_folder()
     stack.callback(shutil.rmtree, folder, ignore_errors=True)

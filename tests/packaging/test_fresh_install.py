@@ -1,12 +1,13 @@
 """Installs as users make them: from the package index, with no lock, outside the checkout.
 
 These tests download several gigabytes, so only `make test-install` runs them. Every installed program runs
-with nothing but its own environment on PATH, and so with no compiler.
+with nothing but its own environment and bash on PATH, and so with no compiler.
 """
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import tomllib
@@ -44,6 +45,7 @@ class Environment:
     @classmethod
     def create(cls, folder, python):
         subprocess.run([UV, "venv", "--quiet", "--python", python, folder], check=True)
+        (folder / "bin" / "bash").symlink_to(shutil.which("bash"))  # Ray starts its workers with it
         return cls(folder)
 
     @property

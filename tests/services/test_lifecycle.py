@@ -193,6 +193,13 @@ def test_every_model_option_is_handed_on_with_its_path_anchored(monkeypatch, tmp
     )
 
 
+def test_a_machine_without_bash_is_told_so_at_once(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    options = ServerOptions(grpc_port=0, http_port=0)
+    with pytest.raises(UnavailableError, match="bash, which is not on PATH"), launcher.launch(options):
+        pass
+
+
 def test_onnx_runtime_is_told_not_to_report():
     variables = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     code = "import os, foretell; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'"
