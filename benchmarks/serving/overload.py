@@ -29,7 +29,7 @@ def measure(server: Server, recordings: Sequence[Path], capacity: int, seconds: 
         for thread in (ending, *extras):
             thread.join()
         p95.append((level.final.p95, level.gap.p95))
-        print(f"{times * capacity} streams: finals {level.final}; gaps between partials {level.gap}")
+        print(f"{times * capacity} streams, p95: finals {p95[-1][0]:.2f} s, gaps {p95[-1][1]:.2f} s")
         print(f"  of the first {capacity}, {level.refused} refused and {len(level.errors)} failed")
         if waits:
             print(f"  {len(waits)} refusals, the slowest in {max(waits):.2f} s; {len(let_in)} let in")

@@ -34,7 +34,6 @@ def _compare(modes: dict[str, Mode], seeds: range, *, timed: bool = True) -> Non
     baseline = next(iter(played.values()))
     for name, own in played.items():
         print(f"{name}: {episodes.success(own, baseline)}; {episodes.same(own, baseline)}")
-        print("  " + ", ".join(f"{task} {sum(e.success for e in own if e.task == task)}" for task in TASKS))
         if timed:
             print(f"  {episodes.speed(own, baseline)}")
 
