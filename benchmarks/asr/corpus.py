@@ -12,7 +12,7 @@ import numpy as np
 from whisper.normalizers import BasicTextNormalizer, EnglishTextNormalizer
 
 from foretell.api.events import UNSPACED_LANGUAGES
-from foretell.media.source import open_audio
+from foretell.media.source import read_samples
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,7 @@ class Clip:
     seconds: float
 
     def samples(self) -> np.ndarray:
-        with open_audio(self.path) as audio:
-            return np.frombuffer(b"".join(audio.chunks), dtype="<f4")
+        return read_samples(self.path)
 
 
 def read_clips(folder: Path, limit: int | None = None, language: str | None = None) -> list[Clip]:

@@ -4,6 +4,7 @@ Detection on one short or unclear utterance is often wrong, so the stream's earl
 A clear detection always stands, which is how a real change of language is followed.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,11 @@ _PRIOR_GAIN, _PRIOR_FLOOR = 10.0, 1.5
 
 LanguagePrior = Mapping[str, float]
 """How established each language is in the stream, from 0 to 1."""
+
+
+def split_tag(tag: str) -> list[str]:
+    """A language tag's subtags, in lower case. The first is the language: `zh_TW` gives `zh` and `tw`."""
+    return re.split("[-_]", tag.strip().lower())
 
 
 @dataclass(frozen=True)

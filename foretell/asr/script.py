@@ -1,6 +1,5 @@
 """One script for a stream's Chinese. Whisper picks Simplified or Traditional anew for each utterance."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +8,7 @@ from itertools import accumulate
 from opencc import OpenCC
 
 from foretell.api.options import TranscribeOptions
+from foretell.asr.language import split_tag
 
 _CHINESE = ("zh", "yue")
 # OpenCC's conversion from Simplified for each subtag that implies Traditional, most specific first.
@@ -37,7 +37,7 @@ class ChineseScript:
     def of(cls, options: TranscribeOptions) -> "ChineseScript":
         """The script that a language tag names, or else that of the prompt, or else Simplified."""
         hot_words = tuple(word.text.strip() for word in options.hot_words if not word.text.isascii())
-        tags = [re.split("[-_]", tag.strip().lower()) for tag in options.languages]
+        tags = [split_tag(tag) for tag in options.languages]
         subtags = {subtag for tag in tags if tag[0] in _CHINESE for subtag in tag}
         named = next((name for subtag, name in _TRADITIONAL.items() if subtag in subtags), None)
         if "hans" in subtags or (named is None and subtags & {"cn", "sg"}):

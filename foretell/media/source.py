@@ -181,3 +181,9 @@ def _array_blocks(array: NDArray[Any], audio_format: AudioFormat, timeline: Time
     rate, step = audio_format.sample_rate, BLOCK_SECONDS * audio_format.sample_rate
     timeline.duration = values.shape[1] / rate
     return (Block(to_float(values[:, at : at + step]), rate) for at in range(0, values.shape[1], step))
+
+
+def read_samples(path: os.PathLike[str]) -> np.ndarray:
+    """A whole recording in memory: fp32 [samples], mono at 16 kHz."""
+    with open_audio(path) as audio:
+        return np.frombuffer(b"".join(audio.chunks), dtype="<f4").copy()

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.models.hub_cache import repair_cached_file
+from foretell.models.hub_cache import first_line, repair_cached_file
 from foretell.models.tokenizer import Tokenizer
 
 _INDEX = "model.safetensors.index.json"
@@ -119,7 +119,7 @@ def _snapshot(name: str, vocabulary: bool) -> Path:
         commit = Path(hf_hub_download(name, "config.json")).parent.name
         return Path(snapshot_download(name, revision=commit, allow_patterns=_FILES))
     except Exception as error:  # the hub's errors share no base class with those of its HTTP client
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise ModelError(f"{name!r} is not a folder, and the hub did not supply it: {reason}") from error
 
 

@@ -21,6 +21,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foretell")
 
 
+def first_line(error: BaseException) -> str:
+    """The cause in one of the hub's errors, without the advice that follows it."""
+    return str(error).strip().partition("\n")[0]
+
+
 def repair_cached_file(repository: str, snapshot: Path, file: str) -> None:
     """Download `file` again, once, if it is damaged. `snapshot` is the cache's folder for one commit."""
     path = snapshot / file
@@ -32,7 +37,7 @@ def repair_cached_file(repository: str, snapshot: Path, file: str) -> None:
         try:
             hf_hub_download(repository, file, revision=snapshot.name, force_download=True)
         except Exception as error:  # the hub's errors share no base class with those of its HTTP client
-            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            reason = first_line(error.__cause__ or error)
             raise ModelError(f"{damaged}, and the hub did not supply it again: {reason}") from error
         # A new download is not held to the checksum, since a mirror may name its files in another way.
         if not _parses(path):

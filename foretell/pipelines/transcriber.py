@@ -16,7 +16,18 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from foretell.api.errors import InputError, OptionError, UnavailableError
-from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Progress, Stats, Transcript
+from foretell.api.events import (
+    Done,
+    Event,
+    Final,
+    Flush,
+    Flushed,
+    Partial,
+    Progress,
+    Stats,
+    Transcript,
+    add_seconds,
+)
 from foretell.api.modalities import ASR
 from foretell.api.options import SAMPLE_RATE, AudioFormat, ModelOptions, TranscribeOptions
 from foretell.asr.loading import LoadedRecognizer, load_recognizer
@@ -55,10 +66,9 @@ class Transcriber(Pipeline):
         """Transcribe a whole recording: a path, a file's bytes, an open file, or samples at 16 kHz."""
         began = time.perf_counter()
         with open_audio(source, audio_format, split_channels=options.split_channels) as audio:
-            opening = Stats(seconds=time.perf_counter() - began)
+            open_seconds = time.perf_counter() - began
             with self.stream(audio.chunks, audio.format, options, live=False) as events:
-                transcript = Transcript.from_events(events, audio.warnings)
-        return replace(transcript, stats=transcript.stats + opening)
+                return add_seconds(Transcript.from_events(events, audio.warnings), open_seconds)
 
     def stream(
         self,

@@ -1,6 +1,5 @@
 """A CTC model as a `Recognizer`. It encodes a file by whole utterances, and live audio block by block."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +16,7 @@ from foretell.asr.ctc.timing import timed_words
 from foretell.asr.ctc.tokenizer import CtcTokenizer, to_sentence_case
 from foretell.asr.fusion import Candidate, Fusion
 from foretell.asr.hot_words import ContextGraph, phrase_bonus
+from foretell.asr.language import split_tag
 from foretell.asr.recognizer import RecognitionResult, UtteranceContext
 from foretell.asr.segmenter import SegmenterConfig, Utterance
 from foretell.decoding.engine import Job, Meter
@@ -61,7 +61,7 @@ class CtcRecognizer:
         if beam_size == 1 and hot_words:
             raise OptionError("hot words need a beam of 2 or more")
         config = SegmenterConfig.live(options.endpoint_seconds) if live else SegmenterConfig.file(fitted=True)
-        language = re.split("[-_]", options.languages[0].strip().lower())[0] if options.languages else "und"
+        language = split_tag(options.languages[0])[0] if options.languages else "und"
         return _Session(self, options, live, beam_size, hot_words, fusion, config, language)
 
     def block_encoder(self) -> BlockEncoder:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foretell.asr.ctc.label_context import BlockCorrector
-from foretell.media.source import open_audio
+from foretell.media.source import read_samples
 from foretell.models.wav2vec2 import BlockConfig, BlockEncoder, Wav2Vec2, compute_prefix_kv
 
 BLOCKS = BlockConfig(size=16, ahead=18, behind=192)
@@ -25,10 +25,7 @@ def default_prefix_kv(model: Wav2Vec2) -> Tensor:
     The model was trained on long utterances, so its attention spends part of its weight on distant speech.
     A window has none on its right, and at first none on its left, and without this prefix it makes errors.
     """
-    with open_audio(_PREFIX_AUDIO) as audio:
-        return compute_prefix_kv(
-            model, np.frombuffer(b"".join(audio.chunks), dtype="<f4").copy(), _PREFIX_STRIDE
-        )
+    return compute_prefix_kv(model, read_samples(_PREFIX_AUDIO), _PREFIX_STRIDE)
 
 
 class BlockStream:

@@ -14,7 +14,7 @@ class CtcTokenizer:
         if not all(isinstance(label, int) for label in vocab.values()):
             raise ModelError(f"{checkpoint.name} has a vocabulary for each language, which is not supported")
         settings = {}
-        if (checkpoint.folder / "tokenizer_config.json").exists():
+        if checkpoint.has("tokenizer_config.json"):
             settings = checkpoint.json("tokenizer_config.json")
         delimiter = settings.get("word_delimiter_token") or "|"
         if not isinstance(delimiter, str) or delimiter not in vocab:

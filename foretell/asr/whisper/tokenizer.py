@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from foretell.api.errors import ModelError, OptionError
 from foretell.api.options import Task
+from foretell.asr.language import split_tag
 from foretell.models.checkpoint import Checkpoint
 
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR")
@@ -61,7 +62,7 @@ class WhisperTokenizer:
     def resolve_languages(self, tags: Sequence[str]) -> tuple[str, ...]:
         """The model's codes for these tags (`en-US` is `en`), or all of its codes if there are no tags."""
         known = self.language_tokens
-        codes = tuple(dict.fromkeys(re.split("[-_]", tag.strip().lower())[0] for tag in tags))
+        codes = tuple(dict.fromkeys(split_tag(tag)[0] for tag in tags))
         if unknown := [code for code in codes if code not in known]:
             raise OptionError(f"this model has no language {unknown[0]!r}; it has {' '.join(sorted(known))}")
         return codes or tuple(known)

@@ -24,6 +24,7 @@ from foretell.asr.ctc.lm import LabelLM, Lstm
 from foretell.asr.ctc.search import collapse
 from foretell.asr.ctc.streaming import BLOCKS, default_prefix_kv
 from foretell.asr.ctc.tokenizer import CtcTokenizer, to_sentence_case
+from foretell.media.source import read_samples
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2 import MODEL_TYPES, Adapters, BlockEncoder, Wav2Vec2, Window
 from foretell.models.weights import fingerprint
@@ -32,7 +33,6 @@ from foretell.training.asr.label_context_data import (
     TrainingExample,
     encode_recordings,
     read_manifest,
-    read_samples,
     tokenize_rows,
 )
 from foretell.training.data import digest

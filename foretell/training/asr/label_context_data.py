@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from foretell.api.errors import InputError, OptionError
 from foretell.asr.ctc.tokenizer import CtcTokenizer
-from foretell.media.source import open_audio
+from foretell.media.source import read_samples
 from foretell.models.wav2vec2 import BlockEncoder, Window
 from foretell.models.weights import quantize_rows
 from foretell.training.data import Tensors, cache_path, cached, progress
@@ -84,11 +83,6 @@ def encode_recordings(
             yield TrainingExample(labels, cached(path, partial(_encode, new_encoder(), audio)))
         except InputError as error:
             logger.warning("Skipping %r: %s", str(audio), error)
-
-
-def read_samples(path: Path) -> np.ndarray:
-    with open_audio(path) as audio:
-        return np.frombuffer(b"".join(audio.chunks), dtype="<f4").copy()
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
 from foretell.api.errors import ModelError
 from foretell.models.checkpoint import read_json
-from foretell.models.hub_cache import repair_cached_file
+from foretell.models.hub_cache import first_line, repair_cached_file
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -44,7 +44,7 @@ class Repository:
         try:
             return Path(hf_hub_download(self.name, file))
         except Exception as error:  # the hub's errors share no base class with those of its HTTP client
-            raise ModelError(f"the hub did not supply {file} of {self.name}: {_reason(error)}") from error
+            raise ModelError(f"the hub did not supply {file} of {self.name}: {first_line(error)}") from error
 
     def json(self, file: str) -> dict[str, Any]:
         return read_json(self.path(file), self.name)
@@ -63,12 +63,8 @@ def _list_hub(name: str) -> list[str]:
     except Exception as error:
         with suppress(OSError, ValueError):  # offline, with a cache that an older client wrote
             return _list_folder(Path(snapshot_download(name, local_files_only=True)))
-        reason = _reason(error)
+        reason = first_line(error)
         raise ModelError(f"{name!r} is not a folder, and the hub did not supply it: {reason}") from error
-
-
-def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def check_not_oft(repository: Repository) -> None:
