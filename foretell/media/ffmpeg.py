@@ -150,11 +150,13 @@ def default_index(tracks: Sequence[Stream]) -> int:
 def declared_end(reader: Reader, demuxer: str | None) -> int:
     """The position at which a file claims to end. FFmpeg takes a file that is shorter for a whole one.
 
-    Only MP4, Matroska, AIFF and AVI state it. For others this gives the start. It also checks an MP4's index.
+    Only MP4, Matroska, AIFF, CAF and AVI state it. Others give the start. This also checks an MP4's index.
     """
     start, head = reader.position, reader.peek(128)
     if demuxer == "mov":
         return mp4.check_file(reader)
+    if demuxer == "caf":
+        return _caf_end(reader)
     if head[:4] in (b"FORM", b"RIFF") and head[4:8] != b"\xff" * 4:
         size = int.from_bytes(head[4:8], "big" if head.startswith(b"FORM") else "little")
         return start + (size and size + 8)
@@ -164,4 +166,17 @@ def declared_end(reader: Reader, demuxer: str | None) -> int:
         unknown = (1 << 7 * width) - 1
         size = int.from_bytes(head[segment.end() :][:width]) & unknown
         return start if size == unknown else start + segment.end() + width + size
+    return start
+
+
+def _caf_end(reader: Reader) -> int:
+    """Where the next CAF file starts, found by skipping this one's chunks. If none follows, the start."""
+    start = reader.position
+    end = start + 8
+    while end + 12 <= (reader.size or 0):
+        reader.seek(end)
+        header = reader.peek(12)  # a chunk's type and size; a size that is unknown is all ones
+        if header.startswith(b"caff"):
+            return end
+        end += 12 + int.from_bytes(header[4:])
     return start

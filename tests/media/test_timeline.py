@@ -94,7 +94,7 @@ def test_packets_left_out_in_silence_keep_their_time(decode):
 
 
 @pytest.mark.parametrize(
-    "kind", ["m4a", "faststart", "fragmented", "webm", "mka", "ts", "flac", "mp3", "aac"]
+    "kind", ["m4a", "faststart", "fragmented", "webm", "mka", "ts", "flac", "mp3", "aac", "caf"]
 )
 def test_joined_files_are_decoded_one_after_the_other(media, decode, kind):
     samples = decode(media.encode(kind) + media.encode(kind, hertz=(700,)))
