@@ -7,7 +7,7 @@ OF ?= asr
 BUF_VERSION := 1.76.0
 BUF := .tools/node_modules/.bin/buf
 RELEASED := proto/released.binpb
-PEERS := tests/protocols/peers/requirements
+PEERS := tests/services/adapters/peers/requirements
 
 .PHONY: install peers test test-install lint lint-proto lint-deploy demo docs proto release-proto bench bench-page lock
 

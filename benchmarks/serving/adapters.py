@@ -18,7 +18,7 @@ from websockets.sync.client import connect
 from benchmarks.serving import inputs
 from foretell import Client, ControlOptions, DescribeOptions, Flush, Flushed, SpeakOptions, TranscribeOptions
 from foretell.api.v1 import speech_pb2, speech_pb2_grpc
-from foretell.services.gateway import arrays
+from foretell.services.adapters import arrays
 from foretell.services.launcher import Server
 
 _PAIRS = 40

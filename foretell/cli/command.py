@@ -19,7 +19,7 @@ from foretell.api.modalities import Modality
 from foretell.api.options import ModelOptions
 from foretell.api.schema import REQUIRED, Option, Options, option
 from foretell.cli import terminal
-from foretell.services.notices import PipelineT, describe
+from foretell.services.runtime.notices import PipelineT, describe
 
 
 @dataclass(frozen=True, kw_only=True)

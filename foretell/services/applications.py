@@ -9,9 +9,10 @@ import ray
 from ray import serve
 
 from foretell.api.errors import OptionError
-from foretell.services import access, edge
+from foretell.services import access
 from foretell.services.config import Application, ServerOptions
 from foretell.services.config_file import read_config
+from foretell.services.edge import application as edge
 
 EDGE = "edge"
 

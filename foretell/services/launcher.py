@@ -22,9 +22,10 @@ from typing import Any, TypeVar
 from foretell.api import errors
 from foretell.api.errors import UnavailableError
 from foretell.api.options import ModelOptions
-from foretell.services import access, environment, notices, ports, processes
+from foretell.services import access, ports, processes
 from foretell.services.config import LOOPBACK, Cluster, Node, ServerOptions, join_address
-from foretell.services.plan import Plan
+from foretell.services.runtime import environment, notices
+from foretell.services.runtime.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -166,7 +167,7 @@ def _start(
     variables, plan = environment.prepare(folder, token), replace(plan, folder=str(folder))
     with (folder / _DRIVER_LOG).open("wb") as log:
         driver = subprocess.Popen(
-            [sys.executable, "-P", "-m", "foretell.services.driver", plan.dump()],
+            [sys.executable, "-P", "-m", "foretell.services.runtime.driver", plan.dump()],
             env=variables,
             stdin=subprocess.PIPE,
             stdout=log,

@@ -19,7 +19,7 @@ import msgpack
 
 from foretell.api.status import Status
 from foretell.api.wire import MAX_MESSAGE_BYTES
-from foretell.services.reports import Report
+from foretell.services.apps.reports import Report
 
 METHOD = "/foretell.internal.Tunnel/Carry"
 METHOD_KEY = "foretell-method"

@@ -236,8 +236,8 @@ import foretell.services.launcher
 [foretell.cli.app.import_command(name) for name in foretell.cli.app.COMMANDS]
 foretell.Client, foretell.AsyncClient, foretell.RawFrame
 assert not {"torch", "ray"} & set(sys.modules)
-import foretell.services.asr, foretell.services.driver, foretell.services.edge, foretell.services.vlm
-import foretell.services.vla
+import foretell.services.runtime.driver, foretell.services.edge.application
+import foretell.services.apps.asr, foretell.services.apps.vla, foretell.services.apps.vlm
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,7 +10,7 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from foretell.services.config_file import read_config
-from foretell.services.metrics import Metrics
+from foretell.services.edge.metrics import Metrics
 from foretell.services.tunnel import About
 from tests.services.harness import ROOT
 

@@ -116,7 +116,8 @@ def test_the_wheel_transcribes(wheel, tmp_path):
     run(
         programs / "python",
         "-c",
-        "import foretell.services.asr, foretell.services.edge, foretell.services.vlm; foretell.Describer",
+        "import foretell.services.apps.asr, foretell.services.edge.application, foretell.services.apps.vlm;"
+        " foretell.Describer",
         cwd=tmp_path,
     )
 

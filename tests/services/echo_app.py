@@ -6,8 +6,8 @@ import time
 from google.protobuf import wrappers_pb2 as pb
 
 from foretell.decoding.gauge import Gauge
-from foretell.services import replica
-from foretell.services.ingress import Ingress
+from foretell.services.apps.ingress import Ingress
+from foretell.services.runtime import replica
 from foretell.services.tunnel import About, Route
 
 MAX_CALLS = 8

@@ -1,0 +1,1 @@
+"""Other makers' protocols, translated to Foretell's own."""

@@ -1,0 +1,1 @@
+"""One application for each modality, and what their replicas share."""

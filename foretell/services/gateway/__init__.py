@@ -1,1 +1,0 @@
-"""The one public HTTP port: other makers' protocols and the web page, as clients of the gRPC port."""

@@ -1,0 +1,1 @@
+"""The web page and the overlay: their files, and the WebSockets behind them."""

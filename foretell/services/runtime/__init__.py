@@ -1,0 +1,1 @@
+"""Ray: the driver that owns it, its environment, and the deployments that Serve keeps running."""
