@@ -1,7 +1,7 @@
 """The thread that runs a model. Each step is schedule, run, postprocess.
 
 Work is submitted as a job: a generator that yields what it waits for. A step either resumes one job, which
-then does a short slice of work such as one encoder layer, or runs one forward pass for a batch of jobs.
+then does a short slice of work, or runs one encoder layer or one decoder pass for a batch of jobs.
 """
 
 import ctypes
@@ -19,6 +19,7 @@ import torch
 from foretell.api.errors import OverloadedError, UnavailableError
 from foretell.api.events import Stats
 from foretell.api.shutdown import Closeable, close_at_exit
+from foretell.decoding.encoding import Encode, EncoderBatch
 from foretell.decoding.gauge import Gauge
 from foretell.decoding.generation import Generation, Prefill, Request
 from foretell.decoding.loop import MIN_CHUNK, DecodeLoop
@@ -54,7 +55,7 @@ class AwaitJobs(NamedTuple):
     futures: Sequence[Future[Any]]
 
 
-Wait = Decode | AwaitMemory | AwaitJobs | None
+Wait = Encode | Decode | AwaitMemory | AwaitJobs | None
 Job = Generator[Wait, None, T]
 """Work in short slices. Each yield is a point at which others may run and the job may be cancelled."""
 
@@ -77,7 +78,11 @@ def complete(job: Job[T]) -> T:
         except StopIteration as stop:
             result: T = stop.value
             return result
-        if isinstance(wait, Decode):
+        if isinstance(wait, Encode):
+            batch = EncoderBatch([wait])
+            while not wait.finished:
+                batch.step()
+        elif isinstance(wait, Decode):
             wait.loop.run(wait.request)
         elif isinstance(wait, AwaitMemory) and wait.refused:
             raise OverloadedError(_DEADLOCK)
@@ -144,7 +149,7 @@ class Scheduler:
     """Earliest due first. A task's next step is due `slack` seconds after its last one, or at its deadline.
 
     Urgent work therefore overtakes patient work within one slice, and patient work is never starved. When the
-    step that is due is a forward pass, the other requests on that decode loop join its batch.
+    step that is due is a forward pass, the other requests on that encoder or decode loop join its batch.
     """
 
     def __init__(self) -> None:
@@ -153,7 +158,7 @@ class Scheduler:
         self._trim = Trimmer()
 
     def schedule(self) -> list[Task]:
-        """The tasks of the next step: one to resume, or a batch that awaits `Decode` on one loop."""
+        """The tasks of the next step: one to resume, or a batch for one encoder or one decode loop."""
         tasks, now = sorted(self.tasks, key=lambda task: task.due), time.monotonic()
         if cancelled := [task for task in tasks if task.future.cancelled()]:
             for task in cancelled:
@@ -166,6 +171,8 @@ class Scheduler:
         if (first := _first_runnable(tasks)) is None:
             self.finish(max(tasks, key=lambda task: (task.refused, task.due)), OverloadedError(_DEADLOCK))
             return []
+        if isinstance(first.awaiting, Encode):
+            return _encoder_batch(first, first.awaiting, tasks)
         return _batch(first.awaiting.loop, tasks, now) if isinstance(first.awaiting, Decode) else [first]
 
     def postprocess(self, tasks: list[Task]) -> None:
@@ -176,7 +183,8 @@ class Scheduler:
                 continue
             if not isinstance(task.awaiting, AwaitMemory):  # one that waits keeps its place in the queue
                 task.reschedule()
-            if isinstance(task.awaiting, Decode) and task.awaiting.request.finished:
+            request = task.awaiting.request if isinstance(task.awaiting, Decode) else task.awaiting
+            if isinstance(request, Encode | Generation | Prefill) and request.finished:
                 task.awaiting = None
 
     def wake_memory_waiters(self) -> None:
@@ -270,6 +278,9 @@ class Engine(Closeable):
 
     def _run(self, tasks: list[Task]) -> None:
         task = tasks[0]
+        if isinstance(task.awaiting, Encode):
+            _run_encoder({t.awaiting: t for t in tasks if isinstance(t.awaiting, Encode)})
+            return
         if isinstance(task.awaiting, Decode):
             batch = {t.awaiting.request: t for t in tasks if isinstance(t.awaiting, Decode)}
             _run_pass(task.awaiting.loop, batch)
@@ -296,6 +307,38 @@ def _first_runnable(tasks: list[Task]) -> Task | None:
             case _:
                 return task
     return next(iter(queued), None)
+
+
+def _encoder_batch(first: Task, request: Encode, tasks: list[Task]) -> list[Task]:
+    """The tasks of the batch that `first` is in, or of a new one. Patient work never joins urgent work."""
+    waiting = [(task, task.awaiting) for task in tasks if isinstance(task.awaiting, Encode)]
+    if request.batch is not None:
+        return [task for task, other in waiting if other.batch is request.batch]
+    batch, room = [first], 0 if request.alone else request.encoder.batch_frames - request.frames
+    for task, other in waiting:
+        free = task is not first and other.encoder is request.encoder and not (other.batch or other.alone)
+        if free and task.slack == first.slack and other.frames <= room:
+            batch.append(task)
+            room -= other.frames
+    return batch
+
+
+def _run_encoder(tasks: dict[Encode, Task]) -> None:
+    """One slice. Its time is split by frames. If a shared batch fails, each input starts again alone."""
+    requests, began = list(tasks), time.perf_counter()
+    batch = requests[0].batch or EncoderBatch(requests)
+    try:
+        batch.step()
+    except Exception as error:
+        if shared := len(batch.requests) > 1:
+            logger.warning("An encoder's batch failed, and is repeated for each input", exc_info=True)
+        for request, task in tasks.items():
+            request.batch, request.alone = None, True
+            if not shared:
+                task.done, task.error = True, error
+    frame_seconds = (time.perf_counter() - began) / max(sum(request.frames for request in requests), 1)
+    for request, task in tasks.items():
+        task.meter.seconds += frame_seconds * request.frames
 
 
 def _batch(loop: DecodeLoop, tasks: list[Task], now: float) -> list[Task]:

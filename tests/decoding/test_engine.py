@@ -10,7 +10,8 @@ import pytest
 from foretell.api.errors import OptionError, OverloadedError, UnavailableError
 from foretell.decoding import engine as engine_module
 from foretell.decoding.draft import ROOT, Draft
-from foretell.decoding.engine import AwaitJobs, Decode, Engine, Meter, when_free
+from foretell.decoding.encoding import encode
+from foretell.decoding.engine import AwaitJobs, Decode, Engine, Meter, complete, when_free
 from foretell.decoding.generation import Generation, Prefill
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
 from tests.decoding.helpers import FREE, StopWhen, decode, random_prompt, tiny_model
@@ -186,6 +187,75 @@ def test_many_prompts_at_once_do_not_make_one_long_pass(engine, loop):
         futures = [engine.submit(write(loop, random_prompt(seed, 40), 1)) for seed in range(20)]
     results(futures)
     assert 1 < len(loop.batches[0]) <= PREFILL_TOKENS // 16
+
+
+class Upper:
+    """An encoder of three layers. A letter is a frame, and takes a second in each layer."""
+
+    batch_frames = 6
+
+    def __init__(self, clock, after_layer=lambda: None):
+        self.clock, self.after_layer, self.log = clock, after_layer, []
+
+    def encode(self, inputs):
+        try:
+            for _ in range(3):
+                self.clock.now += sum(map(len, inputs))
+                self.log.append("+".join(inputs))
+                self.after_layer()
+                yield
+        except GeneratorExit:
+            self.log.append("dropped")
+            raise
+        return [text.encode("ascii").decode().upper() for text in inputs]
+
+    def __call__(self, text):
+        return encode(self, text, len(text))
+
+
+def test_waiting_inputs_share_an_encoder_s_batch_within_its_frames(engine, clock):
+    upper, other, texts = Upper(clock), Upper(clock), ["a", "bbb", "ccc", "dd", "toolong"]
+    meters = [Meter() for _ in texts]
+    with together(engine):
+        futures = [engine.submit(upper(text), meter) for text, meter in zip(texts, meters, strict=True)]
+        futures.append(engine.submit(other("e")))
+    assert results(futures) == ["A", "BBB", "CCC", "DD", "TOOLONG", "E"]
+    assert set(upper.log) == {"a+bbb+dd", "ccc", "toolong"} and len(upper.log) == 9
+    assert [meter.seconds for meter in meters] == [3 * len(text) for text in texts]
+    assert complete(upper("alone")) == "ALONE"
+
+
+def test_an_urgent_input_overtakes_a_batch_after_one_layer_and_carries_no_patient_one(engine, clock):
+    futures = []
+
+    def arrive():
+        if len(upper.log) == 1:
+            futures.extend([engine.submit(upper("p"), slack=50), engine.submit(upper("u"))])
+
+    upper = Upper(clock, arrive)
+    with together(engine):
+        first = [engine.submit(upper(text), slack=50) for text in "ab"]
+    assert results(first) + results(futures) == ["A", "B", "P", "U"]
+    assert upper.log[:4] == ["a+b", "u", "u", "u"]
+
+
+@pytest.mark.parametrize("cancelled", [1, 2])
+def test_a_batch_goes_on_until_its_last_job_is_cancelled(engine, clock, cancelled):
+    upper = Upper(clock, lambda: [future.cancel() for future in futures[:cancelled]])
+    with together(engine):
+        futures = [engine.submit(upper(text)) for text in "ab"]
+        last = engine.submit(slices(clock, [], "later", 9))
+    last.result(WAIT)
+    assert results(futures[cancelled:]) == ["A", "B"][cancelled:]
+    assert upper.log == (["a+b"] * 3 if cancelled == 1 else ["a+b", "dropped"])
+
+
+def test_one_input_s_fault_spares_its_batch(engine, clock):
+    upper = Upper(clock)
+    with together(engine):
+        before, faulty, after = [engine.submit(upper(text)) for text in "aéb"]
+    assert isinstance(faulty.exception(WAIT), UnicodeError)
+    assert results([before, after]) == ["A", "B"] and upper.log[0] == "a+é+b"
 
 
 def test_cancelling_frees_memory_for_a_job_that_waits(engine, loop, model):

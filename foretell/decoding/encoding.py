@@ -1,0 +1,62 @@
+"""Batched encoding: a job yields an `Encode`, and the scheduler runs several as one `EncoderBatch`."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+InputT = TypeVar("InputT", contravariant=True)
+OutputT = TypeVar("OutputT", covariant=True)
+
+
+class Encoder(Protocol[InputT, OutputT]):
+    @property
+    def batch_frames(self) -> int:
+        """The most frames in a batch, so that its slices stay short. A longer input is encoded alone."""
+
+    def encode(self, inputs: Sequence[InputT]) -> Generator[None, None, Sequence[OutputT]]:
+        """One output for each input, which must not depend on the other inputs. It yields between layers."""
+
+
+@dataclass(eq=False)
+class Encode:
+    """Yielded by a job, which resumes when `output` is set."""
+
+    encoder: Encoder[Any, Any]
+    input: Any
+    frames: int
+    """The input's size, in the unit of `encoder.batch_frames`."""
+    alone: bool = False
+    """Set after a shared batch has failed, so that only the input at fault gets an error."""
+    batch: "EncoderBatch | None" = field(default=None, init=False)
+    output: Any = field(default=None, init=False)
+    finished: bool = field(default=False, init=False)
+
+
+class EncoderBatch:
+    """Inputs on their way through one encoder together. One whose job is cancelled is still carried along."""
+
+    def __init__(self, requests: Sequence[Encode]) -> None:
+        self.requests = requests
+        self._slices: Generator[None, None, Sequence[Any]] | None = None
+        for request in requests:
+            request.batch = self
+
+    def step(self) -> None:
+        """Run the encoder up to its next yield."""
+        self._slices = self._slices or self.requests[0].encoder.encode([r.input for r in self.requests])
+        try:
+            next(self._slices)
+        except StopIteration as stop:
+            for request, output in zip(self.requests, stop.value, strict=True):
+                request.output, request.finished, request.batch = output, True, None
+
+
+def encode(encoder: Encoder[InputT, OutputT], input: InputT, frames: int) -> Generator[Encode, None, OutputT]:
+    """Encode one input, in a batch with those of other jobs. Use it in a job, with `yield from`."""
+    request = Encode(encoder, input, frames)
+    try:
+        yield request
+    finally:
+        request.batch = None  # the last job to leave a batch frees its activations
+    output: OutputT = request.output
+    return output
