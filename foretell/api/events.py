@@ -70,6 +70,10 @@ class Segment:
     confidence: float
     language: str
     channel: int = 0
+    model: str = ""
+    """The model that wrote it."""
+    no_speech_prob: float = 0.0
+    """Whisper's probability that its utterance holds no speech. Without Whisper, the voice detector's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +111,8 @@ class Final:
     """As in `Partial`. 0 unless the stream is live."""
     interrupted: bool = False
     """The server stopped within this utterance. The clients give such a final only if they cannot resume."""
+    model: str = ""
+    """The model that wrote it."""
 
 
 @dataclass(frozen=True, kw_only=True)

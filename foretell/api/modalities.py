@@ -1,6 +1,7 @@
 """The registry of modalities. The pipelines, the commands, the configuration and the launcher read it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from foretell.api.control import ControlOptions
 from foretell.api.errors import OptionError
@@ -42,6 +43,12 @@ class Modality:
                 raise OptionError(
                     f"{name} applies only to {', '.join(option.modalities)}, not to {self.title}"
                 )
+
+
+def public_name(model: str) -> str:
+    """A model's name as clients see it, which does not show where its folder is."""
+    path = Path(model)
+    return path.name if path.is_absolute() else model
 
 
 ASR = Modality(

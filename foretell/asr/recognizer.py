@@ -25,6 +25,10 @@ class RecognitionResult:
     words: Sequence[Word] = ()
     segments: Sequence[Segment] = ()
     confidence: float = 0.0
+    no_speech_prob: float | None = None
+    """None if the model does not measure it."""
+    model: str | None = None
+    """The model that wrote it, if that is not the one which `ModelOptions.model` names."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 Every cut depends on the samples alone, and never on how they were split into chunks.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -30,6 +31,8 @@ class SegmenterConfig:
     max_seconds: float
     resets_vad: bool = False
     """Reset the voice detector at each resume point, so that a resumed stream is cut like an unbroken one."""
+    trailing_padding: float = math.inf
+    """The most silence kept after the speech, if less than `padding`. A final can start once it is over."""
 
     @classmethod
     def live(cls, endpoint: float) -> "SegmenterConfig":
@@ -113,6 +116,7 @@ class Segmenter:
         knots = np.array(config.pauses)
         self._pauses = (np.interp(lengths, knots[:, 0], knots[:, 1]) / FRAME_SECONDS).tolist()
         self._padding = int(config.padding / FRAME_SECONDS)
+        self._trailing_padding = int(min(config.padding, config.trailing_padding) / FRAME_SECONDS)
         self._new_detector, self._resets_vad = detector, config.resets_vad
         self._zeros = 0
         """How many exact zeros the audio ends in, at least."""
@@ -137,9 +141,19 @@ class Segmenter:
         """The number of the next sample."""
         return self._start + len(self._samples) + self._skipped
 
+    @property
+    def speech_end(self) -> int:
+        """The sample at which the open utterance's speech has last stopped."""
+        return self._start + self._speech_end * FRAME
+
+    def pending(self) -> Utterance | None:
+        """The utterance that the present pause will end if it lasts, once all of its samples have arrived."""
+        frames = self._pause_cut()
+        return self._utterance(frames) if frames <= len(self._voiced) and self._has_speech(frames) else None
+
     def current(self) -> Utterance | None:
         """The open utterance so far, once it holds enough speech to be sure of a final."""
-        return self._utterance(len(self._voiced)) if sum(self._voiced) >= _MIN_SPEECH_FRAMES else None
+        return self._utterance(len(self._voiced)) if self._has_speech(len(self._voiced)) else None
 
     def push(self, samples: np.ndarray) -> list[Utterance]:
         """The utterances that these samples complete. Exact zeros take little time however many they are."""
@@ -174,7 +188,7 @@ class Segmenter:
         utterances = self._push_skipped()
         position, rest = self.position, self._samples[len(self._voiced) * FRAME :]
         utterances += self._process_frames(np.pad(rest, (0, -len(rest) % FRAME)), last=True)
-        utterances += self._cut(min(self._speech_end + self._padding, len(self._voiced)))
+        utterances += self._cut(min(self._speech_end + self._trailing_padding, len(self._voiced)))
         self._restart(position)
         return utterances
 
@@ -191,7 +205,7 @@ class Segmenter:
             if not self._speech_end:
                 self._cut(max(length - self._padding, 0))
             elif pause >= self._pauses[self._speech_end]:
-                utterances += self._cut(self._speech_end + min(self._padding, pause // 2))
+                utterances += self._cut(self._pause_cut())
             elif length + 1 >= len(self._pauses):
                 utterances += self._cut(
                     self._utterance(length).best_cut(length - _CUT_SEARCH_FRAMES, length - 1)
@@ -206,6 +220,13 @@ class Segmenter:
                     break
         return utterances
 
+    def _pause_cut(self) -> int:
+        """The frame at which a pause after the speech so far cuts: at most halfway through it."""
+        return self._speech_end + min(self._trailing_padding, math.ceil(self._pauses[self._speech_end]) // 2)
+
+    def _has_speech(self, frames: int) -> bool:
+        return sum(self._voiced[:frames]) >= _MIN_SPEECH_FRAMES
+
     def _utterance(self, frames: int) -> Utterance:
         speech_probs, voiced = np.array(self._speech_probs[:frames]), np.array(self._voiced[:frames])
         known = self._samples[: len(self._voiced) * FRAME].copy()
@@ -213,7 +234,7 @@ class Segmenter:
 
     def _cut(self, frames: int) -> list[Utterance]:
         """Drop the first frames, and return them if they hold speech."""
-        utterances = [self._utterance(frames)] if sum(self._voiced[:frames]) >= _MIN_SPEECH_FRAMES else []
+        utterances = [self._utterance(frames)] if self._has_speech(frames) else []
         self._start += frames * FRAME
         self._samples = self._samples[frames * FRAME :]
         del self._speech_probs[:frames], self._voiced[:frames]

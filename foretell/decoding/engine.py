@@ -186,6 +186,9 @@ class Scheduler:
             request = task.awaiting.request if isinstance(task.awaiting, Decode) else task.awaiting
             if isinstance(request, Encode | Generation | Prefill) and request.finished:
                 task.awaiting = None
+            elif isinstance(task.awaiting, AwaitJobs):  # priority inheritance
+                for other in [other for other in list(self.tasks) if other.future in task.awaiting.futures]:
+                    other.slack, other.due = min(other.slack, task.slack), min(other.due, task.due)
 
     def wake_memory_waiters(self) -> None:
         """Let the tasks that were refused KV memory ask again, since some may have been freed."""

@@ -1,27 +1,39 @@
 """One audio channel of a speech stream: samples in, partials and finals out.
 
 The segmenter finds where each utterance starts and ends. While one is being spoken, a partial job transcribes
-its audio so far, again and again. When it ends, one final job transcribes all of it.
+its audio so far, again and again. When it ends, one final job transcribes all of it. On a live stream that
+work starts early, as a pause begins, and is dropped if the speaker goes on.
 """
 
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from foretell.api.events import CONTEXT_FINALS, Event, Final, Partial, Stats, join_segments
+from foretell.api.modalities import public_name
 from foretell.api.options import SAMPLE_RATE
-from foretell.asr.recognizer import RecognitionSession, UtteranceContext, UtteranceDecoder
+from foretell.asr.recognizer import RecognitionResult, RecognitionSession, UtteranceContext, UtteranceDecoder
 from foretell.asr.segmenter import Segmenter, Utterance
-from foretell.decoding.engine import Engine, Job, Meter
+from foretell.decoding.engine import AwaitJobs, Engine, Job, Meter
 from foretell.pipelines.stream import EventQueue
 
 _MAX_LOOKAHEAD = 20 * SAMPLE_RATE  # the longest pause across which a file's utterance sees the next one
 
 # Seconds that each step of a job may wait. Finals go first, so partials thin out when compute is short.
 _LIVE_FINAL_SLACK, _PARTIAL_SLACK, _FILE_SLACK = 0.0, 0.25, 0.5
+_EARLY_FINAL_SLACK = 1.0  # it may be dropped, so it takes spare time until its utterance has ended
+
+
+class _EarlyFinal(NamedTuple):
+    """The final text of an utterance that has not ended yet."""
+
+    end: int
+    """The sample at which it will end, if the pause lasts."""
+    job: Future[RecognitionResult]
 
 
 @dataclass
@@ -36,6 +48,13 @@ class _UtteranceState:
     has_partials: bool = False
     """If so, it needs a final even when it proves to be noise, to withdraw them."""
     interrupted: bool = False
+    early_final: _EarlyFinal | None = None
+
+    def drop_early_final(self, end: int | None) -> None:
+        """Cancel the early final, unless it is for the utterance that ends at this sample."""
+        if self.early_final is not None and self.early_final.end != end:
+            self.early_final.job.cancel()
+            self.early_final = None
 
 
 class ChannelTranscriber:
@@ -48,13 +67,14 @@ class ChannelTranscriber:
         events: EventQueue[Event],
         index: int,
         *,
+        model: str,
         live: bool,
         words: bool,
         start: int,
         earlier: Iterable[Final],
     ) -> None:
         self._engine, self._session, self._events = engine, session, events
-        self._index, self._live, self._words = index, live, words
+        self._index, self._model, self._live, self._words = index, model, live, words
         self._segmenter = Segmenter(session.segmenter_config, start)
         self._state = _UtteranceState()
         self._finals = deque((f for f in earlier if f.channel == index and f.text), CONTEXT_FINALS)
@@ -79,6 +99,8 @@ class ChannelTranscriber:
             self._end_utterance(utterance)
         if self._held is not None and self._segmenter.resume_point > self._held.end + _MAX_LOOKAHEAD:
             self._submit_held()
+        if self._live:
+            self._update_early_final()
 
     def flush(self, *, interrupted: bool) -> None:
         """End the current utterance here, without waiting for a pause."""
@@ -94,13 +116,24 @@ class ChannelTranscriber:
                 return
             state.partial_job.result()  # a failed partial fails the stream
         new_seconds = (self.position - state.partial_end) / SAMPLE_RATE
-        if new_seconds < self._session.partial_interval or not self._events.idle:
+        has_new_speech = self._segmenter.speech_end > state.partial_end or not state.has_partials
+        if new_seconds < self._session.partial_interval or not has_new_speech or not self._events.idle:
             return
         if (utterance := self._segmenter.current()) is not None:
             state.partial_end = self.position
             job = self._transcribe_partial(utterance, state)
             state.partial_job = self._engine.submit(job, state.meter, _PARTIAL_SLACK)
             self._events.cancel_on_close(state.partial_job)
+
+    def _update_early_final(self) -> None:
+        state, utterance = self._state, self._segmenter.pending()
+        state.drop_early_final(utterance and utterance.end)
+        if utterance is not None and state.early_final is None and self._events.idle:
+            job = self._recognize(utterance, state, UtteranceContext(self._finals, self._last_final_job))
+            state.early_final = _EarlyFinal(
+                utterance.end, self._engine.submit(job, state.meter, _EARLY_FINAL_SLACK)
+            )
+            self._events.cancel_on_close(state.early_final.job)
 
     def _decoder(self, state: _UtteranceState) -> UtteranceDecoder:
         if state.decoder is None:
@@ -144,6 +177,7 @@ class ChannelTranscriber:
             self._events.set_partial(self._index, None)
         if state.partial_job is not None:
             state.partial_job.cancel()
+        state.drop_early_final(utterance.end)
         self._events.wait_for_room()
         slack = _LIVE_FINAL_SLACK if self._live else _FILE_SLACK
         job = self._transcribe_final(
@@ -152,10 +186,20 @@ class ChannelTranscriber:
         self._last_final_job = self._engine.submit(job, state.meter, slack)
         self._events.put_future(self._last_final_job)
 
+    def _recognize(
+        self, utterance: Utterance, state: _UtteranceState, context: UtteranceContext
+    ) -> Job[RecognitionResult]:
+        state.meter.lossy.clear()  # of what acted on a dropped early final
+        return (yield from self._decoder(state).final(utterance, context))
+
     def _transcribe_final(
         self, utterance: Utterance, state: _UtteranceState, context: UtteranceContext
     ) -> Job[Final | None]:
-        recognized = yield from self._decoder(state).final(utterance, context)
+        if state.early_final is None:
+            recognized = yield from self._recognize(utterance, state, context)
+        else:
+            yield AwaitJobs([state.early_final.job])
+            recognized = state.early_final.job.result()
         yield from context.wait_for_finals()  # so that `_finals` stays in order
         yield None  # the meter now holds all of this job's time
 
@@ -164,17 +208,25 @@ class ChannelTranscriber:
         if not recognized.segments and not state.has_partials:
             return None
         language_source = recognized.segments[:1] or list(self._finals)[-1:]
+        model, no_speech_prob = public_name(recognized.model or self._model), recognized.no_speech_prob
+        if no_speech_prob is None:
+            no_speech_prob = 1 - float(utterance.speech_probs.max())
+        segments = (
+            replace(segment, channel=self._index, model=model, no_speech_prob=round(no_speech_prob, 4))
+            for segment in recognized.segments
+        )
         final = Final(
             text=join_segments(recognized.segments),
             language=language_source[0].language if language_source else self._session.default_language,
             start=utterance.start / SAMPLE_RATE,
             end=utterance.end / SAMPLE_RATE,
             confidence=round(recognized.confidence, 4),
-            segments=tuple(replace(segment, channel=self._index) for segment in recognized.segments),
+            segments=tuple(segments),
             words=tuple(replace(word, channel=self._index) for word in recognized.words if self._words),
             stats=stats,
             channel=self._index,
             interrupted=state.interrupted,
+            model=model,
         )
         if final.text:
             self._finals.append(final)

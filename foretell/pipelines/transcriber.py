@@ -96,6 +96,7 @@ class Transcriber(Pipeline):
             ChannelTranscriber,
             self._engine,
             session,
+            model=self.info.model,
             live=live,
             words=options.words,
             start=start,

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -140,3 +141,19 @@ def test_a_gap_of_days_is_not_heard():
     segmenter.push(audio((1, 10)))
     assert segmenter.flush()[0].end == days + 10 * FRAME
     assert sum(heard) < 40 * 16000
+
+
+@given(
+    st.sampled_from([*CONFIGS[:3], replace(CONFIGS[0], trailing_padding=0.2)]),
+    st.lists(st.tuples(st.integers(1, 200), st.integers(1, 40)), min_size=1, max_size=5),
+)
+def test_a_pause_ends_the_utterance_that_was_pending_in_it(config, runs):
+    samples = audio(*(run for speech, pause in runs for run in ((1, speech), (0, pause))), (0, 400))
+    segmenter, pending = Segmenter(config, 0, loudness), None
+    for frame in samples.reshape(-1, FRAME):
+        for utterance in segmenter.push(frame):
+            if utterance.seconds < config.max_seconds - 8:  # a longer one may have been cut with no pause
+                assert pending.start == utterance.start
+                assert np.array_equal(pending.samples, utterance.samples)
+        pending = segmenter.pending()
+    assert pending is None

@@ -4,6 +4,7 @@ import queue
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -192,3 +193,27 @@ def test_a_closed_model_says_so():
         pass
     with pytest.raises(UnavailableError, match="closed"):
         transcriber.transcribe(samples())
+
+
+def test_a_final_is_written_during_the_pause_that_ends_it():
+    transcriber, passes = load(), []
+
+    def chunks():
+        yield from patiently(transcriber, to_pcm(samples(0, 2.75), silence(0.5)))
+        passes.append(step.call_count)
+        yield to_pcm(silence(1))
+
+    loop = transcriber._recognizer.whisper.loop
+    with mock.patch.object(loop, "step", wraps=loop.step) as step:
+        (final,) = finals(transcriber.stream(chunks(), PCM))
+    assert passes == [step.call_count]
+    assert spoken(final.text) == spoken(SENTENCES[0])
+    assert final.model == final.segments[0].model == "openai/whisper-base"
+    assert 0 < final.segments[0].no_speech_prob < 0.3
+
+
+def test_a_pause_that_does_not_last_leaves_no_trace_in_the_final():
+    data, options = to_pcm(samples(0, 2.75), silence(0.4), samples(3.8, 7.6)), TranscribeOptions(words=True)
+    early = results(load().stream(patiently(load(), data), PCM, options))
+    assert [spoken(final.text) for final in early] == [spoken(*SENTENCES[:2])]
+    assert early == results(load().stream([data], PCM, options))

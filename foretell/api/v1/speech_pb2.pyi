@@ -483,6 +483,8 @@ class Segment(_message.Message):
     CONFIDENCE_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
     CHANNEL_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    NO_SPEECH_PROB_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Its text."""
     start: _builtins.float
@@ -495,6 +497,10 @@ class Segment(_message.Message):
     """The code of the language that is spoken."""
     channel: _builtins.int
     """0 unless channels are split."""
+    model: _builtins.str
+    """The model that wrote it."""
+    no_speech_prob: _builtins.float
+    """Whisper's probability that its utterance holds no speech. Without Whisper, the voice detector's."""
     def __init__(
         self,
         *,
@@ -504,10 +510,12 @@ class Segment(_message.Message):
         confidence: _builtins.float = ...,
         language: _builtins.str = ...,
         channel: _builtins.int = ...,
+        model: _builtins.str = ...,
+        no_speech_prob: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "confidence", b"confidence", "end", b"end", "language", b"language", "start", b"start", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "confidence", b"confidence", "end", b"end", "language", b"language", "model", b"model", "no_speech_prob", b"no_speech_prob", "start", b"start", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -572,6 +580,7 @@ class Final(_message.Message):
     CHANNEL_FIELD_NUMBER: _builtins.int
     LAG_FIELD_NUMBER: _builtins.int
     INTERRUPTED_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Empty only when it withdraws partials that proved to be noise."""
     language: _builtins.str
@@ -590,6 +599,8 @@ class Final(_message.Message):
     """A stopping replica cut the utterance short, perhaps within a word, and UNAVAILABLE follows. To
     hear it whole, leave this final out and resume from the one before.
     """
+    model: _builtins.str
+    """The model that wrote it."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
         """The text cut into subtitles."""
@@ -616,10 +627,11 @@ class Final(_message.Message):
         channel: _builtins.int = ...,
         lag: _builtins.float = ...,
         interrupted: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "confidence", b"confidence", "end", b"end", "interrupted", b"interrupted", "lag", b"lag", "language", b"language", "segments", b"segments", "start", b"start", "stats", b"stats", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "confidence", b"confidence", "end", b"end", "interrupted", b"interrupted", "lag", b"lag", "language", b"language", "model", b"model", "segments", b"segments", "start", b"start", "stats", b"stats", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

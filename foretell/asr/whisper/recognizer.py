@@ -87,7 +87,8 @@ class _UtteranceDecoder:
             logprobs += result.logprobs
         if not segments:
             return RecognitionResult()
-        return RecognitionResult(words, segments, math.exp(sum(logprobs) / len(logprobs)))
+        no_speech_prob = min(nbest[0].no_speech_prob for nbest in parts)
+        return RecognitionResult(words, segments, math.exp(sum(logprobs) / len(logprobs)), no_speech_prob)
 
     def _rescore(self, parts: list[NBest], context: UtteranceContext) -> Job[list[DecodingResult]]:
         """The best result for each part, by the language model if one is loaded."""
