@@ -16,7 +16,10 @@ from foretell.services.config import ServerOptions
 from foretell.services.launcher import launch
 
 # `switches` is last: torch's idle fp32 threads would slow the others'.
-SUITES = ("utterances", "varied", "long", "hybrid", "live", "memory", "modes", "search", "ctc", "switches")
+SUITES = (
+    *("utterances", "varied", "long", "hybrid", "live", "memory", "modes"),
+    *("search", "ctc", "hot-words", "trees", "switches"),
+)
 
 
 def _parse() -> argparse.Namespace:
@@ -88,9 +91,14 @@ def main() -> None:
                     arguments.seconds,
                     arguments.streams,
                 )
-    for name, suite in (("search", methods.whisper), ("ctc", methods.ctc)):
-        if name in suites:
-            suite(model, speech, RareWords(speech, read_clips(data / "speech-train")))
+    for name, suite in (("search", methods.search), ("ctc", methods.ctc)):
+        if name in suites:  # their gains are small, so they take all of the English that there is
+            folders = ("speech-eval", "speech-varied")
+            suite(model, [clip for f in folders for clip in read_clips(data / f, arguments.clips, "en")])
+    if "hot-words" in suites:
+        methods.hot_words(model, speech, RareWords(speech, read_clips(data / "speech-train")))
+    if "trees" in suites:
+        methods.trees(model, speech)
     if "switches" in suites:
         switches(model, speech)
 

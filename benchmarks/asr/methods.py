@@ -9,18 +9,26 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from benchmarks import intervals
 from benchmarks.asr.corpus import Clip, count_errors
 from benchmarks.asr.rare import RareWords
 from foretell import ModelOptions, TranscribeOptions, Transcriber, Transcript
-from foretell.asr.ctc import recognizer
+from foretell.asr.ctc import recognizer as ctc_recognizer
 from foretell.asr.ctc.label_context import BlockCorrector
-from foretell.asr.fusion import Fusion, PrefixTree
+from foretell.asr.ctc.search import collapse
+from foretell.asr.fusion import Candidate, Fusion, PrefixTree
+from foretell.asr.loading import load_recognizer
+from foretell.asr.segmenter import Segmenter
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.loop import verify
+from foretell.kernels import select_backend
+from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaState
-from foretell.models.wav2vec2 import BlockEncoder, Wav2Vec2
+from foretell.models.wav2vec2 import Wav2Vec2
+from foretell.models.whisper import WhisperEncoder
 
 CTC, LANGUAGE_MODEL = "facebook/wav2vec2-base-960h", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,89 +37,127 @@ _FUSED = replace(_PLAIN, fusion_seconds=600)
 
 
 class Table:
-    """Rows of error rates, each with its change from an earlier row."""
+    """Rows of error rates and their changes from earlier rows, on all of the clips and on each folder's."""
 
-    def __init__(self, transcriber: Transcriber, clips: Sequence[Clip], rare: RareWords) -> None:
-        self._transcriber, self._clips, self._rare = transcriber, clips, rare
-        self._texts: dict[str, list[str]] = {}
+    def __init__(self, title: str, clips: Sequence[Clip]) -> None:
+        self._clips, self._counts = clips, dict[str, np.ndarray]()
+        folders = np.array([clip.path.parent.name for clip in clips])
+        self._columns = {name: folders == name for name in dict.fromkeys(folders)}
+        if len(self._columns) > 1:
+            self._columns = {"all": np.full(len(clips), True), **self._columns}
+        print(title)
+        self._print("", [f"{name}, {chosen.sum()} clips" for name, chosen in self._columns.items()])
 
-    def row(
-        self, name: str, options: TranscribeOptions, *beside: str, live: bool = False, hot: bool = False
-    ) -> None:
-        self._texts[name], seconds = [], 0.0
-        for clip in self._clips:
-            own = replace(options, hot_words=self._rare.hot_words(clip)) if hot else options
-            events = self._transcriber.stream([clip.path.read_bytes()], options=own, live=live)
-            transcript = Transcript.from_events(events)
-            self._texts[name].append(transcript.text)
-            seconds += transcript.stats.seconds
-        work = seconds / sum(clip.seconds for clip in self._clips)
-        print(f"  {name:34} WER {intervals.ratio(self._counts(name), 100)}, {work:.3f} s of work a second")
-        for other in beside:
-            print(f"    errors against {other}: {intervals.change(self._counts(name), self._counts(other))}%")
-        if hot:
-            self._rare.report(self._texts[beside[0]], self._texts[name])
+    def row(self, name: str, texts: Sequence[str], *baselines: str) -> None:
+        counts = [count_errors(clip.text, text) for clip, text in zip(self._clips, texts, strict=True)]
+        self._counts[name] = np.array(counts)
+        self._print(f"{name}, WER", [intervals.ratio(own, 100) for own in self._by_column(name)])
+        for other in baselines:
+            pairs = zip(self._by_column(name), self._by_column(other), strict=True)
+            self._print(f"  against {other}, %", [intervals.change(*pair) for pair in pairs])
 
-    def _counts(self, name: str) -> intervals.Counts:
-        return [
-            count_errors(clip.text, text) for clip, text in zip(self._clips, self._texts[name], strict=True)
-        ]
+    def _by_column(self, name: str) -> list[intervals.Counts]:
+        return [self._counts[name][chosen].tolist() for chosen in self._columns.values()]
+
+    def _print(self, label: str, cells: Sequence[str]) -> None:
+        print(f"  {label:32}{''.join(f'{cell:25}' for cell in cells)}".rstrip(), flush=True)
 
 
-def whisper(model: ModelOptions, clips: Sequence[Clip], rare: RareWords) -> None:
-    print(f"{len(clips)} clips, {model.model}")
-    with Transcriber(replace(model, language_model=LANGUAGE_MODEL)) as transcriber:
-        table = Table(transcriber, clips, rare)
-        table.row("greedy", _PLAIN)
-        table.row("beam", replace(_PLAIN, beam=4), "greedy")
-        table.row("beam, fusion", _FUSED, "beam")
-        table.row("beam, hot words", _PLAIN, "greedy", hot=True)
+def search(model: ModelOptions, clips: Sequence[Clip]) -> None:
+    """Beam search and fusion, with a model of any family."""
+    with Transcriber(replace(model, language_model=LANGUAGE_MODEL)) as transcriber, _encoders_once():
+        _search_rows(Table(transcriber.info.model, clips), transcriber, clips)
 
 
-def ctc(model: ModelOptions, clips: Sequence[Clip], rare: RareWords) -> None:
-    print(f"{len(clips)} clips, {CTC}; the acoustic model runs only in the first row of a kind")
-    options = replace(model, model=CTC, language_model=LANGUAGE_MODEL)
-    with Transcriber(options) as transcriber, _acoustics_once():
-        table, beam = Table(transcriber, clips, rare), replace(_PLAIN, beam=recognizer.DEFAULT_BEAM)
-        table.row("whole", _PLAIN)
-        table.row("whole, beam", beam, "whole")
-        with _race_trees():
-            table.row("whole, beam, fusion", _FUSED, "whole, beam")
-        table.row("whole, hot words", _PLAIN, "whole", hot=True)
-        table.row("blocks, label context", _PLAIN, "whole", live=True)
-        table.row("blocks, no head", replace(_PLAIN, label_context=False), "whole", live=True)
-        with mock.patch.object(recognizer, "BlockCorrector", partial(BlockCorrector, ablate_labels=True)):
-            table.row("blocks, history blanked", _PLAIN, live=True)
-        table.row(
-            "blocks, label context, again", _PLAIN, "blocks, history blanked", "blocks, no head", live=True
-        )
-        table.row("blocks, beam", beam, "blocks, label context", live=True)
-        table.row("blocks, beam, fusion", _FUSED, "blocks, beam", "whole", live=True)
-        table.row("blocks, hot words", _PLAIN, "blocks, label context", live=True, hot=True)
+def ctc(model: ModelOptions, clips: Sequence[Clip]) -> None:
+    """The same for wav2vec2, and then its live finals and partials."""
+    model, table = replace(model, model=CTC), Table(CTC, clips)
+    with Transcriber(replace(model, language_model=LANGUAGE_MODEL)) as transcriber, _encoders_once():
+        _search_rows(table, transcriber, clips)
+        with mock.patch.object(ctc_recognizer.BlockStream, "encode", return_value=()):  # finals need none
+            table.row("live finals", [_text(transcriber, c, _PLAIN, live=True) for c in clips], "greedy")
+    without_head, with_head = zip(*_settled_texts(model, clips), strict=True)
+    table.row("partials, no head", without_head)
+    table.row("partials, label context", with_head, "partials, no head", "live finals")
+
+
+def hot_words(model: ModelOptions, clips: Sequence[Clip], rare: RareWords) -> None:
+    for name in dict.fromkeys((model.model, CTC)):
+        with Transcriber(replace(model, model=name)) as transcriber, _encoders_once():
+            table = Table(transcriber.info.model, clips)
+            table.row("greedy", plain := [_text(transcriber, clip, _PLAIN) for clip in clips])
+            texts = [_text(transcriber, c, replace(_PLAIN, hot_words=rare.hot_words(c))) for c in clips]
+            table.row("hot words", texts, "greedy")
+            rare.report(plain, texts)
+
+
+def trees(model: ModelOptions, clips: Sequence[Clip]) -> None:
+    """The speed of fusion's prefix tree, on wav2vec2's hypotheses."""
+    with Transcriber(replace(model, model=CTC, language_model=LANGUAGE_MODEL)) as transcriber, _race_trees():
+        for clip in clips:
+            _text(transcriber, clip, _FUSED)
+
+
+def _text(transcriber: Transcriber, clip: Clip, options: TranscribeOptions, live: bool = False) -> str:
+    events = transcriber.stream([clip.path.read_bytes()], options=options, live=live)
+    return Transcript.from_events(events).text
+
+
+def _search_rows(table: Table, transcriber: Transcriber, clips: Sequence[Clip]) -> None:
+    """One search gives two rows, because the beam's own text is the first of fusion's candidates."""
+    table.row("greedy", [_text(transcriber, clip, _PLAIN) for clip in clips])
+    beam, fused = [], []
+    for clip in clips:
+        with mock.patch.object(Fusion, "choose", autospec=True, side_effect=Fusion.choose) as choose:
+            fused.append(_text(transcriber, clip, _FUSED))
+        firsts: list[Candidate] = [call.args[1][0] for call in choose.call_args_list]
+        beam.append(" ".join(candidate.text for candidate in firsts))
+    table.row("beam", beam, "greedy")
+    table.row("beam and fusion", fused, "beam", "greedy")
+
+
+@torch.inference_mode()
+def _settled_texts(model: ModelOptions, clips: Sequence[Clip]) -> Iterator[tuple[str, str]]:
+    """What each clip's partials would settle if they ran to its end: without the head, and with it."""
+    backend = select_backend(model.device, model.precision, model.threads)
+    backend.claim_threads()
+    recognizer = load_recognizer(Checkpoint(CTC), backend, model).recognizer
+    assert isinstance(recognizer, ctc_recognizer.CtcRecognizer)
+    assert recognizer.label_context is not None
+    tokenizer, config = recognizer.tokenizer, recognizer.open(_PLAIN, live=True).segmenter_config
+
+    def text(blocks: list[Tensor]) -> str:
+        path = torch.cat(blocks).argmax(1).tolist()
+        return tokenizer.decode(collapse(path, tokenizer.blank, tokenizer.blank)) + " "
+
+    for clip in clips:
+        segmenter, without_head, with_head = Segmenter(config), "", ""
+        for utterance in segmenter.push(clip.samples()) + segmenter.flush():
+            if utterance.is_faint:  # it gets no partials
+                continue
+            step = partial(recognizer.block_encoder().step, utterance.samples, ended=True)
+            windows, correct = [*iter(step, None)], BlockCorrector(recognizer.label_context.head)
+            without_head += text([window.logits[: window.size] for window in windows])
+            with_head += text([correct(window)[: window.size] for window in windows])
+        yield without_head, with_head
 
 
 @contextmanager
-def _acoustics_once() -> Iterator[None]:
-    """Rows share the frozen model's output, which does not depend on their options."""
-    whole, step, kept = Wav2Vec2.encode, BlockEncoder.step, dict[object, Any]()
+def _encoders_once() -> Iterator[None]:
+    """Rows share the encoder's output for the same audio, which does not depend on their options."""
+    outputs: dict[int, Tensor] = {}
 
-    def whole_once(self: Wav2Vec2, samples: np.ndarray) -> Generator[None, None, Any]:
-        if (key := hash(samples.tobytes())) not in kept:
-            kept[key] = yield from whole(self, samples)
-        return kept[key]
+    def once(encode: Callable[..., Generator[None, None, Tensor]]) -> Callable[..., object]:
+        def cached(self: object, audio: np.ndarray | Tensor, *rest: Any) -> Generator[None, None, Tensor]:
+            if (key := hash(np.asarray(audio).tobytes())) not in outputs:
+                outputs[key] = yield from encode(self, audio, *rest)
+            return outputs[key]
 
-    def step_once(self: BlockEncoder, samples: np.ndarray, ended: bool) -> Any:
-        if not ended:
-            return None  # no partials
-        key = (hash(samples.tobytes()), self.done)
-        if key in kept:
-            self.done += kept[key].size
-            return kept[key]
-        return kept.setdefault(key, step(self, samples, ended))
+        return cached
 
     with (
-        mock.patch.object(Wav2Vec2, "encode", whole_once),
-        mock.patch.object(BlockEncoder, "step", step_once),
+        mock.patch.object(Wav2Vec2, "encode", once(Wav2Vec2.encode)),
+        mock.patch.object(WhisperEncoder, "encode", once(WhisperEncoder.encode)),
     ):
         yield
 
@@ -149,6 +195,5 @@ def _race_trees() -> Iterator[None]:
 
     with mock.patch.object(Fusion, "score", raced):
         yield
-    print(
-        f"    {len(times)} trees of {np.mean(times, 0)[1]:.3f} s: {intervals.ratio(times)}x a batch's speed"
-    )
+    seconds = np.mean(times, 0)[1]
+    print(f"Fusion: {len(times)} trees of {seconds:.3f} s, at {intervals.ratio(times)}x a batch's speed")
