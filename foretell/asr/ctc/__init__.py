@@ -1,1 +1,1 @@
-"""CTC recognition with wav2vec2-family models: whole utterances, or blocks with label context."""
+"""CTC recognition with wav2vec2-family models: blocks for partials, and whole utterances for finals."""

@@ -1,4 +1,4 @@
-"""A CTC model as a `Recognizer`. It encodes a file by whole utterances, and live audio block by block."""
+"""A CTC model as a `Recognizer`. Partials are encoded block by block, and a final as a whole utterance."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ class CtcRecognizer:
             raise OptionError("hot words need a beam of 2 or more")
         config = SegmenterConfig.live(options.endpoint_seconds) if live else SegmenterConfig.file(fitted=True)
         language = split_tag(options.languages[0])[0] if options.languages else "und"
-        return _Session(self, options, live, beam_size, hot_words, fusion, config, language)
+        return _Session(self, options, beam_size, hot_words, fusion, config, language)
 
     def block_encoder(self) -> BlockEncoder:
         if trained := self.label_context:
@@ -85,7 +85,6 @@ class CtcRecognizer:
 class _Session:
     recognizer: CtcRecognizer
     options: TranscribeOptions
-    live: bool
     beam_size: int
     hot_words: ContextGraph
     fusion: Fusion | None
@@ -106,30 +105,22 @@ class _UtteranceDecoder:
     def _stream(self) -> BlockStream:
         recognizer = self._session.recognizer
         trained = recognizer.label_context if self._session.options.label_context else None
-        self._meter.lossy |= {"blocks", "label_context"} if trained else {"blocks"}
         return BlockStream(recognizer.block_encoder(), BlockCorrector(trained.head) if trained else None)
 
     def partial(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
         """Partials are greedy. A word settles when a block has written the space after it."""
-        stream, blocks_before = self._stream, len(self._stream.blocks)
+        stream, frames_before = self._stream, len(self._stream.path)
         yield from stream.encode(utterance.samples)
-        if len(stream.blocks) == blocks_before or utterance.is_faint:
+        if len(stream.path) == frames_before or utterance.is_faint:
             return None
-        path = np.concatenate(stream.blocks).argmax(1).tolist()
-        settled = " ".join(self._text(path).rpartition(" ")[0].split())
-        return settled, " ".join(self._text(path + stream.lookahead_path).split())[len(settled) :]
+        settled = " ".join(self._text(stream.path).rpartition(" ")[0].split())
+        return settled, " ".join(self._text(stream.path + stream.lookahead_path).split())[len(settled) :]
 
     def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
+        """It shares nothing with the partials: the model makes fewer errors with the whole in view."""
         session, meter, tokenizer, config = self._session, self._meter, self._tokenizer, self._model.config
-        frames = config.num_frames(len(utterance.samples))
-        if session.live:
-            # The look-ahead runs on into the audio after the cut, just as it did for any partial.
-            yield from self._stream.encode(np.concatenate([utterance.samples, utterance.lookahead]), frames)
-            logprobs = np.concatenate(self._stream.blocks)[:frames]
-            meter.passes += len(self._stream.blocks)
-        else:
-            logprobs = (yield from self._model.encode(utterance.samples)).log_softmax(1).cpu().numpy()
-            meter.passes += 1
+        logprobs = (yield from self._model.encode(utterance.samples)).log_softmax(1).cpu().numpy()
+        meter.passes += 1
         logprobs[:, tokenizer.special] = -1e3
 
         def timed(labels: list[int]) -> RecognitionResult:

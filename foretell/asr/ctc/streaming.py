@@ -1,10 +1,9 @@
-"""Blockwise streaming: a live utterance's label probabilities, computed as its audio arrives."""
+"""Blockwise streaming: a live utterance's labels, chosen as its audio arrives, for its partials."""
 
 from collections.abc import Generator
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from foretell.asr.ctc.label_context import BlockCorrector
@@ -31,17 +30,15 @@ def default_prefix_kv(model: Wav2Vec2) -> Tensor:
 class BlockStream:
     def __init__(self, encoder: BlockEncoder, corrector: BlockCorrector | None) -> None:
         self._encoder, self._corrector = encoder, corrector
-        self.blocks: list[np.ndarray] = []
-        """Each block's log-probabilities, [frames, labels]. Later audio does not change them."""
+        self.path: list[int] = []
+        """The label of each frame in the blocks so far. Later audio does not change them."""
         self.lookahead_path: list[int] = []
         """The likeliest label of each frame after the last block."""
 
-    def encode(self, samples: np.ndarray, end_frame: int | None = None) -> Generator[None, None, None]:
-        """Encode each new window that `samples` fill. Short windows count too, up to any `end_frame`."""
-        while end_frame is None or self._encoder.done < end_frame:
-            if (window := self._encoder.step(samples, ended=end_frame is not None)) is None:
-                return
-            logits = window.logits.cpu() if self._corrector is None else self._corrector(window)
-            self.blocks.append(torch.log_softmax(logits[: window.size], 1).numpy())
+    def encode(self, samples: np.ndarray) -> Generator[None, None, None]:
+        """Encode each new window that `samples` fill. They start with the utterance."""
+        while (window := self._encoder.step(samples, ended=False)) is not None:
+            logits = window.logits if self._corrector is None else self._corrector(window)
+            self.path += logits[: window.size].argmax(1).tolist()
             self.lookahead_path = window.logits[window.size :].argmax(1).tolist()
             yield
