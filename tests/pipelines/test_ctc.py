@@ -1,9 +1,13 @@
 from itertools import pairwise
 
 import pytest
+import torch
 
 from benchmarks.asr.corpus import error_rate, read_clips
 from foretell import HotWord, ModelOptions, OptionError, Partial, TranscribeOptions, Transcriber
+from foretell.asr.recognizer import UtteranceContext
+from foretell.asr.segmenter import Segmenter, SegmenterConfig
+from foretell.decoding.engine import Meter
 from tests.speech import (
     CTC,
     LANGUAGE_MODEL,
@@ -11,6 +15,7 @@ from tests.speech import (
     SENTENCES,
     cut,
     finals,
+    finish,
     load,
     noise,
     patiently,
@@ -53,7 +58,7 @@ def test_a_file_has_timed_words():
 def test_live_words_settle_as_they_are_spoken():
     events = list(model().stream(patiently(model(), pcm(0, 3.6)), PCM, plain()))
     partials, (final,) = [event for event in events if isinstance(event, Partial)], finals(events)
-    assert (spoken(final.text), final.stats.lossy) == (spoken(SENTENCES[0]), ("blocks", "label_context"))
+    assert (spoken(final.text), final.stats.lossy) == (spoken(SENTENCES[0]), ())
     assert partials[0].end - final.segments[0].start < 0.8
     assert all(b.settled.startswith(a.settled) and b.end - a.end < 0.5 for a, b in pairwise(partials))
     assert final.text.startswith(partials[-1].settled)
@@ -61,9 +66,25 @@ def test_live_words_settle_as_they_are_spoken():
     assert results(events) == results(model().stream([pcm(0, 3.6)], PCM, plain()))
 
 
-def test_label_context_can_be_switched_off():
-    (final,) = finals(model().stream([pcm(0, 3.6)], PCM, plain(label_context=False)))
-    assert (spoken(final.text), final.stats.lossy) == (spoken(SENTENCES[0]), ("blocks",))
+def test_a_live_final_is_that_of_a_file_whatever_ran_before_it(tiny):
+    segmenter = Segmenter(SegmenterConfig.live(0.6))
+    (utterance,) = segmenter.push(samples(0, 3.2)) + segmenter.flush()
+    early, context, meter = utterance.halves()[0], UtteranceContext([]), Meter()
+
+    def decoder(live):
+        return tiny._recognizer.open(TranscribeOptions(), live).start_utterance([], meter)
+
+    with torch.inference_mode():
+        whole, live = finish(decoder(live=False).final(utterance, context)), decoder(live=True)
+        assert finish(live.partial(early))
+        finish(live.final(early, context))
+        next(cancelled := live.final(utterance, context))
+        cancelled.close()
+        assert finish(live.final(utterance, context)) == whole
+        assert finish(live.partial(utterance)) == finish(decoder(live=True).partial(utterance))
+        assert finish(live.final(utterance, context)) == whole
+    assert whole.words
+    assert not meter.lossy
 
 
 def test_finals_do_not_depend_on_the_chunks_or_on_what_partials_heard(tiny):
@@ -79,9 +100,8 @@ def test_finals_do_not_depend_on_the_chunks_or_on_what_partials_heard(tiny):
     assert tiny.info.helpers[0].startswith("no label context")
 
 
-@pytest.mark.parametrize("frames", range(0, 16, 4))
-def test_the_last_word_survives_wherever_in_a_block_the_stream_stops(frames):
-    (final,) = finals(model().stream([to_pcm(silence(frames / 50), samples(1.2, 2.7))], PCM, plain()))
+def test_the_last_word_survives_when_the_stream_stops_at_its_end():
+    (final,) = finals(model().stream([pcm(1.2, 2.7)], PCM, plain()))
     assert spoken(final.text)[-1] == "station"
 
 
@@ -114,9 +134,13 @@ def test_a_language_model_repairs_the_text_within_its_budget():
 
 def test_read_speech_is_accurate_whole_and_live(data):
     clips = read_clips(data / "speech-eval", 8)  # one is in dialect, and one has Latin
-    for live, bound in ((False, 12), (True, 18)):
+
+    def rate(live):
         streams = (model().stream([clip.path.read_bytes()], options=plain(), live=live) for clip in clips)
-        assert error_rate(clips, [" ".join(final.text for final in finals(s)) for s in streams]) < bound
+        return error_rate(clips, [" ".join(final.text for final in finals(s)) for s in streams])
+
+    assert (whole := rate(live=False)) < 12
+    assert rate(live=True) <= 1.3 * whole
 
 
 @pytest.mark.parametrize(

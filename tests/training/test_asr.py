@@ -6,7 +6,7 @@ import wave
 import pytest
 import torch
 
-from foretell import ModelOptions, OptionError, TranscribeOptions, Transcriber
+from foretell import ModelOptions, OptionError, Partial, TranscribeOptions, Transcriber
 from foretell.asr.ctc.streaming import BLOCKS, default_prefix_kv
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
@@ -15,7 +15,7 @@ from foretell.models.weights import Weights
 from foretell.training.asr import hybrid, hybrid_data, label_context
 from foretell.training.asr.adapters import AdapterTrainer
 from foretell.training.run import Run
-from tests.speech import LANGUAGE_MODEL, PCM, SENTENCES, finals, pcm, samples
+from tests.speech import LANGUAGE_MODEL, PCM, SENTENCES, patiently, pcm, results, samples
 from tests.tiny_wav2vec2 import write_tiny_wav2vec2
 
 TINY = "openai/whisper-tiny"
@@ -78,12 +78,13 @@ def test_a_label_context_head_is_trained_and_used(folder, lail):
     plan = run(folder, model, epochs=2)
     assert label_context.train(plan, lail)["held_out_words"] == 9
     with Transcriber(ModelOptions(model=str(model), head=str(plan.output), device="cpu")) as transcriber:
-        (on,), (off,) = (
-            finals(transcriber.stream([pcm(0, 3.3)], PCM, TranscribeOptions(label_context=used)))
-            for used in (True, False)
+        on, off = (
+            [*transcriber.stream(patiently(transcriber, pcm(0, 3.3)), PCM, options)]
+            for options in (TranscribeOptions(), TranscribeOptions(label_context=False))
         )
-    assert (on.stats.lossy, off.stats.lossy) == (("blocks", "label_context"), ("blocks",))
-    assert (on.text, on.confidence) != (off.text, off.confidence)
+    texts = [[e.settled + e.tentative for e in events if isinstance(e, Partial)][-1] for events in (on, off)]
+    assert texts[0] != texts[1]
+    assert results(on) == results(off)
 
 
 @pytest.mark.parametrize(

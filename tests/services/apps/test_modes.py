@@ -17,4 +17,4 @@ def test_streaming_ctc_with_fusion_and_hot_words_gives_the_in_process_finals():
     local = load(CTC, language_model=LANGUAGE_MODEL).stream([pcm(3.4, 7.8)], PCM, options)
     assert results(served) == results(local)
     assert "GREENFIELDS" in served[0].text
-    assert {"blocks", "fusion", "hot_words"} <= set(served[0].stats.lossy)
+    assert served[0].stats.lossy == ("fusion", "hot_words")
