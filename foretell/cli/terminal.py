@@ -78,4 +78,5 @@ def set_up() -> None:
     logger = logging.getLogger("foretell")
     logger.handlers = [_Handler()]
     logger.propagate = False
-    logging.getLogger("foretell.services").setLevel(logging.INFO)
+    for name in ("foretell.services", "foretell.models.download"):
+        logging.getLogger(name).setLevel(logging.INFO)

@@ -7,7 +7,7 @@ runs on CUDA, and `native/` is C for x86 CPUs.
 from foretell.kernels.backend import Backend
 from foretell.kernels.batch import Accepted, Paths, TreeBatch
 from foretell.kernels.selection import select_backend
-from foretell.kernels.torch.linear import Activation, Linear, Norm
+from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm
 from foretell.kernels.torch.rejection_sampling import GroupTable
 from foretell.kernels.torch.sampling import Sampling
 
@@ -17,6 +17,7 @@ __all__ = [
     "Backend",
     "GroupTable",
     "Linear",
+    "LinearWeights",
     "Norm",
     "Paths",
     "Sampling",

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foretell.api.errors import ModelError
+from foretell.models.download import download_progress
 from foretell.models.hub_cache import first_line, repair_cached_file
 from foretell.models.tokenizer import Tokenizer
 
@@ -24,7 +25,8 @@ class Checkpoint:
         """With `vocabulary`, a cached copy counts as complete only if it has a tokenizer's files."""
         self.name = name
         folder = Path(name).expanduser()
-        self.folder = folder if folder.is_dir() else _fetch(name, vocabulary)
+        self.from_hub = not folder.is_dir()
+        self.folder = _fetch(name, vocabulary) if self.from_hub else folder
         self.config = self.json("config.json")
 
     def has(self, file: str) -> bool:
@@ -42,6 +44,9 @@ class Checkpoint:
 
     def names(self) -> list[str]:
         return list(self._shards)
+
+    def weight_files(self) -> list[Path]:
+        return [self.folder / file for file in sorted({*self._shards.values()})]
 
     def __contains__(self, key: str) -> bool:
         return key in self._shards
@@ -93,6 +98,9 @@ class InMemoryCheckpoint(Checkpoint):
     def has(self, file: str) -> bool:
         return False
 
+    def weight_files(self) -> list[Path]:
+        return []
+
     def __getitem__(self, key: str) -> Tensor:
         return self._load(key) if key in self else super().__getitem__(key)
 
@@ -117,7 +125,8 @@ def _snapshot(name: str, vocabulary: bool) -> Path:
         # Every file is taken from the commit that supplied this one. Asked for the newest commit instead,
         # a mirror may name one that it does not hold.
         commit = Path(hf_hub_download(name, "config.json")).parent.name
-        return Path(snapshot_download(name, revision=commit, allow_patterns=_FILES))
+        with download_progress(name) as bar:
+            return Path(snapshot_download(name, revision=commit, allow_patterns=_FILES, tqdm_class=bar))
     except Exception as error:  # the hub's errors share no base class with those of its HTTP client
         reason = first_line(error)
         raise ModelError(f"{name!r} is not a folder, and the hub did not supply it: {reason}") from error

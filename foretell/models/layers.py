@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from foretell.kernels import Activation, Backend, Linear, Norm
+from foretell.kernels import Activation, Backend, Linear, LinearWeights, Norm
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.weight_cache import cached_linear
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From queries, keys and values of [length, heads, head_dim] to [length, hidden_size]."""
@@ -44,14 +45,22 @@ class Loader:
 
     def linear(self, *names: str, norm: Norm | None = None, activation: Activation | None = None) -> Linear:
         """Several projections of one input, fused. A key projection may have no bias, as in Whisper."""
-        weights = [self[f"{name}.weight"] for name in names]
-        biases = [
-            weight.new_zeros(len(weight))
-            if name.endswith("k_proj") and f"{name}.bias" not in self
-            else self[f"{name}.bias"]
-            for name, weight in zip(names, weights, strict=True)
-        ]
-        return self.backend.linear(torch.cat(weights), torch.cat(biases), norm, activation)
+
+        def read() -> LinearWeights:
+            weights = [self[f"{name}.weight"] for name in names]
+            biases = [
+                weight.new_zeros(len(weight))
+                if name.endswith("k_proj") and f"{name}.bias" not in self
+                else self[f"{name}.bias"]
+                for name, weight in zip(names, weights, strict=True)
+            ]
+            return LinearWeights(torch.cat(weights), torch.cat(biases), norm, activation)
+
+        return self.cached_linear((names, norm, activation), read)
+
+    def cached_linear(self, key: object, read: Callable[[], LinearWeights]) -> Linear:
+        """A layer whose weights `read` derives from the checkpoint, unless the weight cache has them."""
+        return cached_linear(self.checkpoint, self.backend, (self.prefix, key), read)
 
 
 def conv1d(backend: Backend, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Linear:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from foretell.api.errors import ModelError, OptionError
-from foretell.kernels import Activation, Backend, Norm, TreeBatch
+from foretell.kernels import Activation, Backend, Linear, LinearWeights, Norm, TreeBatch
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.rope import RotaryEmbedding, apply_rope, interleave, scaled_inverse_frequencies
-from foretell.models.smoothquant import LinearWeights, single_threaded, smooth_mlp, smooth_norm
+from foretell.models.smoothquant import single_threaded, smooth_mlp, smooth_norm
 from foretell.models.target import Output
+from foretell.models.weight_cache import cached_linear
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
 
@@ -103,8 +105,6 @@ class _LayerWeights(NamedTuple):
     o_proj: LinearWeights
     gate_up_proj: LinearWeights
     down_proj: LinearWeights
-    qk_norm: Tensor | None
-    """[num_heads + num_kv_heads, head_dim]: the weight of the queries' norm, then that of the keys'."""
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, config: LlamaConfig, layer: int) -> "_LayerWeights":
@@ -126,26 +126,30 @@ class _LayerWeights(NamedTuple):
                 activation,
             )
 
-        qk_norm = None
-        if config.qk_norm:
-            q_norm, k_norm = read("self_attn.q_norm.weight"), read("self_attn.k_norm.weight")
-            qk_norm = torch.stack([q_norm] * config.num_heads + [k_norm] * config.num_kv_heads)
         return cls(
             fuse("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", norm="input_layernorm"),
             fuse("self_attn.o_proj"),
             fuse("mlp.gate_proj", "mlp.up_proj", norm="post_attention_layernorm", activation="swiglu"),
             fuse("mlp.down_proj"),
-            qk_norm,
         )
+
+
+def _load_qk_norm(checkpoint: Checkpoint, config: LlamaConfig, layer: int) -> Tensor | None:
+    """[num_heads + num_kv_heads, head_dim]: the weight of the queries' norm, then that of the keys'."""
+    if not config.qk_norm:
+        return None
+    names = (f"{config.prefix}layers.{layer}.self_attn.{x}_norm.weight" for x in "qk")
+    q_norm, k_norm = (interleave(checkpoint[name], config.head_dim) for name in names)
+    return torch.stack([q_norm] * config.num_heads + [k_norm] * config.num_kv_heads)
 
 
 class _DecoderLayer:
-    def __init__(self, weights: _LayerWeights, config: LlamaConfig, backend: Backend) -> None:
+    def __init__(
+        self, linears: Sequence[Linear], qk_norm: Tensor | None, config: LlamaConfig, backend: Backend
+    ) -> None:
         self._config, self._backend = config, backend
-        self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj = (
-            backend.linear(*w) for w in weights[:4]
-        )
-        self._qk_norm = None if weights.qk_norm is None else backend.place(weights.qk_norm)
+        self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj = linears
+        self._qk_norm = None if qk_norm is None else backend.place(qk_norm)
 
     def attend(
         self, x: Tensor, freqs_cis: Tensor, kv_cache: Tensor, batch: TreeBatch
@@ -174,9 +178,10 @@ class _Calibrator:
         self._kv_cache = torch.empty(2, config.num_kv_heads, length, config.head_dim)
 
     @single_threaded()
-    def smooth_layer(self, weights: _LayerWeights) -> _LayerWeights:
+    def smooth_layer(self, weights: _LayerWeights, qk_norm: Tensor | None) -> _LayerWeights:
         """Call it for each layer in order."""
-        layer, x = _DecoderLayer(weights, self._config, self._backend), self._x
+        linears = [self._backend.linear(*linear) for linear in weights]
+        layer, x = _DecoderLayer(linears, qk_norm, self._config, self._backend), self._x
         attended, _ = layer.attend(x, self._freqs_cis, self._kv_cache, self._batch)
         gated = layer.gate_up_proj(attended)
         self._x = layer.down_proj(gated, attended)
@@ -188,6 +193,34 @@ class _Calibrator:
     @single_threaded()
     def smooth_lm_head(self, lm_head: LinearWeights) -> LinearWeights:
         return smooth_norm(lm_head, self._x)
+
+
+class _WeightReader:
+    """Reads layers in order, on demand: those in the weight cache need neither reading nor calibration."""
+
+    def __init__(self, checkpoint: Checkpoint, config: LlamaConfig, calibrator: _Calibrator | None) -> None:
+        self._checkpoint, self._config, self._calibrator = checkpoint, config, calibrator
+        self._layer = -1
+
+    def linear(self, layer: int, part: int) -> LinearWeights:
+        self._advance(layer)
+        return self._weights[part]
+
+    def lm_head(self, tokens: Tensor | None) -> LinearWeights:
+        checkpoint, config = self._checkpoint, self._config
+        self._advance(config.num_layers - 1)
+        norm = Norm(checkpoint[f"{config.prefix}norm.weight"], None, config.rms_norm_eps)
+        weight = checkpoint[config.lm_head_key]
+        head = LinearWeights(weight if tokens is None else weight[tokens], norm=norm)
+        return self._calibrator.smooth_lm_head(head) if self._calibrator else head
+
+    def _advance(self, layer: int) -> None:
+        while self._layer < layer:
+            self._layer += 1
+            source = self._checkpoint, self._config, self._layer
+            self._weights = _LayerWeights.load(*source)
+            if self._calibrator:
+                self._weights = self._calibrator.smooth_layer(self._weights, _load_qk_norm(*source))
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,15 +248,16 @@ class Llama:
         # Left in the checkpoint's type, so that on a CPU only the rows that are looked up take memory.
         self._embed_tokens = checkpoint[f"{config.prefix}embed_tokens.weight"].to(backend.device)
         calibrator = _Calibrator(config, self._embed_tokens) if backend.precision == "int8" else None
+        reader = _WeightReader(checkpoint, config, calibrator)
+        linear = partial(cached_linear, checkpoint, backend)
         self._layers = []
         for index in range(config.num_layers):
-            weights = _LayerWeights.load(checkpoint, config, index)
-            weights = calibrator.smooth_layer(weights) if calibrator else weights
-            self._layers.append(_DecoderLayer(weights, config, backend))
-        norm = Norm(checkpoint[f"{config.prefix}norm.weight"], None, config.rms_norm_eps)
-        weight = checkpoint[config.lm_head_key]
-        heads = [LinearWeights(rows, norm=norm) for rows in [weight[ids] for ids in head_tokens] or [weight]]
-        self.lm_heads = [backend.linear(*(calibrator.smooth_lm_head(h) if calibrator else h)) for h in heads]
+            parts = enumerate(_LayerWeights._fields)
+            linears = [linear((index, name), partial(reader.linear, index, part)) for part, name in parts]
+            qk_norm = _load_qk_norm(checkpoint, config, index)
+            self._layers.append(_DecoderLayer(linears, qk_norm, config, backend))
+        heads: Sequence[Tensor | None] = head_tokens or [None]
+        self.lm_heads = [linear(("lm_head", ids), partial(reader.lm_head, ids)) for ids in heads]
 
     def reserve(self, rows: int) -> LlamaState:
         """Reserve KV rows for a prompt and its output. Rows beyond those let the last drafts branch."""

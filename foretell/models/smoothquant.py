@@ -7,24 +7,14 @@ in the paper, the scales come from root mean squares, and from a few tokens at l
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from foretell.kernels import Activation, Norm
+from foretell.kernels import LinearWeights, Norm
 
 _ENERGY_FLOOR = 0.25  # of the mean: a channel that is small during calibration may not be so in real text
 _SAMPLED_ROWS = 4096
-
-
-class LinearWeights(NamedTuple):
-    """The arguments of `Backend.linear`."""
-
-    weight: Tensor
-    bias: Tensor | None = None
-    norm: Norm | None = None
-    activation: Activation | None = None
 
 
 def smooth_norm(layer: LinearWeights, x: Tensor) -> LinearWeights:

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foretell.api.errors import ModelError
-from foretell.kernels import Backend, Norm, TreeBatch
+from foretell.kernels import Backend, LinearWeights, Norm, TreeBatch
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.layers import Loader, TransformerBlock, conv1d, im2col
 from foretell.models.target import Output
+from foretell.models.weight_cache import cached_linear
 
 MAX_SOURCE_POSITIONS = 1500
 """The encoder's 30 s window, at two mel frames a position."""
@@ -178,7 +179,8 @@ class WhisperDecoder:
         weight, norm = load_lm_head(checkpoint)
         suppress_bias = torch.zeros(end_token + 1)
         suppress_bias[[token for token in config.suppress_tokens if token < end_token]] = -torch.inf
-        self._text_head = backend.linear(weight[: end_token + 1], suppress_bias, norm)
+        text_head = LinearWeights(weight[: end_token + 1], suppress_bias, norm)
+        self._text_head = cached_linear(checkpoint, backend, ("text head", suppress_bias), lambda: text_head)
         self.special_logits = backend.linear(weight[end_token + 1 :], None, norm)
 
     def reserve(self, audio_rows: int, text_rows: int, beam_rows: int = 0) -> WhisperState:

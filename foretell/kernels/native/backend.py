@@ -11,8 +11,8 @@ from foretell.api.errors import ModelError
 from foretell.kernels import rng
 from foretell.kernels.backend import Backend
 from foretell.kernels.batch import Accepted, Paths, TreeBatch
-from foretell.kernels.native.linear import NativeLinear, check_rows, layer_address
-from foretell.kernels.torch.linear import Activation, Linear, Norm
+from foretell.kernels.native.linear import NativeLinear, check_rows, layer_address, pack_linear
+from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm
 from foretell.kernels.torch.recurrent_draft import CodebookHeads, RecurrentDrafter
 from foretell.kernels.torch.rejection_sampling import DraftProbs, GroupTable, check_arguments
 from foretell.kernels.torch.sampling import Sampling
@@ -37,7 +37,14 @@ class NativeBackend(Backend):
         norm: Norm | None = None,
         activation: Activation | None = None,
     ) -> Linear:
-        return NativeLinear(self._library, self.threads, weight, bias, norm, activation)
+        return self.packed_linear(self.pack_linear(LinearWeights(weight, bias, norm, activation)))
+
+    def pack_linear(self, weights: LinearWeights) -> Tensor:
+        """A layer as bytes, which any back end of the same `name` can run."""
+        return pack_linear(self._library, weights)
+
+    def packed_linear(self, packed: Tensor) -> Linear:
+        return NativeLinear(self._library, self.threads, packed)
 
     def tree_attention(self, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, batch: TreeBatch) -> Tensor:
         stride, shape = _node_stride(k), (batch.num_nodes, kv_cache.shape[1], kv_cache.shape[3])

@@ -1,14 +1,18 @@
 """The fused int8 linear layer: packing its weights for `linear.c`, and calling it."""
 
 import ctypes
+import struct
 from ctypes import c_double, c_long, c_void_p
+from itertools import accumulate
 from typing import get_args
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foretell.kernels.torch.linear import ZERO_POINT, Activation, Linear, Norm, quantize_weight
+from foretell.kernels.torch.linear import ZERO_POINT, Activation, Linear, LinearWeights, quantize_weight
+
+_SETTINGS = struct.Struct("6qd")
 
 
 class _Layer(ctypes.Structure):
@@ -21,52 +25,49 @@ class _Layer(ctypes.Structure):
     )
 
 
+def pack_linear(library: ctypes.CDLL, layer: LinearWeights) -> Tensor:
+    """A whole layer as bytes: the arrays of its `Layer` in their order, and then its other fields."""
+    weight, bias, norm, activation = layer
+    parts = 2 if activation == "swiglu" else 1
+    outputs, inputs = len(weight) // parts, weight.shape[1]
+    lanes, panel_width = library.lanes(), library.panel_width()
+
+    def pad_to_panels(rows: Tensor) -> Tensor:
+        """Under SwiGLU it also interleaves the gate and up projections, `lanes` rows at a time."""
+        rows = pad(rows.view(parts, outputs, -1), (0, 0, 0, -outputs % (panel_width // parts)))
+        return rows.view(parts, -1, lanes, rows.shape[2]).transpose(0, 1).flatten(0, 2).contiguous()
+
+    qweight, scales = quantize_weight(weight, limit_pair_sums=not library.has_vnni())
+    qweight, depth = pad_to_panels(qweight), qweight.shape[1]
+    row_sums = torch.cat([chunk.sum(1, dtype=torch.int32) for chunk in torch.split(qweight, 256)])
+    gamma, beta = torch.zeros(2, depth)
+    if norm is not None:
+        gamma[:inputs] = norm.weight
+        beta[:inputs] = 0 if norm.bias is None else norm.bias
+    settings = _SETTINGS.pack(
+        *(inputs, outputs, depth, len(qweight) // panel_width),
+        0 if norm is None else 2 if norm.bias is None else 1,
+        (None, *get_args(Activation)).index(activation),
+        0.0 if norm is None else norm.eps,
+    )
+    arrays = (
+        qweight.view(torch.int32).view(-1, panel_width, depth // 4).transpose(1, 2),
+        pad_to_panels(scales),
+        pad_to_panels(torch.zeros(len(weight)) if bias is None else bias.float()),
+        *(row_sums * ZERO_POINT, gamma, beta, torch.tensor([*settings], dtype=torch.uint8)),
+    )
+    return torch.cat([array.flatten().view(torch.uint8) for array in arrays])
+
+
 class NativeLinear:
-    def __init__(
-        self,
-        library: ctypes.CDLL,
-        threads: int,
-        weight: Tensor,
-        bias: Tensor | None,
-        norm: Norm | None,
-        activation: Activation | None,
-    ) -> None:
-        self._kernel, self._threads = library.linear, threads
-        parts = 2 if activation == "swiglu" else 1
-        self.out_features, self.in_features = len(weight) // parts, weight.shape[1]
-        lanes, panel_width = library.lanes(), library.panel_width()
-
-        def pad_to_panels(rows: Tensor) -> Tensor:
-            """Under SwiGLU it also interleaves the gate and up projections, `lanes` rows at a time."""
-            rows = rows.view(parts, self.out_features, -1)
-            rows = pad(rows, (0, 0, 0, -self.out_features % (panel_width // parts)))
-            return rows.view(parts, -1, lanes, rows.shape[2]).transpose(0, 1).flatten(0, 2).contiguous()
-
-        qweight, scales = quantize_weight(weight, limit_pair_sums=not library.has_vnni())
-        qweight, depth = pad_to_panels(qweight), qweight.shape[1]
-        row_sums = torch.cat([chunk.sum(1, dtype=torch.int32) for chunk in torch.split(qweight, 256)])
-        gamma, beta = torch.zeros(2, depth)
-        if norm is not None:
-            gamma[: self.in_features] = norm.weight
-            beta[: self.in_features] = 0 if norm.bias is None else norm.bias
-        self._tensors = (  # kept alive, since the structure below points into them
-            qweight.view(torch.int32).view(-1, panel_width, depth // 4).transpose(1, 2).contiguous(),
-            pad_to_panels(scales),
-            pad_to_panels(torch.zeros(len(weight)) if bias is None else bias.float()),
-            row_sums * ZERO_POINT,
-            gamma,
-            beta,
-        )
-        self._layer = _Layer(
-            *(tensor.data_ptr() for tensor in self._tensors),
-            self.in_features,
-            self.out_features,
-            depth,
-            len(qweight) // panel_width,
-            0 if norm is None else 2 if norm.bias is None else 1,
-            (None, *get_args(Activation)).index(activation),
-            0.0 if norm is None else norm.eps,
-        )
+    def __init__(self, library: ctypes.CDLL, threads: int, packed: Tensor) -> None:
+        """`packed` is the result of `pack_linear`. It is used in place, so it may be a mapped file."""
+        self._kernel, self._threads, self._packed = library.linear, threads, packed
+        settings = _SETTINGS.unpack(packed[-_SETTINGS.size :].numpy().tobytes())
+        self.in_features, self.out_features, depth, panels = settings[:4]
+        columns = panels * library.panel_width()
+        sizes = (columns * depth, 4 * columns, 4 * columns, 4 * columns, 4 * depth)
+        self._layer = _Layer(*accumulate(sizes, initial=packed.data_ptr()), *settings)
         self.address = ctypes.addressof(self._layer)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -41,6 +41,15 @@ class Norm:
     def to(self, device: torch.device, dtype: torch.dtype) -> "Norm":
         bias = None if self.bias is None else self.bias.to(device, dtype)
         return Norm(self.weight.to(device, dtype), bias, self.eps)
+
+
+class LinearWeights(NamedTuple):
+    """The arguments of `Backend.linear`."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    norm: Norm | None = None
+    activation: Activation | None = None
 
 
 class Linear(Protocol):
