@@ -23,7 +23,7 @@ from foretell.decoding.encoding import Encode, EncoderBatch
 from foretell.decoding.gauge import Gauge
 from foretell.decoding.generation import Generation, Prefill, Request
 from foretell.decoding.loop import MIN_CHUNK, DecodeLoop
-from foretell.models.cache import KVPool
+from foretell.models.cache import KVCache, KVPool
 from foretell.models.memory import Trimmer
 
 logger = logging.getLogger(__name__)
@@ -49,13 +49,21 @@ class AwaitMemory(NamedTuple):
     """Whether it has just asked in vain, and so should wait until another job may have freed some."""
 
 
+class AwaitRows(NamedTuple):
+    """Yielded by a job, which resumes when a cache that gets its rows on demand has that many."""
+
+    pool: KVPool
+    cache: KVCache
+    rows: int
+
+
 class AwaitJobs(NamedTuple):
     """Yielded by a job, which resumes when these others of its engine are done. Hold no memory meanwhile."""
 
     futures: Sequence[Future[Any]]
 
 
-Wait = Encode | Decode | AwaitMemory | AwaitJobs | None
+Wait = Encode | Decode | AwaitMemory | AwaitRows | AwaitJobs | None
 Job = Generator[Wait, None, T]
 """Work in short slices. Each yield is a point at which others may run and the job may be cancelled."""
 
@@ -78,13 +86,13 @@ def complete(job: Job[T]) -> T:
         except StopIteration as stop:
             result: T = stop.value
             return result
+        while isinstance(wait, Decode) and not wait.request.finished and not _allocate([wait]):
+            wait.loop.step([wait.request])
         if isinstance(wait, Encode):
             batch = EncoderBatch([wait])
             while not wait.finished:
                 batch.step()
-        elif isinstance(wait, Decode):
-            wait.loop.run(wait.request)
-        elif isinstance(wait, AwaitMemory) and wait.refused:
+        elif _allocate([wait]) or (isinstance(wait, AwaitMemory) and wait.refused):
             raise OverloadedError(_DEADLOCK)
 
 
@@ -168,12 +176,14 @@ class Scheduler:
             late.deadline, late.slack = math.inf, 0.0
             late.awaiting = TimeoutError("the job's deadline has passed")
             return [late]
-        if (first := _first_runnable(tasks)) is None:
+        lacking = _allocate([task.awaiting for task in tasks])
+        ready = [task for index, task in enumerate(tasks) if index not in lacking]
+        if (first := _first_runnable(ready)) is None:
             self.finish(max(tasks, key=lambda task: (task.refused, task.due)), OverloadedError(_DEADLOCK))
             return []
         if isinstance(first.awaiting, Encode):
-            return _encoder_batch(first, first.awaiting, tasks)
-        return _batch(first.awaiting.loop, tasks, now) if isinstance(first.awaiting, Decode) else [first]
+            return _encoder_batch(first, first.awaiting, ready)
+        return _batch(first.awaiting.loop, ready, now) if isinstance(first.awaiting, Decode) else [first]
 
     def postprocess(self, tasks: list[Task]) -> None:
         """Finish the tasks that the step ended, and give the others their next due time."""
@@ -294,6 +304,18 @@ class Engine(Closeable):
         task.resume()
         if not task.refused:  # any other slice may have freed memory
             self._scheduler.wake_memory_waiters()
+
+
+def _allocate(waits: Sequence[Wait | TimeoutError]) -> set[int]:
+    """Give each cache the KV rows for its next pass. Returns the indices of the waits that must go on."""
+    needs, indices = dict[KVPool, dict[KVCache, int]](), dict[KVCache, int]()
+    for index, wait in enumerate(waits):
+        if isinstance(wait, Decode):
+            wait = AwaitRows(wait.loop.target.pool, wait.request.state.cache, wait.request.rows_needed)
+        if isinstance(wait, AwaitRows):
+            needs.setdefault(wait.pool, {})[wait.cache] = min(wait.rows, wait.cache.limit)
+            indices[wait.cache] = index
+    return {indices[cache] for pool, rows in needs.items() for cache in pool.allocate(rows)}
 
 
 def _first_runnable(tasks: list[Task]) -> Task | None:

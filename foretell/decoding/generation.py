@@ -10,6 +10,7 @@ from foretell.api.errors import OptionError
 from foretell.decoding.budget import DraftBudget
 from foretell.decoding.draft import Draft, Drafter
 from foretell.decoding.rules import Exact, Rule
+from foretell.decoding.sizing import MAX_NODES
 from foretell.kernels import Sampling
 from foretell.models.target import Output, State
 
@@ -61,8 +62,8 @@ class Generation:
         cache = self.state.cache
         if self.max_tokens < 1 or not cache.length < len(self.prompt):
             raise ValueError("a generation needs a token to start from and room for one more")
-        if len(self.prompt) + self.max_tokens - 1 > cache.capacity:
-            raise ValueError(f"the prompt and output do not fit a cache of {cache.capacity} rows")
+        if len(self.prompt) + self.max_tokens - 1 > cache.limit:
+            raise ValueError(f"the prompt and output do not fit a cache of {cache.limit} rows")
         if self.rule.needs_temperature and self.sampling.temperature == 0:
             raise OptionError("rejection sampling and group acceptance need a temperature above 0")
 
@@ -74,6 +75,11 @@ class Generation:
     def num_uncached(self) -> int:
         """Tokens that have no KV rows yet. Once the prompt is prefilled, that is the newest one alone."""
         return len(self.prompt) + len(self.output) - self.state.cache.length
+
+    @property
+    def rows_needed(self) -> int:
+        """KV rows for the next pass. Any draft fits, so that a full pool cannot change what a seed gives."""
+        return len(self.prompt) + len(self.output) + (self.rule.draft_size or MAX_NODES)
 
     @property
     def ended(self) -> bool:
@@ -112,6 +118,13 @@ class Prefill:
     queries: list[Tensor] = field(default_factory=list, init=False)
     """[tokens, heads, head size] for each chunk that holds some of the last `num_queries` tokens."""
 
+    def __post_init__(self) -> None:
+        self._recorded = self.state.cache.length
+
+    @property
+    def rows_needed(self) -> int:
+        return len(self.tokens)
+
     @property
     def num_uncached(self) -> int:
         return len(self.tokens) - self.state.cache.length
@@ -121,7 +134,10 @@ class Prefill:
         return self.num_uncached <= 0
 
     def record(self, chunk: Output) -> None:
-        """Keep what is wanted of the output for the tokens that have just been cached."""
+        """Keep what is wanted of the output for the tokens that have just been cached, unless again."""
+        if (new := self.state.cache.length - self._recorded) <= 0:  # It was preempted, and is catching up.
+            return
+        chunk, self._recorded = chunk.select(slice(-new, None)), self.state.cache.length
         if chunk.features is not None:
             self.features.append(chunk.features)
         if chunk.queries is not None and (wanted := self.num_queries - self.num_uncached) > 0:

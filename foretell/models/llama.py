@@ -259,8 +259,11 @@ class Llama:
         heads: Sequence[Tensor | None] = head_tokens or [None]
         self.lm_heads = [linear(("lm_head", ids), partial(reader.lm_head, ids)) for ids in heads]
 
-    def reserve(self, rows: int) -> LlamaState:
-        """Reserve KV rows for a prompt and its output. Rows beyond those let the last drafts branch."""
+    def reserve(self, rows: int, on_demand: bool = False) -> LlamaState:
+        """Reserve KV rows for a prompt and its output. Rows beyond those let the last drafts branch.
+
+        With `on_demand`, `rows` is only a limit, and the engine allocates rows as they are used.
+        """
         context, window = self.config.max_positions, self.config.sliding_window
         if rows > context:
             raise OptionError(f"the request needs {rows} positions, and the model's context is {context}")
@@ -269,7 +272,7 @@ class Llama:
                 f"the request needs {rows} positions; attention past the model's sliding window "
                 f"of {window} is not supported"
             )
-        return LlamaState(self.pool.reserve(rows))
+        return LlamaState(self.pool.reserve(rows, on_demand))
 
     def release(self, state: LlamaState) -> None:
         self.pool.release(state.cache)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.api.speak import SpeakOptions
 from foretell.decoding.draft import Draft, Drafter
 from foretell.decoding.drafters.recycling import RecyclingDrafter
-from foretell.decoding.engine import Decode, Job, Meter, when_free
+from foretell.decoding.engine import Decode, Job, Meter
 from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.loop import DecodeLoop, measure_cost
 from foretell.decoding.rules import Exact, Rule
@@ -55,9 +54,14 @@ class Synthesizer:
         return layout.split_phrases(text) if (text := normalize_text(sentence, layout.scripts)) else []
 
     def new_generation(
-        self, phrase: str, options: SpeakOptions, seed: int, reference: Reference | None = None
+        self,
+        phrase: str,
+        options: SpeakOptions,
+        seed: int,
+        reference: Reference | None = None,
+        on_demand: bool = False,
     ) -> Generation:
-        """The caller releases its KV cache."""
+        """The caller releases its KV cache. An engine's job gets the rows `on_demand`."""
         model, layout, length = self.model, self.model.layout, len(phrase.encode())
         max_frames = math.ceil(self.frame_rate * (_MAX_EXTRA_SECONDS + _MAX_SECONDS_PER_BYTE * length))
         min_tokens = layout.num_codebooks * self.frame_rate * _MIN_SECONDS_PER_BYTE * length
@@ -77,7 +81,7 @@ class Synthesizer:
         sampling = Sampling(options.temperature or layout.temperature, seed, layout.top_k)
         drafter, rule = self._choose_drafter(options, sampling)
         return Generation(
-            state=model.decoder.reserve(len(prompt) + max_tokens),
+            state=model.decoder.reserve(len(prompt) + max_tokens, on_demand),
             prompt=model.to_compact_ids(prompt),
             max_tokens=max_tokens,
             end_tokens=(STOP,),
@@ -124,8 +128,9 @@ class SpeechSession:
         for phrase in phrases:
             self._num_phrases += 1
             seed = rng.position_key(self._options.seed, self._num_phrases)
-            start = partial(self.synthesizer.new_generation, phrase, self._options, seed, self._reference)
-            generation = yield from when_free(model.pool, start)
+            generation = self.synthesizer.new_generation(
+                phrase, self._options, seed, self._reference, on_demand=True
+            )
             if generation.rule.lossy:
                 meter.lossy.add(generation.rule.lossy)
             try:

@@ -14,7 +14,7 @@ from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.drafters.merged import MergedDrafter
 from foretell.decoding.drafters.recycling import RecyclingDrafter
 from foretell.decoding.drafters.suffix import SuffixDrafter
-from foretell.decoding.engine import Decode, Job, Meter, complete, when_free
+from foretell.decoding.engine import AwaitRows, Decode, Job, Meter, complete
 from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.loop import measure_cost
 from foretell.kernels import Backend, Sampling
@@ -114,8 +114,9 @@ class Answerer:
             request.encoded_tiles += yield from image.encode()
         prompt, decoder = self._tokenize(request, ImageInput.embeddings), self.model.decoder
         rows = min(len(prompt.tokens) + request.options.max_tokens + _SPARE_ROWS, self.context)
-        state = yield from when_free(decoder.pool, lambda: decoder.reserve(rows))
+        state = decoder.reserve(rows, on_demand=True)
         try:
+            yield AwaitRows(decoder.pool, state.cache, len(prompt.tokens))  # for the prefix cache to fill
             return (yield from self._generate(request, prompt, state, on_text))
         finally:
             decoder.release(state)
@@ -167,7 +168,7 @@ class Answerer:
         options, drafters = request.options, list[Drafter]()
         if self.eagle is not None and (trained := _TRAINED_DRAFTERS.get(options.draft)):
             tiles = {first: len(rows) for first, rows in prompt.embeddings.items()}
-            capacity, visual = generation.state.cache.capacity, options.draft_visual
+            capacity, visual = generation.state.cache.limit, options.draft_visual
             drafters.append(trained(self.eagle, prompt.tokens, tiles, prefill, capacity, visual))
             generation.draft_budget.balance = _TRAINED_BUDGET
         if options.draft in ("auto", "model-free"):

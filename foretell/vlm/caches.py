@@ -37,8 +37,8 @@ class PrefixCache:
         return [features[:length]]
 
     def store(self, keys: Sequence[Hashable], cache: KVCache, features: Tensor, cache_salt: str) -> None:
-        """`keys` and `features` say what the cache's first rows hold."""
-        length = min(len(keys), int(self.prefixes.maxsize))
+        """`keys` and `features` say what the cache's first rows hold, unless it was preempted."""
+        length = min(len(keys), cache.length, int(self.prefixes.maxsize))
         kept = tuple(keys[:length])
         for older in self._stored(cache_salt):
             if kept[: len(older)] == older:

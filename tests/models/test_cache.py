@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,3 +46,36 @@ def test_releasing_twice_does_not_free_the_next_holder_s_rows():
     with pytest.raises(ValueError):
         pool.release(first)
     assert pool.used == 10
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(-100, 700)), max_size=40))
+def test_rows_survive_growing_moving_and_preemption(steps):
+    """A step lengthens one of six sequences, or ends it. Each row holds its sequence and its position."""
+    pool, caches, needs = make_pool(2000), {}, {}
+    rows = pool.tensor[0, 0, 0]
+    for name, more in steps:
+        if name not in caches:
+            caches[name] = pool.reserve(2000, on_demand=True)
+        needs[caches[name]] = min(needs.get(caches[name], 0) + max(more, 1), 2000)
+        if more < 0:
+            pool.release(caches[name])
+            del needs[caches.pop(name)]
+        waiting = pool.allocate(needs)
+        assert not needs or len(waiting) < len(needs)
+        held = [row for cache in needs for row in range(cache.start, cache.start + cache.capacity)]
+        assert len(set(held)) == len(held) == pool.used and max(held, default=0) < 2000
+        for number, cache in caches.items():
+            wanted = torch.tensor([[number, row] for row in range(needs[cache])], dtype=rows.dtype)
+            assert torch.equal(rows[cache.start : cache.start + cache.length], wanted[: cache.length])
+            if cache not in waiting:
+                assert needs[cache] <= cache.capacity <= needs[cache] * 9 // 8 + 64
+                rows[cache.start : cache.start + needs[cache]], cache.length = wanted, needs[cache]
+
+
+def test_a_full_pool_takes_only_the_missing_rows_and_from_the_newest_long_sequence():
+    pool = make_pool(3200)
+    old, new, short, late = (pool.reserve(1600, on_demand=True) for _ in range(4))
+    assert not pool.allocate({old: 1600, new: 1600})
+    old.length = new.length = 1600
+    assert pool.allocate({old: 1600, new: 1600, short: 36, late: 500}) == {new, late}
+    assert (old.length, new.length, short.capacity, late.capacity) == (1600, 1500, 100, 0)

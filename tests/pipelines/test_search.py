@@ -40,6 +40,15 @@ def test_each_beam_has_the_probability_that_transformers_gives_its_text(monkeypa
             assert found.logprobs == pytest.approx(wanted.tolist(), abs=0.02)
 
 
+def test_a_search_that_outgrows_its_rows_is_repeated_with_more(monkeypatch):
+    def transcribe():
+        return load(TINY).transcribe(CLIP, TranscribeOptions(hot_words=(HotWord("Greenfields"),))).text
+
+    expected = transcribe()
+    monkeypatch.setattr(decoding, "rows_per_beam", lambda *arguments: (8, 100))
+    assert transcribe() == expected != load(TINY).transcribe(CLIP).text
+
+
 @pytest.mark.parametrize("live", [False, True])
 def test_a_hot_word_is_written_where_it_sounds_right_and_nowhere_else(live):
     options = TranscribeOptions(hot_words=(HotWord("Greenfields"), HotWord("Kubernetes")), words=True)

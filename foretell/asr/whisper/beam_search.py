@@ -46,15 +46,30 @@ class _Extension(NamedTuple):
     rewarded: frozenset[str]
 
 
-def rows_per_beam(whisper: Whisper, options: DecodingOptions, seconds: float) -> int:
-    """Enough KV rows for the prompt, and for faster speech than anyone's in a dense script."""
-    return min(len(options.prompt) + 32 + round(16 * seconds), whisper.config.max_target_positions)
+class OutOfRows(Exception):
+    """A search filled its slots while some beams were still growing."""
+
+
+def rows_per_beam(
+    whisper: Whisper, options: DecodingOptions, greedy: DecodingResult, seconds: float
+) -> tuple[int, int]:
+    """The KV rows for a text a little longer than the greedy one, and for faster speech than anyone's."""
+    most = min(len(options.prompt) + 32 + round(16 * seconds), whisper.config.max_target_positions)
+    return min(len(options.prompt) + 32 + len(greedy.tokens) * 5 // 4, most), most
 
 
 def beam_search(
-    whisper: Whisper, state: WhisperState, options: DecodingOptions, greedy: DecodingResult, meter: Meter
+    whisper: Whisper,
+    state: WhisperState,
+    options: DecodingOptions,
+    greedy: DecodingResult,
+    meter: Meter,
+    most_rows: int,
 ) -> Job[list[Beam]]:
-    """The hypotheses that ended, best first. `state.beam_kv` is split into a slot for each beam."""
+    """The hypotheses that ended, best first. `state.beam_kv` is split into a slot for each beam.
+
+    Raises `OutOfRows` if the search needs more than these slots, and they have fewer than `most_rows`.
+    """
     decoder, eot, width = whisper.decoder, whisper.tokenizer.eot, options.beam_size
     prompt = whisper.tokenizer.initial_tokens(options.prompt, greedy.language, options.request.task)
     rows = state.beam_kv.capacity // width
@@ -96,6 +111,8 @@ def beam_search(
         meter.decode_seconds += time.perf_counter() - began
         if not beams:
             break
+    if beams and rows < most_rows:
+        raise OutOfRows
     return ended[:width]
 
 

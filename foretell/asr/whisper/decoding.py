@@ -12,7 +12,7 @@ from torch import Tensor
 from foretell.asr.language import Detection, LanguagePrior
 from foretell.asr.segmenter import Utterance
 from foretell.asr.whisper.audio import audio_positions, full_window
-from foretell.asr.whisper.beam_search import beam_search, rows_per_beam
+from foretell.asr.whisper.beam_search import OutOfRows, beam_search, rows_per_beam
 from foretell.asr.whisper.drafts import DraftSources
 from foretell.asr.whisper.model import DecodingOptions, Guard, Whisper
 from foretell.asr.whisper.result import NO_SPEECH_THRESHOLD, DecodingResult, ends_in_loop, is_runaway
@@ -86,7 +86,8 @@ class DecodingTask:
     def beam_search(
         self, window: Window, options: DecodingOptions, greedy: DecodingResult
     ) -> Job[list[DecodingResult]]:
-        """The hypotheses that ended, best first."""
+        """The hypotheses that ended, best first. Only a search that outgrows the likely rows gets more."""
+        likely, most = rows_per_beam(self.whisper, options, greedy, self.utterance.seconds)
 
         def run(state: WhisperState) -> Job[list[DecodingResult]]:
             return [
@@ -98,11 +99,13 @@ class DecodingTask:
                     token_starts=self._align(state, beam.features),
                     score=beam.score,
                 )
-                for beam in (yield from beam_search(self.whisper, state, options, greedy, self.meter))
+                for beam in (yield from beam_search(self.whisper, state, options, greedy, self.meter, most))
             ]
 
-        rows = options.beam_size * rows_per_beam(self.whisper, options, self.utterance.seconds)
-        return self._with_state(window, run, rows)
+        try:
+            return (yield from self._with_state(window, run, options.beam_size * likely))
+        except OutOfRows:
+            return (yield from self._with_state(window, run, options.beam_size * most))
 
     def _with_state(
         self, window: Window, run: Callable[[WhisperState], Job[T]], beam_rows: int = 0
