@@ -9,6 +9,9 @@ from foretell.asr.ctc import label_context
 from foretell.asr.ctc.recognizer import CtcRecognizer
 from foretell.asr.fusion import Fusion
 from foretell.asr.hybrid import decoder
+from foretell.asr.parakeet.heads import HEADS
+from foretell.asr.parakeet.model import Parakeet
+from foretell.asr.parakeet.recognizer import ParakeetRecognizer
 from foretell.asr.recognizer import Recognizer
 from foretell.asr.whisper.model import Whisper
 from foretell.asr.whisper.recognizer import WhisperRecognizer
@@ -30,8 +33,8 @@ def load_recognizer(checkpoint: Checkpoint, backend: Backend, options: ModelOpti
     model_type = checkpoint.config.get("model_type")
     if model_type not in FAMILIES:
         raise ModelError(
-            f"{checkpoint.name} is not a Whisper, wav2vec2 or HuBERT checkpoint in transformers' layout "
-            f"(its model_type is {model_type!r})"
+            f"{checkpoint.name} is not a Whisper, Parakeet, wav2vec2 or HuBERT checkpoint in transformers' "
+            f"layout (its model_type is {model_type!r})"
         )
     loaded = FAMILIES[model_type](checkpoint, backend, options)
     if options.language_model is None:
@@ -55,7 +58,13 @@ def _whisper(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) ->
     return LoadedRecognizer(WhisperRecognizer(whisper), drafter, ())
 
 
-FAMILIES = {"whisper": _whisper} | dict.fromkeys(MODEL_TYPES, _ctc)
+def _parakeet(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> LoadedRecognizer:
+    if options.drafter is not None or options.head is not None:
+        raise OptionError(f"{checkpoint.name} is a Parakeet, which takes no drafter or label-context head")
+    return LoadedRecognizer(ParakeetRecognizer(Parakeet(checkpoint, backend)), "", ())
+
+
+FAMILIES = {"whisper": _whisper} | dict.fromkeys(HEADS, _parakeet) | dict.fromkeys(MODEL_TYPES, _ctc)
 """By `model_type`."""
 
 

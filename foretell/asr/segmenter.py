@@ -81,6 +81,13 @@ class Utterance:
         edges = np.flatnonzero(np.diff(self.voiced, prepend=False, append=False))
         return bool((edges[1::2] - edges[::2]).max(initial=0) * FRAME_SECONDS <= 0.35)
 
+    def trim_to_speech(self, start: float, end: float) -> tuple[float, float]:
+        """From a span in the utterance to the stream's times of its voiced part, or of all if it has none."""
+        first, offset = int(start / FRAME_SECONDS), self.start / SAMPLE_RATE
+        if inside := (first + np.flatnonzero(self.voiced[first : math.ceil(end / FRAME_SECONDS)])).tolist():
+            start, end = max(start, inside[0] * FRAME_SECONDS), min(end, (inside[-1] + 1) * FRAME_SECONDS)
+        return round(offset + start, 3), round(offset + max(start, end), 3)
+
     def best_cut(self, first: int, last: int) -> int:
         """The best frame to cut at in `[first, last)`: the least voice-like and least loud."""
         loudness = self.samples[first * FRAME : last * FRAME].reshape(-1, FRAME).std(axis=1)

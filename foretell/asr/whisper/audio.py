@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foretell.api.options import SAMPLE_RATE
+from foretell.asr.mel import mel_filters
 from foretell.models.whisper import MAX_SOURCE_POSITIONS, Window
 
 N_FFT, HOP_LENGTH = 400, 160
@@ -29,21 +29,8 @@ def log_mel_spectrogram(samples: np.ndarray, n_mels: int, frames: int) -> Tensor
     stft = torch.stft(audio, N_FFT, HOP_LENGTH, window=torch.hann_window(N_FFT), return_complex=True)
     spectrum = stft.T[:frames]
     power = torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)
-    mel = (power @ _mel_filters(n_mels)).clamp_min_(1e-10).log10_()
+    mel = (power @ mel_filters(n_mels, N_FFT)).clamp_min_(1e-10).log10_()
     return mel.clamp_min_(mel.max().item() - 8).add_(4).div_(4)
-
-
-@cache
-def _mel_filters(n_mels: int) -> Tensor:
-    """[N_FFT / 2 + 1, n_mels] equal-area triangles on Slaney's scale: linear to 1 kHz (15 mel), then log."""
-    step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2 / 1000) / step, n_mels + 2)
-    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(step * (mels - 15)))
-    hertz = np.linspace(0, SAMPLE_RATE / 2, N_FFT // 2 + 1)
-    triangles = [
-        np.interp(hertz, edges[i : i + 3], [0, 2 / (edges[i + 2] - edges[i]), 0]) for i in range(n_mels)
-    ]
-    return torch.tensor(np.stack(triangles, axis=1), dtype=torch.float32)
 
 
 def audio_positions(samples: int) -> int:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from foretell.api.events import Segment, Word
 from foretell.api.options import SAMPLE_RATE
-from foretell.asr.segmenter import FRAME_SECONDS
 from foretell.asr.segments import split_segments
 from foretell.asr.whisper.audio import SAMPLES_PER_POSITION
 from foretell.asr.whisper.result import DecodingResult
@@ -89,12 +88,6 @@ def timed_words(result: DecodingResult, spans: Sequence[WordSpan]) -> tuple[list
 
 def _word_times(result: DecodingResult, spans: Sequence[WordSpan]) -> Iterator[tuple[float, float]]:
     """The alignment spreads pauses over the words beside them, so each is trimmed to its voiced frames."""
-    utterance = result.utterance
-    token_starts, voiced = [*result.token_starts.tolist(), utterance.seconds], utterance.voiced.tolist()
-    offset = utterance.start / SAMPLE_RATE
+    token_starts = [*result.token_starts.tolist(), result.utterance.seconds]
     for span in spans:
-        start, end = token_starts[span.start], token_starts[span.spoken_end]
-        frames = range(int(start / FRAME_SECONDS), min(math.ceil(end / FRAME_SECONDS), len(voiced)))
-        if inside := [frame for frame in frames if voiced[frame]]:
-            start, end = max(start, inside[0] * FRAME_SECONDS), min(end, (inside[-1] + 1) * FRAME_SECONDS)
-        yield round(offset + start, 3), round(offset + max(start, end), 3)
+        yield result.utterance.trim_to_speech(token_starts[span.start], token_starts[span.spoken_end])

@@ -1,0 +1,1 @@
+"""NVIDIA's Parakeet models: a FastConformer encoder with a TDT or CTC head."""

@@ -1,0 +1,128 @@
+"""Parakeet as a `Recognizer`. It cannot stream, so a partial encodes the last few seconds again."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from foretell.api.errors import OptionError
+from foretell.api.events import Final, Segment, Word
+from foretell.api.options import SAMPLE_RATE, TranscribeOptions
+from foretell.asr.fusion import Fusion
+from foretell.asr.language import split_tag
+from foretell.asr.parakeet.hypothesis import Hypothesis, TokenMask
+from foretell.asr.parakeet.model import Parakeet, SearchOptions
+from foretell.asr.recognizer import RecognitionResult, UtteranceContext
+from foretell.asr.segmenter import SegmenterConfig, Utterance
+from foretell.asr.segments import split_segments
+from foretell.decoding.engine import Job, Meter
+
+_MIN_FAINT_CONFIDENCE, _MIN_BRIEF_CONFIDENCE = 0.9, 0.7  # below these, such an utterance is noise
+_PARTIAL_CONTEXT_SECONDS = 4.0  # of settled speech, which a partial encodes before the rest
+
+
+@dataclass
+class ParakeetRecognizer:
+    parakeet: Parakeet
+    fusion: Fusion | None = None
+
+    def open(self, options: TranscribeOptions, live: bool) -> "_Session":
+        parakeet, search = self.parakeet, self.parakeet.resolve_options(options, self.fusion)
+        if options.task == "translate":
+            raise OptionError("Parakeet cannot translate")
+        if options.draft not in ("auto", "none"):
+            raise OptionError(f"Parakeet has no drafts, so draft must be auto or none, not {options.draft!r}")
+        if options.prompt.strip() and search.fusion is None:
+            raise OptionError(
+                "Parakeet reads a prompt only through a language model, with a beam; try hot words instead"
+            )
+        named = tuple(dict.fromkeys(split_tag(tag)[0] for tag in options.languages))
+        if parakeet.languages and (unknown := [code for code in named if code not in parakeet.languages]):
+            raise OptionError(f"this model writes {', '.join(parakeet.languages)}, and not {unknown[0]!r}")
+        possible = named or parakeet.languages
+        config = SegmenterConfig.live(options.endpoint_seconds) if live else SegmenterConfig.file(fitted=True)
+        suppress = parakeet.tokenizer.foreign_tokens(named) if named and parakeet.languages else None
+        return _Session(parakeet, search, suppress, config, possible[0] if len(possible) == 1 else "und")
+
+
+@dataclass(frozen=True)
+class _Session:
+    parakeet: Parakeet
+    options: SearchOptions
+    suppress: TokenMask | None
+    segmenter_config: SegmenterConfig
+    default_language: str
+    """The label of all of its text, since Parakeet does not report a language."""
+    partial_interval: float = 0.48
+
+    def start_utterance(self, finals: Sequence[Final], meter: Meter) -> "_UtteranceDecoder":
+        return _UtteranceDecoder(self, meter)
+
+
+@dataclass
+class _UtteranceDecoder:
+    session: _Session
+    meter: Meter
+    settled: list[Word] = field(default_factory=list)
+    tentative: list[Word] = field(default_factory=list)
+
+    def partial(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
+        """A word settles when two partials in a row agree on it, and both have a word after it."""
+        if utterance.is_faint:
+            return None
+        parakeet, settled_end = self.session.parakeet, self.settled[-1].end if self.settled else -math.inf
+        if (skipped := settled_end - utterance.start / SAMPLE_RATE - _PARTIAL_CONTEXT_SECONDS) > 1:
+            utterance = utterance.tail(skipped)
+        encoded = yield from parakeet.encode(utterance.samples)
+        hypothesis = yield from parakeet.greedy(encoded, self.meter, self.session.suppress)
+        words = [w for w in parakeet.words(hypothesis, utterance) if (w.start + w.end) / 2 > settled_end]
+        pairs = zip(words[:-1], self.tentative[:-1], strict=False)
+        agreed = [*(new.word == old.word for new, old in pairs), False].index(False)
+        self.settled += words[:agreed]
+        self.tentative = words[agreed:]
+        settled = _join(self.settled)
+        return settled, _join(self.settled + self.tentative)[len(settled) :]
+
+    def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
+        session, parakeet = self.session, self.session.parakeet
+        encoded = yield from parakeet.encode(utterance.samples)
+        # The greedy text alone decides whether this is speech, so no hot word can turn noise into text.
+        hypothesis = yield from parakeet.greedy(encoded, self.meter, session.suppress)
+        if _is_noise(hypothesis, utterance):
+            return RecognitionResult()
+        if session.options.beam_size > 1:
+            hypothesis = yield from parakeet.search(
+                encoded, session.options, context, self.meter, session.suppress
+            )
+        return result_from_words(parakeet.words(hypothesis, utterance), session.default_language)
+
+
+def _is_noise(hypothesis: Hypothesis, utterance: Utterance) -> bool:
+    faint = utterance.is_faint and hypothesis.confidence < _MIN_FAINT_CONFIDENCE
+    return (
+        not hypothesis.tokens
+        or faint
+        or (utterance.is_brief and hypothesis.confidence < _MIN_BRIEF_CONFIDENCE)
+    )
+
+
+def _join(words: Sequence[Word]) -> str:
+    return " ".join(word.word for word in words)
+
+
+def _mean_confidence(words: Sequence[Word]) -> float:
+    return round(math.exp(sum(math.log(max(word.confidence, 1e-4)) for word in words) / len(words)), 4)
+
+
+def result_from_words(words: Sequence[Word], language: str) -> RecognitionResult:
+    """Group the words of a language that is written with spaces into segments."""
+    segments = [
+        Segment(
+            text=_join(words[first:last]),
+            start=words[first].start,
+            end=words[last - 1].end,
+            confidence=_mean_confidence(words[first:last]),
+            language=language,
+        )
+        for first, last in split_segments(words)
+    ]
+    return RecognitionResult(words, segments, _mean_confidence(words)) if words else RecognitionResult()
