@@ -11,3 +11,7 @@ lint:
 breaking:
   use:
     - FILE
+    - FIELD_WIRE_JSON_COMPATIBLE_CARDINALITY
+  # A field may become `optional`, which changes neither the wire format nor JSON.
+  except:
+    - FIELD_SAME_CARDINALITY

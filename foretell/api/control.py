@@ -9,7 +9,7 @@ from typing import Any, Literal
 from foretell.api.errors import InputError, OptionError, check_text
 from foretell.api.events import Stats
 from foretell.api.options import MAX_PROMPT_CHARACTERS
-from foretell.api.schema import Options, option
+from foretell.api.schema import RequestOptions, option
 from foretell.api.vision import Picture
 
 MAX_CAMERAS, MAX_VALUES, MAX_HORIZON = 8, 256, 64
@@ -18,10 +18,11 @@ Status = Literal["complete", "partial", "replaced", "expired", "refused", "lost"
 Action = tuple[float, ...]
 
 _PER_DIMENSION = {"ge": 0, "max_items": MAX_VALUES, "commas": True, "metavar": "X,..."}
+_LIMIT = {**_PER_DIMENSION, "le": math.inf, "is_limit": True}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ControlOptions(Options):
+class ControlOptions(RequestOptions):
     """How to turn observations into actions. A tuple of one value stands for every dimension."""
 
     draft: Literal["auto", "none", "jacobi", "repeat"] = option(
@@ -41,11 +42,9 @@ class ControlOptions(Options):
         metavar="LOW,HIGH",
         commas=True,
     )
-    max_action: tuple[float, ...] = option(
-        (), "The largest size of each value but a gripper's.", le=math.inf, **_PER_DIMENSION
-    )
+    max_action: tuple[float, ...] = option((), "The largest size of each value but a gripper's.", **_LIMIT)
     max_change: tuple[float, ...] = option(
-        (), "The most that each value but a gripper's may change in a step.", le=math.inf, **_PER_DIMENSION
+        (), "The most that each value but a gripper's may change in a step.", **_LIMIT
     )
     early_exit: int = option(
         0, "Stop Jacobi iteration after this many passes. Above 0 is lossy.", ge=0, le=1024

@@ -6,7 +6,7 @@ from pathlib import Path
 from foretell.api.control import ControlOptions
 from foretell.api.errors import OptionError
 from foretell.api.options import TranscribeOptions
-from foretell.api.schema import Options
+from foretell.api.schema import Options, RequestOptions
 from foretell.api.speak import SpeakOptions
 from foretell.api.vision import DescribeOptions
 
@@ -18,7 +18,7 @@ class Modality:
     name: str
     """Its application in `foretell serve`, and its table in the configuration file."""
     title: str
-    request_options: type[Options]
+    request_options: type[RequestOptions]
     pipeline: str
     """The class in `foretell` that runs it in this process."""
     application: str

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Literal
 
 from foretell.api.errors import OptionError, check_text
-from foretell.api.schema import Options, option
+from foretell.api.schema import Options, RequestOptions, option
 
 SAMPLE_RATE = 16_000
 """The sample rate of the speech models' input."""
@@ -116,7 +116,7 @@ class HotWord:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TranscribeOptions(Options):
+class TranscribeOptions(RequestOptions):
     """What one speech recognition request asks for."""
 
     languages: tuple[str, ...] = option(

@@ -10,11 +10,12 @@ refuses NumPy's integers (strict mode) or accepts "0.5" for a number (lax mode).
 """
 
 import dataclasses
+import difflib
 import functools
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -42,6 +43,8 @@ class Option:
     max_items: int | None = None
     is_path: bool = False
     """It may name a file, and so may hold bytes that are not Unicode. `Options.paths` lists these."""
+    is_limit: bool = False
+    """A bound for each dimension. A server may set one, which a request can then only tighten."""
     modalities: tuple[str, ...] = ()
     """Those to which it applies. Empty is all of them."""
     flag: str | None = ""
@@ -156,3 +159,36 @@ class Options:
         """The options that are set and may name a file, by name."""
         values = {name: getattr(self, name) for name, each in self.declared().items() if each.is_path}
         return {name: value for name, value in values.items() if value}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RequestOptions(Options):
+    """Options that know which of them the caller set, since a server has its own defaults for the rest."""
+
+    explicit: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    """The options that were passed to the constructor or to `dataclasses.replace`, whatever their values."""
+
+    def __new__(cls, **values: Any) -> Self:
+        # `replace` passes its changes first, and then the other fields in order, starting with `explicit`.
+        self, names = super().__new__(cls), [*values, "explicit"]
+        if passed := names[: names.index("explicit")]:
+            vars(self)["_passed"] = passed
+        return self
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        named = {*self.explicit, *vars(self).pop("_passed", ())}
+        declared = self.declared().items()
+        explicit = (name for name, each in declared if name in named or getattr(self, name) != each.default)
+        object.__setattr__(self, "explicit", tuple(explicit))
+
+
+def check_keys(table: Iterable[str], known: Collection[str], prefix: str = "") -> None:
+    """Refuse a key that is not known, and suggest the nearest. A known key may lie deeper, as in `a.b`."""
+    for key in table:
+        if key not in known:
+            names = {name.rpartition(".")[2]: name for name in known}
+            close = difflib.get_close_matches(key.lower(), names, 1, 0.7)
+            listed = ", ".join(name for name in known if "." not in name)
+            hint = f"did you mean {names[close[0]]}?" if close else f"there are {listed}"
+            raise OptionError(f"{prefix}{repr(key)[1:-1]} is not a known key; {hint}")

@@ -6,13 +6,13 @@ from typing import Literal
 from foretell.api.errors import InputError, OptionError, check_text
 from foretell.api.events import Flush, Stats
 from foretell.api.options import MAX_SEED
-from foretell.api.schema import Options, option
+from foretell.api.schema import RequestOptions, option
 
 Outcome = Literal["complete", "interrupted", "refused", "runaway"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeakOptions(Options):
+class SpeakOptions(RequestOptions):
     """How to turn text into speech."""
 
     draft: Literal["auto", "none"] = option("auto", "`none` is plain sampling.")

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from foretell.api.errors import InputError, OptionError, UnavailableError, check_text
 from foretell.api.events import Stats
 from foretell.api.options import MAX_PROMPT_CHARACTERS, MAX_SEED, check_range
-from foretell.api.schema import Options, option
+from foretell.api.schema import RequestOptions, option
 
 DEFAULT_PROMPT = "Describe this image."
 
@@ -20,7 +20,7 @@ DraftVisual = Literal["gate", "full", "prune", "pool", "convolution", "resampler
 
 
 @dataclass(frozen=True, kw_only=True)
-class DescribeOptions(Options):
+class DescribeOptions(RequestOptions):
     """How to answer a question about pictures."""
 
     max_tokens: int = option(256, "The most tokens in an answer.", ge=1, le=2**20)

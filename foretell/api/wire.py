@@ -15,6 +15,7 @@ from foretell.api.control import Chunk
 from foretell.api.errors import ForetellError, InputError, OptionError
 from foretell.api.events import Event, Flush, Progress
 from foretell.api.options import AudioFormat
+from foretell.api.schema import RequestOptions
 from foretell.api.speak import Interrupt, SpeakEvent
 from foretell.api.vision import Cancel, Question, VisionEvent
 
@@ -41,8 +42,11 @@ MessageT = TypeVar("MessageT", bound=Message)
 
 
 def encode(message_type: type[MessageT], value: object) -> MessageT:
-    """Convert a dataclass to the message that has its fields."""
-    return message_type(**_to_dict(message_type.DESCRIPTOR, vars(value)))
+    """Convert a dataclass to the message that has its fields. Options that the caller left out stay unset."""
+    values = vars(value)
+    if isinstance(value, RequestOptions):
+        values = {name: values[name] for name in ("explicit", *value.explicit)}
+    return message_type(**_to_dict(message_type.DESCRIPTOR, values))
 
 
 def encode_oneof(message_type: type[MessageT], item: object) -> MessageT:
@@ -59,14 +63,18 @@ def decode(cls: type[T], message: Message, **values: Any) -> T:
             continue
         value = getattr(message, name)
         if get_origin(field.type) in (tuple, Sequence):
-            values[name] = tuple(_decode_item(get_args(field.type)[0], item) for item in value)
+            if value or field.default != ():
+                values[name] = tuple(_decode_item(get_args(field.type)[0], item) for item in value)
         elif descriptor.enum_type:
             default = field.default if isinstance(field.default, str) else None
-            values[name] = decode_enum(message, name, default)
+            if value or default is None:
+                values[name] = decode_enum(message, name, default)
         elif descriptor.message_type or (message.HasField(name) if descriptor.has_presence else value):
             values[name] = _decode_item(field.type, value)
         elif field.default is dataclasses.MISSING:
             values[name] = None if type(None) in get_args(field.type) else value
+    if "explicit" in values:  # The fields that the message holds are explicit too.
+        values["explicit"] += tuple(values)
     return cls(**values)
 
 

@@ -162,10 +162,11 @@ def _parameter(option: Option) -> inspect.Parameter:
 
 
 def _parse(option: Option, value: Any) -> Any:
-    """Split a comma-separated value, and validate under the flag's name."""
+    """Split a comma-separated value, and validate under the flag's name. A list of words may be empty."""
     if option.commas:
         try:
-            value = [option.type(part.strip()) for part in value.split(",")]
+            parts = [] if option.type is str and not value else value.split(",")
+            value = [option.type(part.strip()) for part in parts]
         except ValueError:
             numbers = "whole numbers" if option.type is int else "numbers"
             raise OptionError(

@@ -88,7 +88,7 @@ def test_flags_become_control_options(invoke, client, tmp_path):
     options = {"draft": "jacobi", "horizon": 4, "norm_key": "arm", "crop": 0.9, "gripper_values": (-1, 1)}
     options |= {"max_action": (0.5,), "max_change": (0.1, 0.2), "early_exit": 2, "tolerance": (1, 2)}
     options |= {"keep_visual": 0.5, "max_reuses": 3, "reuse_change": 0.1}
-    assert set(options) == set(vars(ControlOptions()))
+    assert set(options) == set(ControlOptions.declared())
     flags = [f"--{name.replace('_', '-')}={','.join(map(str, np.ravel(v)))}" for name, v in options.items()]
     invoke("replay", write_dataset(tmp_path), *REMOTE, *flags)
     invoke("replay", tmp_path, *REMOTE)

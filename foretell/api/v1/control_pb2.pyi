@@ -75,6 +75,7 @@ class ControlOptions(_message.Message):
     KEEP_VISUAL_FIELD_NUMBER: _builtins.int
     MAX_REUSES_FIELD_NUMBER: _builtins.int
     REUSE_CHANGE_FIELD_NUMBER: _builtins.int
+    EXPLICIT_FIELD_NUMBER: _builtins.int
     draft: _builtins.str
     """"auto" (the default, which is "jacobi"), "none", "jacobi" or "repeat". Drafts change speed, not
     actions.
@@ -111,6 +112,12 @@ class ControlOptions(_message.Message):
     def tolerance(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The bins by which a drafted value may be off. Never a gripper's. Above 0 is lossy."""
 
+    @_builtins.property
+    def explicit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A field that is unset or empty takes the server's configured default, if there is one. Name it
+        here to get the default that this file gives instead.
+        """
+
     def __init__(
         self,
         *,
@@ -121,22 +128,27 @@ class ControlOptions(_message.Message):
         gripper_values: _abc.Iterable[_builtins.float] | None = ...,
         max_action: _abc.Iterable[_builtins.float] | None = ...,
         max_change: _abc.Iterable[_builtins.float] | None = ...,
-        early_exit: _builtins.int = ...,
+        early_exit: _builtins.int | None = ...,
         tolerance: _abc.Iterable[_builtins.int] | None = ...,
         keep_visual: _builtins.float | None = ...,
-        max_reuses: _builtins.int = ...,
+        max_reuses: _builtins.int | None = ...,
         reuse_change: _builtins.float | None = ...,
+        explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop", b"_crop", "_horizon", b"_horizon", "_keep_visual", b"_keep_visual", "_norm_key", b"_norm_key", "_reuse_change", b"_reuse_change", "crop", b"crop", "horizon", b"horizon", "keep_visual", b"keep_visual", "norm_key", b"norm_key", "reuse_change", b"reuse_change"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop", b"_crop", "_early_exit", b"_early_exit", "_horizon", b"_horizon", "_keep_visual", b"_keep_visual", "_max_reuses", b"_max_reuses", "_norm_key", b"_norm_key", "_reuse_change", b"_reuse_change", "crop", b"crop", "early_exit", b"early_exit", "horizon", b"horizon", "keep_visual", b"keep_visual", "max_reuses", b"max_reuses", "norm_key", b"norm_key", "reuse_change", b"reuse_change"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop", b"_crop", "_horizon", b"_horizon", "_keep_visual", b"_keep_visual", "_norm_key", b"_norm_key", "_reuse_change", b"_reuse_change", "crop", b"crop", "draft", b"draft", "early_exit", b"early_exit", "gripper_values", b"gripper_values", "horizon", b"horizon", "keep_visual", b"keep_visual", "max_action", b"max_action", "max_change", b"max_change", "max_reuses", b"max_reuses", "norm_key", b"norm_key", "reuse_change", b"reuse_change", "tolerance", b"tolerance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop", b"_crop", "_early_exit", b"_early_exit", "_horizon", b"_horizon", "_keep_visual", b"_keep_visual", "_max_reuses", b"_max_reuses", "_norm_key", b"_norm_key", "_reuse_change", b"_reuse_change", "crop", b"crop", "draft", b"draft", "early_exit", b"early_exit", "explicit", b"explicit", "gripper_values", b"gripper_values", "horizon", b"horizon", "keep_visual", b"keep_visual", "max_action", b"max_action", "max_change", b"max_change", "max_reuses", b"max_reuses", "norm_key", b"norm_key", "reuse_change", b"reuse_change", "tolerance", b"tolerance"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__crop: _TypeAlias = _typing.Literal["crop"]  # noqa: Y015
     _WhichOneofArgType__crop: _TypeAlias = _typing.Literal["_crop", b"_crop"]  # noqa: Y015
+    _WhichOneofReturnType__early_exit: _TypeAlias = _typing.Literal["early_exit"]  # noqa: Y015
+    _WhichOneofArgType__early_exit: _TypeAlias = _typing.Literal["_early_exit", b"_early_exit"]  # noqa: Y015
     _WhichOneofReturnType__horizon: _TypeAlias = _typing.Literal["horizon"]  # noqa: Y015
     _WhichOneofArgType__horizon: _TypeAlias = _typing.Literal["_horizon", b"_horizon"]  # noqa: Y015
     _WhichOneofReturnType__keep_visual: _TypeAlias = _typing.Literal["keep_visual"]  # noqa: Y015
     _WhichOneofArgType__keep_visual: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual"]  # noqa: Y015
+    _WhichOneofReturnType__max_reuses: _TypeAlias = _typing.Literal["max_reuses"]  # noqa: Y015
+    _WhichOneofArgType__max_reuses: _TypeAlias = _typing.Literal["_max_reuses", b"_max_reuses"]  # noqa: Y015
     _WhichOneofReturnType__norm_key: _TypeAlias = _typing.Literal["norm_key"]  # noqa: Y015
     _WhichOneofArgType__norm_key: _TypeAlias = _typing.Literal["_norm_key", b"_norm_key"]  # noqa: Y015
     _WhichOneofReturnType__reuse_change: _TypeAlias = _typing.Literal["reuse_change"]  # noqa: Y015
@@ -144,9 +156,13 @@ class ControlOptions(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__crop) -> _WhichOneofReturnType__crop | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__early_exit) -> _WhichOneofReturnType__early_exit | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__horizon) -> _WhichOneofReturnType__horizon | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_visual) -> _WhichOneofReturnType__keep_visual | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_reuses) -> _WhichOneofReturnType__max_reuses | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__norm_key) -> _WhichOneofReturnType__norm_key | None: ...
     @_typing.overload

@@ -214,6 +214,7 @@ class TranscribeOptions(_message.Message):
     BEAM_FIELD_NUMBER: _builtins.int
     FUSION_SECONDS_FIELD_NUMBER: _builtins.int
     LABEL_CONTEXT_FIELD_NUMBER: _builtins.int
+    EXPLICIT_FIELD_NUMBER: _builtins.int
     task: Global___Task.ValueType
     """Transcribe (the default) or translate."""
     prompt: _builtins.str
@@ -254,27 +255,34 @@ class TranscribeOptions(_message.Message):
     def hot_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___HotWord]:
         """At most 1000."""
 
+    @_builtins.property
+    def explicit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A field that is unset or empty takes the server's configured default, if there is one. Name it
+        here to get the default that this file gives instead.
+        """
+
     def __init__(
         self,
         *,
         languages: _abc.Iterable[_builtins.str] | None = ...,
         task: Global___Task.ValueType = ...,
-        prompt: _builtins.str = ...,
-        words: _builtins.bool = ...,
+        prompt: _builtins.str | None = ...,
+        words: _builtins.bool | None = ...,
         window: Global___Window.ValueType = ...,
         split_channels: _builtins.bool = ...,
         endpoint_seconds: _builtins.float = ...,
         draft: _builtins.str = ...,
-        seed: _builtins.int = ...,
+        seed: _builtins.int | None = ...,
         retry: _builtins.bool | None = ...,
         hot_words: _abc.Iterable[Global___HotWord] | None = ...,
         beam: _builtins.int | None = ...,
         fusion_seconds: _builtins.float | None = ...,
         label_context: _builtins.bool | None = ...,
+        explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_retry", b"_retry", "beam", b"beam", "fusion_seconds", b"fusion_seconds", "label_context", b"label_context", "retry", b"retry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_words", b"_words", "beam", b"beam", "fusion_seconds", b"fusion_seconds", "label_context", b"label_context", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_retry", b"_retry", "beam", b"beam", "draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "fusion_seconds", b"fusion_seconds", "hot_words", b"hot_words", "label_context", b"label_context", "languages", b"languages", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_words", b"_words", "beam", b"beam", "draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "explicit", b"explicit", "fusion_seconds", b"fusion_seconds", "hot_words", b"hot_words", "label_context", b"label_context", "languages", b"languages", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__beam: _TypeAlias = _typing.Literal["beam"]  # noqa: Y015
     _WhichOneofArgType__beam: _TypeAlias = _typing.Literal["_beam", b"_beam"]  # noqa: Y015
@@ -282,8 +290,14 @@ class TranscribeOptions(_message.Message):
     _WhichOneofArgType__fusion_seconds: _TypeAlias = _typing.Literal["_fusion_seconds", b"_fusion_seconds"]  # noqa: Y015
     _WhichOneofReturnType__label_context: _TypeAlias = _typing.Literal["label_context"]  # noqa: Y015
     _WhichOneofArgType__label_context: _TypeAlias = _typing.Literal["_label_context", b"_label_context"]  # noqa: Y015
+    _WhichOneofReturnType__prompt: _TypeAlias = _typing.Literal["prompt"]  # noqa: Y015
+    _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
     _WhichOneofReturnType__retry: _TypeAlias = _typing.Literal["retry"]  # noqa: Y015
     _WhichOneofArgType__retry: _TypeAlias = _typing.Literal["_retry", b"_retry"]  # noqa: Y015
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__words: _TypeAlias = _typing.Literal["words"]  # noqa: Y015
+    _WhichOneofArgType__words: _TypeAlias = _typing.Literal["_words", b"_words"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__beam) -> _WhichOneofReturnType__beam | None: ...
     @_typing.overload
@@ -291,7 +305,13 @@ class TranscribeOptions(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__label_context) -> _WhichOneofReturnType__label_context | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt) -> _WhichOneofReturnType__prompt | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__retry) -> _WhichOneofReturnType__retry | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__words) -> _WhichOneofReturnType__words | None: ...
 
 Global___TranscribeOptions: _TypeAlias = TranscribeOptions  # noqa: Y015
 

@@ -98,6 +98,7 @@ class DescribeOptions(_message.Message):
     DRAFT_FIELD_NUMBER: _builtins.int
     DRAFT_VISUAL_FIELD_NUMBER: _builtins.int
     MIN_CHANGE_FIELD_NUMBER: _builtins.int
+    EXPLICIT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens in an answer. The default is 256."""
     tiles: _builtins.int
@@ -130,24 +131,31 @@ class DescribeOptions(_message.Message):
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The answer ends before the first of these. At most 16, of up to 256 characters each."""
 
+    @_builtins.property
+    def explicit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A field that is unset or empty takes the server's configured default, if there is one. Name it
+        here to get the default that this file gives instead.
+        """
+
     def __init__(
         self,
         *,
         max_tokens: _builtins.int | None = ...,
         tiles: _builtins.int | None = ...,
         keep_visual: _builtins.float | None = ...,
-        temperature: _builtins.float = ...,
-        top_k: _builtins.int = ...,
+        temperature: _builtins.float | None = ...,
+        top_k: _builtins.int | None = ...,
         top_p: _builtins.float | None = ...,
-        seed: _builtins.int = ...,
+        seed: _builtins.int | None = ...,
         stop: _abc.Iterable[_builtins.str] | None = ...,
         draft: _builtins.str = ...,
         draft_visual: _builtins.str = ...,
         min_change: _builtins.float | None = ...,
+        explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_tiles", b"_tiles", "_top_p", b"_top_p", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "tiles", b"tiles", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_seed", b"_seed", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "seed", b"seed", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_tiles", b"_tiles", "_top_p", b"_top_p", "draft", b"draft", "draft_visual", b"draft_visual", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_seed", b"_seed", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "draft", b"draft", "draft_visual", b"draft_visual", "explicit", b"explicit", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__keep_visual: _TypeAlias = _typing.Literal["keep_visual"]  # noqa: Y015
     _WhichOneofArgType__keep_visual: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual"]  # noqa: Y015
@@ -155,8 +163,14 @@ class DescribeOptions(_message.Message):
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__min_change: _TypeAlias = _typing.Literal["min_change"]  # noqa: Y015
     _WhichOneofArgType__min_change: _TypeAlias = _typing.Literal["_min_change", b"_min_change"]  # noqa: Y015
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
+    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__tiles: _TypeAlias = _typing.Literal["tiles"]  # noqa: Y015
     _WhichOneofArgType__tiles: _TypeAlias = _typing.Literal["_tiles", b"_tiles"]  # noqa: Y015
+    _WhichOneofReturnType__top_k: _TypeAlias = _typing.Literal["top_k"]  # noqa: Y015
+    _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
     @_typing.overload
@@ -166,7 +180,13 @@ class DescribeOptions(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_change) -> _WhichOneofReturnType__min_change | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tiles) -> _WhichOneofReturnType__tiles | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k) -> _WhichOneofReturnType__top_k | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
 

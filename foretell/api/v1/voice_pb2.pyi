@@ -3,10 +3,12 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from foretell.api.v1 import speech_pb2 as _speech_pb2
 from foretell.api.v1 import stats_pb2 as _stats_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
@@ -62,6 +64,7 @@ class SpeakOptions(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
+    EXPLICIT_FIELD_NUMBER: _builtins.int
     draft: _builtins.str
     """"auto" (the default) or "none"."""
     accept: _builtins.str
@@ -76,25 +79,40 @@ class SpeakOptions(_message.Message):
     """Read all of the text first, and end with INVALID_ARGUMENT before any audio if some sentence would
     be refused.
     """
+    @_builtins.property
+    def explicit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A field that is unset or empty takes the server's configured default, if there is one. Name it
+        here to get the default that this file gives instead.
+        """
+
     def __init__(
         self,
         *,
         draft: _builtins.str = ...,
         accept: _builtins.str | None = ...,
         temperature: _builtins.float | None = ...,
-        seed: _builtins.int = ...,
-        strict: _builtins.bool = ...,
+        seed: _builtins.int | None = ...,
+        strict: _builtins.bool | None = ...,
+        explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_temperature", b"_temperature", "accept", b"accept", "temperature", b"temperature"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_seed", b"_seed", "_strict", b"_strict", "_temperature", b"_temperature", "accept", b"accept", "seed", b"seed", "strict", b"strict", "temperature", b"temperature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_temperature", b"_temperature", "accept", b"accept", "draft", b"draft", "seed", b"seed", "strict", b"strict", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_seed", b"_seed", "_strict", b"_strict", "_temperature", b"_temperature", "accept", b"accept", "draft", b"draft", "explicit", b"explicit", "seed", b"seed", "strict", b"strict", "temperature", b"temperature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__accept: _TypeAlias = _typing.Literal["accept"]  # noqa: Y015
     _WhichOneofArgType__accept: _TypeAlias = _typing.Literal["_accept", b"_accept"]  # noqa: Y015
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__strict: _TypeAlias = _typing.Literal["strict"]  # noqa: Y015
+    _WhichOneofArgType__strict: _TypeAlias = _typing.Literal["_strict", b"_strict"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__accept) -> _WhichOneofReturnType__accept | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__strict) -> _WhichOneofReturnType__strict | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
 

@@ -51,7 +51,8 @@ class TranscribeCommand(ModelCommand["foretell.Transcriber"]):
     @classmethod
     def from_flags(cls, given: dict[str, Any]) -> Self:
         listed = [word for path in given.get("hot_word_files", ()) for word in read_hot_words(path)]
-        given["hot_words"] = (*listed, *parse_hot_words(given.get("hot_word", ())))
+        if given.keys() & {"hot_word_files", "hot_word"}:  # Otherwise a server's own apply.
+            given["hot_words"] = (*listed, *parse_hot_words(given.get("hot_word", ())))
         given["live"] = bool(given.keys() & {"live", "realtime", "mic"})
         return super().from_flags(given)
 
