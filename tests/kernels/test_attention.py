@@ -191,6 +191,16 @@ def test_dense_attention_matches_the_definition(cpu_backend, length, heads, size
     torch.testing.assert_close(cpu_backend.dense_attention(q, k, v), dense_oracle(q, k, v), atol=1e-2, rtol=0)
 
 
+@pytest.mark.parametrize("slope", [-1.0, -0.02, 0.02, 1.0])
+def test_a_few_queries_attend_to_many_keys_whose_scores_rise_or_fall(cpu_backend, slope):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(50, 2, 64), torch.randn(400, 2, 2, 64).unbind(1)
+    bias = slope * torch.arange(400.0)
+    scores = torch.einsum("qhd,khd->hqk", q, k) / 8 + bias
+    expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+    torch.testing.assert_close(cpu_backend.dense_attention(q, k, v, bias), expected, atol=5e-3, rtol=0)
+
+
 def test_a_key_bias_of_log_n_stands_for_n_copies(cpu_backend):
     torch.manual_seed(0)
     q, k, v = torch.randn(20, 3, 2, 64).unbind(1)

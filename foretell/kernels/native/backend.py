@@ -77,12 +77,22 @@ class NativeBackend(Backend):
         return out
 
     def dense_attention(self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = None) -> Tensor:
-        (length, heads, head_dim), stride = q.shape, _node_stride(q)
-        if any(x.shape != q.shape or _node_stride(x) != stride for x in (k, v)):
-            raise ValueError("queries, keys and values must have the same shape and strides")
-        out = torch.empty(length, heads * head_dim, dtype=torch.float32)
+        (rows, heads, head_dim), length, stride = q.shape, len(k), _node_stride(k)
+        if not length or k.shape[1:] != q.shape[1:] or v.shape != k.shape or _node_stride(v) != stride:
+            raise ValueError("keys and values must have the same shape and strides, and the queries' heads")
+        out = torch.empty(rows, heads * head_dim, dtype=torch.float32)
         self._library.dense_attention(
-            *(q.data_ptr(), k.data_ptr(), v.data_ptr(), stride, length, heads, head_dim),
+            *(
+                q.data_ptr(),
+                _node_stride(q),
+                rows,
+                k.data_ptr(),
+                v.data_ptr(),
+                stride,
+                length,
+                heads,
+                head_dim,
+            ),
             *(_bias_address(key_bias, length), out.data_ptr(), self.threads),
         )
         return out

@@ -40,7 +40,7 @@ _TYPES = {"p": c_void_p, "l": c_long, "i": c_int}
 _SIGNATURES = {
     "linear": "ppllppi",
     "tree_attention": "plpplpllllplpppi",
-    "dense_attention": "pppllllppi",
+    "dense_attention": "pllppllllppi",
     "argmax": "plllppi",
     "sample_draft": "pplpp",
     "slot_logits": "ppllppi",

@@ -1,19 +1,23 @@
-/* Unmasked self-attention for encoders. Both products run on 16-bit integers, at twice the rate of fp32
- * and with errors far below those of the int8 layers around them. */
+/* Unmasked attention for encoders. Both products run on 16-bit integers, at twice the rate of fp32 and with
+ * errors far below those of the int8 layers around them.
+ *
+ * As in FlashAttention, a block of queries meets the keys one chunk at a time, with a running softmax. So a
+ * chunk's keys, values and scores stay in the first-level cache. No query affects another's result. */
 #include "simd.h"
 
 #define BLOCK_ROWS (8 * TILE_ROWS)
+#define CHUNK 128
 #define VALUE_MAX 2000.0f
-#define WEIGHT_TOTAL 1048576.0f /* times VALUE_MAX, just inside an int32 */
+#define WEIGHT_BITS 13 /* CHUNK weights of this size, times VALUE_MAX, are just inside an int32 */
 
 typedef struct {
-    const float *q, *k, *v; /* [length][stride], with contiguous heads */
+    const float *q, *k, *v; /* [rows or length][stride], with contiguous heads */
     const float *bias;      /* [padded], in base 2; minus infinity past `length` */
-    long stride, length, padded, heads, dim, blocks;
+    long q_stride, kv_stride, rows, length, padded, heads, dim, blocks;
     int32_t *keys;   /* [heads][padded / PANEL][dim / 2][PANEL] pairs of neighbouring dimensions */
-    int32_t *values; /* [heads][dim / PANEL][padded / 2][PANEL] pairs of neighbouring positions */
+    int32_t *values; /* [heads][dim / PANEL][padded / 2][PANEL] pairs of positions that are LANES apart */
     float *scales;   /* [heads][dim + 1]: one for each dimension of the values, then one for the keys */
-    float *out;      /* [length][heads * dim] */
+    float *out;      /* [rows][heads * dim] */
 } AttentionArgs;
 
 /* The largest magnitude at which `dim` products still fit an int32. */
@@ -22,15 +26,16 @@ INLINE float operand_max(long dim) { return floorf(sqrtf(2.1e9f / dim)); }
 /* Quantises one head's keys and values to 16 bits, in the layout that `matmul_tile` reads. */
 static void pack_head(const void *context, long head) {
     const AttentionArgs *args = context;
-    long dim = args->dim, padded = args->padded, stride = args->stride;
+    long dim = args->dim, padded = args->padded, stride = args->kv_stride, last = args->length - 1;
     const float *k = args->k + head * dim, *v = args->v + head * dim;
     int32_t *keys = args->keys + head * padded * dim / 2, *values = args->values + head * padded * dim / 2;
     float *scales = args->scales + head * (dim + 1), inverses[dim];
 
     vf key_absmax = splat(1e-20f);
     for (long d = 0; d < dim; d += LANES) store(scales + d, key_absmax);
-    for (long j = 0; j < args->length; j++)
+    for (long j = 0; j <= last; j++)
         for (long d = 0; d < dim; d += LANES) {
+            __builtin_prefetch(k + (j + 8) * stride + d), __builtin_prefetch(v + (j + 8) * stride + d);
             key_absmax = vmax(key_absmax, vabs(load(k + j * stride + d)));
             store(scales + d, vmax(load(scales + d), vabs(load(v + j * stride + d))));
         }
@@ -39,85 +44,124 @@ static void pack_head(const void *context, long head) {
 
     float inverse = 1 / scales[dim];
     for (long j = 0; j < padded; j++) { /* the padding repeats the last position, and the bias hides it */
-        long at = MIN(j, args->length - 1) * stride, next = MIN(j + 1, args->length - 1) * stride;
-        int32_t pairs[dim / 2];
+        long at = MIN(j, last) * stride, partner = MIN(j + LANES, last) * stride;
+        int32_t pairs[dim / 2], *column = keys + j / PANEL * dim / 2 * PANEL + j % PANEL;
         for (long d = 0; d < dim; d += LANES)
             store_shorts((int16_t *)pairs + d, to_int(load(k + at + d) * inverse));
-        for (long d = 0; d < dim / 2; d++) keys[(j / PANEL * dim / 2 + d) * PANEL + j % PANEL] = pairs[d];
-        for (long d = 0; j % 2 == 0 && d < dim; d += LANES) {
+        UNROLL for (long d = 0; d < dim / 2; d++) column[d * PANEL] = pairs[d];
+        for (long d = 0, pair = j / (2 * LANES) * LANES + j % LANES; !(j & LANES) && d < dim; d += LANES) {
             vi low = to_int(load(v + at + d) * load(inverses + d));
-            vi high = to_int(load(v + next + d) * load(inverses + d));
+            vi high = to_int(load(v + partner + d) * load(inverses + d));
             vi both = (low & 0xffff) | (high << 16);
-            memcpy(values + (d / PANEL * padded / 2 + j / 2) * PANEL + d % PANEL, &both, sizeof both);
+            memcpy(values + (d / PANEL * padded / 2 + pair) * PANEL + d % PANEL, &both, sizeof both);
         }
     }
 }
 
-/* The softmax of a row of base-2 scores, as 16-bit weights. Returns the sum to divide them by. */
-INLINE float softmax_int16(float *scores, long padded, float max_score, int16_t *weights) {
-    vf sum = {0};
-    for (long j = 0; j < padded; j += LANES) {
-        vf weight = vexp2(load(scores + j) - max_score);
-        store(scores + j, weight), sum += weight;
+/* 2^x within 1e-4 of its value, which is all that a weight's bits hold. */
+INLINE vf rough_exp2(vf x) {
+#if LANES == 16
+    x = vmax(x, splat(-100.0f));
+    vf f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    vf p = fmadd(fmadd(fmadd(splat(0.07706704f), f, splat(0.22764499f)), f, splat(0.69511679f)), f, splat(1));
+    return _mm512_scalef_ps(p, x);
+#else
+    return vexp2(x);
+#endif
+}
+
+/* One query's running softmax. Its sums are relative to the largest score so far. */
+typedef struct {
+    vf total;
+    float max_score, score_scale;
+} Query;
+
+/* Adds the keys [first, first + width) of one head to the `sums`, [TILE_ROWS][dim], of a tile of queries. */
+INLINE void attend_chunk(const AttentionArgs *args, long head, long first, long width, const int16_t *q,
+                         Query *queries, float *sums) {
+    long dim = args->dim, padded = args->padded;
+    const char *keys = (char *)args->keys + (head * padded + first) * dim * 2;
+    const char *values = (char *)args->values + (head * padded * dim + first * PANEL) * 2;
+    vf scores[TILE_ROWS][CHUNK / LANES], maxes[TILE_ROWS], old_factors[TILE_ROWS], new_factors[TILE_ROWS];
+    vi products[TILE_ROWS * TILE_VECS], weights[TILE_ROWS][CHUNK / LANES / 2];
+
+    UNROLL for (int r = 0; r < TILE_ROWS; r++) maxes[r] = splat(-1e30f);
+    for (long j = 0; j < width; j += PANEL) {
+        matmul_tile(TILE_ROWS, 0, (char *)q, dim * 2, keys + j * dim * 2, dim / 2, NULL, 0, products);
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) UNROLL for (int v = 0; v < TILE_VECS; v++) {
+            vf score = fmadd(to_float(products[r * TILE_VECS + v]), splat(queries[r].score_scale),
+                             load(args->bias + first + j + v * LANES));
+            scores[r][j / LANES + v] = score, maxes[r] = vmax(maxes[r], score);
+        }
     }
-    float total = sum_lanes(sum), scale = fminf(32767, WEIGHT_TOTAL / total);
-    for (long j = 0; j < padded; j += LANES) store_shorts(weights + j, to_int(load(scores + j) * scale));
-    return total * scale;
+    float chunk_maxes[TILE_ROWS];
+    UNROLL for (int r = 0; r < TILE_ROWS; r++) chunk_maxes[r] = max_lanes(maxes[r]);
+    UNROLL for (int r = 0; r < TILE_ROWS; r++) { /* the chunk's own largest weight uses all of the bits */
+        float chunk_max = chunk_maxes[r], old_max = queries[r].max_score, zero = chunk_max - WEIGHT_BITS;
+        vf total = {0}, ratio = rough_exp2(splat(-fabsf(chunk_max - old_max)));
+        for (long j = 0; j < width / LANES; j += 2) {
+            vf low = rough_exp2(scores[r][j] - zero), high = rough_exp2(scores[r][j + 1] - zero);
+            weights[r][j / 2] = to_int(low) | to_int(high) << 16, total += low + high;
+        }
+        vi rose = splat(chunk_max) > old_max; /* a mask, because a branch here is often mispredicted */
+        old_factors[r] = vmax(ratio, (vf)((vi)splat(1) & ~rose));
+        new_factors[r] = vmax(ratio, (vf)((vi)splat(1) & rose));
+        queries[r].total = fmadd(total, new_factors[r], queries[r].total * old_factors[r]);
+        queries[r].max_score = chunk_max > old_max ? chunk_max : old_max;
+    }
+    for (long d = 0; d < dim; d += PANEL) {
+        matmul_tile(TILE_ROWS, 0, (char *)weights, CHUNK * 2, values + d * padded * 2, width / 2, NULL, 0,
+                    products);
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) UNROLL for (int v = 0; v < TILE_VECS; v++) {
+            float *sum = sums + r * dim + d + v * LANES;
+            vf product = to_float(products[r * TILE_VECS + v]);
+            store(sum, fmadd(product, new_factors[r], load(sum) * old_factors[r]));
+        }
+    }
 }
 
 static void attend_block(const void *context, long task) {
     const AttentionArgs *args = context;
-    long head = task / args->blocks, dim = args->dim, padded = args->padded, pitch = padded + 32;
-    long first = task % args->blocks * BLOCK_ROWS, end = MIN(first + BLOCK_ROWS, args->length);
-    const char *keys = (char *)args->keys + head * padded * dim * 2;
-    const char *values = (char *)args->values + head * padded * dim * 2;
+    long head = task / args->blocks, dim = args->dim, first = task % args->blocks * BLOCK_ROWS;
+    long rows = MIN(BLOCK_ROWS, args->rows - first), length = CEIL_DIV(args->length, 2 * LANES) * 2 * LANES;
     const float *scales = args->scales + head * (dim + 1);
-    float *scores = scratch(TILE_ROWS * pitch * (sizeof(float) + sizeof(int16_t)));
-    int16_t *weights = (int16_t *)(scores + TILE_ROWS * pitch), queries[TILE_ROWS * dim];
-    vi sums[TILE_ROWS * TILE_VECS];
+    float sums[BLOCK_ROWS * dim] __attribute__((aligned(64)));
+    int16_t quantized[BLOCK_ROWS * dim] __attribute__((aligned(64)));
+    Query queries[BLOCK_ROWS];
 
-    for (long row = first; row < end; row += TILE_ROWS) { /* a short last tile repeats its last row */
-        float score_scales[TILE_ROWS], totals[TILE_ROWS];
-        vf maxes[TILE_ROWS];
-        for (int r = 0; r < TILE_ROWS; r++) {
-            const float *q = args->q + MIN(row + r, end - 1) * args->stride + head * dim;
-            vf absmax = splat(1e-20f);
-            for (long d = 0; d < dim; d += LANES) absmax = vmax(absmax, vabs(load(q + d)));
-            float scale = max_lanes(absmax) / operand_max(dim), inverse = 1 / scale;
-            for (long d = 0; d < dim; d += LANES)
-                store_shorts(queries + r * dim + d, to_int(load(q + d) * inverse));
-            score_scales[r] = scale * scales[dim] * LOG2E / sqrtf(dim), maxes[r] = splat(-INFINITY);
+    for (long r = 0; r < CEIL_DIV(rows, TILE_ROWS) * TILE_ROWS; r++) { /* a short tile repeats its last row */
+        const float *q = args->q + (first + MIN(r, rows - 1)) * args->q_stride + head * dim;
+        vf absmax = splat(1e-20f);
+        for (long d = 0; d < dim; d += LANES) {
+            __builtin_prefetch(q + 8 * args->q_stride + d);
+            absmax = vmax(absmax, vabs(load(q + d))), store(sums + r * dim + d, splat(0));
         }
-        for (long j = 0; j < padded; j += PANEL) {
-            matmul_tile(TILE_ROWS, 0, (char *)queries, dim * 2, keys + j * dim * 2, dim / 2, NULL, 0, sums);
-            UNROLL for (int r = 0; r < TILE_ROWS; r++) UNROLL for (int v = 0; v < TILE_VECS; v++) {
-                vf score = fmadd(to_float(sums[r * TILE_VECS + v]), splat(score_scales[r]),
-                                 load(args->bias + j + v * LANES));
-                store(scores + r * pitch + j + v * LANES, score), maxes[r] = vmax(maxes[r], score);
-            }
-        }
-        for (int r = 0; r < TILE_ROWS; r++)
-            totals[r] = softmax_int16(scores + r * pitch, padded, max_lanes(maxes[r]), weights + r * pitch);
-        for (long d = 0; d < dim; d += PANEL) {
-            matmul_tile(TILE_ROWS, 0, (char *)weights, pitch * 2, values + d * padded * 2,
-                        CEIL_DIV(args->length, 2), NULL, 0, sums);
-            for (int r = 0; r < MIN(TILE_ROWS, end - row); r++) UNROLL for (int v = 0; v < TILE_VECS; v++)
-                store(args->out + ((row + r) * args->heads + head) * dim + d + v * LANES,
-                      to_float(sums[r * TILE_VECS + v]) * load(scales + d + v * LANES) / totals[r]);
-        }
+        float scale = max_lanes(absmax) / operand_max(dim), inverse = 1 / scale;
+        for (long d = 0; d < dim; d += LANES)
+            store_shorts(quantized + r * dim + d, to_int(load(q + d) * inverse));
+        queries[r] = (Query){splat(0), -1e30f, scale * scales[dim] * LOG2E / sqrtf(dim)};
     }
-    free(scores);
+    for (long j = 0; j < length; j += CHUNK)
+        for (long r = 0; r < rows; r += TILE_ROWS)
+            attend_chunk(args, head, j, MIN(CHUNK, length - j), quantized + r * dim, queries + r,
+                         sums + r * dim);
+    for (long r = 0; r < rows; r++) {
+        float inverse = 1 / sum_lanes(queries[r].total);
+        for (long d = 0; d < dim; d += LANES)
+            store(args->out + ((first + r) * args->heads + head) * dim + d,
+                  load(sums + r * dim + d) * load(scales + d) * inverse);
+    }
 }
 
-/* key_bias: [length] or NULL. */
-void dense_attention(const float *q, const float *k, const float *v, long stride, long length, long heads,
-                     long dim, const float *key_bias, float *out, int threads) {
+/* `rows` queries attend to `length` keys. key_bias: [length] or NULL. */
+void dense_attention(const float *q, long q_stride, long rows, const float *k, const float *v, long kv_stride,
+                     long length, long heads, long dim, const float *key_bias, float *out, int threads) {
     long padded = CEIL_DIV(length, PANEL) * PANEL, packed = heads * padded * dim / 2;
     int32_t *keys = scratch((2 * packed + padded + heads * (dim + 1)) * 4);
     float *bias = (float *)(keys + 2 * packed);
     for (long j = 0; j < padded; j++) bias[j] = j >= length ? -INFINITY : key_bias ? key_bias[j] * LOG2E : 0;
-    AttentionArgs args = {q, k, v, bias, stride, length, padded, heads, dim, CEIL_DIV(length, BLOCK_ROWS),
-                          keys, keys + packed, bias + padded, out};
+    AttentionArgs args = {q, k, v, bias, q_stride, kv_stride, rows, length, padded, heads, dim,
+                          CEIL_DIV(rows, BLOCK_ROWS), keys, keys + packed, bias + padded, out};
     parallel_for(pack_head, &args, heads, threads);
     parallel_for(attend_block, &args, heads * args.blocks, threads);
     free(keys);

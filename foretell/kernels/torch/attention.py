@@ -35,7 +35,7 @@ def cross_attention(q: Tensor, kv_cache: Tensor, batch: TreeBatch, key_bias: Ten
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = None) -> Tensor:
-    """Unmasked self-attention over one sequence, as in an encoder."""
+    """Unmasked attention over one sequence, as in an encoder. The queries may be only some of its rows."""
     bias = None if key_bias is None else key_bias[None].to(q.dtype)
     return _sdpa(q, k.transpose(0, 1), v.transpose(0, 1), bias)
 
