@@ -1,6 +1,6 @@
 """The kernels that a model calls, for one device and precision."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -17,6 +17,7 @@ from foretell.kernels.torch import (
     sampling,
     verify_tree,
 )
+from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, Subsampling
 from foretell.kernels.torch.linear import Activation, Linear, Norm, UnfusedLinear, int8_engine, int8_matmul
 
 _DTYPES = {"int8": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -68,6 +69,14 @@ class Backend:
             bias = None if bias is None else self.place(bias)
             matmul = partial(functional.linear, weight=self.place(weight), bias=bias)
         return UnfusedLinear(matmul, norm and norm.to(self.device, self.dtype), activation)
+
+    def subsampling(self, model: Subsampling) -> Callable[[Tensor], Tensor]:
+        """The fastest form of a model whose layers came from `linear`."""
+        return model
+
+    def conformer_block(self, block: ConformerBlock) -> PackedLayer:
+        """The fastest form of a block whose layers came from `linear`."""
+        return block
 
     def accept_groups(
         self,

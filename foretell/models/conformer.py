@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.kernels import Backend, Linear, Norm
+from foretell.kernels import Backend, Linear, LinearWeights
 from foretell.kernels.torch.conformer import ConformerBlock, Filter, RelativePositions, Subsampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.layers import Loader
@@ -37,15 +37,21 @@ class FastConformer:
         loader = encoder.submodule("subsampling")
         depthwise = range(2, 3 * (self.subsampling_factor.bit_length() - 2), 3)
         filters = [_filter(loader.submodule(f"layers.{index}")) for index in (0, *depthwise)]
-        self._subsample = Subsampling(filters, [linear(loader, f"layers.{i + 1}") for i in depthwise])
-        weight, bias = loader["linear.weight"], loader["linear.bias"]
-        weight = weight.unflatten(1, (len(filters[0].bias), -1)).mT.flatten(1)  # channels last
-        scale = len(weight) ** 0.5 if config.get("scale_input", True) else 1.0
-        self._input_proj = backend.linear(weight * scale, bias * scale)
+        pointwise = [linear(loader, f"layers.{index + 1}") for index in depthwise]
+        self._subsample = backend.subsampling(Subsampling(filters, pointwise))
+        hidden_size = len(loader["linear.bias"])
 
-        embeddings = backend.place(_position_embeddings(len(weight)))
+        def input_proj() -> LinearWeights:
+            weight = (
+                loader["linear.weight"].unflatten(1, (len(filters[0].bias), -1)).mT.flatten(1)
+            )  # channels last
+            scale = hidden_size**0.5 if config.get("scale_input", True) else 1.0
+            return LinearWeights(weight.float() * scale, loader["linear.bias"].float() * scale)
+
+        self._input_proj = loader.cached_linear("linear", input_proj)
+        embeddings = backend.place(_position_embeddings(hidden_size))
         self._blocks = [
-            _block(encoder.submodule(f"layers.{index}"), embeddings)
+            backend.conformer_block(_block(encoder.submodule(f"layers.{index}"), embeddings))
             for index in range(config.get("num_hidden_layers", 24))
         ]
 
@@ -60,9 +66,15 @@ class FastConformer:
         return x, lengths
 
 
-def linear(loader: Loader, name: str, norm: Norm | None = None) -> Linear:
-    """A linear layer or a pointwise convolution, with or without a bias."""
-    return loader.backend.linear(loader[f"{name}.weight"].flatten(1), loader.get(f"{name}.bias"), norm)
+def linear(loader: Loader, name: str, norm: str | None = None, scale: float = 1.0) -> Linear:
+    """A linear layer or a pointwise convolution, with or without a bias, and with its output scaled."""
+
+    def read() -> LinearWeights:
+        weight = loader[f"{name}.weight"].flatten(1)
+        weight = weight if scale == 1 else weight * scale
+        return LinearWeights(weight, _bias(loader, name) * scale, loader.norm(norm) if norm else None)
+
+    return loader.cached_linear((name, norm, scale), read)
 
 
 def _bias(loader: Loader, name: str) -> Tensor:
@@ -85,28 +97,26 @@ def _block(loader: Loader, position_embeddings: Tensor) -> ConformerBlock:
     backend, attention, conv = loader.backend, loader.submodule("self_attn"), loader.submodule("conv")
 
     def feed_forward(name: str) -> tuple[Linear, Linear]:
-        up_proj = linear(loader, f"{name}.linear1", loader.norm(f"norm_{name}"))
-        return up_proj, backend.linear(
-            loader[f"{name}.linear2.weight"] / 2, _bias(loader, f"{name}.linear2") / 2
-        )
+        return linear(loader, f"{name}.linear1", f"norm_{name}"), linear(loader, f"{name}.linear2", scale=0.5)
 
     # A score is (q + u) . key + (q + v) . position. With u in the queries' bias, (v - u) . position is left.
     u, v = attention["bias_u"].float(), attention["bias_v"].float()  # [heads, head_dim]
-    biases = [_bias(attention, f"{name}_proj") for name in "qkv"]
-    qkv_proj = backend.linear(
-        torch.cat([attention[f"{name}_proj.weight"] for name in "qkv"]),
-        torch.cat([biases[0] + u.flatten(), *biases[1:]]),
-        loader.norm("norm_self_att"),
-    )
+
+    def qkv_proj() -> LinearWeights:
+        weights = [attention[f"{name}_proj.weight"] for name in "qkv"]
+        q_bias, *kv_biases = (_bias(attention, f"{name}_proj") for name in "qkv")
+        bias = torch.cat([q_bias + u.flatten(), *kv_biases])
+        return LinearWeights(torch.cat(weights), bias, loader.norm("norm_self_att"))
+
     keys = linear(attention, "relative_k_proj")(position_embeddings).view(-1, *u.shape).transpose(0, 1)
 
     scale = conv["norm.weight"].float() * (conv["norm.running_var"].float() + 1e-5).rsqrt()
     bias = (_bias(conv, "depthwise_conv") - conv["norm.running_mean"]) * scale + conv["norm.bias"]
     return ConformerBlock(
         *feed_forward("feed_forward1"),
-        qkv_proj,
+        attention.cached_linear("qkv_proj", qkv_proj),
         linear(attention, "o_proj"),
-        linear(conv, "pointwise_conv1", loader.norm("norm_conv")),
+        linear(loader, "conv.pointwise_conv1", "norm_conv"),
         linear(conv, "pointwise_conv2"),
         *feed_forward("feed_forward2"),
         RelativePositions(keys, (keys @ backend.place(v - u)[:, :, None])[:, :, 0]),

@@ -1,7 +1,7 @@
 """The back end that calls the C kernels. C checks nothing, so every shape and bound is checked here."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int32, c_long, c_uint32, c_void_p
 
 import torch
@@ -11,7 +11,9 @@ from foretell.api.errors import ModelError
 from foretell.kernels import rng
 from foretell.kernels.backend import Backend
 from foretell.kernels.batch import Accepted, Paths, TreeBatch
+from foretell.kernels.native.conformer import NativeConformerBlock, NativeSubsampling
 from foretell.kernels.native.linear import NativeLinear, check_rows, layer_address, pack_linear
+from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, Subsampling
 from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm
 from foretell.kernels.torch.recurrent_draft import CodebookHeads, RecurrentDrafter
 from foretell.kernels.torch.rejection_sampling import DraftProbs, GroupTable, check_arguments
@@ -45,6 +47,12 @@ class NativeBackend(Backend):
 
     def packed_linear(self, packed: Tensor) -> Linear:
         return NativeLinear(self._library, self.threads, packed)
+
+    def subsampling(self, model: Subsampling) -> Callable[[Tensor], Tensor]:
+        return NativeSubsampling(self._library, self.threads, model)
+
+    def conformer_block(self, block: ConformerBlock) -> PackedLayer:
+        return NativeConformerBlock(self._library, self.threads, block)
 
     def tree_attention(self, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, batch: TreeBatch) -> Tensor:
         stride, shape = _node_stride(k), (batch.num_nodes, kv_cache.shape[1], kv_cache.shape[3])

@@ -41,6 +41,8 @@ _SIGNATURES = {
     "linear": "ppllppi",
     "tree_attention": "plpplpllllplpppi",
     "dense_attention": "pllppllllppi",
+    "subsample": "ppllpi",
+    "conformer_block": "ppplpi",
     "argmax": "plllppi",
     "sample_draft": "pplpp",
     "slot_logits": "ppllppi",

@@ -3,7 +3,7 @@
  *
  * As in FlashAttention, a block of queries meets the keys one chunk at a time, with a running softmax. So a
  * chunk's keys, values and scores stay in the first-level cache. No query affects another's result. */
-#include "simd.h"
+#include "attention.h"
 
 #define BLOCK_ROWS (8 * TILE_ROWS)
 #define CHUNK 128
@@ -18,6 +18,7 @@ typedef struct {
     int32_t *values; /* [heads][dim / PANEL][padded / 2][PANEL] pairs of positions that are LANES apart */
     float *scales;   /* [heads][dim + 1]: one for each dimension of the values, then one for the keys */
     float *out;      /* [rows][heads * dim] */
+    const RelativePositions *positions; /* or NULL */
 } AttentionArgs;
 
 /* The largest magnitude at which `dim` products still fit an int32. */
@@ -74,6 +75,7 @@ INLINE vf rough_exp2(vf x) {
 typedef struct {
     vf total;
     float max_score, score_scale;
+    const float *bias; /* like that of `AttentionArgs` */
 } Query;
 
 /* Adds the keys [first, first + width) of one head to the `sums`, [TILE_ROWS][dim], of a tile of queries. */
@@ -90,7 +92,7 @@ INLINE void attend_chunk(const AttentionArgs *args, long head, long first, long 
         matmul_tile(TILE_ROWS, 0, (char *)q, dim * 2, keys + j * dim * 2, dim / 2, NULL, 0, products);
         UNROLL for (int r = 0; r < TILE_ROWS; r++) UNROLL for (int v = 0; v < TILE_VECS; v++) {
             vf score = fmadd(to_float(products[r * TILE_VECS + v]), splat(queries[r].score_scale),
-                             load(args->bias + first + j + v * LANES));
+                             load(queries[r].bias + first + j + v * LANES));
             scores[r][j / LANES + v] = score, maxes[r] = vmax(maxes[r], score);
         }
     }
@@ -120,6 +122,31 @@ INLINE void attend_chunk(const AttentionArgs *args, long head, long first, long 
     }
 }
 
+/* Gives a tile of queries, from row `first`, their position terms as their biases. One product serves the
+ * tile, since each query's terms are those of the next one, shifted by a key. scores: [TILE_ROWS][pitch]. */
+static void score_positions(const AttentionArgs *args, long head, long first, const int16_t *q, Query *queries,
+                            float *scores, long pitch) {
+    const RelativePositions *table = args->positions;
+    long dim = args->dim, last = MIN(first + TILE_ROWS, args->rows) - 1;
+    long start = (table->centre - last) / PANEL * PANEL, width = table->centre - first + args->length - start;
+    const char *keys = (char *)table->keys + (head * table->padded + start) * dim * 2;
+    const float *bias = table->bias + head * table->padded + start;
+    float to_table = table->scales[head] / args->scales[head * (dim + 1) + dim], to_score = LOG2E / sqrtf(dim);
+    vi products[TILE_ROWS * TILE_VECS];
+    for (long j = 0; j < width; j += PANEL) {
+        matmul_tile(TILE_ROWS, 0, (char *)q, dim * 2, keys + j * dim * 2, dim / 2, NULL, 0, products);
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) UNROLL for (int v = 0; v < TILE_VECS; v++)
+            store(scores + r * pitch + j + v * LANES,
+                  fmadd(to_float(products[r * TILE_VECS + v]), splat(queries[r].score_scale * to_table),
+                        load(bias + j + v * LANES) * to_score));
+    }
+    for (int r = 0; r < TILE_ROWS; r++) {
+        float *row = scores + r * pitch + table->centre - MIN(first + r, last) - start;
+        for (long j = args->length; j < args->padded; j += LANES) store(row + j, splat(-INFINITY));
+        queries[r].bias = row;
+    }
+}
+
 static void attend_block(const void *context, long task) {
     const AttentionArgs *args = context;
     long head = task / args->blocks, dim = args->dim, first = task % args->blocks * BLOCK_ROWS;
@@ -139,8 +166,12 @@ static void attend_block(const void *context, long task) {
         float scale = max_lanes(absmax) / operand_max(dim), inverse = 1 / scale;
         for (long d = 0; d < dim; d += LANES)
             store_shorts(quantized + r * dim + d, to_int(load(q + d) * inverse));
-        queries[r] = (Query){splat(0), -1e30f, scale * scales[dim] * LOG2E / sqrtf(dim)};
+        queries[r] = (Query){splat(0), -1e30f, scale * scales[dim] * LOG2E / sqrtf(dim), args->bias};
     }
+    long pitch = args->padded + 2 * PANEL + LANES;
+    float *scores = args->positions ? scratch(BLOCK_ROWS * pitch * sizeof(float)) : NULL;
+    for (long r = 0; scores && r < rows; r += TILE_ROWS)
+        score_positions(args, head, first + r, quantized + r * dim, queries + r, scores + r * pitch, pitch);
     for (long j = 0; j < length; j += CHUNK)
         for (long r = 0; r < rows; r += TILE_ROWS)
             attend_chunk(args, head, j, MIN(CHUNK, length - j), quantized + r * dim, queries + r,
@@ -151,18 +182,32 @@ static void attend_block(const void *context, long task) {
             store(args->out + ((first + r) * args->heads + head) * dim + d,
                   load(sums + r * dim + d) * load(scales + d) * inverse);
     }
+    free(scores);
 }
 
-/* `rows` queries attend to `length` keys. key_bias: [length] or NULL. */
-void dense_attention(const float *q, long q_stride, long rows, const float *k, const float *v, long kv_stride,
-                     long length, long heads, long dim, const float *key_bias, float *out, int threads) {
+static void attend(const float *q, long q_stride, long rows, const float *k, const float *v, long kv_stride,
+                   long length, long heads, long dim, const float *key_bias, const RelativePositions *positions,
+                   float *out, int threads) {
     long padded = CEIL_DIV(length, PANEL) * PANEL, packed = heads * padded * dim / 2;
     int32_t *keys = scratch((2 * packed + padded + heads * (dim + 1)) * 4);
     float *bias = (float *)(keys + 2 * packed);
     for (long j = 0; j < padded; j++) bias[j] = j >= length ? -INFINITY : key_bias ? key_bias[j] * LOG2E : 0;
     AttentionArgs args = {q, k, v, bias, q_stride, kv_stride, rows, length, padded, heads, dim,
-                          CEIL_DIV(rows, BLOCK_ROWS), keys, keys + packed, bias + padded, out};
+                          CEIL_DIV(rows, BLOCK_ROWS), keys, keys + packed, bias + padded, out, positions};
     parallel_for(pack_head, &args, heads, threads);
     parallel_for(attend_block, &args, heads * args.blocks, threads);
     free(keys);
+}
+
+/* `rows` queries attend to `length` keys. key_bias: [length] or NULL. */
+void dense_attention(const float *q, long q_stride, long rows, const float *k, const float *v, long kv_stride,
+                     long length, long heads, long dim, const float *key_bias, float *out, int threads) {
+    attend(q, q_stride, rows, k, v, kv_stride, length, heads, dim, key_bias, NULL, out, threads);
+}
+
+void relative_attention(const float *qkv, long length, long heads, long dim, const RelativePositions *positions,
+                        float *out, int threads) {
+    long size = heads * dim;
+    attend(qkv, 3 * size, length, qkv + size, qkv + 2 * size, 3 * size, length, heads, dim, NULL, positions, out,
+           threads);
 }
