@@ -1,6 +1,6 @@
-# KubeRay. Build Dockerfile.cpu as foretell:cpu, and make the two secrets first:
+# KubeRay 1.6 or later. Build Dockerfile.cpu as foretell:cpu, and make the two secrets first:
 #   kubectl create secret generic foretell-access --from-file=keys.txt --from-file=tls.crt --from-file=tls.key
-#   kubectl create secret generic foretell-ray --from-literal=token="$(openssl rand -hex 32)"
+#   kubectl create secret generic foretell-ray --from-literal=auth_token="$(openssl rand -hex 32)"
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -46,6 +46,8 @@ spec:
         args: {config: /etc/foretell/config/foretell.toml, name: edge}
   rayClusterConfig:
     rayVersion: "2.61.0"
+    # The operator sends this token when it deploys the applications, and gives it to every container.
+    authOptions: {mode: token, secretName: foretell-ray}
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
@@ -59,15 +61,14 @@ spec:
               image: foretell:cpu
               resources:
                 limits: {cpu: "2", memory: 4Gi}
-              ports: &ports
-                - {name: serve, containerPort: 9001}
-                - {name: foretell-grpc, containerPort: 50051}
-                - {name: foretell-http, containerPort: 8000}
+              # The head's Service gets only these ports, and the operator looks `dashboard` up in it.
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - &serve {name: serve, containerPort: 9001}
+                - &grpc {name: foretell-grpc, containerPort: 50051}
+                - &http {name: foretell-http, containerPort: 8000}
               env: &env
-                - {name: RAY_AUTH_MODE, value: token}
-                - name: RAY_AUTH_TOKEN
-                  valueFrom:
-                    secretKeyRef: {name: foretell-ray, key: token}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING, value: "0"}
                 - {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "2"}
@@ -79,7 +80,11 @@ spec:
               volumeMounts: &mounts
                 - {name: config, mountPath: /etc/foretell/config}
                 - {name: access, mountPath: /etc/foretell/access}
+                - {name: cache, mountPath: /home/foretell/.cache}
           volumes: &volumes
+            # The models. A shared PersistentVolumeClaim here spares each new pod their download.
+            - name: cache
+              emptyDir: {}
             - name: config
               configMap: {name: foretell}
             - name: access
@@ -98,9 +103,11 @@ spec:
             containers:
               - name: ray
                 image: foretell:cpu
+                # The default recognizer takes up to 1.9 GB of memory, and 3.5 GB of disk with its packed weights.
                 resources:
+                  requests: {ephemeral-storage: 5Gi}
                   limits: {cpu: "3", memory: 4Gi}
-                ports: *ports
+                ports: [*serve, *grpc, *http]
                 env: *env
                 volumeMounts: *mounts
             volumes: *volumes

@@ -42,6 +42,24 @@ def test_the_ray_service_fits_the_schemas_of_kubernetes_and_serve(tmp_path):
     assert cluster["rayVersion"] == metadata.version("ray")
 
 
+def test_kuberay_s_operator_can_reach_the_cluster():
+    """What `GetRayDashboardClientFunc` and `FetchHeadServiceURL` of KubeRay 1.7 need, and no schema says."""
+    text = (DEPLOY / "rayservice.yaml").read_text()
+    spec = [*yaml.safe_load_all(text)][1]["spec"]
+    cluster, serve = spec["rayClusterConfig"], yaml.safe_load(spec["serveConfigV2"])
+    assert cluster["authOptions"]["mode"] == "token"
+    assert f"create secret generic {cluster['authOptions']['secretName']} --from-literal=auth_token=" in text
+    groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+    head, *workers = containers = [group["template"]["spec"]["containers"][0] for group in groups]
+    assert not [entry for each in containers for entry in each["env"] if entry["name"].startswith("RAY_AUTH")]
+    assert {"name": "dashboard", "containerPort": 8265} in head["ports"]
+    for worker in workers:  # By default, one is ready only when Serve's proxy answers on the port `serve`.
+        assert "readinessProbe" in worker or (
+            serve.get("proxy_location", "EveryNode") == "EveryNode"
+            and {"name": "serve", "containerPort": serve["http_options"]["port"]} in worker["ports"]
+        )
+
+
 def test_the_dashboard_asks_for_metrics_that_exist():
     metrics = Metrics(["asr"])
     metrics.calls.labels("asr", "OK")
