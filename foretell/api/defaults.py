@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from foretell.api.errors import OptionError
-from foretell.api.modalities import MODALITIES
+from foretell.api.modalities import ASR, MODALITIES
 from foretell.api.options import HotWord
 from foretell.api.schema import Option, RequestOptions, check_keys
 
@@ -18,14 +18,15 @@ OptionsT = TypeVar("OptionsT", bound=RequestOptions)
 class RequestDefaults:
     """Both tables hold plain values by option name, as the configuration file gives them."""
 
-    modality: str
+    modality: str = ASR.name
     defaults: dict[str, Any] = field(default_factory=dict)
     limits: dict[str, Any] = field(default_factory=dict)
 
-    __pydantic_config__ = {"ser_json_inf_nan": "constants"}  # A limit may be infinite.  # noqa: RUF012
-
     def __post_init__(self) -> None:
         cls = MODALITIES[self.modality].request_options
+        for name in ("defaults", "limits"):
+            if not isinstance(getattr(self, name), dict):
+                raise OptionError(f"{name} must be a table, as in [{self.modality}.{name}]")
         if "split_channels" in self.defaults:
             raise OptionError(
                 "defaults.split_channels cannot be set: the client mixes a file's channels down"
@@ -54,6 +55,12 @@ class RequestDefaults:
         for name, limit in self._limits.items():
             options = replace(options, **{name: _tighter(name, getattr(options, name), limit)})
         return options
+
+
+def table_keys(modality: str) -> list[str]:
+    """The two tables and the keys in them, so that a key that is put beside them gets the right hint."""
+    declared = MODALITIES[modality].request_options.declared().values()
+    return ["defaults", "limits", *(f"{'limits' if o.is_limit else 'defaults'}.{o.name}" for o in declared)]
 
 
 def _parse(table: dict[str, Any], declared: dict[str, Option], prefix: str) -> dict[str, Any]:

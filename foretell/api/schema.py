@@ -186,7 +186,7 @@ class RequestOptions(Options):
 def check_keys(table: Iterable[str], known: Collection[str], prefix: str = "") -> None:
     """Refuse a key that is not known, and suggest the nearest. A known key may lie deeper, as in `a.b`."""
     for key in table:
-        if key not in known:
+        if key not in known or "." in key:
             names = {name.rpartition(".")[2]: name for name in known}
             close = difflib.get_close_matches(key.lower(), names, 1, 0.7)
             listed = ", ".join(name for name in known if "." not in name)

@@ -24,7 +24,8 @@ def assemble(options: ServerOptions, name: str, proxy_port: int, node_ip: str) -
     digests = access.read_digests(options.access)
     if name == EDGE:
         return edge.build(options, digests, proxy_port, node_ip)
-    application = Application(name, options.model_of(name), options.scaling_of(name), options.limits, digests)
+    model, scaling, defaults = options.model_of(name), options.scaling_of(name), options.defaults_of(name)
+    application = Application(name, model, scaling, options.limits, digests, defaults)
     built: serve.Application = importlib.import_module(options.applications[name]).build(application)
     return built
 

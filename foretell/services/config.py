@@ -3,6 +3,7 @@
 import ipaddress
 from dataclasses import dataclass, field
 
+from foretell.api.defaults import RequestDefaults
 from foretell.api.errors import OptionError
 from foretell.api.modalities import ASR, MODALITIES
 from foretell.api.options import ModelOptions, check_range
@@ -111,6 +112,7 @@ class Application:
     scaling: Scaling
     limits: Limits
     key_digests: tuple[str, ...]
+    defaults: RequestDefaults = field(default_factory=RequestDefaults)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +137,7 @@ class ServerOptions(Options):
     model: dict[str, ModelOptions] | ModelOptions = field(default_factory=ModelOptions)
     """For every application, or for each by its name. One that is left out takes the defaults."""
     scaling: dict[str, Scaling] = field(default_factory=dict)
+    defaults: dict[str, RequestDefaults] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     access: Access = field(default_factory=Access)
 
@@ -144,7 +147,7 @@ class ServerOptions(Options):
             raise OptionError(f"gRPC and HTTP cannot share port {self.grpc_port}")
         if self.front_doors > 1 and self.host not in ("0.0.0.0", "::"):
             raise OptionError("several front_doors need the host 0.0.0.0, since each is on another node")
-        named = {*self.scaling, *(self.model if isinstance(self.model, dict) else ())}
+        named = {*self.scaling, *self.defaults, *(self.model if isinstance(self.model, dict) else ())}
         if stray := named - self.applications.keys():
             raise OptionError(f"there are options for {min(stray)!r}, which is not being served")
         if isinstance(self.model, ModelOptions) and self.model.paths() and len(self.applications) > 1:
@@ -155,6 +158,9 @@ class ServerOptions(Options):
 
     def scaling_of(self, application: str) -> Scaling:
         return self.scaling.get(application, Scaling())
+
+    def defaults_of(self, application: str) -> RequestDefaults:
+        return self.defaults.get(application, RequestDefaults())
 
 
 @dataclass(frozen=True, kw_only=True)

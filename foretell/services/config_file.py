@@ -1,7 +1,6 @@
 """The configuration file: TOML, with a version. A key that is not known is an error."""
 
 import contextlib
-import difflib
 import os
 import re
 import tomllib
@@ -11,10 +10,11 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from foretell.api.defaults import RequestDefaults, table_keys
 from foretell.api.errors import OptionError
 from foretell.api.modalities import MODALITIES
 from foretell.api.options import ModelOptions
-from foretell.api.schema import Options
+from foretell.api.schema import check_keys
 from foretell.services.config import Access, Limits, Scaling, ServerOptions, select_applications
 
 VERSION = 1
@@ -45,21 +45,23 @@ def read_config(path: Path) -> ServerOptions:
 def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
     if type(version := top.get("version", VERSION)) is not int or version != VERSION:
         raise OptionError(f"this Foretell reads version {VERSION} of the file, not {version!r}")
-    _check_keys(top, ("version", *ServerOptions.declared(), *MODALITIES, "limits", "access"))
-    names, models, scaling = [name for name in top if name in MODALITIES], {}, {}
+    check_keys(top, ("version", *ServerOptions.declared(), *MODALITIES, "limits", "access"))
+    names, models, scaling, defaults = [name for name in top if name in MODALITIES], {}, {}, {}
     for name in names:
-        with _table(top, name, ModelOptions, Scaling) as table:
+        keys = (*ModelOptions.declared(), *Scaling.declared(), *table_keys(name))
+        with _table(top, name, keys) as table:
+            defaults[name] = RequestDefaults(name, table.get("defaults", {}), table.get("limits", {}))
             for key, value in ModelOptions.from_values(table).paths().items():
                 if os.path.lexists(folder / value):  # Anything else is a name, the hub's or the package's.
                     table[key] = str(folder / value)
             models[name], scaling[name] = ModelOptions.from_values(table), Scaling.from_values(table)
             MODALITIES[name].check(models[name])
             MODALITIES[name].check(scaling[name])
-    with _table(top, "access", Access) as table:
+    with _table(top, "access", Access.declared()) as table:
         paths = Access(**table).paths()
         table |= {key: str(folder / os.path.expanduser(path)) for key, path in paths.items()}  # noqa: PTH111
         access = Access(**table)
-    with _table(top, "limits", Limits) as table:
+    with _table(top, "limits", Limits.declared()) as table:
         sizes = {key: text for key, text in table.items() if key.endswith("_bytes") and isinstance(text, str)}
         limits = Limits(**table | {key: _size(text, key) for key, text in sizes.items()})
     return ServerOptions.from_values(
@@ -67,6 +69,7 @@ def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
         applications=select_applications(names),
         model=models,
         scaling=scaling,
+        defaults=defaults,
         limits=limits,
         access=access,
     )
@@ -82,20 +85,12 @@ def _size(text: str, key: str) -> int:
 
 
 @contextlib.contextmanager
-def _table(top: dict[str, Any], name: str, *classes: type[Options]) -> Iterator[dict[str, Any]]:
-    """A table whose keys are options of `classes`. An error in the block gets the table's name in front."""
+def _table(top: dict[str, Any], name: str, keys: Collection[str]) -> Iterator[dict[str, Any]]:
+    """A table with some of these keys. An error in the block gets the table's name in front."""
     if not isinstance(table := top.get(name, {}), dict):
         raise OptionError(f"{name} must be a table, as in [{name}]")
-    _check_keys(table, [key for cls in classes for key in cls.declared()], f"{name}.")
+    check_keys(table, keys, f"{name}.")
     try:
         yield table
     except OptionError as error:
         raise OptionError(f"{name}.{error}") from None
-
-
-def _check_keys(table: dict[str, Any], known: Collection[str], prefix: str = "") -> None:
-    for key in table:
-        if key not in known:
-            close = difflib.get_close_matches(key.lower(), known, 1, 0.7)
-            hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
-            raise OptionError(f"the key {prefix + key!r} is not known; {hint}")

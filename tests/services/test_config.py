@@ -1,11 +1,14 @@
 """The configuration file, and the files that it names."""
 
+import math
+
 import pytest
 
-from foretell import ModelOptions, OptionError
+from foretell import ControlOptions, HotWord, ModelOptions, OptionError, TranscribeOptions
 from foretell.services import access
 from foretell.services.config import Access, Cluster, Limits, Scaling, ServerOptions
 from foretell.services.config_file import read_config
+from foretell.services.runtime.plan import Plan
 
 KEY = "0123456789abcdef"
 VERSION_1 = """
@@ -75,9 +78,9 @@ def test_every_key_of_version_1_is_read(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("[asr]\nreplcas = 2", "'asr.replcas' is not known; did you mean replicas"),
-        ("[limit]", "'limit' is not known; did you mean limits"),
-        ("[limits]\nhost = 'a'", "'limits.host' is not known; there are message_bytes"),
+        ("[asr]\nreplcas = 2", "asr.replcas is not a known key; did you mean replicas"),
+        ("[limit]", "limit is not a known key; did you mean limits"),
+        ("[limits]\nhost = 'a'", "limits.host is not a known key; there are message_bytes"),
         ("asr = true", "asr must be a table"),
         ("[asr]\nreplicas = '2'", "asr.replicas must be a number, not '2'"),
         ("[asr]\nthreads = true", "asr.threads must be a number"),
@@ -92,6 +95,23 @@ def test_every_key_of_version_1_is_read(tmp_path, encoding):
         ("[access]\norigins = 'https://a'", "access.origins must be a tuple or list"),
         ("[access]\norigins = ['https://a/']", "no path"),
         ("[access]\ntls_key = 'a'", "together"),
+        ("[asr]\nlanguage = 'en'", "did you mean defaults.languages"),
+        ("[vla]\nmax_action = 1", "did you mean limits.max_action"),
+        ("[asr]\ndefaults = 'en'", r"asr.defaults must be a table"),
+        (
+            "[asr.defaults]\nlanguage = 'en'",
+            "asr.defaults.language is not a known key; did you mean languages",
+        ),
+        ("[asr.defaults]\nlanguages = 'en, fr'", "asr.defaults.languages must be a code such as en"),
+        ("[asr.defaults]\nhot_words = ['Ray:2']", 'asr.defaults.hot_words holds "word" or {text'),
+        ("[asr.defaults]\nhot_words = [{text = 'a', weight = 11}]", "hot_words: a hot word's weight"),
+        ("[asr.defaults]\nsplit_channels = true", "asr.defaults.split_channels cannot be set"),
+        ("[asr.limits]\nidle_seconds = 1", "asr.limits cannot be set"),
+        ("[vlm.defaults]\ntiles = 0", "vlm.defaults.tiles must be between 1 and 64"),
+        ("[vla.defaults]\ndraft = 'none'\nearly_exit = 2", "vla.early_exit needs Jacobi iteration"),
+        ("[vla.limits]\nhorizon = 2", "vla.limits.horizon is not a known key; there are max_action"),
+        ("[vla.limits]\nmax_action = -1", "vla.limits.max_action must be between 0"),
+        ("[vla.limits]\nmax_action = nan", "vla.limits.max_action must be between 0"),
         ("front_doors = 2", "0.0.0.0"),
         ("version = 2", "reads version 1"),
         ("host: a", "line 1"),
@@ -102,6 +122,15 @@ def test_a_fault_is_named(tmp_path, text, cause):
     with pytest.raises(OptionError) as raised:
         read_config(tmp_path / "a.toml")
     assert str(raised.value).startswith(str(tmp_path)) and cause in str(raised.value)
+
+
+def test_defaults_and_limits_reach_the_driver(tmp_path):
+    (tmp_path / "a.toml").write_text(
+        "[asr.defaults]\nhot_words = [{text = 'Ray', weight = 2}]\n[vla.limits]\nmax_action = [0.5, inf]"
+    )
+    options = Plan.load(Plan(options=read_config(tmp_path / "a.toml")).dump()).options
+    assert options.defaults_of("asr").apply(TranscribeOptions()).hot_words == (HotWord("Ray", 2),)
+    assert options.defaults_of("vla").apply(ControlOptions()).max_action == (0.5, math.inf)
 
 
 def test_an_empty_file_is_the_defaults(tmp_path):

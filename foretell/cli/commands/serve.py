@@ -1,6 +1,7 @@
 """`foretell serve`."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -17,6 +18,7 @@ from foretell.api.options import ModelOptions
 from foretell.api.schema import Option, option
 from foretell.cli import terminal
 from foretell.cli.command import Command, check_drafter, flag_name, flags_of
+from foretell.services import access
 from foretell.services.config import Access, Cluster, ServerOptions, select_applications
 from foretell.services.config_file import read_config
 
@@ -27,6 +29,7 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP
 class ServeCommand(Command):
     names: tuple[str, ...] = option((), f"Any of {', '.join(MODALITIES)}.", unset="asr", flag="NAME")
     config: Path | None = option(None, "Settings in TOML. Flags override it.")
+    check: bool = option(False, "Check the settings and the files that they name, and start nothing.")
     cluster: str | None = option(
         None, "Deploy on the Ray cluster whose head this machine is.", metavar="IP:PORT"
     )
@@ -53,13 +56,16 @@ class ServeCommand(Command):
 
     def run(self) -> int:
         require_server_extra("`foretell serve`", "ray")
-        from foretell.services.launcher import launch
-
         options, cluster = self.server_options(), None
         if self.cluster is not None and self.token_file is not None:
             cluster = Cluster(head=self.cluster, token_file=self.token_file)
         elif self.cluster is not None or self.token_file is not None:
             raise OptionError("--cluster and --token-file must be given together")
+        if self.check:
+            _check(options, cluster)
+            return 0
+        from foretell.services.launcher import launch
+
         with stop_signals() as (stop, force), launch(options, stop, cluster) as server:
             grpc, http = (
                 ("", "http://") if options.access.tls_certificate is None else ("grpcs://", "https://")
@@ -96,9 +102,23 @@ class ServeCommand(Command):
             applications=served,
             model={name: replace(base.model_of(name), **overrides[name]) for name in served},
             scaling={name: scaling for name, scaling in base.scaling.items() if name in served},
+            defaults={name: defaults for name, defaults in base.defaults.items() if name in served},
             access=replace(base.access, **Access.pick(self.given)),
             **ServerOptions.pick(self.given),
         )
+
+
+def _check(options: ServerOptions, cluster: Cluster | None) -> None:
+    """Raise what a start would, short of binding a port, reaching the cluster or reading a model."""
+    access.check(options)
+    if cluster is not None:
+        access.read_token(Path(cluster.token_file))
+    for name in options.applications:
+        for key, value in options.model_of(name).paths().items():
+            is_file = value.startswith(("/", ".", "~")) or value.endswith(".safetensors")  # not a hub name
+            if is_file and not os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111
+                raise OptionError(f"{name}.{key}: there is no file or folder {value}")
+    terminal.say(f"The settings are valid for {', '.join(options.applications)}. No model was loaded.")
 
 
 def _by_application(flag: str, values: tuple[str, ...], served: Collection[str]) -> dict[str, str]:

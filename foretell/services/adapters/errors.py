@@ -55,6 +55,10 @@ class Fields(BaseModel):
         except RecursionError:
             raise InputError("the request is nested too deeply") from None
 
+    def given(self, *names: str) -> dict[str, Any]:
+        """Those of these fields that the client sent. The others are left to the server's defaults."""
+        return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
 
 def _without_nulls(value: object) -> object:
     if isinstance(value, dict):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from starlette.requests import HTTPConnection
 
+from foretell.api.defaults import RequestDefaults
 from foretell.api.errors import UnavailableError
 from foretell.api.modalities import MODALITIES
 from foretell.client.client import AsyncClient
@@ -22,6 +23,7 @@ class Models:
     inner: AsyncClient
     known: Callable[[str], Awaitable[About | None]]
     key_digests: Sequence[str]
+    defaults: Callable[[str], RequestDefaults]
 
     def client(self, application: str, connection: HTTPConnection) -> AsyncClient:
         """It passes the caller's own key on, for the replica to check."""

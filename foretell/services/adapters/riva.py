@@ -104,7 +104,7 @@ def _options(config: Any) -> TranscribeOptions:
         raise OptionError(f"this server does not support {', '.join(asked)}")
     if endpointing.stop_history > 0:
         custom["endpoint_seconds"] = endpointing.stop_history / 1000
-    return TranscribeOptions(
+    asked_for = dict(  # noqa: C408
         languages=tuple(code for code in config.language_code.split(",") if code not in ("", "multi")),
         words=config.enable_word_time_offsets,
         split_channels=config.enable_separate_recognition_per_channel,
@@ -113,8 +113,10 @@ def _options(config: Any) -> TranscribeOptions:
             for context in config.speech_contexts
             for phrase in context.phrases
         ),
-        **custom,
     )
+    # Riva cannot tell false or empty from unset, so those take the server's default. "multi" is any language.
+    explicit = ("languages",) if config.language_code else ()
+    return TranscribeOptions(**{k: v for k, v in asked_for.items() if v}, **custom, explicit=explicit)
 
 
 def _format(config: Any, start: bytes) -> AudioFormat:

@@ -33,14 +33,14 @@ class Keys:
         self._prompt = fields.pop("prompt", None)
         self._state = fields.pop("state").split(",") if "state" in fields else None
         self._named = {key.removeprefix(_CAMERA): fields.pop(key) for key in query if key.startswith(_CAMERA)}
-        defaults = vars(ControlOptions())
+        declared = ControlOptions.declared()
         for name in fields:
-            if name not in defaults:
+            if name not in declared:
                 raise FieldError(name, "there is no such option")
-            if isinstance(defaults[name], tuple):
+            if declared[name].is_tuple:
                 fields[name] = fields[name].split(",")
         try:
-            self.options = _OPTIONS.validate_python(fields)
+            self.options = _OPTIONS.validate_python({**fields, "explicit": [*fields]})
         except ValidationError as error:
             first = error.errors()[0]
             raise FieldError(str((*first["loc"], "the query")[0]), first["msg"]) from None

@@ -26,7 +26,9 @@ class Edge:
             listener = ports.bind(ip, options.http_port)
             listener.listen(socket.SOMAXCONN)
             served = [name for name in options.applications if name in APPLICATIONS]
-            app = routes.create(Models(served, inner, front_door.health.about, digests), front_door)
+            app = routes.create(
+                Models(served, inner, front_door.health.about, digests, options.defaults_of), front_door
+            )
             self._gateway = gateway.start(app, listener, options, digests)
 
     async def check_health(self) -> None:

@@ -47,10 +47,11 @@ async def captions(socket: WebSocket) -> None:
 
     async with accepted(socket, partial(_report, socket)):
         client, config = models_of(socket).client("asr", socket), _Config.parse(loads(await receive(socket)))
+        languages = tuple(config.language.replace(",", " ").split())
         async with client.stream(
             audio(),
             AudioFormat(encoding=config.encoding, sample_rate=config.sample_rate),
-            TranscribeOptions(languages=tuple(config.language.replace(",", " ").split())),
+            TranscribeOptions(languages=languages) if languages else TranscribeOptions(),
             start_sample=round(config.start * config.sample_rate),
             name=config.name or None,
         ) as events:

@@ -1,5 +1,6 @@
 """What the launcher tells the driver. It is on a command line, so it holds no secret."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class Plan:
         return str(Path(self.folder, "ray"))
 
     def dump(self) -> str:
-        return TypeAdapter(Plan).dump_json(self).decode()
+        return json.dumps(TypeAdapter(Plan).dump_python(self))  # `dump_json` would lose an infinite limit
 
     @staticmethod
     def load(text: str) -> "Plan":

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request
 from pydantic import BeforeValidator, Field
 
+from foretell.api.defaults import RequestDefaults
 from foretell.api.errors import InputError
 from foretell.api.vision import Answer, Delta, DescribeOptions, Message, answer_of
 from foretell.client.stream import AsyncRemoteStream
@@ -82,7 +83,7 @@ class _Body(Fields):
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
-    seed: int = Field(default_factory=lambda: secrets.randbits(32))
+    seed: int = 0
     stop: str | tuple[str, ...] = ()
     stream: bool = False
     stream_options: _Streaming = _Streaming()
@@ -116,24 +117,25 @@ class _Body(Fields):
             for message in self.messages
         ]
 
-    def options(self) -> DescribeOptions:
+    def options(self, server: RequestDefaults) -> DescribeOptions:
+        """OpenAI's clients expect another sample each time, unless they or the server fix the seed."""
         details = (p.image_url.detail for m in self.messages for p in m.content if isinstance(p, _Image))
-        return DescribeOptions(
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            tiles=max(filter(None, map(_TILES.get, details)), default=None),
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=self.seed % 2**32,
-            stop=(self.stop,) if isinstance(self.stop, str) else self.stop,
-        )
+        given = self.given("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")
+        given["seed"] = given.get("seed", server.defaults.get("seed", secrets.randbits(32))) % 2**32
+        if self.max_completion_tokens is not None:
+            given["max_tokens"] = self.max_completion_tokens
+        if tiles := max(filter(None, map(_TILES.get, details)), default=None):
+            given["tiles"] = tiles
+        if isinstance(self.stop, str):
+            given["stop"] = (self.stop,)
+        return DescribeOptions(**given)
 
 
 @router.post("/v1/chat/completions")
 async def completions(request: Request) -> Reply:
     models = models_of(request)
     model, body = (await models.about("vlm")).model, _Body.parse(loads(await request.body()))
-    events = models.client("vlm", request).chat(body.conversation(), body.options())
+    events = models.client("vlm", request).chat(body.conversation(), body.options(models.defaults("vlm")))
     head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
     if body.stream:
         return Reply(_streamed(events, head, body.stream_options.include_usage), EVENTS)

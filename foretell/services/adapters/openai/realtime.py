@@ -25,7 +25,7 @@ class _Session:
 
     def __init__(self, socket: WebSocket) -> None:
         self._socket, self._id, self._model = socket, f"sess_{secrets.token_hex(10)}", ""
-        self._settings, self._items = Settings(), Items()
+        self._settings, self._items = Settings(models_of(socket).defaults("asr")), Items()
         self._audio = asyncio.Queue[bytes | Flush | None](1)
         self._streams = asyncio.Queue[AsyncRemoteStream[Event]]()
         self._stream: AsyncRemoteStream[Event] | None = None

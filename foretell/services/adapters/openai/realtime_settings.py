@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from foretell.api.defaults import RequestDefaults
 from foretell.api.options import AudioFormat, Encoding, TranscribeOptions
 from foretell.services.adapters.errors import FieldError, Fields
 from foretell.services.adapters.openai.transcriptions import Hints
@@ -44,6 +45,7 @@ class _Session(Fields):
 
 @dataclass(frozen=True)
 class Settings:
+    server: RequestDefaults
     format: _Format = field(default_factory=_Format)
     hints: Hints = field(default_factory=Hints)
     detection: _Detection | None = field(default_factory=_Detection)
@@ -73,12 +75,18 @@ class Settings:
 
     @property
     def options(self) -> TranscribeOptions:
-        if self.detection is None:
-            return self.hints.options()
-        return self.hints.options(endpoint_seconds=min(self.detection.silence_duration_ms, 10**9) / 1000)
+        """OpenAI's default pause applies only if neither the client nor the server has set one."""
+        options, detection = self.hints.options(), self.detection
+        if detection and (
+            detection.given("silence_duration_ms") or "endpoint_seconds" not in self.server.defaults
+        ):
+            options = replace(options, endpoint_seconds=min(detection.silence_duration_ms, 10**9) / 1000)
+        return self.server.apply(options)
 
     def describe(self, model: str) -> dict[str, Any]:
-        detection = self.detection and {**self.detection.model_dump(), "prefix_padding_ms": _PADDING_MS}
+        pause = round(1000 * self.options.endpoint_seconds)
+        in_force = {"prefix_padding_ms": _PADDING_MS, "silence_duration_ms": pause}
+        detection = self.detection and self.detection.model_dump() | in_force
         fields = {
             "format": {"type": self.format.type, "rate": self.audio_format.sample_rate},
             "transcription": {**self.hints.model_dump(exclude_defaults=True), "model": model},

@@ -40,7 +40,7 @@ async def speech(request: Request) -> Reply:
     if body.speed != 1:
         raise FieldError("speed", "this server supports only 1")
     # Strict, since the status cannot change once there is sound.
-    events = client.speak(body.input, SpeakOptions(seed=body.seed, strict=True))
+    events = client.speak(body.input, SpeakOptions(**body.given("seed"), strict=True))
     kind = body.response_format
     media_type = EVENTS if body.stream_format == "sse" else _TYPES.get(kind, f"audio/{kind}")
     return Reply(_parts(events, kind, as_events=media_type == EVENTS), media_type)

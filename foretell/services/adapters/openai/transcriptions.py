@@ -49,9 +49,11 @@ class Hints(Fields):
         return model
 
     def options(self, **others: Any) -> TranscribeOptions:
-        languages = tuple(filter(None, [self.language, *self.languages]))
-        hot_words = tuple(map(HotWord, self.keywords))
-        return TranscribeOptions(languages=languages, prompt=self.prompt, hot_words=hot_words, **others)
+        if self.given("language", "languages"):
+            others["languages"] = tuple(filter(None, [self.language, *self.languages]))
+        if self.given("keywords"):
+            others["hot_words"] = tuple(map(HotWord, filter(None, self.keywords)))
+        return TranscribeOptions(**self.given("prompt"), **others)
 
 
 class _Form(Hints):
