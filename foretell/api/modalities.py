@@ -1,6 +1,8 @@
 """The registry of modalities. The pipelines, the commands, the configuration and the launcher read it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 
 from foretell.api.control import ControlOptions
@@ -9,6 +11,17 @@ from foretell.api.options import TranscribeOptions
 from foretell.api.schema import Options, RequestOptions
 from foretell.api.speak import SpeakOptions
 from foretell.api.vision import DescribeOptions
+
+
+class Urgency(IntEnum):
+    """The order in which work on one machine gets its cores."""
+
+    ROBOT, LIVE_SPEECH, OTHER = range(3)
+
+    def niceness(self, served: Iterable[str]) -> int:
+        """0 for the most urgent of these applications. Each class weighs about a ninth of the one above."""
+        first = min((MODALITIES[name].urgency for name in served if name in MODALITIES), default=self)
+        return (0, 10, 19)[max(self - first, 0)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +38,7 @@ class Modality:
     """The module that serves it, which has `ROUTES` and `build(Application)`."""
     max_calls: int = 16
     """Calls that one replica takes at a time, by default."""
+    urgency: Urgency = Urgency.OTHER
     default_model: str
     models: str
     """What `--model` takes, for the help."""
@@ -56,6 +70,7 @@ ASR = Modality(
     title="speech recognition",
     request_options=TranscribeOptions,
     pipeline="Transcriber",
+    urgency=Urgency.LIVE_SPEECH,
     application="foretell.services.apps.asr",
     max_calls=32,
     default_model="openai/whisper-base",
@@ -77,6 +92,7 @@ VLA = Modality(
     title="the robot policy",
     request_options=ControlOptions,
     pipeline="Controller",
+    urgency=Urgency.ROBOT,
     application="foretell.services.apps.vla",
     default_model="metaworld",
     models="`metaworld`; `metaworld-distilled`, for `--early-exit 2`; a file from `foretell train`;"
@@ -87,6 +103,7 @@ TTS = Modality(
     title="speech generation",
     request_options=SpeakOptions,
     pipeline="Speaker",
+    urgency=Urgency.LIVE_SPEECH,
     application="foretell.services.apps.tts",
     default_model="reports",
     models="`reports`, a demonstration; or a Llasa or NeuTTS, by hub name or folder.",

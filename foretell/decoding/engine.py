@@ -7,10 +7,11 @@ then does a short slice of work, or runs one encoder layer or one decoder pass f
 import ctypes
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,7 @@ from foretell.models.memory import Trimmer
 logger = logging.getLogger(__name__)
 
 MAX_BATCH = 64
+_QUIET_SECONDS = 2.0  # so long after the last urgent job, background jobs return to their own thread
 _DEADLOCK = "KV memory is full, and no running work will free it"
 
 T = TypeVar("T")
@@ -124,6 +126,7 @@ class Task:
     meter: Meter
     slack: float
     deadline: float
+    background: bool = False
     due: float = 0.0
     future: Future[Any] = field(default_factory=Future)
     submitted: float | None = field(default_factory=time.monotonic)
@@ -228,12 +231,19 @@ class Engine(Closeable):
         self._changed = threading.Condition()
         self._closed = False
         self._stopped = threading.Event()
+        self._background: ThreadPoolExecutor | None = None
+        self._last_urgent = -math.inf
         self._thread = threading.Thread(target=self._serve, name="foretell-engine", daemon=True)
         self._thread.start()
         close_at_exit(self)
 
     def submit(
-        self, job: Job[T], meter: Meter | None = None, slack: float | None = None, deadline: float = math.inf
+        self,
+        job: Job[T],
+        meter: Meter | None = None,
+        slack: float | None = None,
+        deadline: float = math.inf,
+        background: bool = False,
     ) -> Future[T]:
         """Cancelling the future stops the job at its next yield and runs its `finally` blocks.
 
@@ -242,7 +252,7 @@ class Engine(Closeable):
         """
         if slack is None:
             slack = 0.0 if deadline == math.inf else math.inf
-        task = Task(job, meter or Meter(), slack, deadline)
+        task = Task(job, meter or Meter(), slack, deadline, background)
         task.reschedule()
         with self._changed:
             if self._closed:
@@ -250,6 +260,14 @@ class Engine(Closeable):
             self._scheduler.tasks.append(task)
             self._changed.notify()
         return task.future
+
+    def lower_background(self, niceness: int) -> None:
+        """Run `background` jobs on a thread that is so much nicer, so that they yield to other processes.
+
+        It takes a second thread because an unprivileged one can never regain its priority. The two take
+        turns. While there are urgent jobs, which may wait for a step of any other, all stay on the first.
+        """
+        self._background = ThreadPoolExecutor(1, "foretell-background", os.nice, (niceness,))
 
     def close(self) -> None:
         """Fail what is left and stop the thread."""
@@ -270,14 +288,29 @@ class Engine(Closeable):
         try:
             with torch.inference_mode():
                 while self._wait_for_work():
-                    with self.gauge:
+                    if self._background is not None and self._only_background():
+                        self._background.submit(self._serve_background).result()
+                    else:
                         self._step()
                 for task in list(self._scheduler.tasks):
                     self._scheduler.finish(task, UnavailableError("the model has been closed"))
         except SystemExit:  # from `abort`
             pass
         finally:
+            if self._background is not None:
+                self._background.shutdown(wait=False)
             self._stopped.set()
+
+    @torch.inference_mode()
+    def _serve_background(self) -> None:
+        while self._scheduler.tasks and not self._closed and self._only_background():
+            self._step()
+
+    def _only_background(self) -> bool:
+        now = time.monotonic()
+        if not all(task.background for task in self._scheduler.tasks):
+            self._last_urgent = now
+        return now - self._last_urgent > _QUIET_SECONDS
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -285,9 +318,10 @@ class Engine(Closeable):
             return not self._closed
 
     def _step(self) -> None:
-        if tasks := self._scheduler.schedule():
-            self._run(tasks)
-            self._scheduler.postprocess(tasks)
+        with self.gauge:
+            if tasks := self._scheduler.schedule():
+                self._run(tasks)
+                self._scheduler.postprocess(tasks)
 
     def _run(self, tasks: list[Task]) -> None:
         task = tasks[0]
