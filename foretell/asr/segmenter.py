@@ -5,7 +5,7 @@ Every cut depends on the samples alone, and never on how they were split into ch
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -55,8 +55,6 @@ class Utterance:
     """The voice detector's probability for each frame of `samples`."""
     voiced: np.ndarray
     """For each frame, whether it counts as speech."""
-    lookahead: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.float32))
-    """The samples past its end that had arrived when the cut was decided."""
 
     @property
     def end(self) -> int:
@@ -236,8 +234,7 @@ class Segmenter:
 
     def _utterance(self, frames: int) -> Utterance:
         speech_probs, voiced = np.array(self._speech_probs[:frames]), np.array(self._voiced[:frames])
-        known = self._samples[: len(self._voiced) * FRAME].copy()
-        return Utterance(self._start, known[: frames * FRAME], speech_probs, voiced, known[frames * FRAME :])
+        return Utterance(self._start, self._samples[: frames * FRAME].copy(), speech_probs, voiced)
 
     def _cut(self, frames: int) -> list[Utterance]:
         """Drop the first frames, and return them if they hold speech."""

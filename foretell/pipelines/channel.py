@@ -44,6 +44,8 @@ class _UtteranceState:
     decoder: UtteranceDecoder | None = None
     partial_end: int = 0
     """The sample at which the last partial's audio ended."""
+    transcribed_end: int = 0
+    """The same, for the last one that gave a hypothesis. A blockwise model gives none between its blocks."""
     partial_job: Future[None] | None = None
     has_partials: bool = False
     """If so, it needs a final even when it proves to be noise, to withdraw them."""
@@ -116,7 +118,7 @@ class ChannelTranscriber:
                 return
             state.partial_job.result()  # a failed partial fails the stream
         new_seconds = (self.position - state.partial_end) / SAMPLE_RATE
-        has_new_speech = self._segmenter.speech_end > state.partial_end or not state.has_partials
+        has_new_speech = self._segmenter.speech_end > state.transcribed_end or not state.has_partials
         if new_seconds < self._session.partial_interval or not has_new_speech or not self._events.idle:
             return
         if (utterance := self._segmenter.current()) is not None:
@@ -143,7 +145,7 @@ class ChannelTranscriber:
     def _transcribe_partial(self, utterance: Utterance, state: _UtteranceState) -> Job[None]:
         if (hypothesis := (yield from self._decoder(state).partial(utterance))) is None:
             return
-        settled, tentative = hypothesis
+        (settled, tentative), state.transcribed_end = hypothesis, utterance.end
         with self._events.lock():
             if state is self._state and (settled or tentative or state.has_partials):
                 state.has_partials = True

@@ -66,6 +66,14 @@ def test_live_words_settle_as_they_are_spoken():
     assert results(events) == results(model().stream([pcm(0, 3.6)], PCM, plain()))
 
 
+@pytest.mark.parametrize("frames", range(0, 16, 4))
+def test_partials_reach_the_end_of_the_speech_wherever_in_a_block_that_is(tiny, frames):
+    audio = [samples(0.3, 2.3 + frames / 50), silence(1)]
+    events = tiny.stream(patiently(tiny, to_pcm(*audio)), PCM)
+    ends = [event.end for event in events if isinstance(event, Partial)]
+    assert ends[-1] >= len(audio[0]) / 16_000
+
+
 def test_a_live_final_is_that_of_a_file_whatever_ran_before_it(tiny):
     segmenter = Segmenter(SegmenterConfig.live(0.6))
     (utterance,) = segmenter.push(samples(0, 3.2)) + segmenter.flush()
