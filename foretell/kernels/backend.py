@@ -19,6 +19,7 @@ from foretell.kernels.torch import (
 )
 from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, Subsampling
 from foretell.kernels.torch.linear import Activation, Linear, Norm, UnfusedLinear, int8_engine, int8_matmul
+from foretell.kernels.torch.transducer import TransducerNetworks, TransducerStep
 
 _DTYPES = {"int8": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -73,6 +74,10 @@ class Backend:
     def subsampling(self, model: Subsampling) -> Callable[[Tensor], Tensor]:
         """The fastest form of a model whose layers came from `linear`."""
         return model
+
+    def transducer_step(self, networks: TransducerNetworks) -> TransducerStep:
+        """The fastest form of networks whose layers came from `linear`."""
+        return networks
 
     def conformer_block(self, block: ConformerBlock) -> PackedLayer:
         """The fastest form of a block whose layers came from `linear`."""

@@ -63,7 +63,10 @@ def test_greedy_tokens_and_frames_match_transformers(tiny):
         return
     durations = list(range(BLANK + 1, BLANK + 6))
     output = reference.generate(
-        **inputs(checkpoint, audio), decoder_start_token_id=BLANK, suppress_tokens=durations
+        **inputs(checkpoint, audio),
+        decoder_start_token_id=BLANK,
+        suppress_tokens=durations,
+        max_new_tokens=900,
     )
     ends = list(accumulate(output.durations[0].tolist()))
     steps = zip(output.sequences[0, 1:].tolist(), pairwise(ends), strict=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from foretell.asr.hot_words import ContextGraph, Match
 from foretell.asr.parakeet.hypothesis import Emission, Hypothesis, TokenMask
+from foretell.kernels.torch.transducer import NO_TOKEN
 from foretell.models.transducer import Transducer
 
 _STEPS_PER_YIELD = 16
@@ -23,22 +24,29 @@ _DURATION_MARGIN = 3.0  # a duration this many nats below the likeliest is not t
 _PRUNE_MARGIN = 8.0  # a path this many nats behind one that is at least as far on is dropped
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max()
-    logprobs: np.ndarray = shifted - np.log(np.exp(shifted).sum())
-    return logprobs
+@dataclass(eq=False, slots=True)
+class _Predictor:
+    state: Tensor
+    token: int
+    """The token that the state has still to read, or `NO_TOKEN`. A beam drops most before they are read."""
+
+
+def _logit_bias(model: Transducer, suppress: TokenMask | None) -> Tensor:
+    bias = torch.zeros(model.vocab_size + len(model.durations))
+    if suppress is not None:
+        bias.numpy()[: model.vocab_size][suppress] = -np.inf
+    return bias.to(model.zero_state)
 
 
 def _step(
-    model: Transducer, frames: Sequence[Tensor], states: Sequence[Tensor], masks: Sequence[TokenMask | None]
+    model: Transducer, predictors: Sequence[_Predictor], frames: list[Tensor], biases: list[Tensor]
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each row, the log-probabilities of the tokens and of the durations."""
-    logits = model.joint(torch.stack(list(frames)), torch.stack(list(states))).cpu().numpy()
-    tokens, durations = logits[:, : model.vocab_size], logits[:, model.vocab_size :]
-    for row, mask in zip(tokens, masks, strict=True):
-        if mask is not None:
-            row[mask] = -np.inf
-    return [(_log_softmax(a), _log_softmax(b)) for a, b in zip(tokens, durations, strict=True)]
+    """For each row, the log-probabilities of the tokens and of the durations. The predictors catch up."""
+    tokens, states = [p.token for p in predictors], torch.stack([p.state for p in predictors])
+    states, logprobs = model.step(tokens, states, torch.stack(frames), torch.stack(biases))
+    for predictor, state in zip(predictors, states.unbind(), strict=True):
+        predictor.state, predictor.token = state, NO_TOKEN
+    return [(row[: model.vocab_size], row[model.vocab_size :]) for row in logprobs.cpu().numpy()]
 
 
 def _advance(model: Transducer, token: int, duration: int, symbols: int) -> int:
@@ -48,9 +56,9 @@ def _advance(model: Transducer, token: int, duration: int, symbols: int) -> int:
 
 @dataclass
 class _Greedy:
-    encoded: Tensor
-    suppress: TokenMask | None
-    state: Tensor
+    frames: Sequence[Tensor]
+    logit_bias: Tensor
+    predictor: _Predictor
     frame: int = 0
     symbols: int = 0
     emissions: list[Emission] = field(default_factory=list)
@@ -67,24 +75,20 @@ class GreedyDecoder:
         self, inputs: Sequence[tuple[Tensor, TokenMask | None]]
     ) -> Generator[None, None, list[Hypothesis]]:
         model, steps = self.model, 0
-        rows = [_Greedy(encoded, suppress, model.initial_state) for encoded, suppress in inputs]
-        while active := [row for row in rows if row.frame < len(row.encoded)]:
-            frames, states = [row.encoded[row.frame] for row in active], [row.state for row in active]
-            emitted = []
-            for row, (tokens, durations) in zip(
-                active, _step(model, frames, states, [row.suppress for row in active]), strict=True
-            ):
+        rows = [
+            _Greedy(encoded.unbind(), _logit_bias(model, suppress), _Predictor(model.zero_state, model.blank))
+            for encoded, suppress in inputs
+        ]
+        while active := [row for row in rows if row.frame < len(row.frames)]:
+            predictors, frames = [row.predictor for row in active], [row.frames[row.frame] for row in active]
+            logprobs = _step(model, predictors, frames, [row.logit_bias for row in active])
+            for row, (tokens, durations) in zip(active, logprobs, strict=True):
                 token = int(tokens.argmax())
                 end = row.frame + _advance(model, token, int(durations.argmax()), row.symbols)
                 if token != model.blank:
                     row.emissions.append(Emission(token, float(tokens[token]), (row.frame, end)))
-                    emitted.append(row)
+                    row.predictor.token = token
                 row.frame, row.symbols = end, row.symbols + 1 if end == row.frame else 0
-            if emitted:
-                last_tokens = [row.emissions[-1].token for row in emitted]
-                after = model.predict(last_tokens, torch.stack([row.state for row in emitted]))
-                for row, state in zip(emitted, after, strict=True):
-                    row.state = state
             if (steps := steps + 1) % _STEPS_PER_YIELD == 0:
                 yield
         return [Hypothesis.of(row.emissions) for row in rows]
@@ -94,12 +98,9 @@ class GreedyDecoder:
 class _Prefix:
     """A node in the trie of token sequences."""
 
-    token: int
+    predictor: _Predictor
     match: Match
     bonus: float
-    state: Tensor
-    """The predictor's state. It is the parent's until `is_ready`, since most prefixes are never extended."""
-    is_ready: bool = False
     children: dict[int, "_Prefix"] = field(default_factory=dict)
 
 
@@ -125,17 +126,19 @@ def beam_search(
     def extend(prefix: _Prefix, token: int) -> _Prefix:
         if token not in prefix.children:
             match, change = hot_words.step(prefix.match, token) if hot_words else ((), 0.0)
-            prefix.children[token] = _Prefix(token, match, prefix.bonus + change, prefix.state)
+            prefix.children[token] = _Prefix(
+                _Predictor(prefix.predictor.state, token), match, prefix.bonus + change
+            )
         return prefix.children[token]
 
     def settled(prefix: _Prefix, path: _Path) -> float:
         """The score without the bonus of an unfinished match, which may be taken back."""
         return path.logprob + prefix.bonus - hot_words.partial_bonus(prefix.match)
 
-    length = len(encoded)
+    length, bias = len(encoded), _logit_bias(model, suppress)
     paths: list[dict[_Prefix, _Path]] = [{} for _ in range(length + 1)]  # by the frame that they read next
     best = np.full(length + 1, -np.inf)  # the best settled score that has reached each frame
-    paths[0][_Prefix(model.blank, (), 0.0, model.initial_state, is_ready=True)] = _Path(0.0, ())
+    paths[0][_Prefix(_Predictor(model.zero_state, model.blank), (), 0.0)] = _Path(0.0, ())
     for frame in range(length):
         for symbols in range(model.max_symbols_per_step):
             waiting, paths[frame] = paths[frame], {}
@@ -147,11 +150,7 @@ def beam_search(
             # The prefix that is best without partial bonuses always stays.
             if (unbiased := max(scores, key=lambda p: settled(p, waiting[p]))) not in beam:
                 beam.append(unbiased)
-            if new := [prefix for prefix in beam if not prefix.is_ready]:
-                states = model.predict([p.token for p in new], torch.stack([p.state for p in new]))
-                for prefix, state in zip(new, states, strict=True):
-                    prefix.state, prefix.is_ready = state, True
-            rows = _step(model, [encoded[frame]] * len(beam), [p.state for p in beam], [suppress] * len(beam))
+            rows = _step(model, [p.predictor for p in beam], [encoded[frame]] * len(beam), [bias] * len(beam))
             best[frame] = -np.inf
             for prefix, (tokens, durations) in zip(beam, rows, strict=True):
                 path, tried = waiting[prefix], np.flatnonzero(durations >= durations.max() - _DURATION_MARGIN)

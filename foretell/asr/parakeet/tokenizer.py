@@ -26,6 +26,7 @@ class ParakeetTokenizer:
             self.languages = tuple(_EUROPEAN.split())
         elif " the" in self.texts and all(text.isascii() for text in self.texts if len(text) > 2):
             self.languages = ("en",)
+        self._is_cased = any(text != text.lower() for text in self.texts)
         self._scripts = np.array([_script(text) for text in self.texts])
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -51,9 +52,9 @@ class ParakeetTokenizer:
     def encode_variants(self, text: str) -> list[list[int]]:
         """A hot word's tokens in each case that the model may write it in, without marks that it lacks."""
         text = " ".join(unicodedata.normalize("NFKC", text).replace("\u2019", "'").split())
-        forms = [text, text[0].upper() + text[1:]]
-        if not any(piece != piece.lower() for piece in self.texts):
-            forms = [text.lower()]
+        forms = [text if self._is_cased else text.lower()]
+        if self._is_cased and self._tokenizer.token_to_id(text[0].upper()) is not None:
+            forms.append(text[0].upper() + text[1:])
         variants = [self._encode(form) for form in dict.fromkeys(forms)]
         if not any(self.is_spoken[token] for token in variants[0]):
             raise OptionError(f"the hot word {text!r} has nothing that this model can spell")

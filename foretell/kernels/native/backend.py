@@ -13,11 +13,13 @@ from foretell.kernels.backend import Backend
 from foretell.kernels.batch import Accepted, Paths, TreeBatch
 from foretell.kernels.native.conformer import NativeConformerBlock, NativeSubsampling
 from foretell.kernels.native.linear import NativeLinear, check_rows, layer_address, pack_linear
+from foretell.kernels.native.transducer import NativeTransducerStep
 from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, Subsampling
 from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm
 from foretell.kernels.torch.recurrent_draft import CodebookHeads, RecurrentDrafter
 from foretell.kernels.torch.rejection_sampling import DraftProbs, GroupTable, check_arguments
 from foretell.kernels.torch.sampling import Sampling
+from foretell.kernels.torch.transducer import TransducerNetworks, TransducerStep
 
 
 class NativeBackend(Backend):
@@ -50,6 +52,9 @@ class NativeBackend(Backend):
 
     def subsampling(self, model: Subsampling) -> Callable[[Tensor], Tensor]:
         return NativeSubsampling(self._library, self.threads, model)
+
+    def transducer_step(self, networks: TransducerNetworks) -> TransducerStep:
+        return NativeTransducerStep(self._library, self.threads, networks)
 
     def conformer_block(self, block: ConformerBlock) -> PackedLayer:
         return NativeConformerBlock(self._library, self.threads, block)

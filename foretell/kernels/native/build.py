@@ -43,6 +43,7 @@ _SIGNATURES = {
     "dense_attention": "pllppllllppi",
     "subsample": "ppllpi",
     "conformer_block": "ppplpi",
+    "transducer_step": "ppppplppi",
     "argmax": "plllppi",
     "sample_draft": "pplpp",
     "slot_logits": "ppllppi",

@@ -22,12 +22,19 @@ def _pack_filter(filter: Filter, channels: int) -> list[Tensor]:
     return [weight.float().contiguous(), filter.bias.view(channels).float().contiguous()]
 
 
-def _check_input(x: Tensor) -> None:
-    if x.ndim != 2 or not x.numel() or x.dtype is not torch.float32 or not x.is_contiguous():
-        raise ValueError(f"expected contiguous fp32 rows, not {x.dtype} {x.shape}")
+def check_contiguous(x: Tensor, rows: int, columns: int) -> int:
+    """Check a kernel's input, and return its address."""
+    if (
+        x.shape != (rows, columns)
+        or not rows * columns
+        or x.dtype is not torch.float32
+        or not x.is_contiguous()
+    ):
+        raise ValueError(f"expected contiguous fp32 of [{rows}, {columns}], not {x.dtype} {x.shape}")
+    return x.data_ptr()
 
 
-def _require(condition: bool, what: str) -> None:
+def require(condition: bool, what: str) -> None:
     if not condition:
         raise ModelError(f"the C kernels need {what}; set FORETELL_KERNELS=torch")
 
@@ -36,9 +43,9 @@ class NativeSubsampling:
     def __init__(self, library: ctypes.CDLL, threads: int, model: Subsampling) -> None:
         self._kernel, self._threads, self._model = library.subsample, threads, model
         self._channels = channels = len(model.filters[0].bias)
-        _require(channels % 16 == 0, "a multiple of 16 subsampling channels")
-        _require(len(model.filters) <= _MAX_STAGES, f"at most {_MAX_STAGES} stages of subsampling")
-        _require(all(f.weight.shape[2:] == (3, 3) for f in model.filters), "3x3 subsampling filters")
+        require(channels % 16 == 0, "a multiple of 16 subsampling channels")
+        require(len(model.filters) <= _MAX_STAGES, f"at most {_MAX_STAGES} stages of subsampling")
+        require(all(f.weight.shape[2:] == (3, 3) for f in model.filters), "3x3 subsampling filters")
         self._filters = [_pack_filter(filter, channels) for filter in model.filters]
         layers = [0, *(layer_address(layer, channels, channels) for layer in model.pointwise)]
         fields = [len(layers), channels]
@@ -47,10 +54,10 @@ class NativeSubsampling:
         self._struct = (c_long * (2 + 3 * _MAX_STAGES))(*fields)
 
     def __call__(self, features: Tensor) -> Tensor:
-        _check_input(features)
+        address = check_contiguous(features, *features.shape)
         frames, mels = (-(-size >> len(self._filters)) for size in features.shape)
         out = torch.empty(frames, mels * self._channels, dtype=torch.float32)
-        self._kernel(self._struct, features.data_ptr(), *features.shape, out.data_ptr(), self._threads)
+        self._kernel(self._struct, address, *features.shape, out.data_ptr(), self._threads)
         return out
 
 
@@ -59,8 +66,8 @@ class NativeConformerBlock:
         self._kernel, self._threads = library.conformer_block, threads
         (heads, positions, head_dim), taps = block.positions.keys.shape, block.depthwise.weight.shape[2]
         size, mlp_size = heads * head_dim, getattr(block.up_proj1, "out_features", 0)
-        _require(head_dim % 64 == 0 and mlp_size % 16 == 0, "a head size divisible by 64, and an MLP by 16")
-        _require(taps % 2 == 1, "a convolution of odd size")
+        require(head_dim % 64 == 0 and mlp_size % 16 == 0, "a head size divisible by 64, and an MLP by 16")
+        require(taps % 2 == 1, "a convolution of odd size")
         self._size, self._max_frames = size, (positions + 1) // 2
         feed_forward = (size, mlp_size), (mlp_size, size)
         shapes = (
@@ -89,11 +96,11 @@ class NativeConformerBlock:
         )
 
     def __call__(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
-        _check_input(x)
-        if x.shape != (sum(lengths), self._size) or not 0 < min(lengths) <= max(lengths) <= self._max_frames:
-            raise ValueError(f"{x.shape} is not sequences of {lengths}, of {self._max_frames} frames at most")
+        address = check_contiguous(x, sum(lengths), self._size)
+        if not 0 < min(lengths) <= max(lengths) <= self._max_frames:
+            raise ValueError(f"a sequence has 1 to {self._max_frames} frames, and these have {lengths}")
         out, sizes = torch.empty_like(x), (c_long * len(lengths))(*lengths)
-        self._kernel(self._struct, x.data_ptr(), sizes, len(lengths), out.data_ptr(), self._threads)
+        self._kernel(self._struct, address, sizes, len(lengths), out.data_ptr(), self._threads)
         return out
 
 
