@@ -185,7 +185,7 @@ class ChannelTranscriber:
         job = self._transcribe_final(
             utterance, state, UtteranceContext(self._finals, self._last_final_job, next_utterance)
         )
-        self._last_final_job = self._engine.submit(job, state.meter, slack)
+        self._last_final_job = self._engine.submit(job, state.meter, slack, background=not self._live)
         self._events.put_future(self._last_final_job)
 
     def _recognize(
