@@ -10,7 +10,7 @@ from foretell.api.errors import OptionError
 from foretell.api.options import Precision
 from foretell.kernels.backend import Backend
 from foretell.kernels.native.backend import NativeBackend
-from foretell.kernels.native.build import BuildError, load_library
+from foretell.kernels.native.build import VARIANTS, BuildError, load_library
 
 logger = logging.getLogger(__name__)
 
@@ -18,10 +18,10 @@ logger = logging.getLogger(__name__)
 def select_backend(
     device: str = "auto", precision: Precision | None = None, threads: int | None = None
 ) -> Backend:
-    """The fastest back end that runs here. `FORETELL_KERNELS=torch` asks for the torch path instead."""
+    """The fastest back end that runs here, unless `FORETELL_KERNELS` names `torch` or a build of the C."""
     requested = os.environ.get("FORETELL_KERNELS") or "auto"
-    if requested not in ("auto", "torch"):
-        raise OptionError(f"FORETELL_KERNELS must be auto or torch, not {requested!r}")
+    if requested not in (choices := ("auto", "torch", *VARIANTS)):
+        raise OptionError(f"FORETELL_KERNELS must be one of {', '.join(choices)}, not {requested!r}")
     torch_device = _parse_device(device)
     threads = threads or _cpu_count()
     if torch_device.type == "cuda":
@@ -30,7 +30,7 @@ def select_backend(
         precision = precision or (
             "bf16" if torch.cuda.get_device_capability(torch_device) >= (8, 0) else "fp16"
         )
-        if requested == "auto":
+        if requested != "torch":
             try:
                 from foretell.kernels.triton.backend import TritonBackend
             except ImportError as error:
@@ -40,10 +40,12 @@ def select_backend(
         return Backend(torch_device, precision, threads)
 
     precision = precision or "int8"
-    if precision == "int8" and requested == "auto":
+    if precision == "int8" and requested != "torch":
         try:
-            return NativeBackend(load_library(), threads)
+            return NativeBackend(load_library() if requested == "auto" else load_library(requested), threads)
         except BuildError as error:
+            if requested != "auto":
+                raise OptionError(f"FORETELL_KERNELS={requested} cannot run here: {error}") from error
             logger.warning("Using torch's slower int8 kernels: %s", error)
     return Backend(torch_device, precision, threads)
 

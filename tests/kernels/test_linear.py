@@ -78,6 +78,24 @@ def test_a_row_does_not_depend_on_its_neighbours(backend):
         assert error(linear(x), alone) < 2e-3  # the rotation's last bit can move one rounding
 
 
+@pytest.mark.parametrize("architecture", ["native", "haswell"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_16_bit_accumulation_and_slabs_change_no_bit(architecture, threads):
+    """Rows alone take 32-bit sums. Together, products on either side of the 16-bit limit take acc16."""
+    torch.manual_seed(0)
+    unrotate = hadamard_transform(torch.eye(128)).T
+    rotated = (
+        torch.linspace(0.2, 0.6, 150)[:, None] * torch.randn(128).sign()
+    )  # parallel, so sums are largest
+    rotated[:, 0] = 1  # sets every row's scale
+    weight = torch.cat([rotated[::3], -rotated[::3], torch.randn(40, 128)]) @ unrotate
+    x = torch.cat([rotated, 2 * rotated[-30:].sign(), torch.randn(131, 128)]) @ unrotate
+    linear = NativeBackend(load_library(architecture), threads).linear(weight)
+    residual = torch.randn(len(x), len(weight))
+    alone = [linear(row[None], added[None]) for row, added in zip(x, residual, strict=True)]
+    assert torch.equal(linear(x, residual), torch.cat(alone))
+
+
 def test_zeros_give_the_bias_and_minus_infinity_survives(backend):
     weight, bias, _ = layer(64, 70, None)
     bias[3] = -torch.inf

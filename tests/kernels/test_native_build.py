@@ -1,10 +1,12 @@
 import platform
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from foretell import OptionError
 from foretell.kernels import select_backend
 from foretell.kernels.native import build
 from foretell.kernels.native.build import load_library
@@ -24,6 +26,15 @@ def test_the_slower_path_is_announced_and_named(unbuilt, monkeypatch, caplog, co
     monkeypatch.setenv("CC", compiler)
     assert select_backend("cpu").name.startswith("torch")
     assert reason in caplog.text
+
+
+def test_a_build_can_be_asked_for_and_is_never_replaced_by_another(unbuilt, monkeypatch):
+    monkeypatch.setenv("FORETELL_KERNELS", "avx2")
+    assert select_backend("cpu").name == "native (AVX2)"
+    load_library.cache_clear()
+    monkeypatch.setattr(build, "_load_compiled", lambda flags: SimpleNamespace(supported=lambda: 0))
+    with pytest.raises(OptionError, match="avx2 cannot run here: the processor lacks"):
+        select_backend("cpu")
 
 
 def test_a_cache_that_cannot_be_written_does_not_cost_the_fast_path(unbuilt, monkeypatch, tmp_path):

@@ -58,18 +58,20 @@ class BuildError(Exception):
 
 @cache
 def load_library(architecture: str = "native") -> ctypes.CDLL:
-    """`architecture` is a value for the compiler's `-march`. Any but `native` needs a compiler."""
-    library = _load_prebuilt() if architecture == "native" else None
+    """`architecture` is one of `VARIANTS`, or a value for the compiler's `-march`."""
+    library = _load_prebuilt([variant for variant in VARIANTS if architecture in ("native", variant)])
     if library is None:
-        library = _load_compiled([f"-march={architecture}"])
+        library = _load_compiled(VARIANTS.get(architecture, [f"-march={architecture}"]))
+    if not library.supported():
+        raise BuildError(f"the processor lacks the instructions of the {architecture} build")
     for name, signature in _SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes, function.restype = [_TYPES[code] for code in signature], None
     return library
 
 
-def _load_prebuilt() -> ctypes.CDLL | None:
-    for variant in VARIANTS:
+def _load_prebuilt(variants: list[str]) -> ctypes.CDLL | None:
+    for variant in variants:
         try:
             library = ctypes.CDLL(str(SOURCES / library_name(variant)))
         except OSError:  # a checkout has none

@@ -1,11 +1,15 @@
 /* A whole int8 layer in one call: norm, rotation, quantisation, matmul, bias, activation and residual.
  * Each output row depends on its own input row alone, bit for bit, whatever the batch or thread count. */
+#include "acc16.h"
 #include "simd.h"
 
 #define HADAMARD_SIZE 64
 #define HADAMARD_SIGNS 0x6A09E667F3BCC908ULL /* as in torch/linear.py */
-#define ZERO_POINT 128 /* likewise */
-#define BLOCK_ROWS (8 * TILE_ROWS) /* rows that one thread quantises and keeps in its cache */
+#define BLOCK_VECS (HADAMARD_SIZE / LANES)
+#define SLAB_ROWS 144             /* Rows are quantised and multiplied a slab at a time. */
+#define SLAB_BYTES (400 << 10)    /* A slab must stay in L2 while the weights stream past it. */
+#define ACC16_ROWS 19             /* With fewer, bounding the weights costs more than acc16 saves. */
+#define TASK_PRODUCTS (64L << 20) /* These hide a task's start, whose weights were not prefetched. */
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
 enum { NO_ACTIVATION, GELU, SWIGLU, GELU_TANH }; /* in the order of `Activation` */
@@ -24,52 +28,60 @@ int lanes(void) { return LANES; }
 int panel_width(void) { return PANEL; }
 int has_vnni(void) { return HAS_VNNI; }
 
-static void apply_norm(const Layer *layer, float *x) {
-    vf sum = {0}, squares = {0};
-    if (layer->norm == LAYER_NORM)
-        for (long i = 0; i < layer->depth; i += LANES) sum += load(x + i);
-    float mean = sum_lanes(sum) / layer->inputs;
-    for (long i = 0; i < layer->depth; i += LANES) {
-        vf centred = (vf)((vi)(load(x + i) - mean) & (IOTA + (int)i < (int)layer->inputs));
-        squares = fmadd(centred, centred, squares);
+/* The sum of x - mean over a row, or of its squares. Several sums run side by side, to hide their latency. */
+INLINE float sum_row(const float *x, long depth, float mean, int squared) {
+    vf sums[4] = {0};
+    for (long i = 0; i < depth; i += 4 * LANES) UNROLL for (int v = 0; v < 4; v++) {
+        vf centred = load(x + i + v * LANES) - mean;
+        sums[v] = squared ? fmadd(centred, centred, sums[v]) : sums[v] + centred;
     }
-    float inverse = 1 / sqrtf(sum_lanes(squares) / layer->inputs + (float)layer->eps);
-    for (long i = 0; i < layer->depth; i += LANES)
-        store(x + i, fmadd((load(x + i) - mean) * inverse, load(layer->gamma + i), load(layer->beta + i)));
+    return sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
-/* Fixed sign flips, then the unscaled Walsh-Hadamard transform, of each block in place.
- * Returns the largest magnitude. */
-static float hadamard_transform(float *x, long depth) {
-    enum { VECS = HADAMARD_SIZE / LANES };
-    vf absmax = {0};
-    for (; depth; x += HADAMARD_SIZE, depth -= HADAMARD_SIZE) {
-        vf v[VECS];
-        UNROLL for (int i = 0; i < VECS; i++) {
-            vi flips = ((vi){0} + (int32_t)(HADAMARD_SIGNS >> i * LANES)) >> IOTA << 31;
-            v[i] = (vf)((vi)load(x + i * LANES) ^ flips);
-            UNROLL for (int step = 1; step < LANES; step *= 2)
-                v[i] = fmadd(v[i], to_float(((IOTA & step) != 0) | 1), permute(v[i], IOTA ^ step));
+/* Fixed sign flips, then the unscaled Walsh-Hadamard transform, of one block in place. */
+INLINE void hadamard_transform(vf *v) {
+    UNROLL for (int i = 0; i < BLOCK_VECS; i++) {
+        vi flips = ((vi){0} + (int32_t)(HADAMARD_SIGNS >> i * LANES)) >> IOTA << 31;
+        v[i] = (vf)((vi)v[i] ^ flips);
+        UNROLL for (int step = 1; step < LANES; step *= 2)
+            v[i] = fmadd(v[i], to_float(((IOTA & step) != 0) | 1), permute(v[i], IOTA ^ step));
+    }
+    UNROLL for (int step = 1; step < BLOCK_VECS; step *= 2) UNROLL for (int i = 0; i < BLOCK_VECS; i++)
+        if (!(i & step)) {
+            vf low = v[i], high = v[i + step];
+            v[i] = low + high, v[i + step] = low - high;
         }
-        UNROLL for (int step = 1; step < VECS; step *= 2) UNROLL for (int i = 0; i < VECS; i++)
-            if (!(i & step)) {
-                vf low = v[i], high = v[i + step];
-                v[i] = low + high, v[i + step] = low - high;
-            }
-        UNROLL for (int i = 0; i < VECS; i++) store(x + i * LANES, v[i]), absmax = vmax(absmax, vabs(v[i]));
-    }
-    return max_lanes(absmax);
 }
 
-/* Writes one row as unsigned bytes and returns its scale. */
-static float quantize_row(const Layer *layer, const float *input, uint8_t *out) {
-    float x[layer->depth] __attribute__((aligned(64)));
-    memcpy(x, input, layer->inputs * sizeof(float));
-    memset(x + layer->inputs, 0, (layer->depth - layer->inputs) * sizeof(float));
-    if (layer->norm != NO_NORM) apply_norm(layer, x);
-    float scale = fmaxf(hadamard_transform(x, layer->depth), 1e-20f) / INT8_MAX, inverse = 1 / scale;
-    for (long i = 0; i < layer->depth; i += LANES)
-        store_bytes(out + i, to_int(load(x + i) * inverse) + ZERO_POINT);
+/* Normalises and rotates one row, writes it as unsigned bytes, and returns its scale. Prefetches `next`. */
+static float quantize_row(const Layer *layer, const float *x, const float *next, uint8_t *out) {
+    long inputs = layer->inputs, depth = layer->depth, norm = layer->norm;
+    const float *gamma = layer->gamma, *beta = layer->beta;
+    float row[depth] __attribute__((aligned(64))), mean = 0, inverse = 1;
+    if (inputs < depth) {
+        x = memcpy(row, x, inputs * sizeof(float));
+        memset(row + inputs, 0, (depth - inputs) * sizeof(float));
+    }
+    if (norm == LAYER_NORM) mean = sum_row(x, depth, 0, 0) / inputs;
+    for (long i = inputs; i < depth; i++) row[i] = mean; /* so that the padding adds no variance */
+    if (norm != NO_NORM) inverse = 1 / sqrtf(sum_row(x, depth, mean, 1) / inputs + (float)layer->eps);
+
+    vf absmax[BLOCK_VECS] = {0};
+    for (long block = 0; block < depth; block += HADAMARD_SIZE) {
+        vf v[BLOCK_VECS];
+        UNROLL for (int i = 0; i < BLOCK_VECS; i++) {
+            long at = block + i * LANES;
+            __builtin_prefetch(next + at);
+            v[i] = load(x + at);
+            if (norm != NO_NORM) v[i] = fmadd((v[i] - mean) * inverse, load(gamma + at), load(beta + at));
+        }
+        hadamard_transform(v);
+        UNROLL for (int i = 0; i < BLOCK_VECS; i++)
+            store(row + block + i * LANES, v[i]), absmax[i % 4] = vmax(absmax[i % 4], vabs(v[i]));
+    }
+    float largest = max_lanes(vmax(vmax(absmax[0], absmax[1]), vmax(absmax[2], absmax[3])));
+    float scale = fmaxf(largest, 1e-20f) / INT8_MAX, step = 1 / scale;
+    for (long i = 0; i < depth; i += LANES) store_bytes(out + i, to_int(load(row + i) * step) + ZERO_POINT);
     return scale;
 }
 
@@ -87,85 +99,127 @@ INLINE vf gelu_tanh(vf x) {
     return mul_sigmoid(x, x * fmadd(splat(7.1354816e-2f * LOG2E), x * x, splat(1.5957691f * LOG2E)));
 }
 
-/* Dequantises one row of one panel, and applies the bias, the activation and the residual. */
-INLINE void epilogue(const Layer *layer, long panel, const vi *sums, float scale, const float *residual,
-                     float *out) {
-    vf y[TILE_VECS];
+/* Dequantises a tile, and applies the bias, activation and residual. A `whole` panel has no padding. */
+INLINE void epilogue(const Layer *layer, long activation, int whole, long panel, int rows, const vi *sums,
+                     const float *scales, const float *residual, float *out) {
+    long outputs = layer->outputs, vecs = activation == SWIGLU ? TILE_VECS / 2 : TILE_VECS;
+    vi offset[TILE_VECS];
+    vf scale[TILE_VECS], bias[TILE_VECS], y[TILE_VECS];
     UNROLL for (int v = 0; v < TILE_VECS; v++) {
         long col = panel * PANEL + v * LANES;
-        vf sum = to_float(sums[v] - load_int(layer->offset + col));
-        y[v] = fmadd(sum, load(layer->scale + col) * scale, load(layer->bias + col));
+        offset[v] = load_int(layer->offset + col), scale[v] = load(layer->scale + col);
+        bias[v] = load(layer->bias + col);
     }
-    int vecs = TILE_VECS;
-    if (layer->activation == GELU) {
-        UNROLL for (int v = 0; v < TILE_VECS; v++) y[v] = gelu(y[v]);
-    } else if (layer->activation == GELU_TANH) {
-        UNROLL for (int v = 0; v < TILE_VECS; v++) y[v] = gelu_tanh(y[v]);
-    } else if (layer->activation == SWIGLU) {
-        vecs /= 2;
-        UNROLL for (int v = 0; v < TILE_VECS / 2; v++)
-            y[v] = mul_sigmoid(y[2 * v], y[2 * v] * LOG2E) * y[2 * v + 1];
-    }
-    UNROLL for (int v = 0; v < TILE_VECS; v++) {
-        long col = (panel * vecs + v) * LANES;
-        if (v >= vecs) break;
-        if (col + LANES <= layer->outputs) store(out + col, residual ? y[v] + load(residual + col) : y[v]);
-        else for (long i = col; i < layer->outputs; i++)
-            out[i] = y[v][i - col] + (residual ? residual[i] : 0);
-    }
-}
-
-/* Rows [0, rows) of the output, in the columns of panels [first, last). */
-static void matmul(const Layer *layer, const float *x, long stride, long rows, long first, long last,
-                   const float *residual, float *out) {
-    long depth = layer->depth, pitch = depth + 64; /* not a power of two, or rows would share cache sets */
-    uint8_t *bytes = scratch(rows * pitch);
-    float scales[rows];
-    for (long r = 0; r < rows; r++) scales[r] = quantize_row(layer, x + r * stride, bytes + r * pitch);
-
-    int tiles = CEIL_DIV(rows, TILE_ROWS), prefetch_step = CEIL_DIV(PANEL * 4, tiles);
-    for (long panel = first; panel < last; panel++) {
-        const char *weight = layer->weight + panel * PANEL * depth;
-        const char *prefetch = weight + (tiles == 1 ? 4096 : PANEL * depth);
-        for (long tile = 0, row = 0; tile < tiles; tile++, prefetch += prefetch_step * (depth / 4)) {
-            int count = (rows - row) / (tiles - tile); /* even tiles: 8 rows are 4 + 4, not 6 + 2 */
-            vi sums[TILE_ROWS * TILE_VECS];
-            WITH_CONSTANT(ROWS, count, TILE_ROWS,
-                          matmul_tile(ROWS, 1, (char *)bytes + row * pitch, pitch, weight, depth / 4,
-                                      prefetch, prefetch_step, sums));
-            for (int r = 0; r < count; r++, row++)
-                epilogue(layer, panel, sums + r * TILE_VECS, scales[row],
-                         residual ? residual + row * layer->outputs : NULL, out + row * layer->outputs);
+    for (long r = 0; r < rows; r++) {
+        UNROLL for (int v = 0; v < TILE_VECS; v++)
+            y[v] = fmadd(to_float(sums[r * TILE_VECS + v] - offset[v]), scale[v] * scales[r], bias[v]);
+        if (activation == GELU) {
+            UNROLL for (int v = 0; v < TILE_VECS; v++) y[v] = gelu(y[v]);
+        } else if (activation == GELU_TANH) {
+            UNROLL for (int v = 0; v < TILE_VECS; v++) y[v] = gelu_tanh(y[v]);
+        } else if (activation == SWIGLU) {
+            UNROLL for (int v = 0; v < TILE_VECS / 2; v++)
+                y[v] = mul_sigmoid(y[2 * v], y[2 * v] * LOG2E) * y[2 * v + 1];
+        }
+        UNROLL for (int v = 0; v < TILE_VECS; v++) {
+            long col = (panel * vecs + v) * LANES, at = r * outputs + col;
+            if (v >= vecs) break;
+            if (whole || col + LANES <= outputs)
+                store(out + at, residual ? y[v] + load(residual + at) : y[v]);
+            else for (long i = 0; i < outputs - col; i++)
+                out[at + i] = y[v][i] + (residual ? residual[at + i] : 0);
         }
     }
-    free(bytes);
 }
 
+/* One slab of rows, divided into even tiles: 8 rows are 4 + 4, not 6 + 2. */
 typedef struct {
     const Layer *layer;
     const float *x, *residual;
     float *out;
-    long stride, rows, blocks, parts;
-} LinearArgs;
+    long stride, rows, tiles, tasks, pitch;
+    uint8_t *bytes; /* [rows][pitch] */
+    float *scales;  /* [rows] */
+    int32_t *norms; /* [tiles][depth / CHUNK] for acc16, or NULL */
+} Slab;
 
-static void matmul_task(const void *context, long task) {
-    const LinearArgs *args = context;
-    const Layer *layer = args->layer;
-    long block = task / args->parts, part = task % args->parts;
-    long row = args->rows * block / args->blocks, end = args->rows * (block + 1) / args->blocks;
-    matmul(layer, args->x + row * args->stride, args->stride, end - row,
-           layer->panels * part / args->parts, layer->panels * (part + 1) / args->parts,
-           args->residual ? args->residual + row * layer->outputs : NULL, args->out + row * layer->outputs);
+static void quantize_tile(const void *context, long tile) {
+    const Slab *slab = context;
+    long depth = slab->layer->depth, end = slab->rows * (tile + 1) / slab->tiles;
+    int32_t *norms = !HAS_VNNI && slab->norms ? slab->norms + tile * depth / CHUNK : NULL;
+    if (norms) memset(norms, 0, depth / CHUNK * sizeof(int32_t));
+    for (long row = slab->rows * tile / slab->tiles; row < end; row++) {
+        uint8_t *bytes = slab->bytes + row * slab->pitch;
+        const float *x = slab->x + row * slab->stride;
+        slab->scales[row] = quantize_row(slab->layer, x, x + slab->stride, bytes);
+        if (norms) bound_activations(bytes, depth, norms);
+    }
+}
+
+/* Tiles [first, last) of one panel. Together they prefetch the next panel, each its own part. */
+static void multiply_panel(const Slab *slab, long panel, int first, int last) {
+    const Layer *layer = slab->layer;
+    long depth = layer->depth, pitch = slab->pitch, outputs = layer->outputs;
+    int rows = slab->rows, tiles = slab->tiles, step = CEIL_DIV(PANEL * 4, last - first);
+    const char *weight = layer->weight + panel * PANEL * depth;
+    const char *prefetch = weight + (tiles == 1 ? 4096 : PANEL * depth);
+    int acc16 = !HAS_VNNI && slab->norms;
+    WeightChunk chunks[acc16 ? depth / CHUNK : 1];
+    if (acc16) bound_weights(weight, depth, chunks);
+    long width = layer->activation == SWIGLU ? PANEL / 2 : PANEL;
+    for (int tile = first; tile < last; tile++, prefetch += step * (depth / 4)) {
+        int row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
+        const char *x = (char *)slab->bytes + row * pitch;
+        const float *residual = slab->residual ? slab->residual + row * outputs : NULL;
+        float *scales = slab->scales + row, *out = slab->out + row * outputs;
+        for (int r = 0; r < count; r++) /* no hardware prefetcher follows a walk down columns */
+            for (long col = panel * width; col < (panel + 1) * width; col += 16) {
+                __builtin_prefetch(out + r * outputs + col, 0, 2);
+                if (residual) __builtin_prefetch(residual + r * outputs + col, 0, 2);
+            }
+        vi sums[TILE_ROWS * TILE_VECS];
+        if (acc16) {
+            const int32_t *norms = slab->norms + tile * depth / CHUNK;
+            for (int i = 0; i < TILE_ROWS * TILE_VECS; i++) /* which the epilogue subtracts again */
+                sums[i] = load_int(layer->offset + panel * PANEL + i % TILE_VECS * LANES);
+            WITH_CONSTANT(ROWS, count, TILE_ROWS, matmul_tile_acc16(ROWS, x, pitch, norms, weight, chunks,
+                                                                    depth, prefetch, step, sums));
+        } else {
+            WITH_CONSTANT(ROWS, count, TILE_ROWS,
+                          matmul_tile(ROWS, 1, x, pitch, weight, depth / 4, prefetch, step, sums));
+        }
+        if (layer->activation == NO_ACTIVATION && (panel + 1) * PANEL <= outputs)
+            epilogue(layer, NO_ACTIVATION, 1, panel, count, sums, scales, residual, out);
+        else epilogue(layer, layer->activation, 0, panel, count, sums, scales, residual, out);
+    }
+}
+
+/* An equal share of all tiles of all panels. Threads thus split the weights, and none is read twice. */
+static void multiply_share(const void *context, long task) {
+    const Slab *slab = context;
+    long tiles = slab->tiles, units = slab->layer->panels * tiles;
+    long first = units * task / slab->tasks, last = units * (task + 1) / slab->tasks;
+    for (long panel = first / tiles; panel * tiles < last; panel++)
+        multiply_panel(slab, panel, MAX(first - panel * tiles, 0), MIN(last - panel * tiles, tiles));
 }
 
 /* x: [rows][stride]; residual (or NULL) and out: [rows][outputs]. */
 void linear(const Layer *layer, const float *x, long stride, long rows, const float *residual, float *out,
             int threads) {
     if (!rows) return;
-    /* Few rows are bound by memory traffic, so threads split the weights. With many, they split the rows. */
-    long blocks = CEIL_DIV(rows, BLOCK_ROWS);
-    if (blocks > threads) blocks = CEIL_DIV(blocks, threads) * threads;
-    long parts = blocks % threads ? CEIL_DIV(threads, blocks) : 1;
-    LinearArgs args = {layer, x, residual, out, stride, rows, blocks, parts};
-    parallel_for(matmul_task, &args, blocks * parts, threads);
+    long depth = layer->depth, pitch = depth | 64; /* an odd number of lines, so rows share no cache set */
+    long slabs = CEIL_DIV(rows, MIN(SLAB_ROWS, CEIL_DIV(SLAB_BYTES, depth))), most = CEIL_DIV(rows, slabs);
+    uint8_t *bytes = scratch(most * pitch + CEIL_DIV(most, TILE_ROWS) * depth / CHUNK * sizeof(int32_t));
+    float scales[most];
+    for (long i = 0; i < slabs; i++) {
+        long row = rows * i / slabs, count = rows * (i + 1) / slabs - row, at = row * layer->outputs;
+        long tiles = CEIL_DIV(count, TILE_ROWS), products = count * layer->panels * PANEL * depth;
+        long tasks = threads > 1 ? threads * CEIL_DIV(products, threads * TASK_PRODUCTS) : 1;
+        Slab slab = {layer, x + row * stride, residual ? residual + at : NULL, out + at, stride, count, tiles,
+                     MIN(tasks, layer->panels * tiles), pitch, bytes, scales,
+                     count < ACC16_ROWS ? NULL : (int32_t *)(bytes + most * pitch)};
+        parallel_for(quantize_tile, &slab, tiles, threads);
+        parallel_for(multiply_share, &slab, slab.tasks, threads);
+    }
+    free(bytes);
 }

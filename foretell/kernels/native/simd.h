@@ -9,12 +9,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 /* A tile is TILE_ROWS x TILE_VECS accumulators: as many as the registers hold beside the operands. */
+#define TILE_ROWS 6
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__)
 #define LANES 16
-#define TILE_ROWS 6
 #define TILE_VECS 4
 #define LOCALITY 2 /* prefetch to L2: a panel this wide outgrows L1 */
 #define SIMD(name) _mm512_##name
@@ -24,7 +25,6 @@ typedef __m512i raw;
 #endif
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define LANES 8
-#define TILE_ROWS 4
 #define TILE_VECS 2
 #define LOCALITY 3
 #define SIMD(name) _mm256_##name
@@ -36,6 +36,7 @@ typedef __m256i raw;
 #error "the processor has no AVX2"
 #endif
 #define PANEL (LANES * TILE_VECS) /* columns of a tile */
+#define ZERO_POINT 128 /* of int8 activations, as in torch/linear.py */
 
 typedef float vf __attribute__((vector_size(LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(LANES * 4)));
@@ -43,6 +44,7 @@ typedef int32_t vi __attribute__((vector_size(LANES * 4)));
 INLINE vf load(const float *p) { return SIMD(loadu_ps)(p); }
 INLINE void store(float *p, vf v) { SIMD(storeu_ps)(p, v); }
 INLINE vi load_int(const void *p) { vi v; memcpy(&v, p, sizeof v); return v; }
+INLINE vi splat_group(const void *p) { int32_t x; memcpy(&x, p, 4); return (vi)SIMD(set1_epi32)(x); }
 INLINE vf splat(float x) { return SIMD(set1_ps)(x); }
 INLINE vf fmadd(vf a, vf b, vf c) { return SIMD(fmadd_ps)(a, b, c); }
 INLINE vf vmax(vf a, vf b) { return SIMD(max_ps)(a, b); }
@@ -124,14 +126,13 @@ INLINE void matmul_tile(int rows, int bytes, const char *a, long stride, const c
     for (long step = 0; step < steps; step++, a += 4, b += PANEL * 4, prefetch += prefetch_step) {
         vi columns[TILE_VECS];
         UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load_int(b + v * sizeof(vi));
-        if (bytes) {
-            UNROLL for (int line = 0; line < PANEL / 16; line++)
-                __builtin_prefetch(prefetch + line * prefetch_step / (PANEL / 16), 0, LOCALITY);
+        if (bytes) __builtin_prefetch(prefetch, 0, LOCALITY);
+        if (bytes && prefetch_step > 64) {
+            UNROLL for (int line = 1; line < PANEL / 16; line++)
+                __builtin_prefetch(prefetch + line * 64, 0, LOCALITY);
         }
         UNROLL for (int r = 0; r < rows; r++) {
-            int32_t group;
-            memcpy(&group, a + r * stride, 4);
-            vi row = (vi)SIMD(set1_epi32)(group);
+            vi row = splat_group(a + r * stride);
             UNROLL for (int v = 0; v < TILE_VECS; v++) {
                 vi sum = bytes ? dot_bytes(sums[r][v], row, columns[v])
                                : dot_shorts(sums[r][v], row, columns[v]);
