@@ -42,12 +42,12 @@ class Draft:
 
     def add(self, token: int, parent: int, accept_prob: float) -> int:
         """Append a node and return its index. The probability is clamped to 0..1, and NaN counts as 0."""
-        if not ROOT <= parent < len(self):
-            raise ValueError(f"node {len(self)} cannot have parent {parent}")
+        if not ROOT <= parent < (node := len(self.tokens)):
+            raise ValueError(f"node {node} cannot have parent {parent}")
         self.tokens.append(token)
         self.parents.append(parent)
         self.accept_probs.append(min(accept_prob, 1.0) if accept_prob > 0 else 0.0)
-        return len(self) - 1
+        return node
 
     def select(self, nodes: Sequence[int]) -> "Draft":
         """The subtree of `nodes`, in that order. Each one's parent must be listed before it."""
@@ -116,7 +116,7 @@ def grow_tree(root: S, expand: Callable[[S], Iterable[tuple[int, float, S]]], li
     draft, tiebreak = Draft(), count()
     frontier: list[tuple[float, int, int, int, float, S]] = []
     node, path_prob, state = ROOT, 1.0, root
-    while len(draft) < limit:
+    for _ in range(limit):
         for token, prob, child in expand(state):
             if path_prob * prob >= MIN_PATH_PROB:  # false of NaN too
                 heappush(frontier, (-path_prob * min(prob, 1.0), next(tiebreak), token, node, prob, child))

@@ -5,7 +5,6 @@ estimates which slot the text has reached, by a forward pass as in an HMM, and r
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from foretell.asr.hybrid.decoder import Slot, TokenRole, TokenRoles
 from foretell.decoding.draft import Draft, Verdict, grow_tree
@@ -19,14 +18,13 @@ _MAX_POSITIONS = 3  # that are tracked at once
 _MIN_PROB = 0.05
 
 
-class _Position(NamedTuple):
-    slot: int
-    """The slot of the next spoken token."""
-    last_role: TokenRole
+_Position = tuple[int, TokenRole]
+"""The slot of the next spoken token, and the role of the last token."""
 
-
-_Positions = list[tuple[_Position, float]]
+_Positions = tuple[tuple[_Position, float], ...]
 """Where in the lattice a text may have reached, with probabilities."""
+
+_Children = list[tuple[int, float, _Positions]]
 
 
 class LatticeDrafter:
@@ -35,12 +33,14 @@ class LatticeDrafter:
         self._posterior = {0: 1.0}
         """For each slot, the probability that it comes next."""
         self._last_role = TokenRole.STOP
+        self._expanded: dict[_Positions, _Children] = {}
+        """Siblings mostly lead to the same position, and the next draft passes through it again."""
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
         for token in tokens[self._seen :]:
             self._update_posterior(token)
         self._seen = len(tokens)
-        root = [(_Position(slot, self._last_role), p) for slot, p in self._posterior.items() if p > _MIN_PROB]
+        root = tuple(((slot, self._last_role), p) for slot, p in self._posterior.items() if p > _MIN_PROB)
         return grow_tree(root, self._children, min(limit, _MAX_NODES))
 
     def observe(self, verdict: Verdict) -> None:
@@ -62,18 +62,23 @@ class LatticeDrafter:
         total = sum(posterior[slot] for slot in best)
         self._posterior = {slot: posterior[slot] / total for slot in best}
 
-    def _children(self, positions: _Positions) -> list[tuple[int, float, _Positions]]:
+    def _children(self, positions: _Positions) -> _Children:
         """A node's children. A token that can follow several positions is one child that tracks them all."""
-        children: dict[int, _Positions] = {}
+        if positions in self._expanded:
+            return self._expanded[positions]
+        reached: dict[int, dict[_Position, float]] = {}
         for position, prob in positions:
             for token, token_prob, after in self._successors(position):
-                children.setdefault(token, []).append((after, prob * token_prob))
-        totals = {token: sum(prob for _, prob in after) for token, after in children.items()}
-        return [
-            (token, total, [(position, prob / total) for position, prob in children[token]])
-            for token, total in totals.items()
-            if total
-        ]
+                probs = reached.setdefault(token, {})
+                probs[after] = probs.get(after, 0.0) + prob * token_prob
+        children = self._expanded[positions] = []
+        for token, probs in reached.items():
+            if len(probs) == 1:  # the usual case, which this spares two comprehensions
+                [(after, total)] = probs.items()
+                children.append((token, total, ((after, 1.0),)))
+            elif total := sum(probs.values()):
+                children.append((token, total, tuple((after, p / total) for after, p in probs.items())))
+        return children
 
     def _successors(self, position: _Position) -> Iterator[tuple[int, float, _Position]]:
         """Each possible next token. The end token is never drafted, since a pass gives one token for free."""
@@ -82,7 +87,7 @@ class LatticeDrafter:
             previous = self._lattice[slot - 1]
             for candidates in (previous.joined, previous.marks)[last_role:]:
                 for token, prob in candidates:
-                    yield token, remaining * prob, _Position(slot, roles.role(token))
+                    yield token, remaining * prob, (slot, roles.role(token))
                 remaining *= 1 - sum(prob for _, prob in candidates)
         for ahead in range(slot, len(self._lattice)):
             if remaining < _MIN_PROB:
@@ -90,9 +95,5 @@ class LatticeDrafter:
             presence, candidates = self._lattice[ahead][:2]
             for token, prob in candidates:
                 cased = roles.recased(token, True) if last_role is TokenRole.STOP else token
-                yield (
-                    cased,
-                    remaining * presence * prob * _LISTED_PROB,
-                    _Position(ahead + 1, TokenRole.SPOKEN),
-                )
+                yield cased, remaining * presence * prob * _LISTED_PROB, (ahead + 1, TokenRole.SPOKEN)
             remaining *= 1 - presence

@@ -21,9 +21,7 @@ static void argmax_row(const void *context, long row) {
     for (int i = 0; i < LANES; i++)
         tail[i] = vector_end + i < args->vocab_size ? x[vector_end + i] : -INFINITY;
 
-    vf maxes = load(tail);
-    for (long i = 0; i < vector_end; i += LANES) maxes = vmax(maxes, load(x + i));
-    float max_logit = max_lanes(maxes);
+    float max_logit = fmaxf(max_row(x, vector_end), max_lanes(load(tail)));
     vf sum = vexp2((load(tail) - max_logit) * LOG2E);
     for (long i = 0; i < vector_end; i += LANES) sum += vexp2((load(x + i) - max_logit) * LOG2E);
     while (best < vector_end && max_lanes(load(x + best)) != max_logit) best += LANES;

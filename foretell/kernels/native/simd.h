@@ -89,6 +89,14 @@ INLINE float max_lanes(vf v) {
     return v[0];
 }
 
+/* The largest of `length` values, a multiple of LANES. Four maxima run side by side, hiding their latency. */
+INLINE float max_row(const float *x, long length) {
+    vf maxes[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
+    for (long i = 0; i < length; i += 4 * LANES) UNROLL for (int v = 0; v < 4; v++)
+        maxes[v] = vmax(maxes[v], load(x + MIN(i + v * LANES, length - LANES)));
+    return max_lanes(vmax(vmax(maxes[0], maxes[1]), vmax(maxes[2], maxes[3])));
+}
+
 #define LOG2E 1.44269504f
 
 /* 2^x for x < 127, within 4e-6 of its value. Exactly 0 from -127 down, so masked keys add nothing. */

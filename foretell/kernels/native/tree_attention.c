@@ -4,6 +4,9 @@
  * bits as when its path is decoded one token at a time: drafting and batching cannot change the text. */
 #include "simd.h"
 
+#define GROUP_TILES 3 /* are scored together, so that their arithmetic hides the wait for keys and values */
+#define GROUP_ROWS (GROUP_TILES * TILE_ROWS)
+
 typedef struct {
     const float *q, *k, *v; /* [nodes][stride], with contiguous heads; k and v are NULL for cross-attention */
     long q_stride, kv_stride;
@@ -22,14 +25,20 @@ INLINE vf reduce_pairs(vf *sums, int count) {
     return sums[0];
 }
 
-/* The dot products of each query with LANES keys, of which only the first `valid` are read. */
-INLINE void score_block(int rows, const float **q, const uint16_t *keys, long dim, long valid, vf *dots) {
+/* The dot products of each query with LANES keys, of which only the first `valid` are read.
+ * Meanwhile it prefetches a block of `next_keys` and one of `values`. */
+INLINE void score_block(int rows, const float **q, const uint16_t *keys, long dim, long valid,
+                        const uint16_t *next_keys, const uint16_t *values, vf *dots) {
     vf parts[TILE_ROWS][LANES / TILE_VECS];
     for (int part = 0; part < LANES / TILE_VECS; part++) {
         vf sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int j = 0; j < TILE_VECS; j++) sums[r][j] = splat(0);
         for (long d = 0; d < dim; d += LANES) {
+            for (long line = 0; line < PANEL; line += 32) {
+                long at = (part * dim + d) * TILE_VECS + line;
+                __builtin_prefetch(next_keys + at), __builtin_prefetch(values + at, 0, 2);
+            }
             vf key[TILE_VECS];
             UNROLL for (int j = 0; j < TILE_VECS; j++)
                 key[j] = load_half(keys + MIN(part * TILE_VECS + j, valid - 1) * dim + d);
@@ -43,24 +52,40 @@ INLINE void score_block(int rows, const float **q, const uint16_t *keys, long di
     UNROLL for (int r = 0; r < rows; r++) dots[r] = reduce_pairs(parts[r], LANES / TILE_VECS);
 }
 
-/* out[r] = the mean of the values under weights[r], which need not sum to 1. */
-INLINE void weighted_mean(int rows, const float *weights, long pitch, const uint16_t *values, long length,
-                          long dim, float **out) {
+/* Turns one node's scores into weights, of which only its path's are not zero, and returns their sum.
+ * `node` is -1 in cross-attention. Each weight is added in the lane of its position, not of its cache row. */
+INLINE float softmax_path(float *row, long length, long prefix_len, const int32_t *parents, long node) {
+    long path[node + 2], depth = 0, whole = prefix_len / LANES * LANES;
+    for (long j = CEIL_DIV(length, LANES) * LANES - 1; j >= prefix_len; j--) {
+        if (j - prefix_len == node) path[depth++] = j, node = parents[node];
+        else row[j] = -INFINITY;
+    }
+    float max_score = max_row(row, CEIL_DIV(length, LANES) * LANES);
+    vf sum = {0};
+    for (long j = 0; j < length; j += LANES) {
+        vf weights = vexp2((load(row + j) - max_score) * LOG2E);
+        store(row + j, weights);
+        if (j < whole) sum += weights;
+    }
+    float lanes[LANES];
+    store(lanes, sum);
+    for (long j = whole; j < prefix_len + depth; j++)
+        lanes[j % LANES] += row[j < prefix_len ? j : path[prefix_len + depth - 1 - j]];
+    return sum_lanes(load(lanes));
+}
+
+/* out[r] = the mean of the values under weights[r], whose sum is totals[r]. */
+INLINE void weighted_mean(int rows, const float *weights, const float *totals, long pitch,
+                          const uint16_t *values, long length, long dim, float **out) {
     for (long d = 0; d < dim; d += PANEL) {
         vf sums[TILE_ROWS][TILE_VECS];
-        float totals[TILE_ROWS];
-        UNROLL for (int r = 0; r < rows; r++) {
-            totals[r] = 0;
+        UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = splat(0);
-        }
         for (long j = 0; j < length; j++) {
             vf value[TILE_VECS];
             UNROLL for (int v = 0; v < TILE_VECS; v++) value[v] = load_half(values + j * dim + d + v * LANES);
-            UNROLL for (int r = 0; r < rows; r++) {
-                totals[r] += weights[r * pitch + j];
-                UNROLL for (int v = 0; v < TILE_VECS; v++)
-                    sums[r][v] = fmadd(splat(weights[r * pitch + j]), value[v], sums[r][v]);
-            }
+            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < TILE_VECS; v++)
+                sums[r][v] = fmadd(splat(weights[r * pitch + j]), value[v], sums[r][v]);
         }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++) store(out[r] + d + v * LANES, sums[r][v] / totals[r]);
@@ -83,45 +108,42 @@ INLINE void attend_head(const AttentionArgs *args, long task, long dim) {
         }
 
     long pitch = CEIL_DIV(prefix_len + nodes, LANES) * LANES, queries = nodes * group;
-    float *scores = scratch((TILE_ROWS + 1) * pitch * sizeof(float)), *bias = scores + TILE_ROWS * pitch;
+    float *bias = scratch((1 + MIN(queries, GROUP_ROWS)) * pitch * sizeof(float)), *scores = bias + pitch;
+    vf scale = splat(1 / sqrtf(dim));
     memset(bias, 0, pitch * sizeof(float));
     if (args->key_bias) memcpy(bias, args->key_bias + kv_start, prefix_len * sizeof(float));
 
-    for (long tiles = CEIL_DIV(queries, TILE_ROWS), query = 0; tiles; tiles--) {
-        int rows = (queries - query) / tiles;
+    for (long groups = CEIL_DIV(queries, GROUP_ROWS), query = 0; groups; groups--) {
+        int rows = (queries - query) / groups, tiles = CEIL_DIV(rows, TILE_ROWS), starts[GROUP_TILES + 1];
+        for (int tile = 0; tile <= tiles; tile++) starts[tile] = rows * tile / tiles;
         long length = prefix_len + (args->k ? (query + rows - 1) / group + 1 : 0); /* parents come first */
-        const float *q[TILE_ROWS];
-        float *out[TILE_ROWS];
+        const float *q[GROUP_ROWS];
+        float *out[GROUP_ROWS], totals[GROUP_ROWS];
         for (int r = 0; r < rows; r++) {
             long node = node_start + (query + r) / group, column = (head * group + (query + r) % group) * dim;
             q[r] = args->q + node * args->q_stride + column;
             out[r] = args->out + node * args->heads * dim + column;
         }
-        for (long j = 0; j < length; j += LANES) {
-            for (long line = 0; line < LANES * dim; line += 32) {
-                __builtin_prefetch(keys + (j + 2 * LANES) * dim + line);
-                __builtin_prefetch(values + j * dim + line, 0, 2);
+        for (long j = 0; j < length; j += LANES)
+            for (int tile = 0; tile < tiles; tile++) { /* the first prefetches keys, and the last values */
+                int first = starts[tile], count = starts[tile + 1] - first;
+                const uint16_t *block = keys + j * dim, *next_keys = block + (tile ? 0 : 32 * dim);
+                const uint16_t *next_values = tile == tiles - 1 ? values + j * dim : block;
+                vf dots[TILE_ROWS];
+                WITH_CONSTANT(ROWS, count, TILE_ROWS, score_block(ROWS, q + first, block, dim, length - j,
+                                                                  next_keys, next_values, dots));
+                for (int r = 0; r < count; r++)
+                    store(scores + (first + r) * pitch + j, fmadd(dots[r], scale, load(bias + j)));
             }
-            vf dots[TILE_ROWS];
-            WITH_CONSTANT(ROWS, rows, TILE_ROWS, score_block(ROWS, q, keys + j * dim, dim, length - j, dots));
-            for (int r = 0; r < rows; r++)
-                store(scores + r * pitch + j, fmadd(dots[r], splat(1 / sqrtf(dim)), load(bias + j)));
-        }
-        for (int r = 0; r < rows; r++, query++) {
-            float *row = scores + r * pitch;
-            for (long j = pitch - 1, ancestor = args->k ? query / group : -1; j >= prefix_len; j--) {
-                if (j - prefix_len == ancestor) ancestor = args->parents[node_start + ancestor];
-                else row[j] = -INFINITY;
-            }
-            vf maxes = splat(-INFINITY);
-            for (long j = 0; j < length; j += LANES) maxes = vmax(maxes, load(row + j));
-            float max_score = max_lanes(maxes);
-            for (long j = 0; j < length; j += LANES)
-                store(row + j, vexp2((load(row + j) - max_score) * LOG2E));
-        }
-        WITH_CONSTANT(ROWS, rows, TILE_ROWS, weighted_mean(ROWS, scores, pitch, values, length, dim, out));
+        for (int r = 0; r < rows; r++, query++)
+            totals[r] = softmax_path(scores + r * pitch, length, prefix_len, args->parents + node_start,
+                                     args->k ? query / group : -1);
+        for (int tile = 0, r = 0; tile < tiles; r = starts[++tile])
+            WITH_CONSTANT(ROWS, starts[tile + 1] - r, TILE_ROWS,
+                          weighted_mean(ROWS, scores + r * pitch, totals + r, pitch, values, length, dim,
+                                        out + r));
     }
-    free(scores);
+    free(bias);
 }
 
 static void attention_task(const void *context, long task) {
