@@ -1,14 +1,15 @@
 """Speech models and codecs with random weights."""
 
 import json
+import queue
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from foretell import Audio, ModelOptions, Spoken
+from foretell import Audio, Flush, Interrupt, ModelOptions, SpeakOptions, Spoken
 from foretell.kernels import select_backend
 from foretell.models.small_llama import Blocks
 from foretell.models.weights import Weights, fingerprint
@@ -90,6 +91,10 @@ def write_tiny_family(folder, family):
     write_tiny_llama(
         folder, model_type=kind, vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=2048
     )
+    start = "<|begin_of_text|>"
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{start} $A", special_tokens=[(start, tokenizer.token_to_id(start))]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHAT}))
     write_tiny_codec(folder / "codec", "xcodec2" if family == "llasa" else "neucodec")
@@ -99,6 +104,19 @@ def write_tiny_family(folder, family):
 def sound(events):
     pcm = b"".join(event.pcm for event in events if isinstance(event, Audio))
     return np.frombuffer(pcm, "<i2") / 32767
+
+
+def barge_in(speaker, text, played, sentences=1, **options):
+    """The events of a stream that is interrupted once all of its audio has been sent."""
+    inputs, events = queue.SimpleQueue(), []
+    inputs.put(text)
+    inputs.put(Flush())
+    for event in speaker.speak(iter(inputs.get, None), SpeakOptions(**options)):
+        events.append(event)
+        if isinstance(event, Spoken) and len(outcomes(events)) == sentences:
+            inputs.put(Interrupt(played))
+            inputs.put(None)
+    return events
 
 
 def outcomes(events):

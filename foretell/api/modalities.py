@@ -105,8 +105,9 @@ TTS = Modality(
     pipeline="Speaker",
     urgency=Urgency.LIVE_SPEECH,
     application="foretell.services.apps.tts",
-    default_model="reports",
-    models="`reports`, a demonstration; or a Llasa or NeuTTS, by hub name or folder.",
+    default_model="en_US-ljspeech-medium",
+    models="A Piper voice, by name or `.onnx` file; a Llasa or NeuTTS, by hub name or folder;"
+    " or `reports`, a demonstration.",
     drafters="a file from `foretell train speech-drafter`",
 )
 

@@ -56,6 +56,14 @@ class ModelOptions(Options):
         modalities=("asr", "vlm", "tts"),
         flag="--draft",
     )
+    voices: tuple[str, ...] = option(
+        (),
+        "More voices to load, for requests to choose from.",
+        is_path=True,
+        modalities=("tts",),
+        metavar="NAMES",
+        commas=True,
+    )
     head: str | None = option(
         None,
         "For a CTC model, a file from `foretell train label-context` in place of the one in the package.",

@@ -15,7 +15,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -159,6 +159,14 @@ class Options:
         """The options that are set and may name a file, by name."""
         values = {name: getattr(self, name) for name, each in self.declared().items() if each.is_path}
         return {name: value for name, value in values.items() if value}
+
+    def map_paths(self, change: Callable[[str], str]) -> Self:
+        """A copy with each path changed, those in a tuple too."""
+        paths = self.paths().items()
+        changed = {
+            key: change(path) if isinstance(path, str) else (*map(change, path),) for key, path in paths
+        }
+        return dataclasses.replace(self, **changed)  # type: ignore[type-var]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

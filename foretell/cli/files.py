@@ -75,7 +75,8 @@ def standard_input() -> BinaryIO:
 
 
 def model_files(model: ModelOptions) -> list[str]:
-    return [os.path.expanduser(name) for name in model.paths().values()]  # noqa: PTH111
+    paths = model.map_paths(os.path.expanduser).paths().values()
+    return [path for each in paths for path in ([each] if isinstance(each, str) else each)]
 
 
 def protect_inputs(inputs: Sequence[str | Path], output: Path | None = None) -> None:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from foretell.media.output import OutputFile
 
-AudioCodec = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
+AudioCodec = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "mulaw", "alaw"]
 
 _AUDIO_FORMATS: dict[AudioCodec, tuple[str, str]] = {  # FFmpeg's muxer and encoder
     "mp3": ("mp3", "libmp3lame"),
@@ -21,6 +21,8 @@ _AUDIO_FORMATS: dict[AudioCodec, tuple[str, str]] = {  # FFmpeg's muxer and enco
     "flac": ("flac", "flac"),
     "wav": ("wav", "pcm_s16le"),
     "pcm": ("s16le", "pcm_s16le"),
+    "mulaw": ("mulaw", "pcm_mulaw"),
+    "alaw": ("alaw", "pcm_alaw"),
 }
 _SUFFIXES: dict[str, AudioCodec] = {
     ".wav": "wav",
@@ -52,9 +54,15 @@ class _Muxer:
 
 
 class _AudioMuxer(_Muxer):
-    def __init__(self, target: Any, codec: AudioCodec, rate: int, **options: str) -> None:
+    def __init__(
+        self, target: Any, codec: AudioCodec, rate: int, encoding: str = "s16le", **options: str
+    ) -> None:
+        """Another `encoding` replaces the 16-bit samples of WAV or raw PCM."""
+        muxer, encoder = _AUDIO_FORMATS[codec]
         rate = _OPUS_RATES[-1] if codec == "opus" and rate not in _OPUS_RATES else rate
-        super().__init__(target, *_AUDIO_FORMATS[codec], rate, **options)
+        super().__init__(
+            target, muxer.replace("s16le", encoding), encoder.replace("s16le", encoding), rate, **options
+        )
         self.codec.layout = "mono"
 
 
@@ -80,13 +88,17 @@ class FileWriter:
 
 
 class AudioWriter(FileWriter):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, _SUFFIXES)
+    def __init__(self, path: Path, encoding: str = "s16le") -> None:
+        """`encoding` is that of the file's samples. Only WAV and raw PCM can hold `mulaw` or `alaw`."""
+        super().__init__(path, _SUFFIXES if encoding == "s16le" else (".wav", ".pcm"))
+        self._encoding = encoding
 
     def add(self, pcm: bytes, sample_rate: int) -> None:
         """`pcm` is mono s16le."""
         with self.file.writing():
-            self._muxer = self._muxer or _AudioMuxer(self.file.begin(), _SUFFIXES[self._suffix], sample_rate)
+            self._muxer = self._muxer or _AudioMuxer(
+                self.file.begin(), _SUFFIXES[self._suffix], sample_rate, self._encoding
+            )
             self._muxer.write(_audio_frame(pcm, sample_rate), len(pcm) // 2)
 
 

@@ -51,10 +51,11 @@ def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
         keys = (*ModelOptions.declared(), *Scaling.declared(), *table_keys(name))
         with _table(top, name, keys) as table:
             defaults[name] = RequestDefaults(name, table.get("defaults", {}), table.get("limits", {}))
-            for key, value in ModelOptions.from_values(table).paths().items():
-                if os.path.lexists(folder / value):  # Anything else is a name, the hub's or the package's.
-                    table[key] = str(folder / value)
-            models[name], scaling[name] = ModelOptions.from_values(table), Scaling.from_values(table)
+            # What is not in the file's folder is a name, the hub's or the package's.
+            models[name] = ModelOptions.from_values(table).map_paths(
+                lambda path: str(folder / path) if os.path.lexists(folder / path) else path
+            )
+            scaling[name] = Scaling.from_values(table)
             MODALITIES[name].check(models[name])
             MODALITIES[name].check(scaling[name])
     with _table(top, "access", Access.declared()) as table:

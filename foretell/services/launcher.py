@@ -186,12 +186,9 @@ def _start(
 
 def _anchored(options: ModelOptions) -> ModelOptions:
     """Make paths absolute: Ray's processes have another home, and it promises no working directory."""
-    paths: dict[str, Any] = {}
-    for key, name in options.paths().items():
-        # Not `Path.expanduser`, which raises for an unknown user: the loader reports what is missing.
-        path = os.path.expanduser(name)  # noqa: PTH111
-        paths[key] = str(Path(path).absolute()) if os.path.lexists(path) else path
-    return replace(options, **paths)
+    # Not `Path.expanduser`, which raises for an unknown user: the loader reports what is missing.
+    expanded = options.map_paths(os.path.expanduser)
+    return expanded.map_paths(lambda path: str(Path(path).absolute()) if os.path.lexists(path) else path)
 
 
 def _stop(driver: "subprocess.Popen[bytes]") -> None:

@@ -1,5 +1,6 @@
 """Loading a speech model: one of our own voices, or Llasa or NeuTTS, which their tokenizers tell apart."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ _INSTRUCTION = "Convert the text to speech:"
 _START, _STOP = "<|SPEECH_GENERATION_START|>", "<|SPEECH_GENERATION_END|>"
 _NEUTTS = f"user: {_INSTRUCTION}<|TEXT_PROMPT_START|>{{}}<|TEXT_PROMPT_END|>\nassistant:{_START}"
 _LLASA = f"{_INSTRUCTION}<|TEXT_UNDERSTANDING_START|>{{}}<|TEXT_UNDERSTANDING_END|>"
+# eSpeak's voice for each of NeuTTS's checkpoints in other languages. Only its name tells its language.
+_NEUTTS_LANGUAGES = {"german": "de", "french": "fr-fr", "spanish": "es"}
 
 
 @dataclass(kw_only=True)
@@ -23,10 +26,13 @@ class TemplateLayout(Layout):
     tokenizer: Tokenizer
     template: Callable[[str], str]
     """From text to the prompt. Normalized text has no character that could spell a special token."""
+    add_special_tokens: bool
+    """Whether the tokenizer adds its own, such as a start token. A chat template has them already."""
 
     def prompt(self, phrase: str, reference: Reference | None) -> list[int]:
         text, speech = (f"{reference.phrase} {phrase}", reference.tokens) if reference else (phrase, ())
-        return [*self.tokenizer.encode(self.template(text), add_special_tokens=False).ids, *speech]
+        encoded = self.tokenizer.encode(self.template(text), add_special_tokens=self.add_special_tokens)
+        return [*encoded.ids, *speech]
 
 
 def load_model(name: str, backend: Backend) -> SpeechModel:
@@ -53,6 +59,8 @@ def _read_layout(checkpoint: Checkpoint) -> Layout:
     require_extra("tts", "a Llasa or NeuTTS model", "transformers", "phonemizer")
     llasa = code == "<|s_{}|>"
     codec = "HKUSTAudio/xcodec2-hf" if llasa else "neuphonic/neucodec"
+    named = re.search("|".join(_NEUTTS_LANGUAGES), Path(checkpoint.name).name.lower())
+    espeak_voice = _NEUTTS_LANGUAGES[named[0]] if named and not llasa else "en-us"
     return TemplateLayout(
         first_code=first,
         codebook_size=size,
@@ -60,10 +68,12 @@ def _read_layout(checkpoint: Checkpoint) -> Layout:
         stop_token=vocabulary[_STOP],
         codec=str(checkpoint.folder / "codec") if checkpoint.has("codec") else codec,
         temperature=0.8 if llasa else 1.0,
-        top_k=0 if llasa else 50,
+        top_k=50,  # Llasa's makers leave it at the default of transformers.
+        language=espeak_voice[:2],
         scripts=("LATIN", "CJK") if llasa else ("LATIN",),
         tokenizer=tokenizer,
-        template=_llasa_template(checkpoint) if llasa else _neutts_template(),
+        template=_llasa_template(checkpoint) if llasa else _neutts_template(espeak_voice),
+        add_special_tokens=not llasa,
     )
 
 
@@ -81,11 +91,18 @@ def _llasa_template(checkpoint: Checkpoint) -> Callable[[str], str]:
     return lambda phrase: before + phrase + after
 
 
-def _neutts_template() -> Callable[[str], str]:
+def _neutts_template(voice: str) -> Callable[[str], str]:
     from phonemizer.backend import EspeakBackend
 
     try:
-        espeak = EspeakBackend("en-us", preserve_punctuation=True, with_stress=True)
+        espeak = EspeakBackend(
+            voice, preserve_punctuation=True, with_stress=True, language_switch="remove-flags"
+        )
     except RuntimeError as error:
         raise ModelError(f"NeuTTS reads phonemes from espeak-ng, which must be installed: {error}") from error
-    return lambda phrase: _NEUTTS.format(" ".join(" ".join(espeak.phonemize([phrase])).split()))
+
+    def template(phrase: str) -> str:
+        phonemes = " ".join(" ".join(espeak.phonemize([phrase])).split())
+        return _NEUTTS.format(phonemes.replace("-", "") if voice == "fr-fr" else phonemes)
+
+    return template

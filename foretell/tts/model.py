@@ -45,6 +45,7 @@ class Layout(ABC):
     """A hub name or a folder."""
     temperature: float
     top_k: int
+    language: str = "en"
     scripts: tuple[str, ...] = ("LATIN",)
 
     def split_phrases(self, sentence: str) -> list[str]:

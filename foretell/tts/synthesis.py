@@ -1,8 +1,9 @@
-"""Synthesis on the model's thread: generating a phrase's tokens, and decoding them to audio in chunks."""
+"""Synthesis with a speech-token model: generating a phrase's tokens, and decoding them to audio in chunks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,11 +21,12 @@ from foretell.tts.codecs import CodecState, load_codec
 from foretell.tts.drafter import KIND, SHIPPED, DraftModel, SpeechDrafter
 from foretell.tts.families import load_model
 from foretell.tts.model import STOP, Reference, SpeechModel
-from foretell.tts.text import normalize_text
+from foretell.tts.session import Recording
+from foretell.tts.text import check_script, normalize_text
 
-# Limits on a phrase's duration. Speech takes about 0.07 s for each byte of UTF-8, in English or Chinese.
+# A phrase's duration, by its bytes of UTF-8. The rate is about the same in English and Chinese.
 _MIN_SECONDS_PER_BYTE, _MAX_SECONDS_PER_BYTE, _MAX_EXTRA_SECONDS = 0.02, 0.14, 1.5
-_FADE_SECONDS, _PAUSE_SECONDS, _MAX_CHUNK_SECONDS = 0.005, 0.15, 1.3
+_TYPICAL_SECONDS_PER_BYTE, _MAX_CHUNK_SECONDS = 0.07, 1.3
 _PROFILED_ROWS = 32
 
 
@@ -32,7 +34,7 @@ class Synthesizer:
     """A warm model with its codec and drafter, shared by all streams. Build it on the model's thread."""
 
     def __init__(self, model: SpeechModel, draft_model: DraftModel | None = None) -> None:
-        self.model, self.draft_model = model, draft_model
+        self.model, self.draft_model, self.language = model, draft_model, model.layout.language
         self.codec = codec = load_codec(model.layout, model.backend)
         self.drafter_name = KIND if draft_model else "model-free, since no trained drafter fits"
         self.frame_rate = codec.sample_rate / codec.frame_samples
@@ -51,7 +53,8 @@ class Synthesizer:
     def split_phrases(self, sentence: str) -> list[str]:
         """Normalize a sentence and split it. Raises if the model cannot say it. Safe on any thread."""
         layout = self.model.layout
-        return layout.split_phrases(text) if (text := normalize_text(sentence, layout.scripts)) else []
+        check_script(text := normalize_text(sentence, layout.language), layout.scripts)
+        return layout.split_phrases(text) if text else []
 
     def new_generation(
         self,
@@ -96,7 +99,7 @@ class Synthesizer:
             return None, Exact()
         if self.draft_model is None:
             return RecyclingDrafter(), Exact()
-        return SpeechDrafter(self.draft_model, sampling), self.draft_model.rules[options.accept or "groups"]
+        return SpeechDrafter(self.draft_model, sampling), self.draft_model.rules[options.accept or "exact"]
 
 
 class _PauseAt(StopPolicy):
@@ -119,11 +122,17 @@ class SpeechSession:
                 f"`foretell train {KIND}` makes one and calibrates its groups"
             )
         self.synthesizer, self._options = synthesizer, options
+        self.sample_rate = self.output_rate = synthesizer.codec.sample_rate
         self._reference: Reference | None = None
         self._num_phrases = 0
 
-    def synthesize(self, phrases: Sequence[str], emit: Callable[[Tensor], None], meter: Meter) -> Job[bool]:
-        """Emit the audio of all the phrases, and return whether the model ended each before its limit."""
+    def split_phrases(self, sentence: str) -> list[str]:
+        return self.synthesizer.split_phrases(sentence)
+
+    def count_sounds(self, text: str) -> int:
+        return _count_letters(normalize_text(text, self.synthesizer.language))
+
+    def synthesize(self, phrases: Sequence[str], recording: Recording, meter: Meter) -> Job[bool]:
         model, all_ended = self.synthesizer.model, True
         for phrase in phrases:
             self._num_phrases += 1
@@ -134,7 +143,7 @@ class SpeechSession:
             if generation.rule.lossy:
                 meter.lossy.add(generation.rule.lossy)
             try:
-                yield from self._stream_audio(generation, emit)
+                yield from self._stream_audio(phrase, generation, recording)
             finally:
                 model.pool.release(generation.state.cache)
             all_ended &= generation.ended
@@ -142,11 +151,15 @@ class SpeechSession:
                 self._reference = Reference(phrase, [model.checkpoint_ids[t] for t in generation.output[:-1]])
         return all_ended
 
-    def _stream_audio(self, generation: Generation, emit: Callable[[Tensor], None]) -> Job[None]:
+    def _stream_audio(self, phrase: str, generation: Generation, recording: Recording) -> Job[None]:
         """Alternate between the model and the codec. Chunks grow, as each is made while the last plays."""
         model, codec, state = self.synthesizer.model, self.synthesizer.codec, CodecState()
         frame_tokens, chunk_frames = model.layout.num_codebooks, codec.first_chunk_frames
-        decoded_tokens, last, last_sample = 0, False, None
+        decoded_tokens, last = 0, False
+        # The model gives no alignment, so the letters are spread evenly: at first over a typical duration.
+        start, first, letters = recording.seconds, len(recording.onsets), _count_letters(phrase)
+        typical_end = start + _TYPICAL_SECONDS_PER_BYTE * len(phrase.encode())
+        recording.onsets += np.linspace(start, typical_end, letters, endpoint=False).tolist()
         while not last:
             generation.finished = False
             generation.stop_policy = _PauseAt(decoded_tokens + chunk_frames * frame_tokens)
@@ -156,20 +169,12 @@ class SpeechSession:
             samples = codec.decode(codes, state, last)
             if not (samples.isfinite().all() and math.isfinite(sum(generation.logprobs))):
                 raise ModelError("the model's output is not finite")
-            if len(samples):
-                if last_sample is None:  # fade in
-                    fade = min(len(samples), round(_FADE_SECONDS * codec.sample_rate))
-                    samples[:fade] *= torch.linspace(0, 1, fade)
-                last_sample = samples[-1].item()
-            if last:
-                silence = torch.zeros(round(_PAUSE_SECONDS * codec.sample_rate))
-                samples = torch.cat([samples, fade_out(last_sample or 0.0, codec.sample_rate), silence])
-            if len(samples):
-                emit(samples)
+            recording.write(samples.numpy())
             decoded_tokens += codes.numel()
             chunk_frames = min(3 * chunk_frames, math.ceil(_MAX_CHUNK_SECONDS * self.synthesizer.frame_rate))
+        recording.onsets[first:] = np.linspace(start, recording.seconds, letters, endpoint=False).tolist()
+        recording.end_phrase()
 
 
-def fade_out(last_sample: float, sample_rate: int) -> Tensor:
-    """A short ramp down to silence, so that the end of the audio does not click."""
-    return torch.linspace(last_sample, 0, round(_FADE_SECONDS * sample_rate))
+def _count_letters(text: str) -> int:
+    return sum(map(str.isalnum, text))

@@ -37,13 +37,26 @@ def test_every_format_holds_the_sound_that_a_server_pipes(invoke, local, server)
         assert report["sentences"] == [
             {"text": TEXT, "status": "complete", "start": 0, "end": report["duration"]}
         ]
-        assert (result.returncode, report["stats"]["lossy"]) == (0, ["group_acceptance"])
+        assert (result.returncode, report["stats"]["lossy"]) == (0, [])
     assert all(
         np.array_equal(s, expected)
         for s in (decoded("a.wav")[0], decoded("a.flac")[0], np.fromfile("a.pcm", "<i2"))
     )
     samples, rate = decoded("a.opus")
     assert len(samples) / rate == pytest.approx(len(expected) / 24000, abs=0.021)
+
+
+def test_a_telephone_s_wav_holds_the_raw_mu_law(invoke, local, tmp_path):
+    for name in ("a.wav", "a.pcm"):
+        assert invoke("speak", TEXT, "-o", name, "--encoding", "mulaw", *local).returncode == 0
+    with av.open("a.wav") as container:
+        assert (container.streams[0].codec.name, container.streams[0].rate) == ("pcm_mulaw", 8000)
+    assert (tmp_path / "a.wav").read_bytes().count((tmp_path / "a.pcm").read_bytes()) == 1
+
+
+def test_a_voice_that_is_named_is_loaded(invoke, local):
+    result = invoke("speak", TEXT, "-o", "a.wav", "--voice", *local[1:])
+    assert (result.returncode, local[1] in result.stderr) == (0, True)
 
 
 def test_a_refused_sentence_fails_the_command_and_the_others_are_written(invoke, local):

@@ -102,7 +102,7 @@ def test_every_word_is_accounted_for_in_order_and_every_interrupt_is_answered(sp
     assert said.split() == "".join(item for item in inputs if isinstance(item, str)).split()
     assert (events.count(Interrupted()), type(events[-1])) == (inputs.count(Interrupt()), Spoken)
     assert all(isinstance(b, Audio | Spoken) for a, b in pairwise(events) if isinstance(a, Audio))
-    wait_until(lambda: speaker._synthesizer.model.pool.used == 0)
+    wait_until(lambda: speaker._catalogue.default.model.pool.used == 0)
 
 
 def test_a_strict_stream_says_all_or_nothing(speaker):

@@ -17,7 +17,8 @@ PROMPTS = {
     "llasa": "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nConvert the text to speech:"
     "<|TEXT_UNDERSTANDING_START|>Go. Stop!<|TEXT_UNDERSTANDING_END|><|eot_id|>"
     "<|start_header_id|>assistant<|end_header_id|>\n\n<|SPEECH_GENERATION_START|><|s_3|>",
-    "neutts": "user: Convert the text to speech:<|TEXT_PROMPT_START|>ɡˈoʊ. stˈɑːp!<|TEXT_PROMPT_END|>\n"  # noqa: RUF001
+    "neutts": "<|begin_of_text|>user: Convert the text to speech:"
+    "<|TEXT_PROMPT_START|>ɡˈoʊ. stˈɑːp!<|TEXT_PROMPT_END|>\n"  # noqa: RUF001
     "assistant:<|SPEECH_GENERATION_START|><|speech_3|>",
 }
 
@@ -56,6 +57,15 @@ def test_it_speaks_the_same_with_model_free_drafts_as_with_none(family):
     assert [text for text, _ in outcomes(plain)] == ["Go now.", "Stop!"]
     assert {e.sample_rate for e in plain if isinstance(e, Audio)} == {16000 if name == "llasa" else 24000}
     assert sound(drafted) == pytest.approx(sound(plain), abs=0.05 * abs(sound(plain)).max())
+
+
+def test_a_neutts_named_for_another_language_gets_its_phonemes_without_language_flags(tmp_path):
+    need_programs("espeak-ng")
+    tokenizer = write_tiny_family(folder := tmp_path / "neutts-nano-french", "neutts")
+    layout = load_model(str(folder), select_backend("cpu", "fp32", 1)).layout
+    prompt = tokenizer.decode(layout.prompt("le football, 3", None))
+    assert (layout.language, layout.top_k, "tʁw" in prompt) == ("fr", 50, True)
+    assert not set("(-") & set(prompt)
 
 
 @pytest.mark.parametrize(

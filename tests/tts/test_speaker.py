@@ -21,7 +21,7 @@ from foretell import (
 )
 from foretell.tts.codecs import Mimi
 from tests.services.harness import eventually
-from tests.tiny_speech import outcomes, sound, write_tiny_voice
+from tests.tiny_speech import barge_in, outcomes, sound, write_tiny_voice
 
 TEXT = "The door is open. Seven, the door is the door is open!"
 
@@ -35,7 +35,7 @@ def speaker(voice):
 @pytest.fixture(autouse=True)
 def memory_is_returned(speaker):
     yield
-    eventually(lambda: speaker._synthesizer.model.pool.used == 0)
+    eventually(lambda: speaker._catalogue.default.model.pool.used == 0)
 
 
 def test_a_seed_repeats_its_sound_however_the_text_is_cut(speaker):
@@ -46,7 +46,7 @@ def test_a_seed_repeats_its_sound_however_the_text_is_cut(speaker):
 
 
 @pytest.mark.parametrize(
-    ("options", "lossy"), [({}, ("group_acceptance",)), ({"accept": "exact"}, ()), ({"draft": "none"}, ())]
+    ("options", "lossy"), [({"accept": "groups"}, ("group_acceptance",)), ({}, ()), ({"draft": "none"}, ())]
 )
 def test_stats_name_what_was_lossy(speaker, options, lossy):
     stats = list(speaker.speak(TEXT, SpeakOptions(**options)))[-1].stats
@@ -94,6 +94,19 @@ def test_an_interruption_drops_what_is_waiting_and_the_stream_goes_on(speaker, m
     ]
     assert outcomes(events[mark:]) == [("Seven.", "complete")]
     assert sound(events[:mark])[-1] == 0
+
+
+def test_an_interruption_tells_the_words_that_were_played_by_their_share_of_the_letters(speaker):
+    sentence = "The door is open."
+    seconds = len(sound(speaker.speak(sentence))) / 24000 - 0.15  # without the pause that follows it
+    heard = [barge_in(speaker, sentence, share * seconds)[-1].heard for share in (0, 0.3, 0.6, 1)]
+    assert heard == ["", "The", "The door", sentence]
+
+
+@pytest.mark.parametrize("played", [-1, float("nan"), float("inf"), "1"])
+def test_a_bad_playing_time_is_refused(speaker, played):
+    with pytest.raises(InputError, match="played_seconds"):
+        list(speaker.speak([Interrupt(played)]))
 
 
 def test_what_it_cannot_say_is_refused_and_the_rest_is_said(speaker):
@@ -149,11 +162,20 @@ def test_a_model_that_never_stops_is_cut_off(tmp_path, voice):
 
 def test_a_drafter_for_another_model_is_refused(voice):
     with pytest.raises(ModelError, match="other weights"):
+        Speaker(replace(voice, model="reports"))
+    with pytest.raises(OptionError, match="no tokens to draft"):
         Speaker(replace(voice, model=None))
 
 
 @pytest.mark.parametrize(
-    "options", [{"accept": "all"}, {"accept": "groups", "draft": "none"}, {"temperature": 0}, {"seed": 0.5}]
+    "options",
+    [
+        {"accept": "all"},
+        {"accept": "groups", "draft": "none"},
+        {"temperature": 0},
+        {"speed": 5},
+        {"encoding": "mp3"},
+    ],
 )
 def test_bad_options_are_named(options):
     with pytest.raises(OptionError, match=next(iter(options))):

@@ -26,31 +26,31 @@ from foretell.api.v1 import speech_pb2 as foretell_dot_v1_dot_speech__pb2
 from foretell.api.v1 import stats_pb2 as foretell_dot_v1_dot_stats__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66oretell/v1/voice.proto\x12\x0b\x66oretell.v1\x1a\x18\x66oretell/v1/speech.proto\x1a\x17\x66oretell/v1/stats.proto\"\xb5\x01\n\x0cSpeakOptions\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x13\n\x06\x61\x63\x63\x65pt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\x13\n\x06strict\x18\x05 \x01(\x08H\x03\x88\x01\x01\x12\x10\n\x08\x65xplicit\x18\x64 \x03(\tB\t\n\x07_acceptB\x0e\n\x0c_temperatureB\x07\n\x05_seedB\t\n\x07_strict\"9\n\x0bSpeakConfig\x12*\n\x07options\x18\x01 \x01(\x0b\x32\x19.foretell.v1.SpeakOptions\"\x0b\n\tInterrupt\"\xa7\x01\n\x0cSpeakRequest\x12*\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x18.foretell.v1.SpeakConfigH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12#\n\x05\x66lush\x18\x03 \x01(\x0b\x32\x12.foretell.v1.FlushH\x00\x12+\n\tinterrupt\x18\x04 \x01(\x0b\x32\x16.foretell.v1.InterruptH\x00\x42\t\n\x07request\")\n\x05\x41udio\x12\x0b\n\x03pcm\x18\x01 \x01(\x0c\x12\x13\n\x0bsample_rate\x18\x02 \x01(\r\"s\n\x06Spoken\x12\x0c\n\x04text\x18\x01 \x01(\t\x12)\n\x06status\x18\x02 \x01(\x0e\x32\x19.foretell.v1.SpokenStatus\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12!\n\x05stats\x18\x04 \x01(\x0b\x32\x12.foretell.v1.Stats\"\r\n\x0bInterrupted\"\x95\x01\n\rSpeakResponse\x12#\n\x05\x61udio\x18\x01 \x01(\x0b\x32\x12.foretell.v1.AudioH\x00\x12%\n\x06spoken\x18\x02 \x01(\x0b\x32\x13.foretell.v1.SpokenH\x00\x12/\n\x0binterrupted\x18\x03 \x01(\x0b\x32\x18.foretell.v1.InterruptedH\x00\x42\x07\n\x05\x65vent*\x9e\x01\n\x0cSpokenStatus\x12\x1d\n\x19SPOKEN_STATUS_UNSPECIFIED\x10\x00\x12\x1a\n\x16SPOKEN_STATUS_COMPLETE\x10\x01\x12\x1d\n\x19SPOKEN_STATUS_INTERRUPTED\x10\x02\x12\x19\n\x15SPOKEN_STATUS_REFUSED\x10\x03\x12\x19\n\x15SPOKEN_STATUS_RUNAWAY\x10\x04\x32R\n\x0cVoiceService\x12\x42\n\x05Speak\x12\x19.foretell.v1.SpeakRequest\x1a\x1a.foretell.v1.SpeakResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66oretell/v1/voice.proto\x12\x0b\x66oretell.v1\x1a\x18\x66oretell/v1/speech.proto\x1a\x17\x66oretell/v1/stats.proto\"\xc4\x02\n\x0cSpeakOptions\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x13\n\x06\x61\x63\x63\x65pt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\x13\n\x06strict\x18\x05 \x01(\x08H\x03\x88\x01\x01\x12\x12\n\x05voice\x18\x06 \x01(\tH\x04\x88\x01\x01\x12\x12\n\x05speed\x18\x07 \x01(\x01H\x05\x88\x01\x01\x12\'\n\x08\x65ncoding\x18\x08 \x01(\x0e\x32\x15.foretell.v1.Encoding\x12\x18\n\x0bsample_rate\x18\t \x01(\rH\x06\x88\x01\x01\x12\x10\n\x08\x65xplicit\x18\x64 \x03(\tB\t\n\x07_acceptB\x0e\n\x0c_temperatureB\x07\n\x05_seedB\t\n\x07_strictB\x08\n\x06_voiceB\x08\n\x06_speedB\x0e\n\x0c_sample_rate\"9\n\x0bSpeakConfig\x12*\n\x07options\x18\x01 \x01(\x0b\x32\x19.foretell.v1.SpeakOptions\";\n\tInterrupt\x12\x1b\n\x0eplayed_seconds\x18\x01 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_played_seconds\"\xa7\x01\n\x0cSpeakRequest\x12*\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x18.foretell.v1.SpeakConfigH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12#\n\x05\x66lush\x18\x03 \x01(\x0b\x32\x12.foretell.v1.FlushH\x00\x12+\n\tinterrupt\x18\x04 \x01(\x0b\x32\x16.foretell.v1.InterruptH\x00\x42\t\n\x07request\"R\n\x05\x41udio\x12\x0b\n\x03pcm\x18\x01 \x01(\x0c\x12\x13\n\x0bsample_rate\x18\x02 \x01(\r\x12\'\n\x08\x65ncoding\x18\x03 \x01(\x0e\x32\x15.foretell.v1.Encoding\"s\n\x06Spoken\x12\x0c\n\x04text\x18\x01 \x01(\t\x12)\n\x06status\x18\x02 \x01(\x0e\x32\x19.foretell.v1.SpokenStatus\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12!\n\x05stats\x18\x04 \x01(\x0b\x32\x12.foretell.v1.Stats\"+\n\x0bInterrupted\x12\x12\n\x05heard\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_heard\"\x95\x01\n\rSpeakResponse\x12#\n\x05\x61udio\x18\x01 \x01(\x0b\x32\x12.foretell.v1.AudioH\x00\x12%\n\x06spoken\x18\x02 \x01(\x0b\x32\x13.foretell.v1.SpokenH\x00\x12/\n\x0binterrupted\x18\x03 \x01(\x0b\x32\x18.foretell.v1.InterruptedH\x00\x42\x07\n\x05\x65vent*\x9e\x01\n\x0cSpokenStatus\x12\x1d\n\x19SPOKEN_STATUS_UNSPECIFIED\x10\x00\x12\x1a\n\x16SPOKEN_STATUS_COMPLETE\x10\x01\x12\x1d\n\x19SPOKEN_STATUS_INTERRUPTED\x10\x02\x12\x19\n\x15SPOKEN_STATUS_REFUSED\x10\x03\x12\x19\n\x15SPOKEN_STATUS_RUNAWAY\x10\x04\x32R\n\x0cVoiceService\x12\x42\n\x05Speak\x12\x19.foretell.v1.SpeakRequest\x1a\x1a.foretell.v1.SpeakResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foretell.api.v1.voice_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SPOKENSTATUS']._serialized_start=845
-  _globals['_SPOKENSTATUS']._serialized_end=1003
+  _globals['_SPOKENSTATUS']._serialized_start=1107
+  _globals['_SPOKENSTATUS']._serialized_end=1265
   _globals['_SPEAKOPTIONS']._serialized_start=92
-  _globals['_SPEAKOPTIONS']._serialized_end=273
-  _globals['_SPEAKCONFIG']._serialized_start=275
-  _globals['_SPEAKCONFIG']._serialized_end=332
-  _globals['_INTERRUPT']._serialized_start=334
-  _globals['_INTERRUPT']._serialized_end=345
-  _globals['_SPEAKREQUEST']._serialized_start=348
-  _globals['_SPEAKREQUEST']._serialized_end=515
-  _globals['_AUDIO']._serialized_start=517
-  _globals['_AUDIO']._serialized_end=558
-  _globals['_SPOKEN']._serialized_start=560
-  _globals['_SPOKEN']._serialized_end=675
-  _globals['_INTERRUPTED']._serialized_start=677
-  _globals['_INTERRUPTED']._serialized_end=690
-  _globals['_SPEAKRESPONSE']._serialized_start=693
-  _globals['_SPEAKRESPONSE']._serialized_end=842
-  _globals['_VOICESERVICE']._serialized_start=1005
-  _globals['_VOICESERVICE']._serialized_end=1087
+  _globals['_SPEAKOPTIONS']._serialized_end=416
+  _globals['_SPEAKCONFIG']._serialized_start=418
+  _globals['_SPEAKCONFIG']._serialized_end=475
+  _globals['_INTERRUPT']._serialized_start=477
+  _globals['_INTERRUPT']._serialized_end=536
+  _globals['_SPEAKREQUEST']._serialized_start=539
+  _globals['_SPEAKREQUEST']._serialized_end=706
+  _globals['_AUDIO']._serialized_start=708
+  _globals['_AUDIO']._serialized_end=790
+  _globals['_SPOKEN']._serialized_start=792
+  _globals['_SPOKEN']._serialized_end=907
+  _globals['_INTERRUPTED']._serialized_start=909
+  _globals['_INTERRUPTED']._serialized_end=952
+  _globals['_SPEAKRESPONSE']._serialized_start=955
+  _globals['_SPEAKRESPONSE']._serialized_end=1104
+  _globals['_VOICESERVICE']._serialized_start=1267
+  _globals['_VOICESERVICE']._serialized_end=1349
 # @@protoc_insertion_point(module_scope)

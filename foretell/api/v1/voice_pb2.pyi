@@ -30,7 +30,7 @@ class _SpokenStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SpokenSt
     SPOKEN_STATUS_UNSPECIFIED: _SpokenStatus.ValueType  # 0
     """Never sent."""
     SPOKEN_STATUS_COMPLETE: _SpokenStatus.ValueType  # 1
-    """All of it was said."""
+    """All of its audio was sent."""
     SPOKEN_STATUS_INTERRUPTED: _SpokenStatus.ValueType  # 2
     """An `Interrupt` cut it short, or came before it was started."""
     SPOKEN_STATUS_REFUSED: _SpokenStatus.ValueType  # 3
@@ -44,7 +44,7 @@ class SpokenStatus(_SpokenStatus, metaclass=_SpokenStatusEnumTypeWrapper):
 SPOKEN_STATUS_UNSPECIFIED: SpokenStatus.ValueType  # 0
 """Never sent."""
 SPOKEN_STATUS_COMPLETE: SpokenStatus.ValueType  # 1
-"""All of it was said."""
+"""All of its audio was sent."""
 SPOKEN_STATUS_INTERRUPTED: SpokenStatus.ValueType  # 2
 """An `Interrupt` cut it short, or came before it was started."""
 SPOKEN_STATUS_REFUSED: SpokenStatus.ValueType  # 3
@@ -64,21 +64,35 @@ class SpeakOptions(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
+    VOICE_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
+    SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     EXPLICIT_FIELD_NUMBER: _builtins.int
     draft: _builtins.str
     """"auto" (the default) or "none"."""
     accept: _builtins.str
     """"exact" keeps the model's distribution. "groups" also accepts drafts that sound alike, and is lossy.
-    Unset is "groups" where a trained drafter is in use.
+    Unset is "exact". A Piper voice has no drafts, so this and `draft` do not affect it.
     """
     temperature: _builtins.float
-    """From 0.05 to 2. Unset is the model's own."""
+    """From 0.05 to 2. Unset is the model's own. For a Piper voice it is the noise scale."""
     seed: _builtins.int
     """The same seed, options and text give the same speech."""
     strict: _builtins.bool
     """Read all of the text first, and end with INVALID_ARGUMENT before any audio if some sentence would
     be refused.
     """
+    voice: _builtins.str
+    """A loaded voice, or one of OpenAI's names. "NAME#SPEAKER" picks one of a voice's speakers. Unset is the
+    server's model.
+    """
+    speed: _builtins.float
+    """From 0.25 to 4. Unset is 1."""
+    encoding: _speech_pb2.Encoding.ValueType
+    """ENCODING_S16LE (the default), ENCODING_MULAW or ENCODING_ALAW."""
+    sample_rate: _builtins.int
+    """From 8,000 to 48,000. Unset is 8,000 for G.711, and otherwise 24,000, or 16,000 from Llasa."""
     @_builtins.property
     def explicit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A field that is unset or empty takes the server's configured default, if there is one. Name it
@@ -93,28 +107,44 @@ class SpeakOptions(_message.Message):
         temperature: _builtins.float | None = ...,
         seed: _builtins.int | None = ...,
         strict: _builtins.bool | None = ...,
+        voice: _builtins.str | None = ...,
+        speed: _builtins.float | None = ...,
+        encoding: _speech_pb2.Encoding.ValueType = ...,
+        sample_rate: _builtins.int | None = ...,
         explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_seed", b"_seed", "_strict", b"_strict", "_temperature", b"_temperature", "accept", b"accept", "seed", b"seed", "strict", b"strict", "temperature", b"temperature"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_strict", b"_strict", "_temperature", b"_temperature", "_voice", b"_voice", "accept", b"accept", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "strict", b"strict", "temperature", b"temperature", "voice", b"voice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_seed", b"_seed", "_strict", b"_strict", "_temperature", b"_temperature", "accept", b"accept", "draft", b"draft", "explicit", b"explicit", "seed", b"seed", "strict", b"strict", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accept", b"_accept", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_strict", b"_strict", "_temperature", b"_temperature", "_voice", b"_voice", "accept", b"accept", "draft", b"draft", "encoding", b"encoding", "explicit", b"explicit", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "strict", b"strict", "temperature", b"temperature", "voice", b"voice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__accept: _TypeAlias = _typing.Literal["accept"]  # noqa: Y015
     _WhichOneofArgType__accept: _TypeAlias = _typing.Literal["_accept", b"_accept"]  # noqa: Y015
+    _WhichOneofReturnType__sample_rate: _TypeAlias = _typing.Literal["sample_rate"]  # noqa: Y015
+    _WhichOneofArgType__sample_rate: _TypeAlias = _typing.Literal["_sample_rate", b"_sample_rate"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__speed: _TypeAlias = _typing.Literal["speed"]  # noqa: Y015
+    _WhichOneofArgType__speed: _TypeAlias = _typing.Literal["_speed", b"_speed"]  # noqa: Y015
     _WhichOneofReturnType__strict: _TypeAlias = _typing.Literal["strict"]  # noqa: Y015
     _WhichOneofArgType__strict: _TypeAlias = _typing.Literal["_strict", b"_strict"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__voice: _TypeAlias = _typing.Literal["voice"]  # noqa: Y015
+    _WhichOneofArgType__voice: _TypeAlias = _typing.Literal["_voice", b"_voice"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__accept) -> _WhichOneofReturnType__accept | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sample_rate) -> _WhichOneofReturnType__sample_rate | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__speed) -> _WhichOneofReturnType__speed | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__strict) -> _WhichOneofReturnType__strict | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__voice) -> _WhichOneofReturnType__voice | None: ...
 
 Global___SpeakOptions: _TypeAlias = SpeakOptions  # noqa: Y015
 
@@ -148,14 +178,21 @@ class Interrupt(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    PLAYED_SECONDS_FIELD_NUMBER: _builtins.int
+    played_seconds: _builtins.float
+    """How much audio the listener has played, of that since the stream's start or its last `interrupted`."""
     def __init__(
         self,
+        *,
+        played_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_played_seconds", b"_played_seconds", "played_seconds", b"played_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_played_seconds", b"_played_seconds", "played_seconds", b"played_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__played_seconds: _TypeAlias = _typing.Literal["played_seconds"]  # noqa: Y015
+    _WhichOneofArgType__played_seconds: _TypeAlias = _typing.Literal["_played_seconds", b"_played_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__played_seconds) -> _WhichOneofReturnType__played_seconds | None: ...
 
 Global___Interrupt: _TypeAlias = Interrupt  # noqa: Y015
 
@@ -209,19 +246,23 @@ class Audio(_message.Message):
 
     PCM_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
     pcm: _builtins.bytes
-    """Mono, 16 bits, little-endian."""
+    """Mono."""
     sample_rate: _builtins.int
     """The same throughout a stream."""
+    encoding: _speech_pb2.Encoding.ValueType
+    """The one that the options ask for."""
     def __init__(
         self,
         *,
         pcm: _builtins.bytes = ...,
         sample_rate: _builtins.int = ...,
+        encoding: _speech_pb2.Encoding.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pcm", b"pcm", "sample_rate", b"sample_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoding", b"encoding", "pcm", b"pcm", "sample_rate", b"sample_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -269,14 +310,21 @@ class Interrupted(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    HEARD_FIELD_NUMBER: _builtins.int
+    heard: _builtins.str
+    """The text, as it was given, up to the last word that was played. Unset without `played_seconds`."""
     def __init__(
         self,
+        *,
+        heard: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_heard", b"_heard", "heard", b"heard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heard", b"_heard", "heard", b"heard"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__heard: _TypeAlias = _typing.Literal["heard"]  # noqa: Y015
+    _WhichOneofArgType__heard: _TypeAlias = _typing.Literal["_heard", b"_heard"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__heard) -> _WhichOneofReturnType__heard | None: ...
 
 Global___Interrupted: _TypeAlias = Interrupted  # noqa: Y015
 

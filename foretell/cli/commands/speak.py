@@ -5,8 +5,9 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import foretell
 from foretell.api import interrupt
@@ -14,7 +15,7 @@ from foretell.api.errors import ForetellError, InputError, OptionError
 from foretell.api.events import Stats
 from foretell.api.modalities import TTS
 from foretell.api.schema import REQUIRED, option
-from foretell.api.speak import Audio, SpeakEvent, SpeakOptions, Spoken, check_input
+from foretell.api.speak import OPENAI_VOICES, Audio, SpeakEvent, SpeakOptions, Spoken, check_input, voice_name
 from foretell.cli import files, terminal
 from foretell.cli.command import ModelCommand
 from foretell.cli.files import STDIO
@@ -39,12 +40,28 @@ class SpeakCommand(ModelCommand["foretell.Speaker"]):
     format: ReportFormat = option("text", "`json` prints a report, so it needs `-o`.")
     options: SpeakOptions
 
+    @classmethod
+    def from_flags(cls, given: dict[str, Any]) -> Self:
+        """In this process, `--voice` alone also loads its voice."""
+        model, mark, speaker = given.get("voice", "").partition("#")
+        if (
+            model
+            and model.lower() not in OPENAI_VOICES
+            and given.keys().isdisjoint({"server", "model", "voices"})
+        ):
+            given |= {"model": model, "voice": voice_name(model) + mark + speaker}
+        return super().from_flags(given)
+
     def run(self) -> int:
         if self.output == STDIO and self.format == "json":
             raise OptionError("--format json needs standard output, so name a file with -o")
         if self.output == STDIO and sys.stdout.isatty():
             raise OptionError("a terminal cannot show sound: name a file with -o, or pipe it to a player")
-        writer = None if self.output == STDIO else AudioWriter(Path(self.output))
+        options, writer = self.options, None
+        if self.output != STDIO:
+            writer = AudioWriter(Path(self.output), options.encoding)
+            if options.encoding != "s16le":  # The writer encodes it.
+                options = replace(options, encoding="s16le", sample_rate=options.output_rate)
         inputs = [STDIO] * (self.text == STDIO) + files.model_files(self.model)
         files.protect_inputs(inputs, writer.file.path if writer else None)
         report = _SpeechOutput(self.format, writer)
@@ -54,7 +71,7 @@ class SpeakCommand(ModelCommand["foretell.Speaker"]):
             except InputError as error:
                 report.add_error(str(error))
             else:
-                with closing(self.engine.speak(text, self.options)) as events:
+                with closing(self.engine.speak(text, options)) as events:
                     report.consume(events)
             with interrupt.deferred():
                 if writer:
@@ -74,7 +91,7 @@ class _SpeechOutput(Output):
         """The first one. Each is also printed as it arises."""
         self._writer = writer
         self._sentences: list[dict[str, object]] = []
-        self._stats, self._samples, self._seconds, self._sentence_start = Stats(), 0, 0.0, 0.0
+        self._stats, self._written, self._seconds, self._sentence_start = Stats(), 0.0, 0.0, 0.0
 
     def consume(self, events: Iterable[SpeakEvent]) -> None:
         """A sentence that fails is reported, and the others are still said."""
@@ -98,12 +115,12 @@ class _SpeechOutput(Output):
         if self._writer:
             self._writer.add(audio.pcm, audio.sample_rate)
         else:
-            if not self._samples:  # Raw sound does not state its format, so standard error does.
-                terminal.say(f"Writing raw PCM: s16le, mono, {audio.sample_rate} Hz")
+            if not self._written:  # Raw sound does not state its format, so standard error does.
+                terminal.say(f"Writing raw PCM: {audio.encoding}, mono, {audio.sample_rate} Hz")
             sys.stdout.buffer.write(audio.pcm)
             sys.stdout.buffer.flush()
-        self._samples += len(audio.pcm) // 2
-        self._seconds = round(self._samples / audio.sample_rate, 3)
+        self._written += audio.seconds
+        self._seconds = round(self._written, 3)
 
     @interrupt.deferred()
     def _end_sentence(self, spoken: Spoken) -> None:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foretell.api.errors import InputError
 from foretell.api.options import AudioFormat, ModelOptions, TranscribeOptions
 from foretell.api.speak import SpeakOptions
 from foretell.decoding.rules import Groups
@@ -28,7 +27,6 @@ logger = logging.getLogger(__name__)
 _GROUP_SIZES = (1, 8, 16, 32, 64, 128, 256)
 _MAX_CODEBOOK_SHARE = 1 / 64  # for one group: the test is too noisy to be trusted with larger ones
 _MAX_ADDED_WER = 0.02
-_TRANSCRIBE = TranscribeOptions(languages=("en", "zh"))  # all that the speech models say
 
 
 class Trial(NamedTuple):
@@ -61,24 +59,22 @@ def choose_group_size(trials: dict[int, Trial]) -> int:
 
 def _run_trial(synthesizer: Synthesizer, phrases: Sequence[str], transcriber: Transcriber) -> Trial:
     model, codec = synthesizer.model, synthesizer.codec
+    options = TranscribeOptions(languages=(model.layout.language, *["zh"] * ("CJK" in model.layout.scripts)))
     tokens = passes = errors = words = 0
     for seed, phrase in enumerate(phrases):
-        generation = synthesizer.new_generation(phrase, SpeakOptions(), seed)
+        generation = synthesizer.new_generation(phrase, SpeakOptions(accept="groups"), seed)
         while not generation.finished:
             synthesizer.loop.step([generation])
             passes += 1
         model.pool.release(generation.state.cache)
         samples = codec.decode(model.to_codes(generation.output), CodecState(), last=True).numpy()
-        transcript = transcriber.transcribe(samples, _TRANSCRIBE, AudioFormat(sample_rate=codec.sample_rate))
-        reference, hypothesis = (_words(text, model.layout.scripts) for text in (phrase, transcript.text))
+        transcript = transcriber.transcribe(samples, options, AudioFormat(sample_rate=codec.sample_rate))
+        reference, hypothesis = (_words(text, model.layout.language) for text in (phrase, transcript.text))
         tokens, words = tokens + len(generation.output), words + len(reference)
         errors += min(word_errors(reference, hypothesis), len(reference))
     return Trial(round(tokens / passes, 3), round(errors / max(words, 1), 4))
 
 
-def _words(text: str, scripts: tuple[str, ...]) -> list[str]:
-    """A Chinese character counts as a word. Text in a script that the model cannot read has none."""
-    try:
-        return re.findall(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+", normalize_text(text, scripts).casefold())
-    except InputError:
-        return []
+def _words(text: str, language: str) -> list[str]:
+    """A Chinese character counts as a word."""
+    return re.findall(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+", normalize_text(text, language).casefold())

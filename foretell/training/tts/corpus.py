@@ -11,16 +11,15 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from foretell.api.errors import ModelError
 from foretell.api.extras import require_extra
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.hub_cache import repair_cached_file
 from foretell.models.weights import save_tensors
 from foretell.training.data import cache_path, progress
 from foretell.training.loop import autocast
+from foretell.tts.piper import find_files
 
-_REPOSITORY, _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+_VOICE = "en_US-ljspeech-medium"
 _MAX_LEAD_SECONDS, _GAIN = 0.08, 0.7
 
 
@@ -28,24 +27,17 @@ class PiperTeacher:
     """The piper voice, followed by the codec's encoder."""
 
     def __init__(self, codec: Checkpoint, num_codebooks: int, backend: Backend) -> None:
-        require_extra("tts", "`foretell train voice`", "transformers", "piper")
+        require_extra("tts", "`foretell train voice`", "transformers")
         import onnxruntime
-        from huggingface_hub import hf_hub_download
         from piper import PiperConfig, PiperVoice
         from transformers import AutoModel
 
-        names = (_VOICE, f"{_VOICE}.json")
-        try:
-            model, config = (hf_hub_download(_REPOSITORY, name) for name in names)
-        except Exception as error:  # the hub's errors share no base class with those of its HTTP client
-            raise ModelError(f"the hub did not supply {_VOICE} of {_REPOSITORY}: {error}") from error
-        for name in names:
-            repair_cached_file(_REPOSITORY, Path(model).parents[_VOICE.count("/")], name)
+        model, config = find_files(_VOICE)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = backend.threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch runs between calls
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        self._piper = PiperVoice(session, PiperConfig.from_dict(json.loads(Path(config).read_bytes())))
+        self._piper = PiperVoice(session, PiperConfig.from_dict(json.loads(config.read_bytes())))
         self._codec = AutoModel.from_pretrained(codec.folder, use_safetensors=True).to(backend.device).eval()
         self._sample_rate, self._num_codebooks = codec.config["sampling_rate"], num_codebooks
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foretell.api.errors import InputError, OptionError
-from foretell.api.modalities import TTS
 from foretell.api.options import ModelOptions
 from foretell.api.speak import SpeakOptions
 from foretell.decoding.draft import Draft
@@ -26,8 +25,8 @@ from foretell.tts.drafter import KIND, DraftModel, unit_embeddings
 from foretell.tts.families import load_model
 from foretell.tts.groups import code_embeddings, find_thresholds
 from foretell.tts.model import SpeechModel
+from foretell.tts.sentences import SentenceSplitter
 from foretell.tts.synthesis import Synthesizer
-from foretell.tts.text import SentenceSplitter
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ _TOP_K, _TOP_K_ROWS = 24, 4096  # the target's probabilities kept at each positi
 
 def train(run: Run) -> Result:
     sentences = sample_reports(_NUM_REPORTS, 1) if run.data is None else _read_sentences(run.data)
-    backend, name = run.backend(), run.model.model or TTS.default_model
+    backend, name = run.backend(), run.model.model or "reports"
     with torch.no_grad():
         synthesizer = Synthesizer(model := load_model(name, backend))
         phrases, model_id = list(_split_phrases(synthesizer, sentences)), fingerprint(model.checkpoint)
