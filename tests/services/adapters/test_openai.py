@@ -175,6 +175,8 @@ def test_speech_is_the_same_sound_in_every_format(api, own):
     assert len(raw := say(response_format="pcm")) / 48000 == pytest.approx(len(expected) / 16000, abs=0.01)
     for fields in ({}, {"response_format": "opus"}, {"response_format": "aac"}):
         assert len(heard(say(**fields))) == pytest.approx(len(expected), abs=4000)
+    telephone = say(response_format="mulaw", speed=2, instructions="Be cheerful.")
+    assert len(telephone) / 8000 == pytest.approx(len(raw) / 48000 / 2, abs=0.05)
     lines = say(response_format="pcm", stream_format="sse").decode().split("\n\n")[:-1]
     *deltas, done = (json.loads(line.removeprefix("data: ")) for line in lines)
     assert (b"".join(base64.b64decode(e["audio"]) for e in deltas), done["type"]) == (
@@ -186,14 +188,14 @@ def test_speech_is_the_same_sound_in_every_format(api, own):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"speed": 2}, "speed"),
-        ({"instructions": "Shout"}, "instructions"),
+        ({"speed": 5}, "speed"),
+        ({"voice": {"id": "nobody"}}, "'nobody' is not loaded"),
         ({"input": " "}, "no text"),
         ({"input": "Open the door. The zebra."}, "zebra"),
     ],
 )
 def test_speech_is_refused_before_any_sound(api, fields, cause):
-    assert cause in refusal(api.audio.speech.create, **{"model": "m", "voice": "v", "input": TEXT, **fields})
+    assert cause in refusal(api.audio.speech.create, **{"model": "m", "voice": "ash", "input": TEXT} | fields)
 
 
 def test_models_are_listed_without_paths_and_found_by_openais_names(api):

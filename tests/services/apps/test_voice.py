@@ -21,10 +21,10 @@ from foretell import (
 from foretell.api.v1 import voice_pb2 as pb
 from foretell.api.v1.voice_pb2_grpc import VoiceServiceStub
 from tests.services.harness import voice_model
-from tests.tiny_speech import outcomes, sound
+from tests.tiny_speech import barge_in, outcomes, sound
 
 PIECES = ["The do", "or is open. The zebra. Se", "ven", Flush(), "Open"]
-OPTIONS = SpeakOptions(accept="exact", temperature=1.2, seed=7)
+OPTIONS = SpeakOptions(accept="exact", temperature=1.2, seed=7, voice="nova", speed=1.5, sample_rate=16000)
 CONFIG = pb.SpeakRequest(config=pb.SpeakConfig())
 
 
@@ -57,6 +57,12 @@ def test_sound_comes_while_the_input_is_open_and_can_be_interrupted(client):
         assert (outcomes([next(events)]), next(events)) == ([("The", "interrupted")], Interrupted())
         inputs.put(None)
         assert not list(events)
+
+
+def test_a_telephone_s_caller_interrupts_and_learns_what_was_heard(client):
+    audio, *_, reply = barge_in(client, "Open. The door.", 60, sentences=2, encoding="mulaw")
+    assert (audio.encoding, audio.sample_rate, reply) == ("mulaw", 8000, Interrupted("Open. The door."))
+    assert barge_in(client, "Open.", 0)[-1] == Interrupted("")
 
 
 @pytest.mark.parametrize(("text", "message"), [("", "no text"), ([1], "not int")])
