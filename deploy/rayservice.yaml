@@ -31,9 +31,6 @@ metadata:
 spec:
   serveConfigV2: |
     http_options: {host: 0.0.0.0, port: 9001}  # KubeRay's probes use it
-    grpc_options:
-      port: 9000
-      grpc_servicer_functions: [foretell.services.tunnel.add_to_server]
     logging_config: {log_level: WARNING, enable_access_log: false}
     applications:
       - name: asr
@@ -70,10 +67,7 @@ spec:
                 - &http {name: foretell-http, containerPort: 8000}
               env: &env
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-                - {name: RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING, value: "0"}
-                - {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "2"}
                 - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
-                - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
                 - {name: RAY_worker_niceness, value: "0"}
                 - {name: MALLOC_ARENA_MAX, value: "1"}
                 - {name: RAY_ROTATION_MAX_BYTES, value: "16777216"}

@@ -35,7 +35,7 @@ class Modality:
     pipeline: str
     """The class in `foretell` that runs it in this process."""
     application: str
-    """The module that serves it, which has `ROUTES` and `build(Application)`."""
+    """The module that serves it, whose class `Service` implements its gRPC methods."""
     max_calls: int = 16
     """Calls that one replica takes at a time, by default."""
     urgency: Urgency = Urgency.OTHER

@@ -1,6 +1,8 @@
 """Typed errors to gRPC statuses and back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from grpc import StatusCode
 
@@ -42,6 +44,15 @@ class Status:
             if isinstance(error, error_type):
                 return cls(code, details, kind)
         return cls(StatusCode.INTERNAL, details)
+
+    @classmethod
+    def of(cls, code: StatusCode, details: str | None, trailers: Iterable[Any] | None) -> "Status":
+        """From a call that has ended."""
+        return cls(code, details or "", next((value for key, value in trailers or () if key == KIND_KEY), ""))
+
+    @property
+    def trailers(self) -> tuple[tuple[str, str]]:
+        return ((KIND_KEY, self.kind),)
 
     def to_error(self, address: str) -> ForetellError:
         """The error that a client of the server at `address` raises."""

@@ -12,9 +12,8 @@ from typing import Any, TypeVar, get_args, get_origin
 from google.protobuf.message import Message
 
 from foretell.api.control import Chunk
-from foretell.api.errors import ForetellError, InputError, OptionError
+from foretell.api.errors import ForetellError, OptionError
 from foretell.api.events import Event, Flush, Progress
-from foretell.api.options import AudioFormat
 from foretell.api.schema import RequestOptions
 from foretell.api.speak import Interrupt, SpeakEvent
 from foretell.api.vision import Cancel, Question, VisionEvent
@@ -120,22 +119,3 @@ def _encode_field(field: Any, value: Any) -> Any:
 
 def _enum_prefix(enum: Any) -> str:
     return str(enum.values[0].name).removesuffix("UNSPECIFIED")
-
-
-class SampleCounter:
-    """Tracks a stream's position in samples, to check the offsets with which a client labels its chunks."""
-
-    def __init__(self, audio_format: AudioFormat, start_sample: int) -> None:
-        self._frame_bytes = audio_format.frame_bytes
-        self._offset = start_sample * self._frame_bytes  # in bytes
-
-    def advance(self, size: int) -> None:
-        self._offset += size
-
-    def check(self, claimed: int) -> None:
-        """Refuse a chunk that does not start where the last one ended."""
-        if not self._frame_bytes:
-            raise InputError("a chunk's start_sample needs a raw encoding, not a container")
-        if claimed != (expected := self._offset // self._frame_bytes):
-            fault = "a gap" if claimed > expected else "an overlap"
-            raise InputError(f"the audio has {fault}: a chunk starts at sample {claimed}, not {expected}")

@@ -12,7 +12,7 @@ import grpc
 from foretell.api.errors import ForetellError
 from foretell.api.events import Done
 from foretell.api.shutdown import Closeable, close_at_exit
-from foretell.api.status import KIND_KEY, Status
+from foretell.api.status import Status
 from foretell.api.wire import OPEN_KEY
 from foretell.client.connection import Connection, RetryPolicy
 from foretell.client.protocols import MAX_UNREAD_EVENTS, EventT, StreamProtocol
@@ -178,9 +178,9 @@ class _Stream(Closeable, Generic[EventT]):
 
     async def _call_error(self) -> ForetellError:
         call, result = self._call, self._runtime.result
-        trailers = await result(call.trailing_metadata()) or ()
-        kind = next((value for key, value in trailers if key == KIND_KEY), "")
-        status = Status(await result(call.code()), await result(call.details()) or "", kind)
+        status = Status.of(
+            *[await result(part()) for part in (call.code, call.details, call.trailing_metadata)]
+        )
         return self._protocol.annotate_error(status.to_error(self._connection.address))
 
     async def _encode(self, function: Callable[..., Any], *arguments: object) -> Any:

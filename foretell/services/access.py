@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import re
 import ssl
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from foretell.api.errors import AuthenticationError, OptionError
@@ -19,9 +19,9 @@ logger = logging.getLogger(__name__)
 _KEY = re.compile(r"(?=.{16,256}$)[A-Za-z0-9._~+/-]+=*")  # a bearer token of RFC 6750
 
 
-def key_of(authorization: str) -> str:
-    """From a header. OpenAI's and Riva's clients put `Bearer` first, and openpi's `Api-Key`."""
-    return authorization.strip().rpartition(" ")[2]
+def key_of(headers: Mapping[str, str]) -> str:
+    """OpenAI's and Riva's clients put `Bearer` first, and openpi's `Api-Key`."""
+    return headers.get("authorization", "").strip().rpartition(" ")[2]
 
 
 def check_key(digests: Sequence[str], key: str) -> None:

@@ -1,6 +1,5 @@
 """Builds the Serve applications: for the launcher, and for a Serve configuration that names `build`."""
 
-import importlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,27 +12,25 @@ from foretell.services import access
 from foretell.services.config import Application, ServerOptions
 from foretell.services.config_file import read_config
 from foretell.services.edge import application as edge
+from foretell.services.runtime import replica
 
 EDGE = "edge"
 
-_PROXY_PORT = 9000  # Serve's default
 
-
-def assemble(options: ServerOptions, name: str, proxy_port: int, node_ip: str) -> serve.Application:
+def assemble(options: ServerOptions, name: str, node_ip: str) -> serve.Application:
     """A single front door goes on the node at `node_ip`."""
     digests = access.read_digests(options.access)
     if name == EDGE:
-        return edge.build(options, digests, proxy_port, node_ip)
+        return edge.build(options, digests, node_ip)
     model, scaling, defaults = options.model_of(name), options.scaling_of(name), options.defaults_of(name)
     application = Application(name, model, scaling, options.limits, digests, defaults)
-    built: serve.Application = importlib.import_module(options.applications[name]).build(application)
-    return built
+    return replica.build(application, options.applications[name])
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    """`args` has `config`, a file on every node; `name`; and Serve's gRPC `proxy_port`, if not 9000."""
-    if not {"config", "name"} <= set(args) <= {"config", "name", "proxy_port"}:
-        raise OptionError(f"an application's args are config, name and perhaps proxy_port, not {[*args]}")
+    """`args` has `config`, a file on every node, and `name`."""
+    if set(args) != {"config", "name"}:
+        raise OptionError(f"an application's args are config and name, not {[*args]}")
     options, name = read_config(Path(args["config"])), args["name"]
     if name not in (*options.applications, EDGE):
         raise OptionError(f"{args['config']} has no table [{name}]")
@@ -42,4 +39,4 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     access.check(options)
     nodes = ray.nodes()  # type: ignore[no-untyped-call]
     head = next(node for node in nodes if node["Alive"] and "node:__internal_head__" in node["Resources"])
-    return assemble(options, name, int(args.get("proxy_port", _PROXY_PORT)), head["NodeManagerAddress"])
+    return assemble(options, name, head["NodeManagerAddress"])

@@ -110,8 +110,7 @@ def launch(
     with contextlib.ExitStack() as stack:
         access.check(options)
         ip = ports.resolve(options.host)
-        wanted = [(ip, options.grpc_port), (ip, options.http_port), (LOOPBACK, 0), (LOOPBACK, 0)]
-        grpc_port, http_port, *proxy = _reserve(wanted, stack)
+        grpc_port, http_port = _reserve([(ip, options.grpc_port), (ip, options.http_port)], stack)
         model = {name: _anchored(options.model_of(name)) for name in options.applications}
         anchored: dict[str, Any] = {
             key: str(Path(path).absolute()) for key, path in options.access.paths().items()
@@ -123,7 +122,7 @@ def launch(
             _check_head(cluster)
         logger.info("Starting %s...", ", ".join(options.applications))
         here = LOOPBACK if cluster is None else cluster.head_ip
-        plan = Plan(ip=here, options=options, proxy_ports=(proxy[0], proxy[1]), cluster=cluster)
+        plan = Plan(ip=here, options=options, cluster=cluster)
         yield _start(Server, plan, stop, stack)
 
 

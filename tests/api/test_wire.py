@@ -228,15 +228,3 @@ def test_a_bug_tells_the_client_nothing():
     assert status.code is StatusCode.INTERNAL
     assert "secret" not in status.details
     assert type(status.to_error("host:1")) is ft.ForetellError
-
-
-def test_offsets_count_whole_samples_of_one_channel():
-    counter = wire.SampleCounter(ft.AudioFormat(encoding="s16le", channels=2), 100)
-    counter.advance(7)
-    counter.check(101)
-    with pytest.raises(ft.InputError, match="gap"):
-        counter.check(102)
-    with pytest.raises(ft.InputError, match="overlap"):
-        counter.check(100)
-    with pytest.raises(ft.InputError, match="raw encoding"):
-        wire.SampleCounter(ft.AudioFormat(), 0).check(0)

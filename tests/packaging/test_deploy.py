@@ -11,7 +11,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from foretell.services.config_file import read_config
 from foretell.services.edge.metrics import Metrics
-from foretell.services.tunnel import About
+from foretell.services.hop import About
 from tests.services.harness import ROOT
 
 DEPLOY = ROOT / "deploy"

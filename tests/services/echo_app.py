@@ -1,56 +1,65 @@
-"""A second application for the tests: with only one, Serve ignores routing altogether."""
+"""An application with no model, for the tests of everything between a client and a pipeline."""
 
 import os
 import time
+from types import SimpleNamespace
 
+from google.protobuf import descriptor_pb2, descriptor_pool
 from google.protobuf import wrappers_pb2 as pb
 
 from foretell.decoding.gauge import Gauge
-from foretell.services.apps.ingress import Ingress
-from foretell.services.runtime import replica
-from foretell.services.tunnel import About, Route
+from foretell.services.apps.servicer import Servicer
 
-MAX_CALLS = 8
-ROUTES = (
-    Route(service="test.Echo", stubs=pb.__name__, patient={"Repeat": pb.BytesValue.VALUE_FIELD_NUMBER}),
+_BYTES = {"input_type": ".google.protobuf.BytesValue", "output_type": ".google.protobuf.BytesValue"}
+_METHODS = [
+    {"name": name, "client_streaming": name != "Once", "server_streaming": name != "Once", **_BYTES}
+    for name in ("Repeat", "Once", "Pour", "Work", "Fail", "Die")
+]
+_FILE = descriptor_pb2.FileDescriptorProto(
+    name="echo.proto",
+    package="test",
+    dependency=[pb.DESCRIPTOR.name],
+    service=[{"name": "Echo", "method": _METHODS}],
 )
 
 
-class Echo(Ingress):
+class Service(Servicer):
+    services = (
+        descriptor_pool.Default().AddSerializedFile(_FILE.SerializeToString()).services_by_name.values()
+    )
+
     def __init__(self, application):
-        names = ("Repeat", "Pour", "Work", "Fail", "Die")
-        handlers = {f"/test.Echo/{name}": getattr(self, name.lower()) for name in names}
-        super().__init__(application, handlers, lambda: About("echo", "none"), Gauge())
-        self.poured = 0
+        fields = dict.fromkeys(("model", "precision", "device", "backend", "threads"), "none")
+        info = SimpleNamespace(**fields, drafter="", helpers=())
+        super().__init__(application, SimpleNamespace(info=info, _engine=SimpleNamespace(gauge=Gauge())))
+        self.poured = self.served = 0
 
-    def repeat(self, call):
-        call.open()
-        for request in call.requests(pb.BytesValue):
-            call.send(request)
+    def kv_rows(self):
+        return 0
 
-    def pour(self, call):
-        """Replies without end. With no request, it says how much has been poured."""
-        for _ in call.requests(pb.BytesValue):
-            while True:
-                call.send(pb.BytesValue(value=bytes(1 << 18)))
-                self.poured += 1 << 18
-        call.send(pb.BytesValue(value=str(self.poured).encode()))
+    def Repeat(self, requests, call):
+        self.served += 1
+        yield from requests
 
-    def work(self, call):
+    def Once(self, request, call):
+        self.served += 1
+        return request
+
+    def Pour(self, requests, call):
+        while True:
+            yield pb.BytesValue(value=bytes(1 << 18))
+            self.poured += 1 << 18
+
+    def Work(self, requests, call):
         """Each request is one step of so many seconds. The reply names the process."""
-        call.open()
-        for request in call.requests(pb.BytesValue):
+        for request in requests:
             if seconds := float(request.value):
-                with self._gauge:
+                with self.gauge:
                     time.sleep(seconds)
-            call.send(pb.BytesValue(value=str(os.getpid()).encode()))
+            yield pb.BytesValue(value=str(os.getpid()).encode())
 
-    def fail(self, call):
-        raise KeyError(*(request.value for request in call.requests(pb.BytesValue)))
+    def Fail(self, requests, call):
+        raise KeyError(next(requests).value)
 
-    def die(self, call):
+    def Die(self, requests, call):
         os._exit(1)
-
-
-def build(application):
-    return replica.bind(Echo, application, MAX_CALLS)

@@ -14,8 +14,8 @@ from unittest import mock
 
 import pytest
 
-from foretell import ModelOptions, OverloadedError
-from foretell.services.config import APPLICATIONS, ServerOptions
+from foretell import ModelOptions
+from foretell.services.config import APPLICATIONS, Scaling, ServerOptions
 from foretell.services.launcher import launch
 from tests.tiny_policy import write_tiny_policy
 from tests.tiny_speech import write_tiny_voice
@@ -64,7 +64,10 @@ def shared_server(config):
             "vla": policy_model(config),
             "tts": voice_model(config),
         }
-        options = ServerOptions(applications=applications, grpc_port=0, http_port=0, model=models)
+        scaling = {"echo": Scaling(max_calls=8)}
+        options = ServerOptions(
+            applications=applications, grpc_port=0, http_port=0, model=models, scaling=scaling
+        )
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
         with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
@@ -85,19 +88,23 @@ def eventually(condition):
         time.sleep(0.1)
 
 
-def fill_and_abandon(open_stream, limit):
-    """Open streams until one is refused, and abandon them all. Return whether `limit` were admitted."""
-    finished, streams = threading.Event(), []
-    try:
-        with contextlib.suppress(OverloadedError):
-            while len(streams) <= limit:
-                streams.append(open_stream(iter(finished.wait, True)))  # inputs that stay open and empty
-        assert len(streams) <= limit
-        return len(streams) == limit
-    finally:
-        for stream in streams:
-            stream.close()
-        finished.set()
+def write_certificate(folder):
+    """A certificate for 127.0.0.1 that is its own authority, and its key."""
+    need_programs("openssl")
+    certificate, key = folder / "certificate.pem", folder / "key"
+    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+    command += ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1", "-days", "2"]
+    subprocess.run([*command, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    return certificate, key
+
+
+def open_and_abandon(open_stream, count):
+    """Open so many streams that send only their config, and abandon them all."""
+    finished = threading.Event()
+    with contextlib.ExitStack() as stack:
+        stack.callback(finished.set)
+        for _ in range(count):
+            stack.enter_context(open_stream(iter(finished.wait, True)))
 
 
 def need_programs(*names):

@@ -1,7 +1,7 @@
 """The gateway's way to the applications."""
 
 import copy
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from starlette.requests import HTTPConnection
@@ -10,7 +10,8 @@ from foretell.api.defaults import RequestDefaults
 from foretell.api.errors import UnavailableError
 from foretell.api.modalities import MODALITIES
 from foretell.client.client import AsyncClient
-from foretell.services.tunnel import ID_KEY, About
+from foretell.services.edge.pool import Pool
+from foretell.services.hop import ID_KEY, About
 
 
 class NotServedError(UnavailableError):
@@ -19,9 +20,8 @@ class NotServedError(UnavailableError):
 
 @dataclass(frozen=True)
 class Models:
-    applications: Collection[str]
+    applications: Mapping[str, Pool]
     inner: AsyncClient
-    known: Callable[[str], Awaitable[About | None]]
     key_digests: Sequence[str]
     defaults: Callable[[str], RequestDefaults]
 
@@ -34,9 +34,10 @@ class Models:
         return client
 
     async def about(self, application: str) -> About:
+        """As a replica last said."""
         self._check(application)
-        if (about := await self.known(application)) is None:
-            raise UnavailableError("the model is not ready; try again later")
+        about = self.applications[application].about or (await self.applications[application].wait())[0].about
+        assert about is not None
         return about
 
     def _check(self, application: str) -> None:

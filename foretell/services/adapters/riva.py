@@ -2,26 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
-from google.protobuf.message import Message
 from riva.client.proto import riva_asr_pb2 as pb
 from riva.client.proto.riva_audio_pb2 import AudioEncoding
 
 from foretell.api.errors import InputError, OptionError
-from foretell.api.events import Event, Final, Flush, Partial, Progress, Segment, Word, join_segments
+from foretell.api.events import Final, Flush, Partial, Segment, Word, join_segments
 from foretell.api.options import MAX_HOT_WORD_WEIGHT, AudioFormat, Encoding, HotWord, TranscribeOptions
-from foretell.services.apps.call import Call
-from foretell.services.apps.ingress import Handler
+from foretell.services.apps.call import Call, config_of
 from foretell.services.apps.recognition import Recognition
-from foretell.services.tunnel import Route
-
-SERVICE = pb.DESCRIPTOR.services_by_name["RivaSpeechRecognition"].full_name
-ROUTE = Route(
-    service=SERVICE,
-    stubs=pb.__name__,
-    patient={"StreamingRecognize": pb.StreamingRecognizeRequest.AUDIO_CONTENT_FIELD_NUMBER},
-)
 
 _RAW: dict[int, Encoding] = {
     AudioEncoding.LINEAR_PCM: "s16le",
@@ -33,23 +23,20 @@ _TUNED_BOOST = 10.0  # Riva's clients send from 4 to 100, so the weight grows wi
 _CUSTOM = ("prompt", "task")
 
 
-class Riva:
-    def __init__(self, recognition: Recognition) -> None:
-        self._recognition = recognition
-        self.handlers: dict[str, Handler] = {
-            f"/{SERVICE}/StreamingRecognize": self._stream,
-            f"/{SERVICE}/Recognize": self._recognize,
-            f"/{SERVICE}/GetRivaSpeechRecognitionConfig": self._describe,
-        }
+class Riva(Recognition):
+    services: ClassVar[Iterable[Any]] = pb.DESCRIPTOR.services_by_name.values()
 
-    def _stream(self, call: Call) -> None:
-        first, requests = call.configured(pb.StreamingRecognizeRequest, "streaming_config")
-        config, interims = first.streaming_config.config, first.streaming_config.interim_results
+    def is_live(self, first: Any) -> bool:
+        return isinstance(first, pb.StreamingRecognizeRequest)
+
+    def StreamingRecognize(self, requests: Iterator[Any], call: Call) -> Iterator[Any]:
+        streaming = config_of(first := next(requests), "streaming_config")
+        config, interims = streaming.config, streaming.interim_results
         options, chunks, start = _options(config), _chunks(requests), b""
+        call.open()  # The format depends on the first audio, which comes only to an open call.
         while len(start) < len(_WAV) and (chunk := next(chunks, None)) is not None:
             start += chunk if isinstance(chunk, bytes) else b""
-
-        def encode(event: Event | Progress) -> Message | None:
+        for event in self.stream(call, itertools.chain([start], chunks), _format(config, start), options):
             fields: dict[str, Any]
             if isinstance(event, Partial) and interims:
                 text = event.settled + event.tentative
@@ -58,18 +45,13 @@ class Riva:
             elif isinstance(event, Final) and (event.text or interims):
                 fields = {"alternatives": [_alternative(event.segments, event.words)], "is_final": True}
             else:
-                return None
+                continue
             result = {**fields, "channel_tag": event.channel + 1, "audio_processed": event.end}
-            response: Message = pb.StreamingRecognizeResponse(results=[result], id=first.id)
-            return response
+            yield pb.StreamingRecognizeResponse(results=[result], id=first.id)
 
-        audio = itertools.chain([start], chunks)
-        self._recognition.stream(call, audio, _format(config, start), options, encode)
-
-    def _recognize(self, call: Call) -> None:
-        request = call.request(pb.RecognizeRequest)
+    def Recognize(self, request: Any, call: Call) -> Any:
         audio, config = request.audio, request.config
-        whole = self._recognition.transcribe(call, audio, _format(config, audio), _options(config))
+        whole = self.transcribe(call, audio, _format(config, audio), _options(config))
         response = pb.RecognizeResponse(id=request.id)
         for channel in sorted({0, *(segment.channel for segment in whole.segments)}):
             alternative = _alternative(
@@ -79,15 +61,14 @@ class Riva:
             response.results.add(
                 alternatives=[alternative], channel_tag=channel + 1, audio_processed=whole.duration
             )
-        call.send(response, whole)
+        return response
 
-    def _describe(self, call: Call) -> None:
-        call.request(pb.RivaSpeechRecognitionConfigRequest)
+    def GetRivaSpeechRecognitionConfig(self, request: Any, call: Call) -> Any:
         response = pb.RivaSpeechRecognitionConfigResponse()
         for kind in ("online", "offline"):
             parameters = {"type": kind, "language_code": "multi", "sample_rate": "16000"}
-            response.model_config.add(model_name=self._recognition.model, parameters=parameters)
-        call.send(response)
+            response.model_config.add(model_name=self.model, parameters=parameters)
+        return response
 
 
 def _options(config: Any) -> TranscribeOptions:

@@ -1,171 +1,108 @@
-"""One public call in a replica: its messages each way, between the event loop and a handler's threads."""
+"""One call in a replica, as a servicer's method sees it."""
 
-import asyncio
 import contextlib
-import threading
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Protocol, TypeVar
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
+import grpc
 from google.protobuf.message import Message
 
-from foretell.api.errors import ForetellError, InputError, OverloadedError, UnavailableError
-from foretell.api.status import Status
-from foretell.services.apps.parsing import parse
-from foretell.services.apps.reports import Reporter
-from foretell.services.tunnel import MAX_BATCH_BYTES, WINDOW_BYTES, Replies, Requests, weight
+from foretell.api.control import Chunk
+from foretell.api.errors import InputError
+from foretell.api.events import Final, Partial, Transcript
+from foretell.api.speak import Audio, Spoken
+from foretell.api.vision import Answer, Delta
+from foretell.api.wire import OPEN_KEY
+from foretell.pipelines.stream import EventQueue, Stream, StreamWorker
+from foretell.services.apps.admission import Share
+from foretell.services.hop import Report
 
+T = TypeVar("T")
 _Request = TypeVar("_Request", bound=Message)
-_Event = TypeVar("_Event", covariant=True)
+
+_FALLBACKS = ("fusion_timeout", "loop_retry", "split_retry", "window_retry")
 
 
-class Stream(Protocol[_Event]):
-    """A pipeline's events. Any thread may close it."""
+class Pump(StreamWorker[T]):
+    """Reads a blocking iterator on a thread of its own, so that another can add an item or end the wait."""
 
-    def __iter__(self) -> Iterator[_Event]: ...
+    def __init__(self) -> None:
+        super().__init__(max_unread_events=1)
 
-    def close(self) -> None: ...
+    def put(self, item: T) -> None:
+        self.events.put(item)
+        self.events.wait_for_room()
+
+    def read(self, source: Iterable[T]) -> Iterator[T]:
+        self._source = source
+        return Stream(self.start())
+
+    def run(self) -> None:
+        for item in self._source:
+            self.put(item)
 
 
 class Call:
-    """The methods that are not `async` may block, and are for the handler, except `end_input` and `close`."""
-
-    def __init__(self, cache_salt: str = "") -> None:
+    def __init__(
+        self, context: grpc.ServicerContext, share: Share, cache_salt: str, report: Callable[[Report], None]
+    ) -> None:
+        self.share = share
         self.cache_salt = cache_salt
         """From the caller's API key. Any cache that outlives the call must be keyed by it."""
-        self._loop = asyncio.get_running_loop()
-        self._changed = threading.Condition()
-        self._wake, self._starved = asyncio.Event(), asyncio.Event()
-        self._inbox: deque[bytes] = deque()
-        self._replies, self._reporter = Replies(), Reporter()
-        self._opened = self._closed = self._last = False
-        self._ending: ForetellError | None = None
-        self._on_close: list[Callable[[], object]] = []
-        self._unread = self._consumed = self._undelivered = 0
-        """Bytes: in the inbox, taken from it since the front door was last told, and sent."""
-
-    def requests(self, message_type: type[_Request]) -> Iterator[_Request]:
-        while (data := self._next()) is not None:
-            self._reporter.heard()
-            yield parse(message_type, data)
-
-    def request(self, message_type: type[_Request]) -> _Request:
-        """The only message of a call whose input is not a stream."""
-        request = next(self.requests(message_type), None)
-        if request is None:
-            raise InputError("the call has no request")
-        return request
-
-    def configured(
-        self, message_type: type[_Request], field: str = "config"
-    ) -> tuple[_Request, Iterator[_Request]]:
-        """A stream's first message, which holds its config, and the rest."""
-        requests = self.requests(message_type)
-        first = next(requests, None)
-        if first is None or not first.HasField(field):
-            raise InputError(f"the first message of a stream must be its {field}")
-        return first, requests
-
-    def relay(self, events: Stream[_Event], encode: Callable[[_Event], Message | None]) -> None:
-        """Open the call and send `events`. Their work is cancelled if the client goes away."""
-        with contextlib.closing(events):
-            self.on_close(events.close)
-            self.open()
-            for event in events:
-                if (message := encode(event)) is not None:
-                    self.send(message, event)
+        self._context, self._report = context, report
+        self._opened, self._first_output, self._heard = False, True, time.monotonic()
 
     def open(self) -> None:
-        """Tell the client that its request is good, before there is anything to send. Once is enough."""
-        with self._changed:
-            if not self._opened:
-                self._opened = self._replies.opened = True
-        self._loop.call_soon_threadsafe(self._wake.set)
+        """Tell the client that it is admitted and its request is good. Once is enough."""
+        if not self._opened:
+            self._opened = True
+            self._context.send_initial_metadata(((OPEN_KEY, "1"),))
 
-    def send(self, message: Message, event: object = None) -> None:
-        """It waits while the client is a window behind. `event` is what it holds, for the metrics."""
-        data = message.SerializeToString()
-        with self._changed:
-            self._replies.reports += self._reporter.of(event)
-            while self._undelivered >= WINDOW_BYTES and not self._closed:
-                self._loop.call_soon_threadsafe(self._starved.set)
-                self._changed.wait()
-            if self._closed:
-                raise _gone()
-            self._replies.messages.append(data)
-            self._undelivered += weight(data)
-        self._loop.call_soon_threadsafe(self._wake.set)
+    def closing(self, events: Stream[T] | EventQueue[T]) -> contextlib.AbstractContextManager[object]:
+        """Close a pipeline's stream, and so cancel its work, when the block ends or the client goes away."""
+        if not self._context.add_callback(events.close):
+            events.close()
+        return events
 
-    def on_close(self, stop: Callable[[], object]) -> None:
-        """Have `stop` called, on another thread, when the call ends or the client goes away."""
-        with self._changed:
-            if not self._closed:
-                self._on_close.append(stop)
-                return
-        stop()
+    def relay(self, events: Stream[T], source: Iterable[T] | None = None) -> Iterator[T]:
+        """Open the call and give a stream's events. `source` is another way to read them."""
+        with self.closing(events):
+            self.open()
+            yield from map(self.record, source or events)
 
-    def finish(self, status: Status) -> None:
-        with self._changed:
-            self._replies.status = status
-        self._loop.call_soon_threadsafe(self._wake.set)
+    def receive(self, requests: Iterator[_Request]) -> Iterator[_Request]:
+        """The messages after a stream's first. The share lapses while the client has nothing to say."""
+        self.share.await_input()
+        for request in requests:
+            self._heard = time.monotonic()
+            self.share.take_input()
+            yield request
+            self.share.await_input()
+        self.share.take_input()
 
-    def end_input(self, error: ForetellError) -> None:
-        """The handler gets `error` in place of its next request."""
-        with self._changed:
-            self._ending = self._ending or error
-            self._changed.notify_all()
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            stops, self._on_close = self._on_close, []
-        self.end_input(_gone())
-        for stop in stops:
-            self._loop.run_in_executor(None, stop)
-
-    async def pump(self, batches: AsyncIterator[bytes]) -> None:
-        """After the last request only credit can come, and each read costs a trip to the proxy."""
-        try:
-            async for data in batches:
-                batch = Requests.unpack(data)
-                with self._changed:
-                    self._inbox += batch.messages
-                    self._unread += sum(map(weight, batch.messages))
-                    self._undelivered -= batch.delivered
-                    self._last |= batch.last
-                    self._starved.clear()
-                    self._changed.notify_all()
-                if self._unread > WINDOW_BYTES + MAX_BATCH_BYTES:  # not from the front door, then
-                    self.end_input(OverloadedError("the call sent more than it had credit for"))
-                    return
-                if self._last:
-                    await self._starved.wait()
-        finally:
-            self.close()
-
-    async def take(self) -> Replies:
-        await self._wake.wait()
-        self._wake.clear()
-        with self._changed:
-            replies, self._replies = self._replies, Replies()
-        return replies
-
-    def _next(self) -> bytes | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._inbox or self._last or self._ending)
-            if self._ending:
-                raise self._ending
-            if not self._inbox:
-                return None
-            size = weight(data := self._inbox.popleft())
-            self._unread -= size
-            self._consumed += size
-            if self._consumed >= WINDOW_BYTES // 2 and not self._last:
-                self._replies.consumed += self._consumed
-                self._consumed = 0
-                self._loop.call_soon_threadsafe(self._wake.set)
-            return data
+    def record(self, event: T) -> T:
+        """Count an event in the metrics."""
+        self.share.give(event)
+        report, waited = self._report, time.monotonic() - self._heard
+        if isinstance(event, Partial | Final) and event.lag:
+            report(("latency", type(event).__name__.lower(), event.lag))
+        elif isinstance(event, Chunk | Transcript):
+            report(("latency", type(event).__name__.lower(), waited))
+        elif isinstance(event, Delta | Audio) and self._first_output:
+            self._first_output = False
+            report(("latency", "first_output", waited))
+        if isinstance(event, Final | Transcript | Answer | Chunk | Spoken):
+            report(("tokens", "", event.stats.tokens))
+            report(("passes", "", event.stats.passes))
+            for name in set(event.stats.lossy).intersection(_FALLBACKS):
+                report(("fallbacks", name, 1))
+        if isinstance(event, Chunk) and event.status in ("partial", "expired"):
+            report(("deadline_misses", "", 1))
+        return event
 
 
-def _gone() -> UnavailableError:
-    return UnavailableError("the call was cancelled")
+def config_of(first: Message, field: str = "config") -> Any:
+    if not first.HasField(field):
+        raise InputError(f"the first message of a stream must be its {field}")
+    return getattr(first, field)

@@ -74,6 +74,7 @@ def start(app: FastAPI, listener: socket.socket, options: ServerOptions, digests
         # TLS 1.3's session tickets arrive as the client writes its request. One that reads in a thread and
         # writes in another, as openpi's does through `websockets.sync`, then loses some of its requests.
         config.ssl.num_tickets = 0
+    listener.listen(socket.SOMAXCONN)
     gateway = Gateway(config)
     gateway.task = asyncio.create_task(gateway.serve([listener]))
     return gateway

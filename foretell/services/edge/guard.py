@@ -16,7 +16,7 @@ from foretell.api.errors import ForetellError, IdleError, OverloadedError
 from foretell.services import access
 from foretell.services.adapters import errors
 from foretell.services.config import ServerOptions
-from foretell.services.tunnel import ID_KEY, request_id
+from foretell.services.hop import ID_KEY, request_id
 
 logger = logging.getLogger(__name__)
 
@@ -154,5 +154,4 @@ def _key(connection: HTTPConnection) -> str:
     A subprotocol cannot hold the `/` and `=` of Base64, so there the key may be percent-encoded.
     """
     offered = (name for name in connection.scope.get("subprotocols", ()) if name.startswith(_KEY_PROTOCOL))
-    header = connection.headers.get("authorization", "")
-    return access.key_of(header) or unquote(next(offered, "").removeprefix(_KEY_PROTOCOL))
+    return access.key_of(connection.headers) or unquote(next(offered, "").removeprefix(_KEY_PROTOCOL))

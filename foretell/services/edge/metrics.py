@@ -1,12 +1,11 @@
-"""One front door's Prometheus metrics, for the calls that pass through it."""
+"""One front door's Prometheus metrics, for its own calls and for what the replicas have reported to it."""
 
 import math
 from collections.abc import Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from foretell.services.apps.reports import Report
-from foretell.services.tunnel import About
+from foretell.services.hop import About, Report
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 

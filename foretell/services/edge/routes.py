@@ -46,7 +46,7 @@ def create(models: Models, front_door: FrontDoor) -> FastAPI:
 
     @app.get("/healthz")
     async def healthz() -> JSONResponse:
-        services = await front_door.health.readiness()
+        services = front_door.readiness()
         ready = all(services.values())
         return JSONResponse({"ready": ready, "services": services}, status_code=200 if ready else 503)
 
@@ -56,8 +56,9 @@ def create(models: Models, front_door: FrontDoor) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        found = await asyncio.gather(*map(front_door.health.ask, models.applications))
-        answers = dict(zip(models.applications, found, strict=True))
+        pools = models.applications
+        await asyncio.gather(*(pool.ask() for pool in pools.values()))
+        answers = {name: pool.about if pool.ready() else None for name, pool in pools.items()}
         return Response(front_door.metrics.render(answers), media_type="text/plain; version=0.0.4")
 
     for file in _PAGE.iterdir():

@@ -1,7 +1,6 @@
 """Puts a server's applications on Serve, and takes them off. The driver imports it once Ray is running."""
 
 import logging
-import re
 import time
 from collections.abc import Collection
 
@@ -10,8 +9,7 @@ from ray import serve
 
 from foretell.api import errors
 from foretell.services.applications import EDGE, assemble
-from foretell.services.config import LOOPBACK, ServerOptions
-from foretell.services.runtime import patches
+from foretell.services.config import ServerOptions
 from foretell.services.runtime.plan import Plan
 
 _POLL_SECONDS = 0.1
@@ -27,53 +25,29 @@ def deploy(plan: Plan, options: ServerOptions, deployed: list[str]) -> None:
     nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
     if options.front_doors > nodes:
         raise errors.OptionError(f"{options.front_doors} front doors need a node each, and there are {nodes}")
-    grpc_port, http_port = plan.proxy_ports
     logging_config = {"log_level": logging.WARNING, "enable_access_log": False}
-    serve.start(
-        http_options={"host": LOOPBACK, "port": http_port},
-        grpc_options={
-            "port": grpc_port,
-            "grpc_servicer_functions": ["foretell.services.tunnel.add_to_server"],
-            "enable_reflection": False,
-        },
-        logging_config=logging_config,
-    )
-    # Serve may have been running already, on other ports.
-    proxy = patches.grpc_options()
-    if not any("foretell" in name for name in proxy["grpc_servicer_functions"]):
-        raise errors.OptionError("Serve is already running on this cluster, without Foretell's gRPC options")
+    serve.start(proxy_location="Disabled", logging_config=logging_config)
     names = (*options.applications, EDGE)
     if taken := running(names):
         raise errors.UnavailableError(f"the cluster is running an application named {taken[0]} already")
-    # Its proxy routes gRPC only to applications that have an HTTP prefix.
     targets = [
-        serve.RunTarget(
-            assemble(options, name, proxy["port"], plan.ip),
-            name,
-            None if name == EDGE else f"/{name}",
-            logging_config,
-        )
-        for name in names
+        serve.RunTarget(assemble(options, name, plan.ip), name, None, logging_config) for name in names
     ]
     deployed += names if plan.cluster else ()
     try:
-        serve.run_many(targets)
-    except RuntimeError:
-        _raise_replica_error(names)
-        raise
+        *_, edge = serve.run_many(targets)
+    except RuntimeError as error:
+        raise errors.UnavailableError(_failure(names) or str(error)) from None
+    edge.broadcast("find_replicas").results()
 
 
-def _raise_replica_error(names: Collection[str]) -> None:
-    """A replica's notices go to its own node's launcher, but Serve keeps its traceback."""
+def _failure(names: Collection[str]) -> str | None:
+    """A replica's notices go to its own node's launcher, so this gives the last line of Serve's account."""
     for name, application in serve.status().applications.items():
         for deployment in application.deployments.values():
             if name in names and deployment.status == "DEPLOY_FAILED":
-                if found := re.findall(
-                    r"^foretell\.api\.errors\.(\w+): (.*)", deployment.message, re.MULTILINE
-                ):
-                    raise getattr(errors, found[-1][0], errors.ForetellError)(found[-1][1])
-                cause = deployment.message.strip().rpartition("\n")[2]
-                raise errors.UnavailableError(f"{name} failed to start: {cause}")
+                return f"{name} failed to start: {deployment.message.strip().splitlines()[-1]}"
+    return None
 
 
 def running(names: Collection[str]) -> list[str]:

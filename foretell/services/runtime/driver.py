@@ -13,11 +13,10 @@ import psutil
 
 from foretell.api import errors
 from foretell.services import processes
-from foretell.services.runtime import environment, notices, patches
+from foretell.services.runtime import notices, patches
 from foretell.services.runtime.plan import Plan
 
-# Only batches above 100 kB pass through the store, and each is dropped as soon as it is read.
-_STORE = {"object_store_memory": 256 << 20}
+_STORE = {"object_store_memory": 80 << 20}  # about the least that Ray takes: nothing is put there
 _NO_TPU = {"resources": {"TPU": 0}}  # Finding a TPU would make Ray ask a metadata server about it.
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 3.0
@@ -28,10 +27,7 @@ def _start(plan: Plan, deployed: list[str]) -> Callable[[], None]:
     import ray
 
     cluster, node, options = plan.cluster, plan.node, plan.options
-    shared: dict[str, Any] = {
-        "log_to_driver": False,
-        "runtime_env": {"worker_process_setup_hook": environment.HOOK},
-    }
+    shared: dict[str, Any] = {"log_to_driver": False}
     own: dict[str, Any] = {"address": "local", "_temp_dir": plan.ray_folder, **shared, **_STORE, **_NO_TPU}
     if cluster is None:
         assert options is not None

@@ -5,9 +5,6 @@ import site
 from pathlib import Path
 
 from foretell.services.runtime import notices
-from foretell.services.tunnel import MAX_BATCH_BYTES, WINDOW_BYTES
-
-HOOK = "foretell.services.runtime.patches.prepare_worker"
 
 # These keep Ray on this machine, so they override the user's own.
 _FIXED = {
@@ -22,9 +19,6 @@ _FIXED = {
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     # So would a head node, for its dashboard's own metrics. It carries on without a port that it cannot bind.
     "DASHBOARD_METRIC_PORT": "-1",
-    "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(MAX_BATCH_BYTES + WINDOW_BYTES),
-    # It runs first in every worker of this node, whoever deployed it.
-    "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": HOOK,
 }
 
 # Ray's inner ports unpickle what they are sent, so they keep Ray's default: a fresh token, or a cluster's.
@@ -44,17 +38,12 @@ _DEFAULTS = {
     "MALLOC_ARENA_MAX": "1",
     # Ray runs workers, and so the model, at a low priority.
     "RAY_worker_niceness": "0",
-    # A prestarted worker lacks Foretell's set-up hook, and would never be used.
+    # Replicas have an environment of their own, so a prestarted worker would not be used.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    # A proxy would send every call to its own node's replicas, which never seem full to it.
-    "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",
-    # A dead proxy is replaced after three checks, which would be 10 s apart.
-    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",
-    # Handlers never block the event loop, so Serve's extra threads would only add hops.
+    # Serve runs gRPC on a replica's first event loop, and gRPC logs errors if a second one uses it too.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    # Book-keeping for a dashboard that is not running, paid for on each message.
+    # Book-keeping for a dashboard that is not running.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",

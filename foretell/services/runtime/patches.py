@@ -2,15 +2,13 @@
 
 import functools
 import time
-from collections.abc import Callable
 from typing import Any
 
-from foretell.services.config import LOOPBACK
-from foretell.services.runtime import notices
+from foretell.services.config import join_address
 
 
 def prepare_driver(**settings: Any) -> None:
-    """Set what `ray.init` has no arguments for."""
+    """Set what `ray.init` has no arguments for. `ray start` has them, but always sends a usage report."""
     from ray._private import parameter
 
     original = parameter.RayParams.__init__
@@ -32,43 +30,22 @@ def start_worker_node(head: str, ip: str, folder: str, **resources: Any) -> Any:
 
 
 def drain_node(node: Any) -> None:
-    """Serve then stops this node's replicas gracefully, and starts others elsewhere."""
+    """Serve then drains this node's replicas, and starts others elsewhere. Ray has no public call for it."""
     from ray.core.generated import autoscaler_pb2
 
     reason = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")  # type: ignore[attr-defined]
     node.get_gcs_client().drain_node(node.node_id, reason, "stopping", int(1000 * (time.time() + 1)))
 
 
-def grpc_options() -> dict[str, Any]:
-    """Those with which Serve was started."""
-    from ray.serve.context import _get_global_client
+def bind_to_node() -> str:
+    """Call it as a replica starts. Returns the node's address, which on a single machine is loopback.
 
-    client = _get_global_client()
-    assert client is not None
-    return dict(client.get_serve_details()["grpc_options"])
+    Serve gives every replica a port of its own on all interfaces, and has no setting for it.
+    """
+    import ray
+    from ray.serve._private import replica
 
-
-def before_shutdown(notify: Callable[[], None]) -> None:
-    """Serve waits for a replica's calls before it stops it, and never tells the replica."""
-    from ray.serve._private.replica import Replica
-
-    original = Replica._perform_graceful_shutdown
-
-    async def shut_down(self: Any) -> None:
-        notify()
-        await original(self)  # type: ignore[no-untyped-call]
-
-    Replica._perform_graceful_shutdown = shut_down  # type: ignore[method-assign]
-
-
-def prepare_worker() -> None:
-    """Runs first in each of Ray's workers: moves Serve's two hard-coded wildcard binds to loopback."""
-    from ray.serve._private import default_impl, replica
-
-    for module, name in ((default_impl, "add_grpc_address"), (replica, "add_port_to_grpc_server")):
-        setattr(module, name, functools.partial(_bind_loopback, getattr(module, name)))
-    notices.publish()
-
-
-def _bind_loopback(bind: Any, server: Any, address: str) -> Any:
-    return bind(server, f"{LOOPBACK}:{address.rpartition(':')[2]}")
+    ip: str = ray.util.get_node_ip_address()
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: bind(server, join_address(ip, 0))
+    return ip

@@ -17,7 +17,6 @@ class Plan:
     ip: str = LOOPBACK
     """This machine's, as Ray knows it."""
     options: ServerOptions | None = None
-    proxy_ports: tuple[int, int] = (0, 0)
     cluster: Cluster | None = None
     node: Node | None = None
 

@@ -1,38 +1,57 @@
-"""What the applications that hold a model share: their replicas' resources and number, and their start."""
+"""The Serve deployment that holds a model: its resources, its number of replicas, and a replica's life."""
 
+import asyncio
+import importlib
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ray import serve
 from ray.serve.config import AutoscalingContext
 
-from foretell.api.modalities import MODALITIES
-from foretell.services.apps.ingress import Ingress
+from foretell.services.apps.servicer import FINALS_SECONDS, Servicer
 from foretell.services.config import Application
-from foretell.services.runtime import notices
-from foretell.services.tunnel import About
-
-if TYPE_CHECKING:
-    from foretell.decoding.gauge import Gauge
+from foretell.services.runtime import notices, patches
 
 logger = logging.getLogger(__name__)
 
-FINALS_SECONDS = 10.0
-"""What a replica gets after its draining time, to send its last results."""
 
-_HEADROOM = 256
+class Replica:
+    """Serve places, checks, scales and replaces it. Calls come to its own gRPC server, not through Serve."""
+
+    def __init__(self, application: Application, module: str) -> None:
+        with notices.fatal_errors():
+            self._service: Servicer = importlib.import_module(module).Service(application)
+            self._contact = self._service.start(patches.bind_to_node())
+        logger.info("%s: %s", application.name, notices.describe(self._service.info))
+
+    async def contact(self) -> tuple[str, str]:
+        """Its server's address and secret, for the front doors."""
+        return self._contact
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """The replicas that this one's load would fill to the target. A full one counts as busy."""
+        service = self._service
+        load = max(service.gauge.take_load(), *(len(a.held()) / a.limit() for a in service.admissions))
+        return {"demand": load / service.application.scaling.target_load}
+
+    async def check_health(self) -> None:
+        """A thread cannot be stopped, so a stalled process exits. Serve replaces it, and streams resume."""
+        application, seconds = self._service.application, self._service.gauge.stalled_seconds
+        if seconds > application.limits.stall_seconds:
+            logger.error("%s has been in one step for %.0f s, and is replaced", application.name, seconds)
+            os._exit(1)
+
+    async def __del__(self) -> None:
+        """Serve awaits this as it stops the replica."""
+        if hasattr(self, "_contact"):
+            await asyncio.to_thread(self._service.drain)
 
 
-def bind(ingress: type[Ingress], application: Application, max_calls: int = 0) -> serve.Application:
-    """`max_calls` is the default of an application that is not a modality."""
-    max_calls = max_calls or MODALITIES[application.name].max_calls
+def build(application: Application, module: str) -> serve.Application:
     model, scaling = application.model, application.scaling
-    max_calls = scaling.max_calls or max(max_calls, scaling.max_streams or 0)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if model.threads is None and (scaling.cpus or scaling.most > 1):
         model = replace(model, threads=max(int(scaling.cpus or cores / scaling.most), 1))
@@ -58,40 +77,18 @@ def bind(ingress: type[Ingress], application: Application, max_calls: int = 0) -
             "num_gpus": scaling.gpus,
             "runtime_env": {"env_vars": variables},
         },
-        # Serve queues, silently, whatever exceeds this. With headroom the replica refuses it at once.
-        max_ongoing_requests=max_calls + _HEADROOM,
-        max_queued_requests=_HEADROOM,
         max_constructor_retry_count=3,
         graceful_shutdown_timeout_s=application.limits.drain_seconds + FINALS_SECONDS,
         graceful_shutdown_wait_loop_s=0.2,
         health_check_period_s=3,
         health_check_timeout_s=15,
         **number,
-    )(ingress)
-    return deployment.bind(replace(application, model=model, scaling=replace(scaling, max_calls=max_calls)))
+    )(Replica)
+    return deployment.bind(replace(application, model=model), module)
 
 
 def by_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-    """The autoscaling policy. Serve's own counts open calls, which says little of their cost."""
+    """The autoscaling policy. Serve's own counts the calls that pass through Serve, and none does."""
     reported = (context.aggregated_metrics or {}).get("demand", {})
     demands = [reported[replica] for replica in context.running_replicas if replica in reported]
     return math.ceil(sum(demands)) if demands else context.target_num_replicas, {}
-
-
-def load(application: Application, start: Callable[[], notices.PipelineT]) -> notices.PipelineT:
-    """`start` names the pipeline's class, so that only the replica imports torch."""
-    with notices.fatal_errors():
-        pipeline = start()
-    logger.info("%s: %s", application.name, notices.describe(pipeline.info))
-    return pipeline
-
-
-def facts(
-    application: Application, pipeline: Any, cameras: Sequence[str] = ()
-) -> tuple[Callable[[], About], "Gauge"]:
-    """Clients get the name of a model's folder, and not its path."""
-    from foretell.models.cache import rows_in_use
-
-    path = Path(pipeline.info.model)
-    name = path.name if path.is_absolute() else pipeline.info.model
-    return lambda: About(application.name, name, cameras, rows_in_use()), pipeline._engine.gauge

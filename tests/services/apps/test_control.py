@@ -10,6 +10,7 @@ import grpc
 import numpy as np
 import pytest
 
+from benchmarks.serving.inputs import metric
 from foretell import (
     AsyncClient,
     Client,
@@ -26,7 +27,7 @@ from foretell.api.v1.control_pb2_grpc import ControlServiceStub
 from foretell.api.wire import OPEN_KEY
 from foretell.media.wire import encode_observation
 from tests.answers import encoded
-from tests.services.harness import eventually, fill_and_abandon, policy_model
+from tests.services.harness import eventually, open_and_abandon, policy_model
 from tests.tiny_policy import observation
 
 SHORT = ControlOptions(horizon=1)
@@ -160,6 +161,6 @@ def test_a_loop_takes_the_actions_that_it_does_in_process(client, local):
     assert served == actions(local)
 
 
-def test_abandoned_streams_free_their_slots(client):
-    for _ in range(2):  # The second round needs every slot of the first.
-        eventually(lambda: fill_and_abandon(client.control, VLA.max_calls))
+def test_idle_streams_hold_no_share_and_abandoned_ones_end(server, client):
+    open_and_abandon(client.control, VLA.max_calls + 1)
+    eventually(lambda: metric(server, "streams")["vla"] == 0)

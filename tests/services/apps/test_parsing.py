@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from foretell import InputError
 from foretell.api.v1 import control_pb2, vision_pb2
-from foretell.services import tunnel
+from foretell.services import hop
 from foretell.services.apps import parsing
 
 CHAT = vision_pb2.ChatRequest(
@@ -39,5 +39,5 @@ def test_a_message_of_countless_fields_is_not_parsed(message):
 
 @given(st.text())
 def test_a_request_id_is_fit_for_a_log_and_a_header(offered):
-    name = tunnel.request_id(offered)
+    name = hop.request_id(offered)
     assert name.isascii() and name.isprintable() and " " not in name and 0 < len(name) <= 64

@@ -20,7 +20,6 @@ from foretell import (
     Flushed,
     InputError,
     OptionError,
-    OverloadedError,
     Partial,
     TranscribeOptions,
     Transcript,
@@ -28,11 +27,9 @@ from foretell import (
 from foretell.api import wire
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
-from tests.services.harness import MODEL, eventually
+from tests.services.harness import MODEL
 from tests.speech import PCM, SAMPLE, SENTENCES, cut, load, pcm, spoken, wav
 
-MAX_STREAMS = 8
-"""The default on one thread."""
 FIRST = 3.6
 """Seconds that hold the first sentence and the pause after it."""
 
@@ -253,30 +250,20 @@ def test_bad_concurrent_calls_harm_no_stream(client, whole):
         assert finals(events) == whole
 
 
-def test_the_stream_limit_refuses_and_dropped_streams_free_their_slots(client):
-    def fill():
-        with contextlib.ExitStack() as stack:
-            try:
-                for _ in range(MAX_STREAMS):
-                    put, _ = stack.enter_context(fed(client))
-            except OverloadedError:
-                return False
-            put(pcm(end=2.0))
-            with pytest.raises(OverloadedError, match=str(MAX_STREAMS)):
-                client.stream([], PCM)
-            return True
-
-    eventually(fill)
-    eventually(fill)
+def test_idle_and_muted_streams_keep_no_caller_out_and_are_served_when_they_speak(client, first):
+    with contextlib.ExitStack() as stack:
+        resting = [stack.enter_context(fed(client)) for _ in range(12)]
+        put, events = resting[0]
+        put(bytes(32000))
+        assert finals(client.stream([pcm(end=FIRST)], PCM)) == first
+        put(pcm(end=FIRST))
+        put(None)
+        assert words(events) == spoken(SENTENCES[0])
 
 
 def test_bad_options_are_refused_as_the_stream_opens(client):
-    def refused():
-        with pytest.raises((OptionError, OverloadedError)) as raised:
-            client.stream([], PCM, TranscribeOptions(languages=("tlh",)))
-        return "tlh" in str(raised.value)
-
-    eventually(refused)
+    with pytest.raises(OptionError, match="tlh"):
+        client.stream([], PCM, TranscribeOptions(languages=("tlh",)))
 
 
 RAW = {"config": {"format": {"encoding": pb.ENCODING_S16LE}, "start_sample": 10}}
@@ -291,6 +278,7 @@ RAW = {"config": {"format": {"encoding": pb.ENCODING_S16LE}, "start_sample": 10}
         ([RAW, {}], "audio or a flush"),
         ([RAW, {"audio": {"data": b"abcd", "start_sample": 10}}, {"audio": {"start_sample": 13}}], "gap"),
         ([RAW, {"audio": {"data": b"abcd"}}, {"audio": {"start_sample": 11}}], "overlap"),
+        ([{"config": {}}, {"audio": {"start_sample": 0}}], "raw encoding"),
         ([{"config": {"mode": 9}}], "mode"),
     ],
 )

@@ -8,6 +8,7 @@ import queue
 import grpc
 import pytest
 
+from benchmarks.serving.inputs import metric
 from foretell import (
     Answer,
     AsyncClient,
@@ -29,7 +30,7 @@ from foretell.api.v1 import vision_pb2 as pb
 from foretell.api.v1.vision_pb2_grpc import VisionServiceStub
 from foretell.api.wire import OPEN_KEY
 from tests.answers import encoded, noise
-from tests.services.harness import eventually, fill_and_abandon, foretell, vision_model
+from tests.services.harness import eventually, foretell, open_and_abandon, vision_model
 from tests.tiny_vlm import picture
 
 SHORT = DescribeOptions(max_tokens=12)
@@ -157,9 +158,9 @@ def test_a_malformed_stream_is_an_invalid_argument(stub, requests):
     assert raised.value.code() is grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_abandoned_calls_free_their_slots(client):
-    for _ in range(2):  # The second round needs every slot of the first.
-        eventually(lambda: fill_and_abandon(client.watch, VLM.max_calls))
+def test_idle_streams_hold_no_share_and_abandoned_ones_end(server, client):
+    open_and_abandon(client.watch, VLM.max_calls + 1)
+    eventually(lambda: metric(server, "streams")["vlm"] == 0)
 
 
 def test_the_command_reads_standard_input_for_a_server(server, local):

@@ -2,11 +2,9 @@
 
 from types import SimpleNamespace
 
-import pytest
 from ray import serve
 from ray.serve.schema import ApplicationStatusOverview, DeploymentStatusOverview, ServeStatus
 
-from foretell import ModelError, UnavailableError
 from foretell.services.runtime import deployment
 
 
@@ -24,20 +22,12 @@ def test_withdrawing_ends_only_once_serve_has_heard_of_every_deletion(monkeypatc
     assert states == {"asr": "DELETING", "edge": "DELETING", "another's": "DEPLOYING"}
 
 
-@pytest.mark.parametrize(
-    ("last_line", "kind", "message"),
-    [
-        ("foretell.api.errors.ModelError: there is no folder x", ModelError, "there is no folder x"),
-        ("MemoryError", UnavailableError, "asr failed to start: MemoryError"),
-    ],
-)
-def test_a_replica_that_cannot_start_gives_one_line(monkeypatch, last_line, kind, message):
+def test_a_replica_that_cannot_start_gives_one_line(monkeypatch):
     def failed(line):
         text = f"The deployment failed to start 3 times. Error:\nTraceback:\n  File ...\n{line}\n"
         model = DeploymentStatusOverview("DEPLOY_FAILED", "REPLICA_STARTUP_FAILED", {}, text)
         return ApplicationStatusOverview("DEPLOY_FAILED", "Failed to update", 0, {"Model": model})
 
-    status = ServeStatus(applications={"another's": failed("KeyError"), "asr": failed(last_line)})
+    status = ServeStatus(applications={"another's": failed("KeyError"), "asr": failed("MemoryError")})
     monkeypatch.setattr(serve, "status", lambda: status)
-    with pytest.raises(kind, match=f"^{message}$"):
-        deployment._raise_replica_error(["asr", "edge"])
+    assert deployment._failure(["asr", "edge"]) == "asr failed to start: MemoryError"

@@ -99,10 +99,8 @@ def test_a_default_server_is_on_loopback_only_and_stops_at_ctrl_c(server):
             if connection.status == psutil.CONN_LISTEN or connection.type == socket.SOCK_DGRAM
         ]
         assert [listener for listener in listeners if not is_loopback(listener[1])] == []
-        # The two that Serve would bind to every interface are among those checked.
-        assert all(
-            any(name in owner for owner, _ in listeners) for name in ("ProxyActor", "ServeReplica:asr")
-        )
+        # A replica has its own port, and one that Serve would bind to every interface.
+        assert sum("ServeReplica:asr" in owner for owner, _ in listeners) >= 2
         if sys.platform == "linux":
             with_torch = [p for p in tree if any("libtorch" in area.path for area in p.memory_maps())]
             assert ["ServeReplica:asr" in process.cmdline()[0] for process in with_torch] == [True]

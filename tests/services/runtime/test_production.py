@@ -7,13 +7,13 @@ import queue
 import signal
 import socket
 import ssl
-import subprocess
 import threading
 from dataclasses import replace
 from unittest import mock
 
 import grpc
 import httpx2
+import psutil
 import pytest
 from google.protobuf.wrappers_pb2 import BytesValue
 from grpc import StatusCode
@@ -24,12 +24,12 @@ from websockets.sync.client import connect
 
 from benchmarks.serving.inputs import replicas
 from foretell import AuthenticationError, Client, Final, IdleError, Partial, UnavailableError
-from foretell.services import tunnel
+from foretell.services import processes
 from foretell.services.config import APPLICATIONS, Access, Limits, Scaling, ServerOptions
 from foretell.services.launcher import launch
 from tests.services.apps.test_speech import fed, finals, until
 from tests.services.edge.test_front_door import failure, health
-from tests.services.harness import MODEL, ROOT, eventually, need_programs
+from tests.services.harness import MODEL, ROOT, eventually, write_certificate
 from tests.speech import PCM, SENTENCES, load, pcm, spoken, wav
 
 KEY = "a-key-for-the-tests"
@@ -39,12 +39,7 @@ IDLE = 20
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    need_programs("openssl")
-    path = tmp_path_factory.mktemp("tls") / "both.pem"
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1", "-days", "2"]
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", path.with_name("key")]
-    subprocess.run(["openssl", "req", "-x509", *key, *subject, "-out", path], check=True, capture_output=True)
-    return path
+    return write_certificate(tmp_path_factory.mktemp("tls"))[0]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +50,11 @@ def server(certificate):
         grpc_port=0,
         http_port=0,
         model={"asr": MODEL},
-        scaling={"echo": Scaling(max_replicas=2, target_load=0.5, upscale_seconds=0, downscale_seconds=0)},
+        scaling={
+            "echo": Scaling(
+                max_calls=8, max_replicas=2, target_load=0.5, upscale_seconds=0, downscale_seconds=0
+            )
+        },
         limits=Limits(message_bytes=1 << 20, idle_seconds=IDLE, drain_seconds=1, stall_seconds=15),
         access=Access(
             api_keys_file=str(keys), tls_certificate=str(certificate), tls_key=str(keys.with_name("key"))
@@ -115,11 +114,34 @@ def test_grpc_needs_tls_and_a_key_except_for_health(server, channel, certificate
         plain.stream([], PCM)
 
 
-def test_serves_own_port_is_no_way_round_the_keys(server):
-    headers = (("application", "asr"), (tunnel.METHOD_KEY, "/foretell.v1.SpeechService/Transcribe"))
-    with grpc.insecure_channel(f"127.0.0.1:{server._plan.proxy_ports[0]}") as inner:
-        (reply,) = inner.stream_stream(tunnel.METHOD)(iter([]), metadata=headers)
-    assert tunnel.Replies.unpack(reply).status.code is StatusCode.UNAUTHENTICATED
+def test_no_inner_port_answers_without_a_key(server):
+    """Each port is asked, in gRPC and in HTTP, for what Foretell, Serve and Ray would offer there."""
+    ports = {
+        connection.laddr.port
+        for process in processes.members(server.pid)
+        for connection in process.net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN
+    }
+    methods = (
+        "/foretell.v1.SpeechService/Transcribe",
+        "/foretell.internal.Replica/About",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+        "/ray.serve.RayServeAPIService/ListApplications",
+        "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo",
+    )
+    answers = []
+    for port in ports:
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as inner:
+            for method in methods:
+                with contextlib.suppress(grpc.RpcError):
+                    answers.append((port, method, inner.unary_unary(method)(b"", timeout=2)))
+        for path in ("/", "/metrics", "/-/routes", "/logs", "/api/version"):
+            with contextlib.suppress(httpx2.TransportError):
+                if (
+                    reply := httpx2.get(f"http://127.0.0.1:{port}{path}", trust_env=False, timeout=2)
+                ).is_success:
+                    answers.append((port, path, reply.text[:200]))
+    assert (len(ports) > 5, answers) == (True, [])
 
 
 def test_http_needs_a_key_except_for_health_and_the_page(server, https, certificate):

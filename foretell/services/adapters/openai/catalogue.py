@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from foretell.services.adapters.models import NotServedError, models_of
-from foretell.services.tunnel import About
+from foretell.services.hop import About
 
 router = APIRouter()
 
