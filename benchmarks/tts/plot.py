@@ -12,7 +12,7 @@ Point = tuple[float, float]
 def draw(path: Path, sweep: Mapping[str, Point], others: Mapping[str, Point]) -> None:
     figure = Figure((7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(*zip(*sweep.values(), strict=True), "o-", label="groups: typical size (mean threshold)")
+    axes.plot(*zip(*sweep.values(), strict=True), "o-", label="groups: typical size (thresholds)")
     for label, point in sweep.items():
         axes.annotate(label, point, (5, -12), textcoords="offset points", fontsize=8)
     for (label, point), marker in zip(others.items(), "sD^", strict=False):
