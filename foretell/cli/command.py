@@ -145,7 +145,7 @@ def _parameter(option: Option) -> inspect.Parameter:
     """The parameter from which typer makes an option's flag, or its positional argument."""
     name, text, metavar = flag_name(option), option.help, option.metavar
     value_type = str if option.commas else option.type
-    if option.is_tuple and not option.commas:
+    if option.is_tuple and not (option.commas and option.type in (int, float)):  # A vector is one value.
         value_type, text = GenericAlias(list, value_type), text + " Repeatable." * name.startswith("-")
     if option.default_text:
         text += f" [default: {option.default_text}]"
@@ -165,8 +165,10 @@ def _parse(option: Option, value: Any) -> Any:
     """Split a comma-separated value, and validate under the flag's name. A list of words may be empty."""
     if option.commas:
         try:
-            parts = [] if option.type is str and not value else value.split(",")
-            value = [option.type(part.strip()) for part in parts]
+            if option.type in (int, float):
+                value = [option.type(part) for part in value.split(",")]
+            else:
+                value = [part.strip() for each in value if each for part in each.split(",")]
         except ValueError:
             numbers = "whole numbers" if option.type is int else "numbers"
             raise OptionError(

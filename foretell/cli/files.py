@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,33 +18,6 @@ STDIO = "-"
 
 _File = int | str | Path
 _DESCRIPTORS: dict[_File, str] = {0: "standard input", 1: "standard output"}
-
-
-def check_inputs(names: Sequence[str], output_format: str) -> None:
-    if names.count(STDIO) > 1:
-        raise OptionError("standard input can be read only once")
-    if len(names) > 1 and output_format in ("srt", "vtt"):
-        raise OptionError(
-            f"--format {output_format} takes one input, since subtitles cannot be joined:"
-            " run the command once for each file, or use --format json"
-        )
-
-
-def probe_inputs(names: Sequence[str], probe: Callable[[str], object]) -> dict[str, str]:
-    """Report at once each of several inputs for which `probe` raises, and return the errors by name.
-
-    A pipe can be read only once, so it waits for its turn, as does an input that is alone.
-    """
-    if len(names) < 2:
-        return {}
-    interrupt.release()  # The list may be long. Its output is whole lines, so an empty one is valid.
-    errors = {}
-    for name in filter(can_reopen, dict.fromkeys(names)):
-        try:
-            probe(name)
-        except InputError as error:
-            errors[name] = report_failure(name, error)
-    return errors
 
 
 def report_failure(name: str, error: ForetellError) -> str:
@@ -66,6 +39,10 @@ def is_stream(name: str) -> bool:
     return status is not None and not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
 
 
+def is_folder(name: str | Path) -> bool:
+    return name != STDIO and os.path.isdir(name)  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
+
+
 def standard_input() -> BinaryIO:
     # Unbuffered: Python aborts at exit if another thread is waiting inside `sys.stdin`.
     try:
@@ -79,20 +56,23 @@ def model_files(model: ModelOptions) -> list[str]:
     return [path for each in paths for path in ([each] if isinstance(each, str) else each)]
 
 
-def protect_inputs(inputs: Sequence[str | Path], output: Path | None = None) -> None:
-    """Refuse a redirected standard output, or an `output`, that is one of the inputs."""
+def protect_inputs(inputs: Sequence[str | Path], *outputs: Path | None) -> None:
+    """Refuse a redirected standard output, or any of the `outputs`, that is one of the inputs."""
     sources = [0 if name == STDIO else name for name in inputs]
-    check_distinct(1, sources)
-    if output is not None:
-        check_distinct(output, [1, *sources])
+    _check_distinct([1], sources)
+    _check_distinct(filter(None, outputs), [1, *sources])
 
 
 def check_distinct(output: _File, others: Iterable[_File]) -> None:
     """Refuse an output that is the same file as another, under any name or link."""
-    if (status := _stat(output)) is None or not stat.S_ISREG(status.st_mode):
-        return  # A device, a pipe or a new name has no bytes to lose.
-    for other in others:
-        if (other_status := _stat(other)) and os.path.samestat(status, other_status):
+    _check_distinct([output], others)
+
+
+def _check_distinct(outputs: Iterable[_File], others: Iterable[_File]) -> None:
+    # A device, a pipe or a new name has no bytes to lose.
+    at_risk = {(s.st_dev, s.st_ino): o for o in outputs if (s := _stat(o)) and stat.S_ISREG(s.st_mode)}
+    for other in others if at_risk else ():
+        if (status := _stat(other)) and (output := at_risk.get((status.st_dev, status.st_ino))) is not None:
             written, read = _DESCRIPTORS.get(output, output), _DESCRIPTORS.get(other, f"the input {other}")
             raise OptionError(f"cannot write {written}: it is the same file as {read}")
 

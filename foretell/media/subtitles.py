@@ -1,22 +1,29 @@
-"""SRT and WebVTT, one cue at a time."""
+"""SRT and WebVTT, one cue at a time or for a whole transcript."""
 
 import html
-import re
 import unicodedata
 from typing import Literal
 
 from foretell.api.errors import OptionError
-from foretell.api.events import Segment
+from foretell.api.events import Transcript
+from foretell.media.cues import Cue, CueBuilder, SubtitleOptions, channel_tag
+from foretell.media.lines import escape_srt
 
-COLUMNS = 42
+_RIGHT_TO_LEFT_MARK = "\u200f"
 
-_CLOSING = frozenset("、。，．！？：；）」』】》〉ー…,.!?:;)")  # noqa: RUF001
-"""A line does not start with these."""
-_OPENING = frozenset("（「『【《〈(")  # noqa: RUF001
-_DIRECTION_OVERRIDES = re.compile("[\u202a-\u202e\u2066-\u2069]")
-_SRT_LOOKALIKES = str.maketrans("<>{}\\", "\u2039\u203a\uff5b\uff5d\u29f5")
-"""SRT has no escapes, and players act on HTML tags, `{\\an8}` and `\\N`. This also disarms `-->`."""
-_ENTITY = re.compile(r"&(?=#?\w+;)")
+
+def format_subtitles(
+    transcript: Transcript, kind: Literal["srt", "vtt"], options: SubtitleOptions = SubtitleOptions()
+) -> str:
+    """A whole subtitle file. Transcribe with `words=True`, or times within a segment are only estimated."""
+    channels = sorted({segment.channel for segment in transcript.segments})
+    split = any(channels)
+    writer = SubtitleWriter(kind, tag_channels=split)
+    builder = CueBuilder(options, channels=channels[-1] + 1 if split else None)
+    for channel in channels:
+        segments = [segment for segment in transcript.segments if segment.channel == channel]
+        builder.add_speech(segments, [word for word in transcript.words if word.channel == channel])
+    return writer.header() + "".join(map(writer.cue, builder.flush(transcript.duration)))
 
 
 class SubtitleWriter:
@@ -32,22 +39,16 @@ class SubtitleWriter:
     def header(self) -> str:
         return "WEBVTT\n\n" if self._kind == "vtt" else ""
 
-    def cue(self, segment: Segment) -> str:
-        """The segment as one cue, or nothing if it has no text."""
-        text = _plain(segment.text)
-        if not text:
-            return ""
-        start = max(round(segment.start * 1000), 0)
-        end = max(round(segment.end * 1000), start + 1)
-        name = f"Channel {segment.channel}"
+    def cue(self, cue: Cue) -> str:
+        texts = {channel: "\n".join(_mark_direction(lines)) for channel, lines in cue.lines.items()}
         if self._kind == "vtt":
-            voice = f"<v {name}>" if self._tag_channels else ""
-            body = html.escape("\n".join(_wrap(text)), quote=False)
-            return f"{_time(start, '.')} --> {_time(end, '.')}\n{voice}{body}\n\n"
+            voice = "<v Channel {}>" if self._tag_channels else ""
+            ending = "</v>" if len(texts) > 1 else ""  # A cue's only voice needs none.
+            parts = [voice.format(c) + html.escape(text, quote=False) + ending for c, text in texts.items()]
+            return "\n".join([f"{_time(cue.start, '.')} --> {_time(cue.end, '.')}", *parts, "\n"])
         self._count += 1
-        text = _ENTITY.sub("\uff06", text.translate(_SRT_LOOKALIKES))
-        body = "\n".join(_wrap(f"[{name}] {text}" if self._tag_channels else text))
-        return f"{self._count}\n{_time(start, ',')} --> {_time(end, ',')}\n{body}\n\n"
+        parts = [channel_tag(c) * self._tag_channels + escape_srt(text) for c, text in texts.items()]
+        return "\n".join([f"{self._count}\n{_time(cue.start, ',')} --> {_time(cue.end, ',')}", *parts, "\n"])
 
 
 def _time(milliseconds: int, point: str) -> str:
@@ -57,43 +58,16 @@ def _time(milliseconds: int, point: str) -> str:
     return f"{hours:02}:{minutes:02}:{seconds:02}{point}{milliseconds:03}"
 
 
-def _plain(text: str) -> str:
-    """One line, without control characters or surrogates. Joiners stay: Persian and emoji need them."""
-    text = _DIRECTION_OVERRIDES.sub("", text)
-    kept = (c for c in text if c.isspace() or unicodedata.category(c) not in ("Cc", "Cs"))
-    return " ".join("".join(kept).split())
+def _mark_direction(lines: list[str]) -> list[str]:
+    """In right-to-left text, players put punctuation or a Latin word at a line's edge on the wrong side.
 
+    An invisible right-to-left mark at that edge prevents it.
+    """
 
-def _width(character: str) -> int:
-    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
-        return 0
-    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+    def mark(character: str) -> str:
+        return "" if unicodedata.bidirectional(character) in ("R", "AL", "NSM") else _RIGHT_TO_LEFT_MARK
 
-
-def _wrap(text: str) -> list[str]:
-    """Unlike `textwrap`, this counts wide characters twice and breaks between them."""
-    lines = []
-    while (end := _line_end(text)) < len(text):
-        lines.append(text[:end])
-        text = text[end:].lstrip()
-    return [*lines, text]
-
-
-def _line_end(text: str) -> int:
-    columns = last_break = 0
-    for at, character in enumerate(text):
-        if at and _may_break(text[at - 1], character):
-            last_break = at
-        columns += _width(character)
-        if columns > COLUMNS and not unicodedata.category(character).startswith("M"):
-            return last_break or at
-    return len(text)
-
-
-def _may_break(before: str, after: str) -> bool:
-    if " " in (before, after):
-        return after == " "
-    if after in _CLOSING or before in _OPENING or not _width(after):
-        return False
-    # Korean is wide, but has spaces to break at.
-    return any(_width(c) == 2 and not "\uac00" <= c <= "\ud7a3" for c in (before, after))
+    directions = [unicodedata.bidirectional(character) for line in lines for character in line]
+    if directions.count("R") + directions.count("AL") <= directions.count("L"):
+        return lines
+    return [mark(line[0]) + line + mark(line[-1]) for line in lines]

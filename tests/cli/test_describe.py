@@ -63,6 +63,7 @@ class FakeDescriber(contextlib.nullcontext):
 def fake(monkeypatch, tmp_path):
     """Also works in a folder with two pictures and five seconds of video, all misleadingly named."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
     Path("a.mp4").write_bytes(encoded(noise(4, 3)))
     Path("b").write_bytes(encoded(noise(6, 5), "JPEG"))
     with av.open("clip.png", "w", "matroska") as container:
@@ -100,13 +101,14 @@ def test_every_option_arrives(invoke, fake):
 
 def test_json_goes_on_after_bad_inputs(invoke):
     Path("blank").touch()
+    Path("none").mkdir()
     Path("cut").write_bytes(Path("b").read_bytes()[:-20])
-    files = ["absent", "a.mp4", "blank", "clip.png", "cut", ".", "b"]
+    files = ["none", "a.mp4", "blank", "clip.png", "cut", "absent", "b"]
     result = invoke("describe", *files, "--format", "json")
     lines = objects(result)
     assert (result.returncode, [line["file"] for line in lines]) == (1, files)
     failed = [line["file"] for line in lines if set(line) == {"file", "error"}]
-    assert failed == ["absent", "blank", "cut", "."]
+    assert failed == ["none", "blank", "cut", "absent"]
     *errors, loaded = result.stderr.splitlines()  # Bad inputs are reported before the model loads.
     assert "back end" in loaded
     for name, line in zip(failed, errors, strict=True):
@@ -129,6 +131,28 @@ def test_together_asks_once(invoke, fake):
     result = invoke("describe", "b", "clip.png", "--together")
     assert (result.returncode, result.stdout) == (1, "")
     assert "error: clip.png: it is a video" in result.stderr
+
+
+def test_a_folder_gives_each_input_the_formats_that_it_can_have(invoke, fake):
+    Path("clip.png").rename("clip.mkv")
+    Path("song.mp3").touch()
+    for asked in 3, 3:
+        assert (invoke("describe", ".", "-o", "out", "--format", "json,srt").returncode, len(fake.asked)) == (
+            0,
+            asked,
+        )
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        "a.json",
+        "b.json",
+        "clip.json",
+        "clip.srt",
+    ]
+    assert Path("out/clip.srt").read_text() == invoke("describe", "clip.mkv", "--format", "srt").stdout
+    Path("a.mp4").rename("a.png")
+    assert invoke("describe", ".", "-o", "subtitles", "--format", "vtt").returncode == 0
+    assert [path.name for path in Path("subtitles").iterdir()] == ["clip.vtt"]
+    assert invoke("describe", ".", "--together", "-o", "both.json").returncode == 0
+    assert json.loads(Path("both.json").read_text())["files"] == ["a.png", "b"]
 
 
 def test_with_several_inputs_every_line_is_named(invoke, fake):

@@ -6,6 +6,7 @@ from dataclasses import asdict
 import pytest
 
 from foretell import Done, Final, Partial, Segment, Stats, Transcript
+from foretell.cli.batch import Task
 from foretell.cli.commands.transcribe import TranscribeCommand, TranscriptOutput
 from foretell.cli.display import Display
 
@@ -38,7 +39,7 @@ def test_a_bars_name_is_taken_literally(monkeypatch):
 
 
 def output(name, kind):
-    return TranscriptOutput(name, TranscribeCommand.from_flags({"inputs": [name], "format": kind}))
+    return TranscriptOutput(Task([name], kind), TranscribeCommand.from_flags({"inputs": [name]}))
 
 
 def test_a_final_is_one_harmless_line(capsys):

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="these tests need POS
 
 SERVER = "--server 127.0.0.1:1"
 HELLO = {"text": "Hello.", "start": 0, "end": 1, "confidence": 1, "language": "en", "channel": 0}
+HELLO |= {"model": "", "no_speech_prob": 0}
 
 
 @pytest.fixture(autouse=True)

@@ -12,14 +12,18 @@ import foretell
 from foretell import Answer, Delta, DescribeOptions, Frame, Message, Question, Refused, VideoInput
 from foretell.api import interrupt
 from foretell.api.errors import ForetellError, InputError
-from foretell.api.events import Segment, Stats, add_seconds
+from foretell.api.events import Stats, add_seconds
 from foretell.api.modalities import VLM
 from foretell.api.options import MAX_PROMPT_CHARACTERS
 from foretell.api.schema import REQUIRED, option
 from foretell.api.vision import DEFAULT_PROMPT
 from foretell.cli import files
-from foretell.cli.command import ModelCommand
-from foretell.cli.output import Format, Output
+from foretell.cli.batch import BatchCommand, Task
+from foretell.cli.destination import SUBTITLES
+from foretell.cli.folders import PICTURES, VIDEO
+from foretell.cli.output import Output
+from foretell.cli.results import Format
+from foretell.media.cues import caption_cues
 from foretell.media.picture import MAX_FILE_BYTES, load_picture
 from foretell.media.reader import open_path, read_chunks
 from foretell.media.video import is_video, read_frames
@@ -29,14 +33,12 @@ _FIRST_FRAME_SECONDS = 0.001  # an interval so short that the first frame comes 
 
 
 @dataclass(frozen=True, kw_only=True)
-class DescribeCommand(ModelCommand["foretell.Describer"]):
+class DescribeCommand(BatchCommand["foretell.Describer"]):
     modality = VLM
-    finishes_output = True
 
     inputs: tuple[str, ...] = option(
-        REQUIRED, "Pictures or videos; - is standard input.", flag="FILE", is_path=True
+        REQUIRED, "Pictures or videos, or folders of them; - is standard input.", flag="FILE", is_path=True
     )
-    format: Format = option("text", "What to print.")
     prompt: str = option(
         DEFAULT_PROMPT,
         f"The question. For video, the default is `{_CAPTION_PROMPT}`, and each caption ends at a full stop.",
@@ -46,23 +48,42 @@ class DescribeCommand(ModelCommand["foretell.Describer"]):
     every: float = option(2.0, "The time between a video's captions.", gt=0, metavar="SECONDS")
     options: DescribeOptions
 
-    def run(self) -> int:
-        files.check_inputs(self.inputs, self.format)
-        files.protect_inputs([*self.inputs, *files.model_files(self.model)])
-        if self.together:
-            return self._describe(self.inputs, None)
-        # With a server, no model is waiting to be loaded, and the server checks each input itself.
-        errors = {} if self.server else files.probe_inputs(self.inputs, lambda n: self._probe(n, _read(n)))
-        return max(self._describe([name], errors.get(name)) for name in self.inputs)
+    @property
+    def _several(self) -> bool:
+        return super()._several and not self.together
 
-    def _describe(self, names: Sequence[str], known_error: str | None) -> int:
+    @property
+    def _needs_video(self) -> bool:
+        return SUBTITLES.issuperset(self.destination.formats)
+
+    def run(self) -> int:
+        if self.together:
+            return self.run_tasks(
+                [self.find_in_folders("pictures", PICTURES, lambda name: load_picture(Path(name)))]
+            )
+        what, suffixes = ("videos", VIDEO) if self._needs_video else ("pictures or videos", PICTURES | VIDEO)
+        # With a server, no model is waiting to be loaded, and the server checks each input itself.
+        return self.run_tasks(
+            [[each] for each in self.find_in_folders(what, suffixes, self.probe)], probe=not self.server
+        )
+
+    def probe(self, name: str) -> None:
+        self._probe(name, _read(name))
+
+    def formats_of(self, name: str) -> Sequence[Format]:
+        """A picture gets those that are not subtitles, if there are any."""
+        formats = self.destination.formats
+        others = [kind for kind in formats if kind not in SUBTITLES]
+        mixed = 0 < len(others) < len(formats)
+        return others if mixed and files.can_reopen(name) and not is_video(name) else formats
+
+    def process(self, task: Task) -> int:
         """Answer one question, about a video or one or more pictures."""
-        several = len(self.inputs) > len(names)
-        output = Output(self.format, names[0] if several else None)
+        names, output = task.names, Output(task.to, task.label)
         output.fields = {"file": names[0]} if len(names) == 1 else {"files": names}
         with output.closed_on_interrupt():
-            if known_error is not None:
-                output.close(known_error)
+            if task.error is not None:
+                output.close(task.error)
                 return 1
             try:
                 started = time.perf_counter()
@@ -71,8 +92,7 @@ class DescribeCommand(ModelCommand["foretell.Describer"]):
                 open_seconds = time.perf_counter() - started
                 if videos and len(sources) > 1:
                     raise InputError(f"{videos[0]}: it is a video, and --together takes pictures")
-                probed = several and files.can_reopen(names[0])
-                if not (self.server or probed) or self.format in ("srt", "vtt"):
+                if not (self.server or task.probed) or self._needs_video:
                     for name, source in zip(names, sources, strict=True):
                         self._probe(name, source)
             except InputError as error:
@@ -83,9 +103,9 @@ class DescribeCommand(ModelCommand["foretell.Describer"]):
                     self._caption(sources[0], output, open_seconds)
                 else:
                     self._answer(sources, output, open_seconds)
+                output.close()
             except ForetellError as error:
                 return output.fail(names, error)
-            output.close()
             return 0
 
     def _probe(self, name: str, source: Path | bytes) -> None:
@@ -95,8 +115,8 @@ class DescribeCommand(ModelCommand["foretell.Describer"]):
                 next(frames, None)
             return
         load_picture(source, name)
-        if self.format in ("srt", "vtt"):
-            raise InputError(f"it is a picture, and --format {self.format} needs a video")
+        if self._needs_video:
+            raise InputError(f"it is a picture, and --format {self.destination.formats[0]} needs a video")
 
     def _answer(self, pictures: list[Path | bytes], output: Output, open_seconds: float) -> None:
         with self.engine.chat([Message.about(pictures, self.prompt)], self.options) as events:
@@ -139,9 +159,7 @@ class DescribeCommand(ModelCommand["foretell.Describer"]):
                         segments.append({"start": start, "end": end, "text": caption})
                         output.fields |= {"text": text, "segments": segments, "stats": asdict(stats)}
                     output.write_text(f"[{_clock(start)} - {_clock(end)}] {line}\n")
-                    output.write_cues(
-                        [Segment(text=caption, start=start, end=end, confidence=1, language="")]
-                    )
+                    output.write_cues(caption_cues(caption, start, end, self.subtitles))
 
 
 def _read(name: str) -> Path | bytes:

@@ -18,10 +18,13 @@ from foretell.api.modalities import ASR
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.schema import option
 from foretell.cli import files, terminal
-from foretell.cli.command import ModelCommand
+from foretell.cli.batch import BatchCommand, Task
+from foretell.cli.destination import SUBTITLES
 from foretell.cli.display import Display
+from foretell.cli.folders import AUDIO, RAW_AUDIO, VIDEO, Input
 from foretell.cli.hot_words import parse_hot_words, read_hot_words
-from foretell.cli.output import Format, Output, json_line, write
+from foretell.cli.output import Output, json_line
+from foretell.media.cues import CueBuilder
 from foretell.media.microphone import open_microphone
 from foretell.media.source import Audio, open_audio, paced
 
@@ -29,14 +32,12 @@ _MICROPHONE = "microphone"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TranscribeCommand(ModelCommand["foretell.Transcriber"]):
+class TranscribeCommand(BatchCommand["foretell.Transcriber"]):
     modality = ASR
-    finishes_output = True
 
     inputs: tuple[str, ...] = option(
-        (), "Audio or video files; - is standard input.", flag="FILE", is_path=True
+        (), "Audio or video files, or folders of them; - is standard input.", flag="FILE", is_path=True
     )
-    format: Format = option("text", "What to print.")
     mic: bool = option(
         False, "Caption the microphone. Ctrl-C finishes the utterance; a second stops at once."
     )
@@ -68,24 +69,29 @@ class TranscribeCommand(ModelCommand["foretell.Transcriber"]):
             raise OptionError("--name needs --server")
         if self.options.beam == 1 and any(word.weight for word in self.options.hot_words):
             raise OptionError("hot words need a beam of 2 or more")
-        files.check_inputs(self.inputs, self.format)
 
     def run(self) -> int:
-        logging.getLogger("foretell.media.timeline").setLevel(
-            logging.ERROR
-        )  # They are printed by name below.
-        files.protect_inputs([*self.inputs, *self.hot_word_files, *files.model_files(self.model)])
+        # Its warnings are printed below, with their input's name.
+        logging.getLogger("foretell.media.timeline").setLevel(logging.ERROR)
         if self.mic:
-            return self._transcribe_microphone()
-        errors = files.probe_inputs(self.inputs, lambda name: self._open(name).close())
-        return max(self._transcribe_file(name, errors.get(name)) for name in self.inputs)
+            inputs = [Input(_MICROPHONE, Path(_MICROPHONE), stream=True)]
+        elif self.audio_format.encoding == "container":
+            inputs = self.find_in_folders("audio or video", AUDIO | VIDEO, self.probe)
+        else:  # Any bytes pass for raw samples, so only a name can tell.
+            inputs = self.find_in_folders("raw audio", RAW_AUDIO, None)
+        return self.run_tasks([[each] for each in inputs], self.hot_word_files)
 
-    def _transcribe_file(self, name: str, known_error: str | None) -> int:
-        output, started = TranscriptOutput(name, self), time.perf_counter()
+    def probe(self, name: str) -> None:
+        self._open(name).close()
+
+    def process(self, task: Task) -> int:
+        (name,), output, started = task.names, TranscriptOutput(task, self), time.perf_counter()
         with output.closed_on_interrupt():
-            if known_error is not None:
-                output.close(known_error)
+            if task.error is not None:
+                output.close(task.error)
                 return 1
+            if self.mic:
+                return self._transcribe_microphone(output)
             try:
                 audio = self._open(name)
             except InputError as error:
@@ -95,18 +101,16 @@ class TranscribeCommand(ModelCommand["foretell.Transcriber"]):
                 chunks = paced(audio, realtime=self.realtime) if self.live else audio.chunks
                 return self._stream(name, replace(audio, chunks=chunks), output, open_seconds)
 
-    def _transcribe_microphone(self) -> int:
+    def _transcribe_microphone(self, output: "TranscriptOutput") -> int:
         """The first Ctrl-C ends the audio, so that its last utterance is finished. A second stops at once."""
-        output = TranscriptOutput(_MICROPHONE, self)
-        with output.closed_on_interrupt():
-            try:
-                open_microphone().close()  # A check only, or it would record while the model loads.
-                _, audio = self.engine, open_microphone()
-            except InputError as error:
-                return output.fail([_MICROPHONE], error)
-            with audio, interrupt.graceful() as stop:
-                terminal.say("Listening. Ctrl-C ends.")
-                status = self._stream(_MICROPHONE, replace(audio, chunks=_until(stop, audio.chunks)), output)
+        try:
+            open_microphone().close()  # A check only, or it would record while the model loads.
+            _, audio = self.engine, open_microphone()
+        except InputError as error:
+            return output.fail([_MICROPHONE], error)
+        with audio, interrupt.graceful() as stop:
+            terminal.say("Listening. Ctrl-C ends.")
+            status = self._stream(_MICROPHONE, replace(audio, chunks=_until(stop, audio.chunks)), output)
         return interrupt.STATUS if stop.is_set() else status
 
     def _open(self, name: str) -> Audio:
@@ -122,28 +126,35 @@ class TranscribeCommand(ModelCommand["foretell.Transcriber"]):
         engine = self.engine  # A model that cannot load ends the command, and not just this input.
         named: dict[str, Any] = {} if self.name is None else {"name": self.name}
         display = Display(name, audio.duration, live=self.live)
+        options = self.options
+        if SUBTITLES & {*output.formats}:
+            options = replace(options, words=True)
+            channels = audio.format.channels if options.split_channels else None
+            # Cues are better if they wait for the next utterance, which only a reader of live output minds.
+            live = self.live and self.destination.is_standard_output
+            output.cues = CueBuilder(self.subtitles, channels=channels, live=live, duration=audio.duration)
         try:
             events = engine.stream(
-                _with_warnings(name, audio), audio.format, self.options, live=self.live, **named
+                _with_warnings(name, audio), audio.format, options, live=self.live, **named
             )
             with contextlib.closing(events), interrupt.finishing(display.close), display:
                 transcript = Transcript.from_events(_show(events, output, display), audio.warnings)
+            output.fields = asdict(add_seconds(transcript, open_seconds))
+            output.close()
         except ForetellError as error:
             return output.fail([name], error)
-        output.fields = asdict(add_seconds(transcript, open_seconds))
-        output.close()
         return 0
 
 
 class TranscriptOutput(Output):
     """JSON too is written as the finals arrive, unless a file's channels must first be put in order."""
 
-    def __init__(self, name: str, command: TranscribeCommand) -> None:
+    def __init__(self, task: Task, command: TranscribeCommand) -> None:
         self._options = options = command.options
-        label = name if len(command.inputs) > 1 else None
-        super().__init__(command.format, label, tag_channels=options.split_channels)
-        self._json_start = json_line({"file": name}).removesuffix("}\n")
-        self._streams_json = self.format == "json" and (command.live or not options.split_channels)
+        super().__init__(task.to, task.label, tag_channels=options.split_channels)
+        self.cues: CueBuilder | None = None
+        self._json_start = json_line({"file": task.names[0]}).removesuffix("}\n")
+        self._streams_json = "json" in self.formats and (command.live or not options.split_channels)
         self._in_segments = False
         self._finals: list[Final] = []
 
@@ -151,13 +162,21 @@ class TranscriptOutput(Output):
     def add(self, final: Final) -> None:
         channel = f"[Channel {final.channel}] " if self._options.split_channels else ""
         self.write_text(terminal.plain(channel + final.text) + "\n")
-        self.write_cues(final.segments)
-        if self.format == "json":
+        if self.cues is not None:
+            self.write_cues(self.cues.add(final))
+        if "json" in self.formats:
             self._finals.append(final)
         for segment in final.segments if self._streams_json else ():
             separator = ", " if self._in_segments else f'{self._json_start}, "segments": ['
-            write(separator + json_line(asdict(segment)).rstrip())
+            self._write("json", separator + json_line(asdict(segment)).rstrip())
             self._in_segments = True
+
+    @interrupt.deferred()
+    def close(self, error: str | None = None) -> None:
+        """The cues that were waiting for more speech are written, after an error too."""
+        if self.cues is not None and (cues := self.cues.flush(self.fields.get("duration", 0))):
+            self.write_cues(cues)
+        super().close(error)
 
     def _json_ending(self, error: dict[str, str]) -> str:
         """After an error, what was recognized before it is kept beside it."""

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from foretell.api.events import Done, Event, Final, Partial
 from foretell.api.options import AudioFormat, Encoding, TranscribeOptions, check_stream_name
+from foretell.media.cues import CueBuilder, SubtitleOptions
 from foretell.media.subtitles import SubtitleWriter
 from foretell.services import access
 from foretell.services.adapters.errors import Fields
@@ -27,6 +28,8 @@ class _Config(Fields):
     """Seconds. A recording that carries on starts where the last one ended."""
     language: str = ""
     name: str = ""
+    max_line_width: int = SubtitleOptions.max_line_width
+    max_line_count: int = SubtitleOptions.max_line_count
 
 
 async def _report(socket: WebSocket, error: dict[str, Any]) -> None:
@@ -39,7 +42,10 @@ def _message(event: Event) -> dict[str, Any]:
 
 @router.websocket("/captions")
 async def captions(socket: WebSocket) -> None:
-    """The config as text, audio as binary messages, and any text to end it."""
+    """The config as text, audio as binary messages, and any text to end it.
+
+    A final brings the SRT `cues` that it settles, and `pending` ones, which stand if no more arrives.
+    """
 
     async def audio() -> AsyncIterator[bytes]:
         while isinstance(data := await receive(socket), bytes):
@@ -48,19 +54,30 @@ async def captions(socket: WebSocket) -> None:
     async with accepted(socket, partial(_report, socket)):
         client, config = models_of(socket).client("asr", socket), _Config.parse(loads(await receive(socket)))
         languages = tuple(config.language.replace(",", " ").split())
+        builder = CueBuilder(SubtitleOptions.from_values(config.model_dump()), start=config.start)
+        srt = SubtitleWriter("srt").cue
         async with client.stream(
             audio(),
             AudioFormat(encoding=config.encoding, sample_rate=config.sample_rate),
-            TranscribeOptions(languages=languages) if languages else TranscribeOptions(),
+            TranscribeOptions(words=True, languages=languages)
+            if languages
+            else TranscribeOptions(words=True),
             start_sample=round(config.start * config.sample_rate),
             name=config.name or None,
         ) as events:
             await socket.send_json({"type": "ready"})
             async for event in events:
                 if isinstance(event, Final):
-                    cues = [*filter(None, map(SubtitleWriter("srt").cue, event.segments))]
-                    await socket.send_json({**_message(event), "cues": cues})
-                elif isinstance(event, Partial | Done):
+                    cues = {
+                        "cues": [*map(srt, builder.add(event))],
+                        "pending": [*map(srt, builder.preview())],
+                    }
+                    await socket.send_json(_message(event) | cues)
+                elif isinstance(event, Done):
+                    await socket.send_json(
+                        _message(event) | {"cues": [*map(srt, builder.flush(event.duration))]}
+                    )
+                elif isinstance(event, Partial):
                     await socket.send_json(_message(event))
 
 

@@ -11,8 +11,9 @@ from openai.types.audio import TranscriptionVerbose
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from foretell import AudioFormat, DescribeOptions, Flush, Message, TranscribeOptions
+from foretell.media.cues import SubtitleOptions
 from foretell.media.source import open_audio
-from foretell.media.subtitles import SubtitleWriter
+from foretell.media.subtitles import format_subtitles
 from tests.answers import encoded, noise
 from tests.speech import SAMPLE, cut, finals, pcm, samples, spoken, to_pcm, wav
 from tests.tiny_speech import sound
@@ -44,14 +45,17 @@ def refusal(call, *arguments, **fields):
 
 
 def test_every_format_has_the_same_text(api, own):
-    def ask(kind):
-        return api.audio.transcriptions.create(model="whisper-1", file=CLIP, response_format=kind)
+    def ask(kind, **size):
+        return api.audio.transcriptions.create(
+            model="whisper-1", file=CLIP, response_format=kind, extra_body=size
+        )
 
-    expected = own.transcribe(CLIP[1])
+    expected = own.transcribe(CLIP[1], TranscribeOptions(words=True))
     assert ask("json").text + "\n" == ask("text") == expected.text + "\n"
-    for kind in ("srt", "vtt"):
-        writer = SubtitleWriter(kind)
-        assert ask(kind) == writer.header() + "".join(map(writer.cue, expected.segments))
+    for kind, size in ("srt", {}), ("vtt", {"max_line_width": 20, "max_line_count": 1}):
+        assert ask(kind, **size) == format_subtitles(expected, kind, SubtitleOptions(**size))
+    assert "between 10 and 200" in refusal(ask, "srt", max_line_width=0)
+    assert "srt or vtt" in refusal(ask, "json", max_line_count=1)
 
 
 def test_verbose_json_is_whole_and_has_the_same_times(api, own):

@@ -72,9 +72,17 @@ def test_a_file_a_picture_and_speech(page):
         dataTransfer.items.add(new File([Uint8Array.from(atob(bytes), (c) => c.charCodeAt(0))], "b.wav"));
         document.getElementById("asr").dispatchEvent(new DragEvent("drop", { dataTransfer }));
     }"""
+    page.fill("#line-width", "20")
+    page.fill("#line-count", "1")
     page.evaluate(drop, base64.b64encode(wav(pcm(end=3.5))).decode())
     status(page, "asr").to_have_text("Finished b.wav.")
     expect(page.locator("#finals")).to_have_text(SENTENCES[0])
+    with page.expect_download() as download:
+        page.click("#download")
+    cues = [cue.split("\n") for cue in download.value.path().read_text().strip().split("\n\n")]
+    numbers, _, lines = zip(*cues, strict=True)
+    assert (" ".join(lines), numbers[-1]) == (SENTENCES[0], str(len(cues)))
+    assert max(map(len, lines)) <= 20
 
     page.press("#question", "Enter")
     status(page, "vlm").to_contain_text("Choose a picture")

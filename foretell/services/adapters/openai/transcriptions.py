@@ -18,8 +18,9 @@ from foretell.api.errors import UnavailableError
 from foretell.api.events import Done, Event, Final, Segment, Transcript, join_segments
 from foretell.api.options import MAX_TRACK, AudioFormat, HotWord, Task, TranscribeOptions
 from foretell.client.client import AsyncClient
+from foretell.media.cues import SubtitleOptions
 from foretell.media.source import open_audio
-from foretell.media.subtitles import SubtitleWriter
+from foretell.media.subtitles import format_subtitles
 from foretell.services.adapters.errors import FieldError, Fields
 from foretell.services.adapters.models import models_of
 from foretell.services.adapters.transport import EVENTS, JSON, Reply, event
@@ -63,6 +64,8 @@ class _Form(Hints):
     temperature: float = 0.0
     chunking_strategy: Literal["auto"] = "auto"
     audio_track: int | None = Field(None, ge=0, le=MAX_TRACK)
+    max_line_width: int | None = None
+    max_line_count: int | None = None
 
 
 @router.post("/v1/audio/transcriptions")
@@ -98,7 +101,11 @@ async def _reply(request: Request, task: Task) -> Reply:
             raise FieldError("timestamp_granularities", "it needs the response_format verbose_json")
         if form.stream and form.response_format not in ("json", "text"):
             raise FieldError("stream", "it needs the response_format json or text")
-        options = form.options(task=task, words="word" in form.timestamp_granularities)
+        size = SubtitleOptions.pick(form.model_dump(exclude_none=True))
+        if not (has_cues := form.response_format in ("srt", "vtt")) and size:
+            raise FieldError(next(iter(size)), "it needs the response_format srt or vtt")
+        subtitles = SubtitleOptions(**size)
+        options = form.options(task=task, words=has_cues or "word" in form.timestamp_granularities)
         stack.pop_all()
     events = _events(client, upload, AudioFormat(track=form.audio_track), options)
     if form.stream:
@@ -109,7 +116,7 @@ async def _reply(request: Request, task: Task) -> Reply:
         if whole.warnings:  # Text and subtitles have no other place for them.
             text = "; ".join(whole.warnings).encode("unicode_escape").decode()
             reply.headers["Foretell-Warning"] = text[:_MAX_WARNING_CHARACTERS].strip()
-        yield _formatted(whole, form, task)
+        yield await asyncio.to_thread(_formatted, whole, form, task, subtitles)
 
     reply = Reply(body(), _TYPES[form.response_format])
     return reply
@@ -142,12 +149,11 @@ def _result(whole: Transcript) -> dict[str, Any]:
     return {"text": whole.text, "stats": asdict(whole.stats), **warnings}
 
 
-def _formatted(whole: Transcript, form: _Form, task: Task) -> str:
+def _formatted(whole: Transcript, form: _Form, task: Task, subtitles: SubtitleOptions) -> str:
     if form.response_format == "text":
         return whole.text + "\n"
     if form.response_format == "srt" or form.response_format == "vtt":
-        writer = SubtitleWriter(form.response_format)
-        return writer.header() + "".join(map(writer.cue, whole.segments))
+        return format_subtitles(whole, form.response_format, subtitles)
     fields = _result(whole) | {"usage": {"type": "duration", "seconds": math.ceil(whole.duration)}}
     if form.response_format == "verbose_json":
         language = _name("en" if task == "translate" else whole.language or "")

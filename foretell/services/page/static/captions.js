@@ -21,7 +21,7 @@ function addLine(text) {
 
 function setBusy(busy) {
   $("listen").textContent = busy ? "Stop" : "Start microphone";
-  for (const id of ["recording", "language", "name"]) $(id).disabled = busy;
+  for (const id of ["recording", "language", "name", "line-width", "line-count"]) $(id).disabled = busy;
   $("clear").disabled = busy || !$("finals").hasChildNodes();
 }
 
@@ -30,14 +30,21 @@ function caption(config, feed, sentAt = () => undefined) {
   const socket = connect("captions");
   const [box, delays] = [$("captions"), {}];
   let stats;
+  let settled = cues.length; // the server may still replace the cues after these
   return new Promise((resolve, reject) => {
     panel.controller.signal.onabort = () => reject(new Error("Stopped before the end."));
     const names = { language: $("language").value, name: $("name").value.trim() };
-    socket.onopen = () => socket.send(JSON.stringify({ ...config, ...names }));
+    const size = { max_line_width: $("line-width").value || null, max_line_count: $("line-count").value || null };
+    socket.onopen = () => socket.send(JSON.stringify({ ...config, ...names, ...size }));
     socket.onclose = () => reject(new Error(`${LOST} The captions so far are kept.`));
     socket.onmessage = ({ data }) => {
       const event = JSON.parse(data);
       const following = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+      if (event.cues) {
+        cues = [...cues.slice(0, settled), ...event.cues, ...(event.pending ?? [])];
+        settled += event.cues.length;
+        $("download").disabled = !cues.length;
+      }
       if (event.type === "ready") feed(socket).catch(reject);
       else if (event.type === "error") reject(new Error(event.message));
       else if (event.type === "done") resolve(event);
@@ -45,8 +52,6 @@ function caption(config, feed, sentAt = () => undefined) {
       else if (event.type === "final") {
         showPartial();
         addLine(event.text);
-        cues.push(...event.cues);
-        $("download").disabled = !cues.length;
         [heard, stats] = [event.end, event.stats];
       }
       const sent = event.end && sentAt(event.end);
