@@ -108,9 +108,12 @@ def test_finals_do_not_depend_on_the_chunks_or_on_what_partials_heard(tiny):
     assert tiny.info.helpers[0].startswith("no label context")
 
 
-def test_the_last_word_survives_when_the_stream_stops_at_its_end():
-    (final,) = finals(model().stream([pcm(1.2, 2.7)], PCM, plain()))
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("end", [2.6, 2.7])
+def test_the_last_word_survives_when_the_audio_stops_at_its_end(end, live):
+    (final,) = finals(model().stream([pcm(1.2, end)], PCM, plain(words=True), live=live))
     assert spoken(final.text)[-1] == "station"
+    assert final.words[-1].start < final.words[-1].end <= round(final.end, 3)
 
 
 def test_a_hot_word_is_written_where_it_sounds_right_and_nowhere_else():

@@ -29,6 +29,7 @@ DEFAULT_BEAM = 16  # when hot words or a language model need a search
 
 _LM_WEIGHT = 0.35
 _LETTER_BONUS = 2.0  # nats for each letter of a hot word
+_END_PADDING = SAMPLE_RATE // 10  # zeros after audio that stops in speech, or the last letters are lost
 _MIN_FAINT_CONFIDENCE, _MIN_BRIEF_CONFIDENCE = 0.9, 0.7  # below these, such an utterance is noise
 
 
@@ -119,13 +120,14 @@ class _UtteranceDecoder:
     def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
         """It shares nothing with the partials: the model makes fewer errors with the whole in view."""
         session, meter, tokenizer, config = self._session, self._meter, self._tokenizer, self._model.config
-        logprobs = (yield from self._model.encode(utterance.samples)).log_softmax(1).cpu().numpy()
+        samples = np.pad(utterance.samples, (0, _END_PADDING if utterance.voiced[-2:].any() else 0))
+        logprobs = (yield from self._model.encode(samples)).log_softmax(1).cpu().numpy()
         meter.passes += 1
         logprobs[:, tokenizer.special] = -1e3
 
         def timed(labels: list[int]) -> RecognitionResult:
-            offset, hop = utterance.start / SAMPLE_RATE, config.hop_length / SAMPLE_RATE
-            return timed_words(logprobs, labels, tokenizer, offset, hop, session.default_language)
+            start, hop, end = (x / SAMPLE_RATE for x in (utterance.start, config.hop_length, utterance.end))
+            return timed_words(logprobs, labels, tokenizer, start, hop, session.default_language, end)
 
         # The greedy text alone decides whether this is speech, so no hot word can turn noise into text.
         labels = collapse(logprobs.argmax(1).tolist(), tokenizer.blank, tokenizer.blank)

@@ -45,8 +45,12 @@ def timed_words(
     offset: float,
     hop: float,
     language: str,
+    limit: float = math.inf,
 ) -> RecognitionResult:
-    """A word lasts from its first label's first frame to its last label's last. Times are in seconds."""
+    """A word lasts from its first label's first frame to its last label's last.
+
+    Times are in seconds. Any frames after `limit` are padding, so no word ends later.
+    """
     # A space is aligned at each end too, or the first and last words would be stretched over the silence.
     space, blank = tokenizer.space, tokenizer.blank
     spaced = [space, *labels, space]
@@ -62,7 +66,8 @@ def timed_words(
         frames = np.flatnonzero((path >= indices[0]) & (path <= indices[-1]))
         if not is_space and len(frames) and (text := tokenizer.decode(spaced[index] for index in indices)):
             confidence = math.exp(logprobs[frames, np.take(spaced, path[frames])].mean())
-            start, end = (round(offset + hop * int(frame), 3) for frame in (frames[0], frames[-1] + 1))
+            end = round(min(offset + hop * int(frames[-1] + 1), limit), 3)
+            start = round(min(offset + hop * int(frames[0]), end - hop), 3)
             words.append(Word(word=text, start=start, end=end, confidence=round(confidence, 4)))
     segments = [
         Segment(
