@@ -1,8 +1,8 @@
 """Each method of recognition, on and off. These count errors, so only `trees` needs a quiet machine."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,8 +21,10 @@ from foretell.asr.ctc.label_context import BlockCorrector
 from foretell.asr.ctc.search import collapse
 from foretell.asr.fusion import Candidate, Fusion, PrefixTree
 from foretell.asr.loading import load_recognizer
+from foretell.asr.parakeet.model import Parakeet
 from foretell.asr.segmenter import Segmenter
 from foretell.decoding.draft import ROOT, Draft
+from foretell.decoding.engine import Job
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
@@ -64,7 +66,7 @@ class Table:
 
 
 def search(model: ModelOptions, clips: Sequence[Clip]) -> None:
-    """Beam search and fusion, with a model of any family."""
+    """Beam search and fusion, with one model of any family."""
     with Transcriber(replace(model, language_model=LANGUAGE_MODEL)) as transcriber, _encoders_once():
         _search_rows(Table(transcriber.info.model, clips), transcriber, clips)
 
@@ -147,18 +149,17 @@ def _encoders_once() -> Iterator[None]:
     """Rows share the encoder's output for the same audio, which does not depend on their options."""
     outputs: dict[int, Tensor] = {}
 
-    def once(encode: Callable[..., Generator[None, None, Tensor]]) -> Callable[..., object]:
-        def cached(self: object, audio: np.ndarray | Tensor, *rest: Any) -> Generator[None, None, Tensor]:
+    def once(encode: Callable[..., Job[Tensor]]) -> Callable[..., object]:
+        def cached(self: object, audio: np.ndarray | Tensor, *rest: Any) -> Job[Tensor]:
             if (key := hash(np.asarray(audio).tobytes())) not in outputs:
                 outputs[key] = yield from encode(self, audio, *rest)
             return outputs[key]
 
         return cached
 
-    with (
-        mock.patch.object(Wav2Vec2, "encode", once(Wav2Vec2.encode)),
-        mock.patch.object(WhisperEncoder, "encode", once(WhisperEncoder.encode)),
-    ):
+    with ExitStack() as stack:
+        for encoder in (Wav2Vec2, WhisperEncoder, Parakeet):
+            stack.enter_context(mock.patch.object(encoder, "encode", once(encoder.encode)))
         yield
 
 
@@ -196,4 +197,4 @@ def _race_trees() -> Iterator[None]:
     with mock.patch.object(Fusion, "score", raced):
         yield
     seconds = np.mean(times, 0)[1]
-    print(f"Fusion: {len(times)} trees of {seconds:.3f} s, at {intervals.ratio(times)}x a batch's speed")
+    print(f"    {len(times)} trees of {seconds:.3f} s: {intervals.ratio(times)}x a batch's speed")
