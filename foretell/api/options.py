@@ -168,5 +168,5 @@ class TranscribeOptions(RequestOptions):
         le=600,
     )
     label_context: bool = option(
-        True, "Let a CTC model's trained head, if it has one, read the earlier labels of a live utterance."
+        True, "Let a CTC model's trained head, if it has one, correct partials from their earlier labels."
     )

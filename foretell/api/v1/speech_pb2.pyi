@@ -244,7 +244,7 @@ class TranscribeOptions(_message.Message):
     it out. The default is 1.
     """
     label_context: _builtins.bool
-    """Let a CTC model's trained head, if it has one, read the earlier labels of a live utterance. The
+    """Let a CTC model's trained head, if it has one, correct partials from their earlier labels. The
     default is true.
     """
     @_builtins.property
