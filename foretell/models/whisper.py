@@ -3,6 +3,7 @@
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ MAX_SOURCE_POSITIONS = 1500
 """The encoder's 30 s window, at two mel frames a position."""
 
 _MULTILINGUAL_VOCAB = 51865
+# On a CPU a larger batch is no faster, and would make urgent work wait longer for a layer to end.
+_BATCH_POSITIONS = {"cpu": 800, "cuda": 24_000}
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,24 @@ class Window:
     """fp32 [length]: the log of the number of positions that each one stands for in attention."""
 
 
+class EncoderInput(NamedTuple):
+    mel: Tensor
+    """[frames, mel bins]"""
+    window: Window
+    past_kv: Sequence[Tensor] = ()
+    """For each layer, [positions, 2, heads, head_dim]: the keys and values of audio before the window."""
+
+
+class EncoderOutput(NamedTuple):
+    hidden: Tensor
+    """[length, d_model], before the final norm."""
+    kv: list[Tensor]
+    """`past_kv` followed by the window's own keys and values. It is empty if there was no `past_kv`."""
+
+
 class WhisperEncoder:
+    """An `Encoder` for the engine. A batch's rows are packed with no padding, and attend within each input."""
+
     def __init__(self, checkpoint: Checkpoint, config: WhisperConfig, backend: Backend) -> None:
         self.backend, loader = backend, Loader(checkpoint, backend, "model.encoder.")
         self._conv1 = conv1d(backend, loader["conv1.weight"], loader["conv1.bias"], "gelu")
@@ -105,19 +125,34 @@ class WhisperEncoder:
         self._embed_positions = backend.place(loader["embed_positions.weight"])
         layers = (loader.submodule(f"layers.{i}") for i in range(config.encoder_layers))
         self._blocks = [_load_block(layer, config.encoder_heads) for layer in layers]
+        self.batch_frames = _BATCH_POSITIONS[backend.device.type]
+        shape = (0, 2, config.encoder_heads, config.d_model // config.encoder_heads)
+        self.empty_kv = [backend.place(torch.empty(shape))] * config.encoder_layers
+        """The `past_kv` of an utterance's start."""
 
-    def encode(self, mel: Tensor, window: Window) -> Generator[None, None, Tensor]:
-        """[frames, mel bins] to [length, d_model], before the final norm. It yields before each block."""
-        x, device = self.backend.place(mel), self.backend.device
+    def encode(self, inputs: Sequence[EncoderInput]) -> Generator[None, None, list[EncoderOutput]]:
+        x, device = torch.cat([self._embed(input) for input in inputs]), self.backend.device
+        lengths = [len(input.window.positions) for input in inputs]
+        biases = [pad(i.window.key_bias, (len(i.past_kv[0]) if i.past_kv else 0, 0)).to(device) for i in inputs]
+        kvs: list[list[Tensor]] = [[] for _ in inputs]
+        for layer, block in enumerate(self._blocks):
+            if layer:
+                yield
+            packed, attended = block.qkv_proj(x).view(len(x), 3, block.num_heads, -1), []
+            for input, qkv, key_bias, kept in zip(inputs, torch.split(packed, lengths), biases, kvs, strict=True):
+                kv = qkv[:, 1:]
+                if input.past_kv:
+                    kept.append(kv := torch.cat([input.past_kv[layer], kv]))
+                attended.append(self.backend.dense_attention(qkv[:, 0], kv[:, 0], kv[:, 1], key_bias))
+            x = block.mlp(block.out_proj(torch.cat(attended) if attended[1:] else attended[0], x))
+        return [*map(EncoderOutput, torch.split(x, lengths), kvs)]
+
+    def _embed(self, input: EncoderInput) -> Tensor:
+        x, window, device = self.backend.place(input.mel), input.window, self.backend.device
         for conv, stride in ((self._conv1, 1), (self._conv2, 2)):
             x = conv(im2col(pad(x, (0, 0, 1, 1)).contiguous(), 3, stride))
         x = x.index_select(0, window.sources.to(device))
-        x += self._embed_positions.index_select(0, window.positions.to(device))
-        attention = partial(self.backend.dense_attention, key_bias=window.key_bias.to(device))
-        for block in self._blocks:
-            yield
-            x = block(x, attention)
-        return x
+        return x.add_(self._embed_positions.index_select(0, window.positions.to(device)))
 
 
 @dataclass(eq=False)
@@ -191,12 +226,30 @@ class WhisperDecoder:
     def release(self, state: WhisperState) -> None:
         self.pool.release(state.reservation)
 
-    def set_cross_kv(self, state: WhisperState, encoder_output: Tensor, key_bias: Tensor) -> None:
-        """Project the encoder's output to every layer's cross-attention keys and values, and cache them."""
-        state.encoder_output = encoder_output
-        state.cross_kv.length = length = len(encoder_output)
-        rows = slice(state.cross_kv.start, state.cross_kv.start + length)
-        self._key_bias[rows] = key_bias
+    def copy_rows(self, cache: KVCache, start: int, end: int) -> Tensor:
+        """A copy of some of a cache's rows, which outlives its reservation."""
+        return self.pool.tensor[:, :, :, cache.start + start : cache.start + end].clone()
+
+    def restore_rows(self, cache: KVCache, pieces: Sequence[Tensor]) -> int:
+        """Make a cache hold these copied rows, and return their number."""
+        cache.length = 0
+        for piece in pieces:
+            self.pool.tensor.narrow(3, cache.start + cache.length, piece.shape[3]).copy_(piece)
+            cache.length += piece.shape[3]
+        return cache.length
+
+    def set_cross_kv(
+        self, state: WhisperState, encoder_output: Tensor, key_bias: Tensor, past: Sequence[Tensor] = ()
+    ) -> None:
+        """Project the encoder's output to every layer's cross-attention keys and values, and cache them.
+
+        They go after the copied rows of `past`, which are for the audio before this output.
+        """
+        cache, length = state.cross_kv, len(encoder_output)
+        start = cache.start + self.restore_rows(cache, past)
+        state.encoder_output, rows = encoder_output, slice(start, start + length)
+        self._key_bias[cache.start : start], self._key_bias[rows] = 0, key_bias
+        cache.length += length
         for layer, kv_cache in zip(self._layers, self.pool.layers, strict=True):
             kv = layer.cross_kv_proj(encoder_output).view(length, 2, self._num_heads, -1)
             kv_cache[:, :, rows] = kv.permute(1, 2, 0, 3)

@@ -1,4 +1,4 @@
-"""The ways of decoding one utterance: for a partial, greedily, with a prompt, and by beam search."""
+"""The ways of decoding one utterance for its final: greedily, with a prompt, and by beam search."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,15 +15,13 @@ from foretell.asr.whisper.audio import audio_positions, full_window
 from foretell.asr.whisper.beam_search import OutOfRows, beam_search, rows_per_beam
 from foretell.asr.whisper.drafts import DraftSources
 from foretell.asr.whisper.model import DecodingOptions, Guard, Whisper
-from foretell.asr.whisper.result import NO_SPEECH_THRESHOLD, DecodingResult, ends_in_loop, is_runaway
+from foretell.asr.whisper.result import DecodingResult, ends_in_loop, is_runaway
 from foretell.asr.whisper.timing import find_alignment
 from foretell.decoding.engine import Job, Meter
 from foretell.decoding.generation import Generation
 from foretell.models.whisper import WhisperState, Window
 
 _FALLBACK_TEMPERATURES = (0.3, 0.6, 0.9)
-_NEW_LANGUAGE_CONFIDENCE = 0.7  # at which partials are shown in a language that the stream has not spoken
-_DETECTION_SECONDS = 1.5  # on less audio, a detection is too weak to settle words by
 
 T = TypeVar("T")
 
@@ -49,13 +47,6 @@ class DecodingTask:
     detections: dict[Window, Detection] = field(default_factory=dict)
     """For each window that `decode` has used."""
     _encoded: dict[Window, Tensor] = field(default_factory=dict)
-
-    def decode_partial(self, last: Hypothesis, prior: LanguagePrior) -> Job[Hypothesis]:
-        """Decode what follows the settled words. Words settle by LocalAgreement-2: two partials agree."""
-        if last.settled + 16 > self.whisper.config.max_target_positions:
-            return last  # the decoder is out of positions; the final will split the utterance
-        window = self.options.window(self.utterance)
-        return (yield from self._with_state(window, lambda state: self._partial(state, last, prior)))
 
     def detect_language(self, window: Window) -> Job[Detection]:
         def run(state: WhisperState) -> Job[Detection]:
@@ -120,43 +111,6 @@ class DecodingTask:
 
     def _detect(self, state: WhisperState) -> Detection:
         return self.whisper.detect_language(state, self.utterance, self.options.languages, self.meter)
-
-    def _partial(self, state: WhisperState, last: Hypothesis, prior: LanguagePrior) -> Job[Hypothesis]:
-        whisper, utterance, options = self.whisper, self.utterance, self.options
-        language, may_settle = last.language, True
-        if not last.settled:
-            detection, too_faint = (
-                self._detect(state),
-                utterance.is_faint and utterance.seconds < _DETECTION_SECONDS,
-            )
-            if detection.no_speech_prob > NO_SPEECH_THRESHOLD or too_faint:
-                return Hypothesis(language)
-            language, overdue = detection.rank(prior)[0][0], utterance.seconds > 2 * _DETECTION_SECONDS
-            likely = (
-                detection.is_clear or detection.confidence > _NEW_LANGUAGE_CONFIDENCE or language in prior
-            )
-            if not (likely or overdue):
-                return last  # text in the wrong language is worse than none
-            confirmed = language == detection.language and utterance.seconds > _DETECTION_SECONDS
-            may_settle = len(options.languages) == 1 or confirmed or overdue
-
-        prefix = last.tokens[: last.settled]
-        sources = DraftSources(whisper, options, utterance, state, language)
-        drafter = yield from sources.drafter(last.tokens, self.meter, last.settled)
-        generation = yield from whisper.generate(
-            state, options, language, drafter, Guard(ends_in_loop), prefix
-        )
-        if not generation.ended:
-            return last  # a loop is not worth showing, and the next partial has more audio
-
-        tokens, agreed = prefix + generation.output[:-1], 0
-        if may_settle and language == last.language:
-            while agreed < min(len(tokens), len(last.tokens)) and tokens[agreed] == last.tokens[agreed]:
-                agreed += 1
-        # A word is complete only once both partials agree on the start of the next one.
-        words = whisper.tokenizer.split_words(tokens, options.is_spaced(language))
-        settled = max((word.start for word in words if word.start < agreed), default=0)
-        return Hypothesis(language, tokens, max(settled, last.settled))
 
     def _decode_with_fallback(
         self, state: WhisperState, window: Window, hypothesis: Hypothesis, prior: LanguagePrior | None

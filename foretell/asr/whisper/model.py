@@ -15,16 +15,17 @@ from foretell.asr.hot_words import ContextGraph, phrase_bonus
 from foretell.asr.hybrid.decoder import FastDecoder
 from foretell.asr.language import Detection
 from foretell.asr.segmenter import Utterance
-from foretell.asr.whisper.audio import fitted_window, full_window, log_mel_spectrogram
+from foretell.asr.whisper.audio import fitted_window, full_window, window_mel
 from foretell.asr.whisper.tokenizer import WhisperTokenizer
 from foretell.decoding.budget import DraftBudget
 from foretell.decoding.draft import Draft, Drafter
-from foretell.decoding.engine import Decode, Job, Meter, when_free
+from foretell.decoding.encoding import encode
+from foretell.decoding.engine import Decode, Job, Meter, complete, when_free
 from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.loop import DecodeLoop, measure_cost, verify
 from foretell.kernels import Backend, Sampling
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.whisper import WhisperConfig, WhisperDecoder, WhisperEncoder, WhisperState, Window
+from foretell.models.whisper import EncoderInput, WhisperConfig, WhisperDecoder, WhisperEncoder, WhisperState, Window
 
 MAX_BEAM = 12  # with the longest prompt and the full window, more would not fit the KV pool
 
@@ -93,8 +94,7 @@ class Whisper:
         # Measure the cost of a pass on an utterance of typical length, so that drafts can be sized by it.
         window = fitted_window(7 * SAMPLE_RATE)
         state = self.decoder.reserve(len(window.positions), config.max_target_positions)
-        for _ in self._encode(state, np.zeros(0, dtype=np.float32), window):
-            pass
+        complete(self._encode(state, np.zeros(0, dtype=np.float32), window))
         self.loop = DecodeLoop(self.decoder, measure_cost(self.decoder, state))
         self.decoder.release(state)
 
@@ -149,9 +149,8 @@ class Whisper:
         self, state: WhisperState, samples: np.ndarray, window: Window, encoded: Tensor | None = None
     ) -> Job[None]:
         if encoded is None:
-            mel = log_mel_spectrogram(samples, self.config.num_mel_bins, window.frames)
-            encoded = yield from self.encoder.encode(mel, window)
-            yield None
+            input = EncoderInput(window_mel(samples, self.config.num_mel_bins, window), window)
+            encoded = (yield from encode(self.encoder, input, len(window.positions))).hidden
         self.decoder.set_cross_kv(state, encoded, window.key_bias)
 
     def detect_language(
@@ -186,9 +185,13 @@ class Whisper:
         prefix: Sequence[int] = (),
         temperature: float = 0.0,
     ) -> Job[Generation]:
-        """Generate the text that follows `prefix`, through the shared decode loop."""
+        """Generate the text that follows `prefix`, through the shared decode loop.
+
+        With a prefix, any rows in `state.cache` are taken to be those of the prompt's first tokens.
+        """
         prompt = [*self.tokenizer.initial_tokens(options.prompt, language, options.request.task), *prefix]
-        state.cache.length = 0
+        if not prefix:
+            state.cache.length = 0
         generation = Generation(
             state=state,
             prompt=prompt,

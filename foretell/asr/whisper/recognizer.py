@@ -11,8 +11,8 @@ from foretell.asr.language import language_prior
 from foretell.asr.recognizer import RecognitionResult, UtteranceContext
 from foretell.asr.script import ChineseScript
 from foretell.asr.segmenter import SegmenterConfig, Utterance
-from foretell.asr.whisper.decoding import DecodingTask, Hypothesis
 from foretell.asr.whisper.model import DecodingOptions, Whisper
+from foretell.asr.whisper.partials import PartialDecoder
 from foretell.asr.whisper.result import DecodingResult
 from foretell.asr.whisper.timing import timed_words
 from foretell.asr.whisper.transcribe import FinalDecoder, NBest
@@ -50,7 +50,7 @@ class _Session:
     def start_utterance(self, finals: Sequence[Final], meter: Meter) -> "_UtteranceDecoder":
         known = finals and finals[-1].language in self.options.languages
         guess = finals[-1].language if known else self.default_language
-        return _UtteranceDecoder(self, finals, meter, Hypothesis(guess))
+        return _UtteranceDecoder(self, finals, meter, PartialDecoder(self.whisper, self.options, meter, guess))
 
 
 @dataclass
@@ -58,15 +58,12 @@ class _UtteranceDecoder:
     session: _Session
     finals: Sequence[Final]
     meter: Meter
-    hypothesis: Hypothesis
-    """The last partial, which is the draft for the next partial and for the final."""
+    partials: PartialDecoder
     settled_text: str = ""
 
     def partial(self, utterance: Utterance) -> Job[tuple[str, str]]:
         session, decode = self.session, self.session.whisper.tokenizer.decode
-        # A partial uses no prompt, since nothing would check what the prompt does to it.
-        task = DecodingTask(session.whisper, utterance, session.options.without_prompt(), self.meter)
-        self.hypothesis = new = yield from task.decode_partial(self.hypothesis, language_prior(self.finals))
+        new = yield from self.partials.decode(utterance, language_prior(self.finals))
         (text,) = session.script.convert([decode(new.tokens).strip()], new.language)
         self.settled_text += text[len(self.settled_text) : len(decode(new.tokens[: new.settled]).strip())]
         return self.settled_text, text[len(self.settled_text) :]
@@ -74,7 +71,7 @@ class _UtteranceDecoder:
     def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
         whisper, options, script = self.session.whisper, self.session.options, self.session.script
         decoder = FinalDecoder(whisper, options, self.meter, context)
-        parts = yield from decoder.transcribe(utterance, self.hypothesis)
+        parts = yield from decoder.transcribe(utterance, self.partials.hypothesis)
         words, segments, logprobs = list[Word](), list[Segment](), list[float]()
         for result in (yield from self._rescore(parts, context)):
             spans = whisper.tokenizer.split_words(result.tokens, options.is_spaced(result.language))
