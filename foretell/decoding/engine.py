@@ -65,7 +65,14 @@ class AwaitJobs(NamedTuple):
     futures: Sequence[Future[Any]]
 
 
-Wait = Encode | Decode | AwaitMemory | AwaitRows | AwaitJobs | None
+class Prioritize(NamedTuple):
+    """Yielded by a job, whose later steps are then due after this slack, or at `due` if that is sooner."""
+
+    slack: float
+    due: float
+
+
+Wait = Encode | Decode | AwaitMemory | AwaitRows | AwaitJobs | Prioritize | None
 Job = Generator[Wait, None, T]
 """Work in short slices. Each yield is a point at which others may run and the job may be cancelled."""
 
@@ -127,7 +134,10 @@ class Task:
     slack: float
     deadline: float
     background: bool = False
+    soft_deadline: float = math.inf
+    """From this time its steps are overdue. Unlike `deadline`, it raises nothing."""
     due: float = 0.0
+    last_step: float = 0.0
     future: Future[Any] = field(default_factory=Future)
     submitted: float | None = field(default_factory=time.monotonic)
     """None once it has had a step."""
@@ -142,7 +152,10 @@ class Task:
         return isinstance(self.awaiting, AwaitMemory) and self.awaiting.refused
 
     def reschedule(self) -> None:
-        self.due = min(time.monotonic() + self.slack, self.deadline)
+        if isinstance(self.awaiting, Prioritize):
+            self.slack, self.soft_deadline = self.awaiting
+        self.last_step = time.monotonic()
+        self.due = min(self.last_step + self.slack, self.soft_deadline, self.deadline)
 
     def resume(self) -> None:
         """Run the job up to its next yield."""
@@ -170,7 +183,7 @@ class Scheduler:
 
     def schedule(self) -> list[Task]:
         """The tasks of the next step: one to resume, or a batch for one encoder or one decode loop."""
-        tasks, now = sorted(self.tasks, key=lambda task: task.due), time.monotonic()
+        tasks, now = sorted(self.tasks, key=lambda task: (task.due, task.last_step)), time.monotonic()
         if cancelled := [task for task in tasks if task.future.cancelled()]:
             for task in cancelled:
                 self.finish(task)

@@ -116,7 +116,7 @@ class EncoderOutput(NamedTuple):
 
 
 class WhisperEncoder:
-    """An `Encoder` for the engine. A batch's rows are packed with no padding, and attend within each input."""
+    """An `Encoder` for the engine. A batch's rows are packed with no padding, and attend by input."""
 
     def __init__(self, checkpoint: Checkpoint, config: WhisperConfig, backend: Backend) -> None:
         self.backend, loader = backend, Loader(checkpoint, backend, "model.encoder.")
@@ -133,13 +133,17 @@ class WhisperEncoder:
     def encode(self, inputs: Sequence[EncoderInput]) -> Generator[None, None, list[EncoderOutput]]:
         x, device = torch.cat([self._embed(input) for input in inputs]), self.backend.device
         lengths = [len(input.window.positions) for input in inputs]
-        biases = [pad(i.window.key_bias, (len(i.past_kv[0]) if i.past_kv else 0, 0)).to(device) for i in inputs]
+        biases = [
+            pad(i.window.key_bias, (len(i.past_kv[0]) if i.past_kv else 0, 0)).to(device) for i in inputs
+        ]
         kvs: list[list[Tensor]] = [[] for _ in inputs]
         for layer, block in enumerate(self._blocks):
             if layer:
                 yield
             packed, attended = block.qkv_proj(x).view(len(x), 3, block.num_heads, -1), []
-            for input, qkv, key_bias, kept in zip(inputs, torch.split(packed, lengths), biases, kvs, strict=True):
+            for input, qkv, key_bias, kept in zip(
+                inputs, torch.split(packed, lengths), biases, kvs, strict=True
+            ):
                 kv = qkv[:, 1:]
                 if input.past_kv:
                     kept.append(kv := torch.cat([input.past_kv[layer], kv]))

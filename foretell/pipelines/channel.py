@@ -5,6 +5,8 @@ its audio so far, again and again. When it ends, one final job transcribes all o
 work starts early, as a pause begins, and is dropped if the speaker goes on.
 """
 
+import math
+import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -19,12 +21,16 @@ from foretell.api.options import SAMPLE_RATE
 from foretell.asr.recognizer import RecognitionResult, RecognitionSession, UtteranceContext, UtteranceDecoder
 from foretell.asr.segmenter import Segmenter, Utterance
 from foretell.decoding.engine import AwaitJobs, Engine, Job, Meter
+from foretell.pipelines.pacer import Pacer
 from foretell.pipelines.stream import EventQueue
 
 _MAX_LOOKAHEAD = 20 * SAMPLE_RATE  # the longest pause across which a file's utterance sees the next one
 
+_RETRY_INTERVAL = 0.09  # the most seconds of audio between a partial that gave nothing and the next
+_PARTIAL_WAIT = 0.7  # seconds from one partial until the next is due; an utterance's first is due at once
+
 # Seconds that each step of a job may wait. Finals go first, so partials thin out when compute is short.
-_LIVE_FINAL_SLACK, _PARTIAL_SLACK, _FILE_SLACK = 0.0, 0.25, 0.5
+_LIVE_FINAL_SLACK, _FILE_SLACK = 0.0, 0.5
 _EARLY_FINAL_SLACK = 1.0  # it may be dropped, so it takes spare time until its utterance has ended
 
 
@@ -47,6 +53,10 @@ class _UtteranceState:
     transcribed_end: int = 0
     """The same, for the last one that gave a hypothesis. A blockwise model gives none between its blocks."""
     partial_job: Future[None] | None = None
+    partial_time: float = 0.0
+    """When the last partial was done, on `time.monotonic()`."""
+    latest: Utterance | None = None
+    """The utterance so far. It is kept up to date while a partial waits for its turn."""
     has_partials: bool = False
     """If so, it needs a final even when it proves to be noise, to withdraw them."""
     interrupted: bool = False
@@ -65,6 +75,7 @@ class ChannelTranscriber:
     def __init__(
         self,
         engine: Engine,
+        pacer: Pacer,
         session: RecognitionSession,
         events: EventQueue[Event],
         index: int,
@@ -75,7 +86,7 @@ class ChannelTranscriber:
         start: int,
         earlier: Iterable[Final],
     ) -> None:
-        self._engine, self._session, self._events = engine, session, events
+        self._engine, self._pacer, self._session, self._events = engine, pacer, session, events
         self._index, self._model, self._live, self._words = index, model, live, words
         self._segmenter = Segmenter(session.segmenter_config, start)
         self._state = _UtteranceState()
@@ -115,16 +126,22 @@ class ChannelTranscriber:
         state = self._state
         if state.partial_job is not None:
             if not state.partial_job.done():
+                state.latest = self._segmenter.current() or state.latest
                 return
             state.partial_job.result()  # a failed partial fails the stream
         new_seconds = (self.position - state.partial_end) / SAMPLE_RATE
         has_new_speech = self._segmenter.speech_end > state.transcribed_end or not state.has_partials
-        if new_seconds < self._session.partial_interval or not has_new_speech or not self._events.idle:
+        interval = self._session.partial_interval
+        if state.transcribed_end < state.partial_end:
+            interval = min(interval, _RETRY_INTERVAL)
+        if new_seconds < interval or not has_new_speech or not self._events.idle:
             return
         if (utterance := self._segmenter.current()) is not None:
-            state.partial_end = self.position
-            job = self._transcribe_partial(utterance, state)
-            state.partial_job = self._engine.submit(job, state.meter, _PARTIAL_SLACK)
+            state.latest = utterance
+            due = state.partial_time + _PARTIAL_WAIT if state.has_partials else time.monotonic()
+            job = self._pacer.run(self._transcribe_partial(state), state.meter, due)
+            # Its first steps only join the pacer's queue, which must not wait for a round that is overdue.
+            state.partial_job = self._engine.submit(job, state.meter, slack=-math.inf)
             self._events.cancel_on_close(state.partial_job)
 
     def _update_early_final(self) -> None:
@@ -142,8 +159,13 @@ class ChannelTranscriber:
             state.decoder = self._session.start_utterance(self._finals, state.meter)
         return state.decoder
 
-    def _transcribe_partial(self, utterance: Utterance, state: _UtteranceState) -> Job[None]:
-        if (hypothesis := (yield from self._decoder(state).partial(utterance))) is None:
+    def _transcribe_partial(self, state: _UtteranceState) -> Job[None]:
+        utterance = state.latest
+        assert utterance is not None
+        state.partial_end = utterance.end
+        hypothesis = yield from self._decoder(state).partial(utterance)
+        state.partial_time = time.monotonic()
+        if hypothesis is None:
             return
         (settled, tentative), state.transcribed_end = hypothesis, utterance.end
         with self._events.lock():

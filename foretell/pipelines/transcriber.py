@@ -37,10 +37,12 @@ from foretell.media.source import open_audio
 from foretell.media.stream import decode_stream
 from foretell.models.checkpoint import Checkpoint
 from foretell.pipelines.channel import ChannelTranscriber
+from foretell.pipelines.pacer import Pacer
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import EventQueue, Stream, StreamWorker
 
 _MAX_UNREAD_EVENTS = 4  # utterances being decoded or waiting to be read, so memory does not grow with length
+_PARTIALS_A_ROUND = {"cpu": 4, "cuda": 16}  # as many as the KV pool holds with room left for finals
 _PROGRESS_INTERVAL = 20 * SAMPLE_RATE
 _MAX_ARRIVALS = 8192  # over two minutes of the smallest chunks
 
@@ -55,6 +57,7 @@ class Transcriber(Pipeline):
         super().__init__(options, ASR)
         loaded = self._load(lambda name, backend: _load(Checkpoint(name), backend, options))
         self._recognizer = loaded.recognizer
+        self._pacer = Pacer(_PARTIALS_A_ROUND[self._backend.device.type])
         self.info = self._info(loaded.drafter, loaded.helpers)
 
     def transcribe(
@@ -95,6 +98,7 @@ class Transcriber(Pipeline):
         new_channel = partial(
             ChannelTranscriber,
             self._engine,
+            self._pacer,
             session,
             model=self.info.model,
             live=live,

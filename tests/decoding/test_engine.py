@@ -1,6 +1,7 @@
 """The engine's order of work, its memory queue and its failures. The clock is the test's own."""
 
 import itertools
+import math
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from foretell.decoding.encoding import encode
 from foretell.decoding.engine import AwaitJobs, Decode, Engine, Meter, complete, when_free
 from foretell.decoding.generation import Generation, Prefill
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
+from foretell.pipelines import pacer as pacer_module
 from tests.decoding.helpers import FREE, StopWhen, decode, random_prompt, tiny_model
 
 WAIT = 60
@@ -25,7 +27,8 @@ def clock(monkeypatch):
     clock, readings = SimpleNamespace(now=0.0), itertools.count()
     clock.monotonic = lambda: clock.now + next(readings) * 1e-9
     clock.perf_counter = lambda: clock.now
-    monkeypatch.setattr(engine_module, "time", clock)
+    for module in (engine_module, pacer_module):
+        monkeypatch.setattr(module, "time", clock)
     return clock
 
 
@@ -256,6 +259,38 @@ def test_one_input_s_fault_spares_its_batch(engine, clock):
         before, faulty, after = [engine.submit(upper(text)) for text in "aéb"]
     assert isinstance(faulty.exception(WAIT), UnicodeError)
     assert results([before, after]) == ["A", "B"] and upper.log[0] == "a+é+b"
+
+
+def pace(engine, pacer, job, due):
+    meter = Meter()
+    return engine.submit(pacer.run(job, meter, due), meter, slack=-math.inf)
+
+
+@pytest.mark.parametrize("offset", [-100, 100], ids=["overdue", "early"])
+def test_partials_run_in_rounds_that_share_a_batch_and_the_earliest_due_go_first(engine, clock, offset):
+    upper, pacer = Upper(clock), pacer_module.Pacer(2)
+    with together(engine):
+        futures = [pace(engine, pacer, upper(text), offset + "abcde".index(text)) for text in "daceb"]
+    assert results(futures) == [*"DACEB"]
+    assert [set(batch) - {"+"} for batch in upper.log[::3]] == [{"a", "b"}, {"c", "d"}, {"e"}]
+
+
+def test_a_round_waits_for_finals_until_it_is_due_and_late_rounds_leave_them_half(engine, clock, monkeypatch):
+    log, pacer = [], pacer_module.Pacer(1)
+    monkeypatch.setattr(pacer_module, "_SLACK", 100)
+    with together(engine):
+        futures = [pace(engine, pacer, slices(clock, log, name, 3), 4.5) for name in "abc"]
+        futures.append(engine.submit(slices(clock, log, "F", 14)))
+    results(futures)
+    assert "".join(log) == "FFFFFaaaFFFbbbFFFcccFFF"
+
+
+def test_a_partial_that_fails_or_is_cancelled_gives_up_its_turn(engine, clock):
+    upper, pacer = Upper(clock, lambda: [future.cancel() for future in futures[:2]]), pacer_module.Pacer(1)
+    with together(engine):
+        futures = [pace(engine, pacer, upper(text), due) for due, text in enumerate("abéd")]
+    assert futures[3].result(WAIT) == "D" and isinstance(futures[2].exception(), UnicodeError)
+    assert upper.log == ["a", "dropped", *"ééé", *"ddd"]
 
 
 def test_cancelling_frees_memory_for_a_job_that_waits(engine, loop, model):

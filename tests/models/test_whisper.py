@@ -5,12 +5,15 @@ import torch
 from transformers import WhisperForConditionalGeneration
 
 from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
-from foretell.asr.whisper.audio import full_window, log_mel_spectrogram
+from foretell.asr.whisper.audio import fitted_window, full_window, log_mel_spectrogram, window_mel
 from foretell.asr.whisper.model import Whisper
 from foretell.decoding.draft import Draft
+from foretell.decoding.encoding import encode
+from foretell.decoding.engine import complete
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.whisper import EncoderInput, WhisperConfig, WhisperEncoder
 from tests.speech import finish, samples
 from tests.tiny_whisper import END, START, write_tiny_whisper
 
@@ -23,7 +26,7 @@ SHAPES = {
 
 def logits(folder, precision, tokens):
     whisper = Whisper(Checkpoint(str(folder)), select_backend("cpu", precision))
-    state = finish(whisper.encode(samples(0, 3), full_window()))
+    state = complete(whisper.encode(samples(0, 3), full_window()))
     _, _, output = verify(whisper.decoder, [(state, tokens, Draft())])
     return whisper.decoder.logits(output.hidden).float()
 
@@ -39,6 +42,43 @@ def test_logits_match_transformers(tmp_path, shape, precision, tolerance):
         actual = logits(tmp_path, precision, tokens)
     assert actual[:, 1:3].isneginf().all()  # the checkpoint's suppressed tokens
     assert (actual - expected)[:, 3:].norm() / expected.norm() < tolerance
+
+
+def tiny_encoder(folder, precision):
+    write_tiny_whisper(folder)
+    checkpoint = Checkpoint(str(folder))
+    return WhisperEncoder(
+        checkpoint, WhisperConfig.from_checkpoint(checkpoint), select_backend("cpu", precision)
+    )
+
+
+def encoder_input(audio, past_kv=(), start=0, peak=-torch.inf):
+    window = fitted_window(len(audio), start)
+    return EncoderInput(window_mel(audio, 80, window, peak), window, past_kv)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_an_input_is_encoded_alike_alone_and_in_a_batch(tmp_path, precision):
+    encoder = tiny_encoder(tmp_path, precision)
+    past = [torch.randn(9, *kv.shape[1:]) for kv in encoder.empty_kv]
+    inputs = [
+        encoder_input(samples(0, 1)),
+        encoder_input(samples(1, 3), past, 9),
+        encoder_input(samples(4, 4.3)),
+    ]
+    tolerance = 0 if encoder.backend.name.startswith("native") else 1e-4 if precision == "fp32" else 0.5
+    for input, batched in zip(inputs, finish(encoder.encode(inputs)), strict=True):
+        torch.testing.assert_close(complete(encode(encoder, input, 1)), batched, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("start", [1, 2, 3, 120])
+def test_the_end_of_a_window_is_encoded_from_the_keys_and_values_of_its_start(tmp_path, start):
+    encoder, audio = tiny_encoder(tmp_path, "fp32"), samples(0.3, 3)
+    first = encoder_input(audio, encoder.empty_kv)
+    (whole,) = finish(encoder.encode([first]))
+    rest = encoder_input(audio, [kv[:start] for kv in whole.kv], start, first.mel.max().item())
+    (end,) = finish(encoder.encode([rest]))
+    torch.testing.assert_close((end.hidden, end.kv), (whole.hidden[start:], whole.kv), atol=1e-3, rtol=0)
 
 
 def test_sharded_half_precision_weights_load(tmp_path):

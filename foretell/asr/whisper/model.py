@@ -25,7 +25,14 @@ from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.loop import DecodeLoop, measure_cost, verify
 from foretell.kernels import Backend, Sampling
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.whisper import EncoderInput, WhisperConfig, WhisperDecoder, WhisperEncoder, WhisperState, Window
+from foretell.models.whisper import (
+    EncoderInput,
+    WhisperConfig,
+    WhisperDecoder,
+    WhisperEncoder,
+    WhisperState,
+    Window,
+)
 
 MAX_BEAM = 12  # with the longest prompt and the full window, more would not fit the KV pool
 

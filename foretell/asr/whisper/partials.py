@@ -1,6 +1,6 @@
 """An utterance's partials, each of which costs about the same however long the utterance has grown.
 
-Whisper's encoder is not causal, but later audio hardly changes what it makes of a sound once 0.8 s follow.
+Whisper's encoder is not causal, but later audio hardly changes what it makes of a sound that is a second old.
 So such positions are *frozen*: later partials encode only what follows them, and attend to their cached keys
 and values. The decoder's rows for the settled words are kept in the same way. A final uses none of this.
 """
@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from foretell.asr.language import LanguagePrior
-from foretell.asr.segmenter import Utterance
+from foretell.asr.language import Detection, LanguagePrior
+from foretell.asr.segmenter import FRAME_SECONDS, Utterance
 from foretell.asr.whisper.audio import audio_positions, fitted_window, full_window, window_mel
 from foretell.asr.whisper.decoding import Hypothesis
 from foretell.asr.whisper.drafts import DraftSources
@@ -21,12 +21,14 @@ from foretell.decoding.encoding import encode
 from foretell.decoding.engine import Job, Meter, when_free
 from foretell.models.whisper import EncoderInput, EncoderOutput, WhisperState
 
-_NEW_LANGUAGE_CONFIDENCE = 0.7  # at which partials are shown in a language that the stream has not spoken
+# Partials are shown in a language that the stream has not spoken once its detection has this confidence, or
+# once it is likelier than all others together and the speech began this many seconds ago.
+_NEW_LANGUAGE_CONFIDENCE, _MAJORITY_SECONDS = 0.7, 1.1
 _DETECTION_SECONDS = 1.5  # on less audio, a detection is too weak to settle words by
 
 # In the encoder's positions, of which a second has 50.
-_RIGHT_CONTEXT = 40  # the audio that must follow a position before it is frozen
-_LEFT_CONTEXT = 150  # the frozen positions that the encoder attends to
+_RIGHT_CONTEXT = 50  # the audio that must follow a position before it is frozen
+_LEFT_CONTEXT = 300  # the frozen positions that the encoder attends to
 _FRESH_TOKENS = 6  # the last settled tokens are read again, since their rows look ahead into the audio
 
 
@@ -54,14 +56,16 @@ class PartialDecoder:
         self.hypothesis = Hypothesis(language)
         """The last partial, which is the draft for the next partial and for the final."""
 
-    def decode(self, utterance: Utterance, prior: LanguagePrior) -> Job[Hypothesis]:
-        """Decode what follows the settled words. Each call's audio must continue the last one's."""
+    def decode(self, utterance: Utterance, prior: LanguagePrior) -> Job[Hypothesis | None]:
+        """Decode what follows the settled words. Each call's audio must continue the last one's.
+
+        None means that there is no text yet, but that a little more audio is likely to give some.
+        """
         whisper, decoder, last, cache = self._whisper, self._whisper.decoder, self.hypothesis, self._cache
         if last.settled + 16 > whisper.config.max_target_positions:
             return last  # the decoder is out of positions; the final will split the utterance
-        if not last.settled and utterance.is_faint and utterance.seconds < _DETECTION_SECONDS:
-            self.hypothesis = Hypothesis(last.language)
-            return self.hypothesis
+        if not last.tokens and self._is_too_early(utterance, prior):
+            return None
 
         samples, fitted = utterance.samples, self._options.request.window == "fit"
         window = fitted_window(len(samples), cache.frozen) if fitted else full_window()
@@ -74,15 +78,24 @@ class PartialDecoder:
         try:
             decoder.set_cross_kv(state, encoded.hidden, window.key_bias, cache.cross_kv)
             decoder.restore_rows(state.cache, cache.text_kv)
-            self.hypothesis = yield from self._decode(state, utterance, prior)
-            if fitted and self.hypothesis.settled > last.settled:
+            if (hypothesis := (yield from self._decode(state, utterance, prior))) is None:
+                return None
+            self.hypothesis = hypothesis
+            if fitted and hypothesis.settled > last.settled:
                 self._freeze_text(state)
             # The language is detected until words settle, and for that all of the audio is encoded afresh.
-            if fitted and (self.hypothesis.settled or utterance.seconds > 2 * _DETECTION_SECONDS):
+            if fitted and (hypothesis.settled or utterance.seconds > 2 * _DETECTION_SECONDS):
                 self._freeze_audio(state, input, encoded, audio_positions(len(samples)) - _RIGHT_CONTEXT)
         finally:
             decoder.release(state)
-        return self.hypothesis
+        return hypothesis
+
+    def _is_too_early(self, utterance: Utterance, prior: LanguagePrior) -> bool:
+        """Whether nothing would be shown, whatever the model made of the audio."""
+        if utterance.is_faint and utterance.seconds < _DETECTION_SECONDS:
+            return True
+        surest = Detection({self.hypothesis.language: 1.0}, utterance.speech_seconds, 0.0)
+        return len(self._options.languages) > 1 and not prior and not _is_likely(surest, utterance)
 
     def _freeze_text(self, state: WhisperState) -> None:
         pieces, hypothesis = self._cache.text_kv, self.hypothesis
@@ -91,7 +104,9 @@ class PartialDecoder:
         if end > (start := sum(piece.shape[3] for piece in pieces)):
             pieces.append(self._whisper.decoder.copy_rows(state.cache, start, end))
 
-    def _freeze_audio(self, state: WhisperState, input: EncoderInput, output: EncoderOutput, end: int) -> None:
+    def _freeze_audio(
+        self, state: WhisperState, input: EncoderInput, output: EncoderOutput, end: int
+    ) -> None:
         cache = self._cache
         if end > cache.frozen:
             cache.cross_kv.append(self._whisper.decoder.copy_rows(state.cross_kv, cache.frozen, end))
@@ -99,7 +114,9 @@ class PartialDecoder:
             cache.encoder_kv = [kv[:-unfrozen][-_LEFT_CONTEXT:] for kv in output.kv]
             cache.frozen, cache.mel_peak = end, max(cache.mel_peak, input.mel.max().item())
 
-    def _decode(self, state: WhisperState, utterance: Utterance, prior: LanguagePrior) -> Job[Hypothesis]:
+    def _decode(
+        self, state: WhisperState, utterance: Utterance, prior: LanguagePrior
+    ) -> Job[Hypothesis | None]:
         whisper, options, last = self._whisper, self._options, self.hypothesis
         language, may_settle = last.language, True
         if not last.settled:
@@ -107,11 +124,9 @@ class PartialDecoder:
             if detection.no_speech_prob > NO_SPEECH_THRESHOLD:
                 return Hypothesis(language)
             language, overdue = detection.rank(prior)[0][0], utterance.seconds > 2 * _DETECTION_SECONDS
-            likely = (
-                detection.is_clear or detection.confidence > _NEW_LANGUAGE_CONFIDENCE or language in prior
-            )
-            if not (likely or overdue):
-                return last  # text in the wrong language is worse than none
+            if not (overdue or detection.is_clear or language in prior or _is_likely(detection, utterance)):
+                # Text in the wrong language is worse than none.
+                return None if not last.tokens and _since_onset(utterance) < _DETECTION_SECONDS else last
             confirmed = language == detection.language and utterance.seconds > _DETECTION_SECONDS
             may_settle = len(options.languages) == 1 or confirmed or overdue
 
@@ -134,3 +149,12 @@ class PartialDecoder:
         words = whisper.tokenizer.split_words(tokens, options.is_spaced(language))
         settled = max((word.start for word in words if word.start < agreed), default=0)
         return Hypothesis(language, tokens, max(settled, last.settled))
+
+
+def _since_onset(utterance: Utterance) -> float:
+    return (len(utterance.voiced) - int(utterance.voiced.argmax())) * FRAME_SECONDS
+
+
+def _is_likely(detection: Detection, utterance: Utterance) -> bool:
+    has_majority = detection.probs[detection.language] > 0.5 and _since_onset(utterance) > _MAJORITY_SECONDS
+    return has_majority or detection.confidence > _NEW_LANGUAGE_CONFIDENCE

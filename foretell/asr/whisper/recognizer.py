@@ -50,7 +50,9 @@ class _Session:
     def start_utterance(self, finals: Sequence[Final], meter: Meter) -> "_UtteranceDecoder":
         known = finals and finals[-1].language in self.options.languages
         guess = finals[-1].language if known else self.default_language
-        return _UtteranceDecoder(self, finals, meter, PartialDecoder(self.whisper, self.options, meter, guess))
+        return _UtteranceDecoder(
+            self, finals, meter, PartialDecoder(self.whisper, self.options, meter, guess)
+        )
 
 
 @dataclass
@@ -61,9 +63,10 @@ class _UtteranceDecoder:
     partials: PartialDecoder
     settled_text: str = ""
 
-    def partial(self, utterance: Utterance) -> Job[tuple[str, str]]:
+    def partial(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
         session, decode = self.session, self.session.whisper.tokenizer.decode
-        new = yield from self.partials.decode(utterance, language_prior(self.finals))
+        if (new := (yield from self.partials.decode(utterance, language_prior(self.finals)))) is None:
+            return None
         (text,) = session.script.convert([decode(new.tokens).strip()], new.language)
         self.settled_text += text[len(self.settled_text) : len(decode(new.tokens[: new.settled]).strip())]
         return self.settled_text, text[len(self.settled_text) :]
