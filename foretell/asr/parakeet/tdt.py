@@ -19,7 +19,7 @@ from foretell.models.transducer import Transducer
 
 _STEPS_PER_YIELD = 16
 _MIN_TOKEN_LOGPROB = -10.0  # a token below this is tried only if it continues a hot word
-_MAX_TOKENS = 16  # of those above it
+_MAX_TOKENS = 16  # of those above it, besides any that start a hot word
 _DURATION_MARGIN = 3.0  # a duration this many nats below the likeliest is not tried
 _PRUNE_MARGIN = 8.0  # a path this many nats behind one that is at least as far on is dropped
 
@@ -136,6 +136,7 @@ def beam_search(
         return path.logprob + prefix.bonus - hot_words.partial_bonus(prefix.match)
 
     length, bias = len(encoded), _logit_bias(model, suppress)
+    starts = hot_words.continuations(hot_words.step((), model.blank)[0])
     paths: list[dict[_Prefix, _Path]] = [{} for _ in range(length + 1)]  # by the frame that they read next
     best = np.full(length + 1, -np.inf)  # the best settled score that has reached each frame
     paths[0][_Prefix(_Predictor(model.zero_state, model.blank), (), 0.0)] = _Path(0.0, ())
@@ -154,7 +155,7 @@ def beam_search(
             best[frame] = -np.inf
             for prefix, (tokens, durations) in zip(beam, rows, strict=True):
                 path, tried = waiting[prefix], np.flatnonzero(durations >= durations.max() - _DURATION_MARGIN)
-                for token in _candidates(tokens, hot_words, prefix.match):
+                for token in _candidates(tokens, hot_words, prefix.match, starts):
                     logprob = float(tokens[token])
                     child = prefix if token == model.blank else extend(prefix, token)
                     for duration in tried.tolist():
@@ -174,10 +175,11 @@ def beam_search(
     return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)[:beam_size]
 
 
-def _candidates(logprobs: np.ndarray, hot_words: ContextGraph, match: Match) -> list[int]:
-    """The tokens to try, likeliest first."""
+def _candidates(logprobs: np.ndarray, hot_words: ContextGraph, match: Match, starts: set[int]) -> list[int]:
+    """The tokens to try, likeliest first. `starts` are the hot words' first tokens."""
     likely = np.flatnonzero(logprobs >= min(_MIN_TOKEN_LOGPROB, logprobs.max()))
-    tokens: list[int] = likely[np.argsort(-logprobs[likely], kind="stable")[:_MAX_TOKENS]].tolist()
+    ranked: list[int] = likely[np.argsort(-logprobs[likely], kind="stable")].tolist()
+    tokens = ranked[:_MAX_TOKENS] + [token for token in ranked[_MAX_TOKENS:] if token in starts]
     if hot_words and len(match) > 1:  # more than the boundary before a word
         tokens += sorted(hot_words.continuations(match).difference(tokens))
     return tokens
