@@ -11,6 +11,9 @@ from foretell.api.schema import Options, RequestOptions, option
 SAMPLE_RATE = 16_000
 """The sample rate of the speech models' input."""
 
+FINAL_MODEL = "nvidia/parakeet-tdt-0.6b-v3"
+"""The second pass of the default recognizer."""
+
 MAX_CHANNELS = 32
 MAX_TRACK = 999
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1_000, 768_000
@@ -41,6 +44,14 @@ class ModelOptions(Options):
 
     model: str | None = option(
         None, "A hub name, a folder or a file of weights.", is_path=True, metavar="NAME"
+    )
+    final_model: str | None = option(
+        None,
+        "A Parakeet, by hub name or folder, that writes a Whisper's finals in the languages that it knows.",
+        unset=f"`{FINAL_MODEL}` if `model` is not set either, or else none",
+        is_path=True,
+        modalities=("asr",),
+        metavar="NAME",
     )
     precision: Precision | None = option(
         None, "On a card that lacks bf16, the default is fp16.", unset="int8 on a CPU, bf16 on CUDA"

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foretell.api.errors import ModelError, OptionError
-from foretell.api.options import ModelOptions
+from foretell.api.options import FINAL_MODEL, ModelOptions
 from foretell.asr.ctc import label_context
 from foretell.asr.ctc.recognizer import CtcRecognizer
 from foretell.asr.fusion import Fusion
@@ -13,6 +13,7 @@ from foretell.asr.parakeet.heads import HEADS
 from foretell.asr.parakeet.model import Parakeet
 from foretell.asr.parakeet.recognizer import ParakeetRecognizer
 from foretell.asr.recognizer import Recognizer
+from foretell.asr.two_pass.recognizer import TwoPassRecognizer
 from foretell.asr.whisper.model import Whisper
 from foretell.asr.whisper.recognizer import WhisperRecognizer
 from foretell.kernels import Backend
@@ -36,6 +37,8 @@ def load_recognizer(checkpoint: Checkpoint, backend: Backend, options: ModelOpti
             f"{checkpoint.name} is not a Whisper, Parakeet, wav2vec2 or HuBERT checkpoint in transformers' "
             f"layout (its model_type is {model_type!r})"
         )
+    if options.final_model is not None and model_type != "whisper":
+        raise OptionError(f"a final model follows a Whisper, and {checkpoint.name} is not one")
     loaded = FAMILIES[model_type](checkpoint, backend, options)
     if options.language_model is None:
         return loaded
@@ -55,7 +58,15 @@ def _whisper(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) ->
     if options.head is not None:
         raise OptionError(f"a label-context head is for a CTC model, and {checkpoint.name} is a Whisper")
     whisper, drafter = _load_whisper(checkpoint, backend, options.drafter)
-    return LoadedRecognizer(WhisperRecognizer(whisper), drafter, ())
+    if options.model is not None and options.final_model is None:
+        return LoadedRecognizer(WhisperRecognizer(whisper), drafter, ())
+    final = Checkpoint(options.final_model or FINAL_MODEL)
+    if final.config.get("model_type") not in HEADS:
+        raise ModelError(f"a final model must be a Parakeet in transformers' layout, and {final.name} is not")
+    if not (parakeet := Parakeet(final, backend)).languages:
+        raise ModelError(f"the languages of {final.name} are not known, so it can run only alone, as `model`")
+    recognizer = TwoPassRecognizer(whisper, checkpoint.name, parakeet)
+    return LoadedRecognizer(recognizer, drafter, (f"finals by {final.name}",))
 
 
 def _parakeet(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> LoadedRecognizer:

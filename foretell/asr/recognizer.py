@@ -4,9 +4,9 @@ A `Recognizer` is a loaded model, a `RecognitionSession` is one stream's use of 
 `UtteranceDecoder` gives the partials and the final of one utterance in that stream.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from foretell.api.events import Final, Segment, Word
@@ -27,6 +27,8 @@ class RecognitionResult:
     confidence: float = 0.0
     no_speech_prob: float | None = None
     """None if the model does not measure it."""
+    language_probs: Mapping[str, float] = field(default_factory=dict)
+    """From the audio alone, if the model detects the language."""
     model: str | None = None
     """The model that wrote it, if that is not the one which `ModelOptions.model` names."""
 

@@ -18,6 +18,7 @@ FRAME_SECONDS = FRAME / SAMPLE_RATE
 _ONSET_THRESHOLD, _OFFSET_THRESHOLD = 0.5, 0.35  # speech starts above the first, and lasts above the second
 _MIN_SPEECH_FRAMES = 4  # fewer are a click
 _CUT_SEARCH_FRAMES = round(8 / FRAME_SECONDS)  # how far back a forced cut may go
+_ABRUPT_FRAMES, _ADDED_FRAMES = 4, 10  # speech within the first of an edge is padded with the second
 _BLOCK_SAMPLES = 16 * FRAME
 _SILENCE_PERIOD = 938 * FRAME  # 30 s; the resume point moves on after each such stretch with no utterance
 
@@ -55,6 +56,8 @@ class Utterance:
     """The voice detector's probability for each frame of `samples`."""
     voiced: np.ndarray
     """For each frame, whether it counts as speech."""
+    added: tuple[int, int] = (0, 0)
+    """The frames of silence that `padded` put before and after the real audio."""
 
     @property
     def end(self) -> int:
@@ -84,7 +87,21 @@ class Utterance:
         first, offset = int(start / FRAME_SECONDS), self.start / SAMPLE_RATE
         if inside := (first + np.flatnonzero(self.voiced[first : math.ceil(end / FRAME_SECONDS)])).tolist():
             start, end = max(start, inside[0] * FRAME_SECONDS), min(end, (inside[-1] + 1) * FRAME_SECONDS)
-        return round(offset + start, 3), round(offset + max(start, end), 3)
+        real = self.added[0] * FRAME_SECONDS, self.seconds - self.added[1] * FRAME_SECONDS
+        start, end = np.clip([start, max(start, end)], *real).tolist()
+        return round(offset + start, 3), round(offset + end, 3)
+
+    def padded(self, frames: int | None = None) -> "Utterance":
+        """With frames of silence at both edges or, by default, at each edge that cuts into speech.
+
+        Parakeet writes nothing for about a quarter of short pieces of conversation that have no such silence.
+        """
+        edges = self.voiced[:_ABRUPT_FRAMES], self.voiced[-_ABRUPT_FRAMES:]
+        before, after = (frames or _ADDED_FRAMES * int(edge.any()) for edge in edges)
+        added = before, after
+        samples = np.pad(self.samples, (before * FRAME, after * FRAME))
+        speech_probs, voiced = np.pad(self.speech_probs, added), np.pad(self.voiced, added)
+        return Utterance(self.start - before * FRAME, samples, speech_probs, voiced, added)
 
     def best_cut(self, first: int, last: int) -> int:
         """The best frame to cut at in `[first, last)`: the least voice-like and least loud."""
@@ -95,19 +112,22 @@ class Utterance:
     def tail(self, seconds: float) -> "Utterance":
         """What follows the best pause within 0.2 s of this time in the utterance."""
         frame, reach = int(seconds / FRAME_SECONDS), int(0.2 / FRAME_SECONDS)
-        return self._from_frame(self.best_cut(max(frame - reach, 0), frame + reach))
+        return self._frames(self.best_cut(max(frame - reach, 0), frame + reach))
 
-    def _from_frame(self, frame: int) -> "Utterance":
-        cut = frame * FRAME
-        return Utterance(self.start + cut, self.samples[cut:], self.speech_probs[frame:], self.voiced[frame:])
+    def between(self, start: float, end: float) -> "Utterance":
+        """Its part between two times, in seconds from the start of the stream."""
+        times = np.clip(np.array([start, end]) - self.start / SAMPLE_RATE, 0, self.seconds)
+        first, last = (times / FRAME_SECONDS).round().astype(int).tolist()
+        return self._frames(first, last)
+
+    def _frames(self, first: int, last: int | None = None) -> "Utterance":
+        samples, frames = self.samples[first * FRAME : last and last * FRAME], slice(first, last)
+        return Utterance(self.start + first * FRAME, samples, self.speech_probs[frames], self.voiced[frames])
 
     def halves(self) -> list["Utterance"]:
         """Cut at the best pause near the middle. A half with no speech is left out."""
         frame = self.best_cut(len(self.voiced) // 4, len(self.voiced) * 3 // 4)
-        first = Utterance(
-            self.start, self.samples[: frame * FRAME], self.speech_probs[:frame], self.voiced[:frame]
-        )
-        return [half for half in (first, self._from_frame(frame)) if half.voiced.any()]
+        return [half for half in (self._frames(0, frame), self._frames(frame)) if half.voiced.any()]
 
 
 class Segmenter:

@@ -72,6 +72,7 @@ class _UtteranceDecoder:
         parakeet, settled_end = self.session.parakeet, self.settled[-1].end if self.settled else -math.inf
         if (skipped := settled_end - utterance.start / SAMPLE_RATE - _PARTIAL_CONTEXT_SECONDS) > 1:
             utterance = utterance.tail(skipped)
+        utterance = utterance.padded()
         encoded = yield from parakeet.encode(utterance.samples)
         hypothesis = yield from parakeet.greedy(encoded, self.meter, self.session.suppress)
         words = [w for w in parakeet.words(hypothesis, utterance) if (w.start + w.end) / 2 > settled_end]
@@ -83,7 +84,7 @@ class _UtteranceDecoder:
         return settled, _join(self.settled + self.tentative)[len(settled) :]
 
     def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
-        session, parakeet = self.session, self.session.parakeet
+        session, parakeet, utterance = self.session, self.session.parakeet, utterance.padded()
         encoded = yield from parakeet.encode(utterance.samples)
         # The greedy text alone decides whether this is speech, so no hot word can turn noise into text.
         hypothesis = yield from parakeet.greedy(encoded, self.meter, session.suppress)

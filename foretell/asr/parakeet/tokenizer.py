@@ -10,7 +10,7 @@ from foretell.asr.hot_words import ContextGraph, Match
 from foretell.models.checkpoint import Checkpoint
 
 _EUROPEAN = "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru sk sl sv uk"
-_SCRIPTS = {"bg": "CYRILLIC", "ru": "CYRILLIC", "uk": "CYRILLIC", "el": "GREEK"}
+SCRIPTS = {"bg": "CYRILLIC", "ru": "CYRILLIC", "uk": "CYRILLIC", "el": "GREEK"}
 
 
 class ParakeetTokenizer:
@@ -27,14 +27,14 @@ class ParakeetTokenizer:
         elif " the" in self.texts and all(text.isascii() for text in self.texts if len(text) > 2):
             self.languages = ("en",)
         self._is_cased = any(text != text.lower() for text in self.texts)
-        self._scripts = np.array([_script(text) for text in self.texts])
+        self._scripts = np.array([script_of(text) for text in self.texts])
 
     def decode(self, tokens: Iterable[int]) -> str:
         return " ".join("".join(self.texts[token] for token in tokens).split())
 
     def foreign_tokens(self, languages: Collection[str]) -> np.ndarray:
         """A mask of the Cyrillic or Greek tokens that none of these languages has. All may use Latin."""
-        return np.isin(self._scripts, list(set(_SCRIPTS.values()) - {_SCRIPTS.get(x) for x in languages}))
+        return np.isin(self._scripts, list(set(SCRIPTS.values()) - {SCRIPTS.get(x) for x in languages}))
 
     def split_words(self, tokens: Sequence[int]) -> list[list[int]]:
         """The indices of each word's tokens. Punctuation between spaces joins a neighbouring word."""
@@ -71,7 +71,7 @@ class ParakeetTokenizer:
         return list(self._tokenizer.encode(" ".join(spelled.split()), add_special_tokens=False).ids)
 
 
-def _script(text: str) -> str:
+def script_of(text: str) -> str:
     """Unicode's name for the script of the first letter."""
     return next((unicodedata.name(c, "?").split()[0] for c in text if c.isalpha()), "")
 

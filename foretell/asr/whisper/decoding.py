@@ -163,6 +163,7 @@ class DecodingTask:
             utterance=self.utterance,
             language=language,
             no_speech_prob=self.detections[window].no_speech_prob,
+            language_probs=self.detections[window].probs,
             tokens=generation.output[:-1] if generation.ended else generation.output,
             logprobs=generation.logprobs,
             ended=generation.ended,

@@ -88,7 +88,8 @@ class _UtteranceDecoder:
         if not segments:
             return RecognitionResult()
         no_speech_prob = min(nbest[0].no_speech_prob for nbest in parts)
-        return RecognitionResult(words, segments, math.exp(sum(logprobs) / len(logprobs)), no_speech_prob)
+        confidence = math.exp(sum(logprobs) / len(logprobs))
+        return RecognitionResult(words, segments, confidence, no_speech_prob, parts[0][0].language_probs)
 
     def _rescore(self, parts: list[NBest], context: UtteranceContext) -> Job[list[DecodingResult]]:
         """The best result for each part, by the language model if one is loaded."""

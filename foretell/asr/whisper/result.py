@@ -4,7 +4,8 @@ The checks use the alignment between tokens and voiced audio, so they work in an
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from functools import cached_property
 
@@ -42,6 +43,7 @@ class DecodingResult:
     """When each token began, the end token too, in seconds from the start of the utterance."""
     score: float = 0.0
     """What a beam search ranked it by."""
+    language_probs: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def speech_per_token(self) -> list[float]:

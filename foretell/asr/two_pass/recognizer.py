@@ -1,0 +1,211 @@
+"""Whisper and Parakeet as one `Recognizer`.
+
+The first pass is Whisper's own final, with no prompt or search. It decides whether there is speech and in
+which language, and it is the text that Parakeet's is checked against.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from foretell.api.errors import OptionError
+from foretell.api.events import Final, Word
+from foretell.api.modalities import public_name
+from foretell.api.options import MAX_HOT_WORDS, HotWord, TranscribeOptions
+from foretell.asr.fusion import Fusion
+from foretell.asr.parakeet.model import Parakeet, SearchOptions
+from foretell.asr.parakeet.recognizer import result_from_words
+from foretell.asr.recognizer import (
+    RecognitionResult,
+    RecognitionSession,
+    UtteranceContext,
+    UtteranceDecoder,
+)
+from foretell.asr.segmenter import SegmenterConfig, Utterance
+from foretell.asr.two_pass.lexicon import Lexicon
+from foretell.asr.two_pass.merge import Comparison, Merged
+from foretell.asr.two_pass.prompt import prompt_names
+from foretell.asr.whisper.model import Whisper
+from foretell.asr.whisper.recognizer import WhisperRecognizer
+from foretell.decoding.engine import Job, Meter
+
+_LIVE_TRAILING_PADDING = 0.2  # seconds; the rest of the endpoint's wait hides the final's work
+_MAX_WHISPER_SHARE = 0.4  # if more of a final's words would be Whisper's, Parakeet tries all of it again
+_MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1.0, 10.0  # of the pieces that it tries again
+_RETRY_PADDING = 6  # frames of silence, unlike the first try's
+
+# A language is plausible if Whisper's detection gives it these odds against the chosen one. Parakeet's text
+# is in it if the lexicon gives these base-10 log-odds.
+_MIN_DETECTION_ODDS, _MIN_TEXT_LOG_ODDS = 0.03, 2.0
+
+
+@dataclass
+class TwoPassRecognizer:
+    whisper: Whisper
+    whisper_name: str
+    parakeet: Parakeet
+    fusion: Fusion | None = None
+    lexicon: Lexicon = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.lexicon = Lexicon(self.parakeet.languages)
+
+    def open(self, options: TranscribeOptions, live: bool) -> RecognitionSession:
+        whisper = WhisperRecognizer(self.whisper, self.fusion)
+        allowed = self.whisper.tokenizer.resolve_languages(options.languages)
+        languages = [language for language in allowed if language in self.parakeet.languages]
+        if options.task == "translate" or not languages:
+            return whisper.open(options, live)
+
+        # Each model gets the hot words that it can spell. One that neither can is refused.
+        ours = _spellable(options.hot_words, self.parakeet.tokenizer.encode_variants)
+        theirs = _spellable(options.hot_words, self._whisper_variants)
+        theirs += tuple(word for word in options.hot_words if word not in ours and word not in theirs)
+        request = replace(options, hot_words=ours)
+        self.parakeet.resolve_options(request)
+        alone = whisper.open(replace(options, hot_words=theirs), live)
+        is_plain = not (options.prompt.strip() or theirs or self.fusion or (options.beam or 1) > 1)
+        first_pass = alone if is_plain else whisper.open(_plain(options), live)
+        config = first_pass.segmenter_config
+        if live:
+            config = replace(config, trailing_padding=_LIVE_TRAILING_PADDING)
+        return _Session(self, request, languages, first_pass, alone, config)
+
+    def _whisper_variants(self, text: str) -> list[list[int]]:
+        return self.whisper.tokenizer.encode_variants(text, self.whisper.config.suppress_tokens)
+
+
+def _plain(options: TranscribeOptions) -> TranscribeOptions:
+    return replace(options, prompt="", hot_words=(), beam=1)
+
+
+def _spellable(words: Sequence[HotWord], encode: Callable[[str], object]) -> tuple[HotWord, ...]:
+    kept = []
+    for word in words:
+        with contextlib.suppress(OptionError):
+            encode(word.text)
+            kept.append(word)
+    return tuple(kept)
+
+
+@dataclass(frozen=True)
+class _Session:
+    recognizer: TwoPassRecognizer
+    request: TranscribeOptions
+    """With the hot words that Parakeet can spell."""
+    languages: Sequence[str]
+    """Those of the request that Parakeet writes."""
+    first_pass: RecognitionSession
+    whisper_alone: RecognitionSession
+    """With the prompt and the search, for the finals that Whisper writes."""
+    segmenter_config: SegmenterConfig
+    _searches: dict[str, SearchOptions] = field(default_factory=dict)
+
+    @property
+    def default_language(self) -> str:
+        return self.first_pass.default_language
+
+    @property
+    def partial_interval(self) -> float:
+        return self.first_pass.partial_interval
+
+    def start_utterance(self, finals: Sequence[Final], meter: Meter) -> "_UtteranceDecoder":
+        return _UtteranceDecoder(self, self.first_pass.start_utterance(finals, meter), finals, meter)
+
+    def search_options(self, language: str) -> SearchOptions:
+        """Which of the prompt's words are names depends on the language."""
+        if language not in self._searches:
+            recognizer, request = self.recognizer, self.request
+            given = {word.text for word in request.hot_words}
+            names = prompt_names(request.prompt, language, recognizer.lexicon) if request.beam != 1 else []
+            names = [name for name in names if name.text not in given][
+                : MAX_HOT_WORDS - len(request.hot_words)
+            ]
+            hot_words = request.hot_words + _spellable(names, recognizer.parakeet.tokenizer.encode_variants)
+            self._searches[language] = recognizer.parakeet.resolve_options(
+                replace(request, hot_words=hot_words), recognizer.fusion
+            )
+        return self._searches[language]
+
+
+@dataclass(frozen=True)
+class _UtteranceDecoder:
+    session: _Session
+    first_pass: UtteranceDecoder
+    finals: Sequence[Final]
+    meter: Meter
+
+    def partial(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
+        return self.first_pass.partial(utterance)
+
+    def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
+        session = self.session
+        first = yield from self.first_pass.final(utterance, context)
+        if not first.segments:
+            return first
+        if all(segment.language in session.languages for segment in first.segments):
+            return (yield from self._second_pass(first, utterance, context))
+        if session.whisper_alone is session.first_pass:
+            return first
+        decoder = session.whisper_alone.start_utterance(self.finals, self.meter)
+        return (yield from decoder.final(utterance, context))
+
+    def _second_pass(
+        self, first: RecognitionResult, utterance: Utterance, context: UtteranceContext
+    ) -> Job[RecognitionResult]:
+        recognizer, language = self.session.recognizer, first.segments[0].language
+        search = self.session.search_options(language)
+        words = yield from self._transcribe([utterance.padded()], search, context)
+        language = yield from self._check_language(first, words, context)
+
+        def merge(words: list[Word]) -> Merged:
+            comparison = Comparison(first.words, sorted(words, key=lambda word: word.start), utterance)
+            return comparison.merge(language, recognizer.lexicon, search.request.hot_words)
+
+        # Parakeet's faults come and go with the audio's length and edges, so a second try often mends them.
+        merged = merge(words)
+        if merged.from_whisper and search.request.retry:
+            missed = Comparison(first.words, words, utterance).missed()
+            pieces = [piece for piece in missed if piece.speech_seconds >= _MIN_RETRY_SECONDS]
+            if merged.from_whisper > _MAX_WHISPER_SHARE * len(merged.words):
+                words, pieces = [], _split(utterance)
+            if pieces:
+                self.meter.lossy.add("split_retry")
+                padded = [piece.padded(_RETRY_PADDING) for piece in pieces]
+                retried = merge(words + (yield from self._transcribe(padded, search, context)))
+                merged = min(merged, retried, key=lambda candidate: candidate.from_whisper)
+
+        writers = [recognizer.parakeet.name] if len(merged.words) > merged.from_whisper else []
+        writers += [recognizer.whisper_name] if merged.from_whisper else []
+        result = result_from_words(merged.words, language)
+        return replace(result, no_speech_prob=first.no_speech_prob, model="+".join(map(public_name, writers)))
+
+    def _transcribe(
+        self, pieces: Sequence[Utterance], search: SearchOptions, context: UtteranceContext
+    ) -> Job[list[Word]]:
+        parakeet, words = self.session.recognizer.parakeet, list[Word]()
+        for piece in pieces:
+            encoded = yield from parakeet.encode(piece.samples)
+            words += parakeet.words((yield from parakeet.search(encoded, search, context, self.meter)), piece)
+        return words
+
+    def _check_language(
+        self, first: RecognitionResult, words: Sequence[Word], context: UtteranceContext
+    ) -> Job[str]:
+        """Whisper's choice, unless it is new to the stream and Parakeet wrote another plausible language."""
+        language, probs = first.segments[0].language, first.language_probs
+        least = _MIN_DETECTION_ODDS * probs[language]
+        rivals = self.session.recognizer.lexicon.rivals(words, language)
+        odds, best = max(
+            ((x, code) for code, x in rivals.items() if probs.get(code, -1) >= least), default=(0, "")
+        )
+        if odds < _MIN_TEXT_LOG_ODDS:
+            return language
+        finals = yield from context.wait_for_finals()
+        return language if finals and finals[-1].language == language else best
+
+
+def _split(utterance: Utterance) -> list[Utterance]:
+    if utterance.seconds <= _MAX_RETRY_SECONDS:
+        return [utterance]
+    return [piece for half in utterance.halves() for piece in _split(half)]
