@@ -74,7 +74,7 @@ ASR = Modality(
     application="foretell.services.apps.asr",
     max_calls=32,
     default_model="openai/whisper-base",
-    models="A Whisper, or a wav2vec2 such as `facebook/wav2vec2-base-960h`, by hub name or folder.",
+    models="A Whisper, a Parakeet or a wav2vec2, by hub name or folder. Naming one runs it alone.",
     drafters="a file from `foretell train hybrid`, or a smaller Whisper such as `openai/whisper-tiny`",
 )
 VLM = Modality(
