@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.asr.corpus import Clip, error_rate
-from benchmarks.asr.peer import Peer
-from foretell import TranscribeOptions, Transcriber
+from foretell import Transcriber
+from foretell.api.events import UNSPACED_LANGUAGES
 
 Side = Callable[[Clip], str]
 
@@ -29,68 +29,49 @@ def race(clips: Sequence[Clip], sides: dict[str, Side]) -> tuple[dict[str, float
     return seconds, texts
 
 
-def _ours(transcriber: Transcriber, lossy: Counter[str], *, detect: bool = False) -> Side:
+def ours(transcriber: Transcriber, acted: Counter[str] | None = None) -> Side:
+    """With default options, so it detects the language. `acted` counts the models and the lossy features."""
+
     def transcribe(clip: Clip) -> str:
-        options = TranscribeOptions(languages=() if detect else (clip.language,))
-        transcript = transcriber.transcribe(clip.path, options)
-        lossy.update(transcript.stats.lossy)
+        transcript = transcriber.transcribe(clip.path)
+        if acted is not None:
+            acted.update([*{segment.model for segment in transcript.segments}, *transcript.stats.lossy])
         return transcript.text
 
     return transcribe
 
 
-def _report(clips: Sequence[Clip], sides: dict[str, Side]) -> dict[str, list[str]]:
+def report(title: str, clips: Sequence[Clip], sides: dict[str, Side]) -> dict[str, list[str]]:
+    """Speeds are against the first side."""
     seconds, texts = race(clips, sides)
-    fastest_peer = min(spent for name, spent in seconds.items() if name.startswith("peer"))
+    print(title)
     for name, spent in seconds.items():
         print(
-            f"  {name:28} {spent / len(clips):8.3f} s each {fastest_peer / spent:6.2f}x"
+            f"  {name:28} {spent / len(clips):8.3f} s each {next(iter(seconds.values())) / spent:6.2f}x"
             f"   errors {error_rate(clips, texts[name]):6.2f}%"
         )
     return texts
 
 
-def utterances(transcriber: Transcriber, peer: Peer, clips: Sequence[Clip]) -> None:
-    print(f"{len(clips)} utterances, one at a time")
-    lossy: Counter[str] = Counter()
-    sides: dict[str, Side] = {
-        "peer": lambda clip: peer.transcribe(clip.path, clip.language),
-        "foretell": _ours(transcriber, lossy, detect=True),
-    }
-    _report(clips, sides)
-    print(f"  lossy features that acted: {dict(lossy)}")
+def varied(clips: Sequence[Clip], sides: dict[str, Side], parakeet: Side) -> None:
+    """`parakeet` is the reference for the accuracy of each European language."""
+    report("Varied clips, English", [clip for clip in clips if clip.language == "en"], sides)
+    others = [clip for clip in clips if clip.language != "en"]
+    texts = report("Varied clips, other languages", others, sides)
+    for language in sorted({clip.language for clip in others}):
+        own = [i for i, clip in enumerate(others) if clip.language == language]
+        chosen = [others[i] for i in own]
+        rates = [f"{error_rate(chosen, [texts[name][i] for i in own]):6.2f}%" for name in sides]
+        if language not in UNSPACED_LANGUAGES:
+            rates.append(f"  Parakeet in fp32: {error_rate(chosen, [*map(parakeet, chosen)]):.2f}%")
+        print(f"    {language}: " + "  ".join(rates))
 
 
-def varied(transcriber: Transcriber, peer: Peer, clips: Sequence[Clip]) -> None:
-    for title, english in (("English", True), ("other languages", False)):
-        chosen = [clip for clip in clips if (clip.language == "en") == english]
-        print(f"{len(chosen)} varied clips, {title}")
-        lossy: Counter[str] = Counter()
-        sides: dict[str, Side] = {
-            "peer": lambda clip: peer.transcribe(clip.path, clip.language),
-            "foretell": _ours(transcriber, lossy),
-            "foretell, detecting": _ours(transcriber, Counter(), detect=True),
-        }
-        texts = _report(chosen, sides)
-        for language in sorted({clip.language for clip in chosen} - {"en"}):
-            own = [i for i, clip in enumerate(chosen) if clip.language == language]
-            rates = (error_rate([chosen[i] for i in own], [texts[name][i] for i in own]) for name in sides)
-            print(f"    {language}: " + "  ".join(f"{rate:6.2f}%" for rate in rates))
-        print(f"  lossy features that acted: {dict(lossy)}")
-
-
-def long_file(transcriber: Transcriber, peer: Peer, clips: Sequence[Clip]) -> None:
+def long_file(clips: Sequence[Clip], sides: dict[str, Side]) -> None:
     samples = np.concatenate([clip.samples() for clip in clips])
-    print(f"The utterances joined into one file of {len(samples) / 16_000 / 60:.1f} minutes")
     with tempfile.TemporaryDirectory() as folder:
         joined = Clip(Path(folder, "long.wav"), " ".join(c.text for c in clips), "en", len(samples) / 16_000)
         with wave.open(str(joined.path), "wb") as file:
             file.setparams((1, 2, 16_000, 0, "NONE", ""))
             file.writeframes((samples * 32768).clip(-32768, 32767).astype("<i2").tobytes())
-        sides: dict[str, Side] = {
-            "peer, sequential": lambda clip: peer.transcribe(clip.path, "en"),
-            "foretell": _ours(transcriber, Counter(), detect=True),
-            "peer, with timestamps": lambda clip: peer.transcribe(clip.path, "en", "timestamps"),
-            "peer, batched": lambda clip: peer.transcribe(clip.path, "en", "batched"),
-        }
-        _report([joined], sides)
+        report(f"The utterances joined into one file of {joined.seconds / 60:.1f} minutes", [joined], sides)

@@ -1,15 +1,18 @@
 """Live streams through a real server's front door."""
 
+import subprocess
+import sys
 import time
+import timeit
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, cycle, islice, pairwise
+from functools import partial
+from itertools import cycle, islice, pairwise
 
 import numpy as np
 
 from benchmarks.asr.corpus import Clip, error_rate
 from benchmarks.asr.peer import Peer
-from foretell import AudioFormat, Client, Final, Flush, Flushed, Partial, Transcript
+from foretell import AudioFormat, Client, Event, Final, Flush, Flushed, Partial, Transcript
 from foretell.services import processes
 from foretell.services.launcher import Server
 
@@ -21,39 +24,18 @@ def _pcm(clip: Clip) -> bytes:
     return (clip.samples() * 32768).clip(-32768, 32767).astype("<i2").tobytes()
 
 
-@dataclass
-class _Timeline:
-    """Wall times, from the moment at which the clip's first sample was spoken."""
-
-    flush_sent: float = 0.0
-    flush_answered: float = 0.0
-    first_word_spoken: float | None = None
-    partials: list[list[float]] = field(default_factory=lambda: [[]])
-    """For each utterance."""
-
-
-def _speak(client: Client, audio: bytes) -> _Timeline:
-    timeline, began = _Timeline(), time.perf_counter()
+def _speak(client: Client, audio: bytes, skip: float = 0.0) -> Iterator[tuple[Event, float]]:
+    """Each event, and the time in the audio at which it came. The first `skip` seconds are sent at once."""
+    began = time.perf_counter() - skip
 
     def chunks() -> Iterator[bytes | Flush]:
         for at in range(0, len(audio), _MESSAGE_BYTES):
             message = audio[at : at + _MESSAGE_BYTES]
             time.sleep(max(began + (at + len(message)) / _BYTES_A_SECOND - time.perf_counter(), 0))
-            timeline.flush_sent = time.perf_counter() - began
             yield message
         yield Flush()
 
-    for event in client.stream(chunks(), _PCM):
-        now = time.perf_counter() - began
-        if isinstance(event, Partial):
-            timeline.partials[-1].append(now)
-        elif isinstance(event, Final):
-            timeline.partials.append([])
-            if timeline.first_word_spoken is None and event.segments:
-                timeline.first_word_spoken = event.segments[0].start
-        elif isinstance(event, Flushed):
-            timeline.flush_answered = now
-    return timeline
+    return ((event, time.perf_counter() - began) for event in client.stream(chunks(), _PCM))
 
 
 def _spread(values: Sequence[float]) -> str:
@@ -62,30 +44,36 @@ def _spread(values: Sequence[float]) -> str:
 
 
 def latency(client: Client, peer: Peer, clips: Sequence[Clip]) -> None:
-    print(f"{len(clips)} utterances at speaking pace, in 100 ms messages, each followed by a flush")
-    waits, ratios, firsts, gaps = [], [], [], []
+    """Each clip is spoken once with a pause after it, and once with a flush 0.1 s after its last word."""
+    print(f"{len(clips)} utterances at speaking pace, in 100 ms messages, each as a new stream")
+    firsts, gaps, pauses, flushes, ratios = [], [], [], [], []
     for clip in clips:
-        timeline = _speak(client, _pcm(clip))
+        audio = _pcm(clip)
+        events = list(_speak(client, audio + bytes(_BYTES_A_SECOND)))
+        finals = [(event, now) for event, now in events if isinstance(event, Final) and event.segments]
+        spoken_until = finals[-1][0].segments[-1].end
+        firsts.append(events[0][1] - finals[0][0].segments[0].start)
+        gaps += [b - a for (x, a), (y, b) in pairwise(events) if type(x) is type(y) is Partial]
+        pauses.append(finals[-1][1] - spoken_until)
+
+        audio = audio[: round((spoken_until + 0.1) * _BYTES_A_SECOND / 2) * 2]
+        seconds = len(audio) / _BYTES_A_SECOND
+        events = list(_speak(client, audio, skip=max(seconds - 2.5, 0)))
+        flushes.append(next(now for event, now in events if isinstance(event, Flushed)) - seconds)
         began = time.perf_counter()
         peer.transcribe(clip.path, clip.language)
-        peer_seconds = time.perf_counter() - began
-        waits.append(timeline.flush_answered - timeline.flush_sent)
-        ratios.append(waits[-1] / peer_seconds)
-        first = next(chain(*timeline.partials), timeline.flush_answered)
-        firsts.append(first - (timeline.first_word_spoken or 0.0))
-        gaps += [b - a for times in timeline.partials for a, b in pairwise(times)]
-    print(f"  last audio to the last final, s:     {_spread(waits)}")
-    print(f"  as a share of the peer's time:       {_spread(ratios)}")
-    print(f"  first word to the first partial, s:  {_spread(firsts)}")
-    print(f"  between partials, s:                 {_spread(gaps)}; {1 / np.mean(gaps):.1f} a second")
+        ratios.append(flushes[-1] / (time.perf_counter() - began))
+    print(f"  first word to the first partial, s:       {_spread(firsts)}")
+    print(f"  between partials, s:                      {_spread(gaps)}; {1 / np.mean(gaps):.1f} a second")
+    print(f"  last word to the final, after a pause, s: {_spread(pauses)}")
+    print(f"  flush to the final, s:                    {_spread(flushes)}")
+    print(f"  as a share of the peer's time:            {_spread(ratios)}")
 
 
 def accuracy(client: Client, clips: Sequence[Clip]) -> None:
     """Finals do not depend on the pace, so these streams go as fast as they are taken."""
     live = [Transcript.from_events(client.stream([_pcm(clip), Flush()], _PCM)).text for clip in clips]
-    whole = [client.transcribe(clip.path).text for clip in clips]
-    rates = error_rate(clips, live), error_rate(clips, whole)
-    print(f"{len(clips)} utterances: errors {rates[0]:.2f}% live, {rates[1]:.2f}% as files")
+    print(f"{len(clips)} utterances as live streams: errors {error_rate(clips, live):.2f}%")
 
 
 def memory(client: Client, server: Server, clips: Sequence[Clip]) -> None:
@@ -99,3 +87,18 @@ def memory(client: Client, server: Server, clips: Sequence[Clip]) -> None:
             part = int(event.start // 600)
             peaks[part] = max(peaks.get(part, 0), replica.memory_info().rss)
     print("  highest in each ten minutes, MB: " + " ".join(f"{peak / 1e6:.0f}" for peak in peaks.values()))
+
+
+def start(clip: Clip, models: Sequence[str | None]) -> None:
+    print("A warm `foretell transcribe` of one short clip, from start to exit; the best of three")
+    for model in models:
+        command = [
+            sys.executable,
+            "-m",
+            "foretell",
+            "transcribe",
+            clip.path,
+            *(["--model", model] if model else []),
+        ]
+        run = partial(subprocess.run, command, check=True, capture_output=True)
+        print(f"  {model or 'default':28} {min(timeit.repeat(run, number=1, repeat=3)):.2f} s")

@@ -26,8 +26,7 @@ class Peer:
             whisper = WhisperModel(folder, device="cpu", compute_type="int8", cpu_threads=threads)
         self.modes = {
             "sequential": partial(whisper.transcribe, **_FASTEST),
-            # Without timestamps a long file is cut every 30 s and loses words, so users run this instead.
-            "timestamps": partial(whisper.transcribe, **_FASTEST | {"without_timestamps": False}),
+            # A long file is otherwise cut every 30 s and loses words, so users run this instead.
             "batched": partial(BatchedInferencePipeline(whisper).transcribe, batch_size=8, **_FASTEST),
         }
 
