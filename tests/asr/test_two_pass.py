@@ -61,7 +61,7 @@ def test_a_stray_word_of_whispers_needs_confidence_and_a_phrase_does_not():
     ("language", "whisper", "parakeet", "expected"),
     [
         ("en", "Six.", "Seks.", "Six."),
-        ("en", "Send it today.", "Сенд ит тудей.", "Send it today."),  # noqa: RUF001
+        ("en", "Send it today.", "Сенд ит тудей.", "Send it today."),
         ("fr", "Je pense à parler un pneu.", "Je pense to parler un peu.", "Je pense à parler un peu."),
         ("de", "Das ist der Hund.", "That is the dog.", "Das ist der Hund."),
         ("en", "They will dye.", "They will die.", "They will die."),

@@ -75,6 +75,9 @@ def test_verbose_json_is_whole_and_has_the_same_times(api, own):
         (w.word, w.start, w.end) for w in expected.words
     ]
     assert [(s.text, s.end) for s in reply.segments] == [(s.text, s.end) for s in expected.segments]
+    assert (
+        [s.no_speech_prob for s in reply.segments] == [s.no_speech_prob for s in expected.segments] != [0] * 3
+    )
 
 
 def test_streamed_deltas_add_up_to_the_text(api):

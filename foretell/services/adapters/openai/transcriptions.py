@@ -178,6 +178,7 @@ def _segment(number: int, segment: Segment) -> dict[str, Any]:
         "text": segment.text,
         "avg_logprob": math.log(max(segment.confidence, 1e-9)),
         "compression_ratio": len(data) / len(zlib.compress(data)),
+        "no_speech_prob": segment.no_speech_prob,
         # Clients require these, and the pipeline does not report them.
-        **{"seek": 0, "tokens": [], "temperature": 0.0, "no_speech_prob": 0.0},
+        **{"seek": 0, "tokens": [], "temperature": 0.0},
     }
