@@ -162,7 +162,7 @@ class BatchCommand(ModelCommand[PipelineT]):
         return tasks
 
     def _result_files(self, group: Sequence[Input], stem: Path, history: History) -> ResultFiles:
-        origin = Origin.of(group)
+        origin = Origin.of(self.modality.title, group)
         return {
             kind: ResultFile(
                 self.destination.path(stem, kind), replace(origin, settings=self._settings[kind]), history

@@ -23,6 +23,8 @@ SUFFIXES: dict[Format, str] = {"text": ".txt", "json": ".json", "srt": ".srt", "
 class Origin:
     """What a result is made from."""
 
+    task: str
+    """The modality's title. A video's transcript and its description would have the same name."""
     inputs: list[str]
     versions: list[str]
     """Each input's size and time of change. Empty for a pipe or the microphone, which are read once."""
@@ -32,16 +34,16 @@ class Origin:
     """A digest of the result as it was written, which shows whether it has been edited since."""
 
     @classmethod
-    def of(cls, inputs: Sequence[Input]) -> "Origin":
+    def of(cls, task: str, inputs: Sequence[Input]) -> "Origin":
         names = [each.name for each in inputs]
         if any(each.stream for each in inputs):
-            return cls(names, [])
-        return cls([os.path.realpath(name) for name in names], [_version(Path(name)) for name in names])
+            return cls(task, names, [])
+        return cls(task, [os.path.realpath(name) for name in names], [_version(Path(name)) for name in names])
 
-    def same_inputs(self, earlier: "Origin") -> bool:
-        """Inputs that have only been moved are the same."""
+    def same_work(self, earlier: "Origin") -> bool:
+        """Whether the task and the inputs are the same, even if those have been moved."""
         moved = self.versions == earlier.versions and not any(map(os.path.exists, earlier.inputs))
-        return self.inputs == earlier.inputs or moved
+        return self.task == earlier.task and (self.inputs == earlier.inputs or moved)
 
 
 class History:
@@ -105,10 +107,10 @@ class ResultFile:
             raise ForetellError(f"{self.path} exists already; --overwrite replaces it")
         if earlier is None:
             return False
-        if not origin.same_inputs(earlier):
+        if not origin.same_work(earlier):
             if named and unedited and earlier.versions:
                 return True
-            source = ", ".join(earlier.inputs)
+            source = f"{earlier.task} for {', '.join(earlier.inputs)}"
             raise ForetellError(f"{self.path} holds the result of {source}; --overwrite replaces it")
         if (earlier.versions, earlier.settings) == (origin.versions, origin.settings):
             return False

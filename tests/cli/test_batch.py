@@ -166,6 +166,12 @@ def test_another_inputs_result_is_neither_replaced_nor_taken_for_finished(run):
     assert (run("x/a.wav -o out/a.txt").returncode, heard()) == (0, {"a.txt": 300})
 
 
+def test_a_description_does_not_replace_a_transcript(run, invoke):
+    run("in/a.wav -o out")
+    result = invoke("describe", "in/a.wav", "-o", "out")
+    assert (result.returncode, "the result of speech recognition" in result.stderr) == (1, True)
+
+
 def test_a_named_file_is_replaced_only_if_it_is_empty(run):
     Path("mine.srt").write_text("mine")
     Path("empty.srt").touch()
