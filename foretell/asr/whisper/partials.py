@@ -2,7 +2,7 @@
 
 Whisper's encoder is not causal, but later audio hardly changes what it makes of a sound that is a second old.
 So such positions are *frozen*: later partials encode only what follows them, and attend to their cached keys
-and values. The decoder's rows for the settled words are kept in the same way. A final uses none of this.
+and values. The decoder likewise keeps its rows for words that settled long ago. A final uses none of this.
 """
 
 import math
@@ -29,7 +29,8 @@ _DETECTION_SECONDS = 1.5  # on less audio, a detection is too weak to settle wor
 # In the encoder's positions, of which a second has 50.
 _RIGHT_CONTEXT = 50  # the audio that must follow a position before it is frozen
 _LEFT_CONTEXT = 300  # the frozen positions that the encoder attends to
-_FRESH_TOKENS = 6  # the last settled tokens are read again, since their rows look ahead into the audio
+
+_FRESH_TOKENS = 32  # the last settled tokens are read again each time; with 6, partials had 5% more errors
 
 
 @dataclass
@@ -43,7 +44,7 @@ class _Cache:
     cross_kv: list[Tensor] = field(default_factory=list)
     """The decoder's rows for all the frozen positions, in pieces."""
     text_kv: list[Tensor] = field(default_factory=list)
-    """Its rows for the start sequence and the settled words, in pieces."""
+    """Its rows for the start sequence and the earliest settled words, in pieces."""
 
 
 class PartialDecoder:
