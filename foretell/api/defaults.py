@@ -52,9 +52,10 @@ class RequestDefaults:
             if name not in options.explicit:
                 with contextlib.suppress(OptionError):
                     options = replace(options, **{name: value})
-        for name, limit in self._limits.items():
-            options = replace(options, **{name: _tighter(name, getattr(options, name), limit)})
-        return options
+        limited: dict[str, Any] = {
+            name: _tighter(name, getattr(options, name), limit) for name, limit in self._limits.items()
+        }
+        return replace(options, **limited) if limited else options
 
 
 def table_keys(modality: str) -> list[str]:

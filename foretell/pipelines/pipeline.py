@@ -1,10 +1,14 @@
 """The base of the four pipelines: it loads a model onto a thread of its own, and closes it."""
 
-from collections.abc import Callable
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
-from foretell.api.modalities import Modality
+from foretell.api.modalities import Modality, Urgency
 from foretell.api.options import ModelOptions
 from foretell.api.shutdown import Closeable
 from foretell.decoding.engine import Engine, Job
@@ -33,7 +37,7 @@ class Pipeline(Closeable):
         modality.check(options)
         self._backend = select_backend(options.device, options.precision, options.threads)
         self._name = options.model or modality.default_model
-        self._engine = Engine()
+        self._engine, self._urgency = Engine(), modality.urgency
 
     def _load(self, load: Callable[[str, Backend], T]) -> T:
         """Call `load` on the model's thread, because torch keeps a thread pool for each calling thread."""
@@ -56,6 +60,18 @@ class Pipeline(Closeable):
         backend = self._backend
         where = (backend.precision, str(backend.device), backend.name, backend.threads)
         return ModelInfo(self._name, *where, drafter, helpers)
+
+    def share_cores(self, served: Collection[str]) -> None:
+        """Lower this process's priority below that of the more urgent of these modalities, for good."""
+        if sys.platform != "linux":  # Only there does each thread have a niceness.
+            return
+        own, background = (urgency.niceness(served) for urgency in (self._urgency, Urgency.OTHER))
+        niceness = os.nice(0) + own
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # It has ended, or is nicer already.
+                os.setpriority(os.PRIO_PROCESS, int(thread.name), niceness)
+        if background > own and self._backend.device.type == "cpu":
+            self._engine.lower_background(background - own)
 
     def close(self) -> None:
         """Stop the model's thread. Streams that still need it end with `UnavailableError`."""

@@ -23,7 +23,9 @@ def assemble(options: ServerOptions, name: str, node_ip: str) -> serve.Applicati
     if name == EDGE:
         return edge.build(options, digests, node_ip)
     model, scaling, defaults = options.model_of(name), options.scaling_of(name), options.defaults_of(name)
-    application = Application(name, model, scaling, options.limits, digests, defaults)
+    application = Application(
+        name, model, scaling, options.limits, digests, defaults, (*options.applications,)
+    )
     return replica.build(application, options.applications[name])
 
 

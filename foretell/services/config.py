@@ -113,6 +113,8 @@ class Application:
     limits: Limits
     key_digests: tuple[str, ...]
     defaults: RequestDefaults = field(default_factory=RequestDefaults)
+    served: tuple[str, ...] = ()
+    """All of the server's applications, with which it may share a machine."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -164,9 +164,10 @@ def _start(
     folder = _make_folder()
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     variables, plan = environment.prepare(folder, token), replace(plan, folder=str(folder))
+    (folder / "plan.json").write_text(plan.dump())
     with (folder / _DRIVER_LOG).open("wb") as log:
         driver = subprocess.Popen(
-            [sys.executable, "-P", "-m", "foretell.services.runtime.driver", plan.dump()],
+            [sys.executable, "-P", "-m", "foretell.services.runtime.driver", folder / "plan.json"],
             env=variables,
             stdin=subprocess.PIPE,
             stdout=log,

@@ -26,7 +26,7 @@ def another_value(option):
         return next(choice for choice in option.choices if choice != option.default)
     if option.is_tuple:
         return ["en"] if option.type in (str, HotWord) else [1, 1]
-    return {bool: not option.default, str: "x", int: 2, float: 0.5}[option.type]
+    return {bool: not option.default, str: "x", int: max(option.ge or 0, 2), float: 0.5}[option.type]
 
 
 @pytest.mark.parametrize(("modality", "option"), EVERY_OPTION)

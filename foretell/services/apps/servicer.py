@@ -45,6 +45,7 @@ class Servicer(grpc.GenericRpcHandler):
     cameras: Sequence[str] = ()
 
     def __init__(self, application: Application, pipeline: Any) -> None:
+        self.pipeline = pipeline
         self.application, self.info, self.gauge = application, pipeline.info, pipeline._engine.gauge
         self.model, self.defaults = public_name(self.info.model), application.defaults
         most = application.scaling.max_calls or MODALITIES[application.name].max_calls

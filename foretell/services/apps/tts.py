@@ -18,6 +18,7 @@ class Service(Servicer):
     def __init__(self, application: Application) -> None:
         self._speaker = foretell.Speaker(application.model)
         super().__init__(application, self._speaker)
+        self._speaker.speak([], self.defaults.apply(SpeakOptions())).close()  # checks the defaults
 
     def Speak(self, requests: Iterator[pb.SpeakRequest], call: Call) -> Iterator[pb.SpeakResponse]:
         options = self.defaults.apply(wire.decode(SpeakOptions, config_of(next(requests)).options))

@@ -20,6 +20,7 @@ class Service(Servicer):
         self._controller = foretell.Controller(application.model)
         self.cameras = self._controller.cameras
         super().__init__(application, self._controller)
+        self._controller.control([], self.defaults.apply(ControlOptions())).close()  # checks the defaults
 
     def Act(self, request: pb.ActRequest, call: Call) -> pb.ActResponse:
         options = self.defaults.apply(wire.decode(ControlOptions, request.options))

@@ -20,6 +20,7 @@ class Service(Servicer):
     def __init__(self, application: Application) -> None:
         self._describer = foretell.Describer(application.model)
         super().__init__(application, self._describer)
+        self._describer.watch([], self.defaults.apply(DescribeOptions())).close()  # checks the defaults
 
     def Chat(self, request: pb.ChatRequest, call: Call) -> Iterator[pb.ChatResponse]:
         messages = decode_messages(request)

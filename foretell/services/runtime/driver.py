@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -95,7 +96,7 @@ def _token_errors() -> Iterator[None]:
 
 
 def main() -> None:
-    plan, asked, deployed = Plan.load(sys.argv[1]), threading.Event(), list[str]()
+    plan, asked, deployed = Plan.load(Path(sys.argv[1]).read_text()), threading.Event(), list[str]()
     processes.adopt_orphans()
     watcher = threading.Thread(target=_follow_launcher, args=(plan.folder, asked, deployed), daemon=True)
     watcher.start()

@@ -1,4 +1,4 @@
-"""What the launcher tells the driver. It is on a command line, so it holds no secret."""
+"""What the launcher tells the driver. It goes in a file, since hot words can outgrow a command line."""
 
 import json
 from dataclasses import dataclass

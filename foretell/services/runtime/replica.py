@@ -11,6 +11,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import AutoscalingContext
 
+from foretell.api.modalities import MODALITIES
 from foretell.services.apps.servicer import FINALS_SECONDS, Servicer
 from foretell.services.config import Application
 from foretell.services.runtime import notices, patches
@@ -25,6 +26,8 @@ class Replica:
         with notices.fatal_errors():
             self._service: Servicer = importlib.import_module(module).Service(application)
             self._contact = self._service.start(patches.bind_to_node())
+        if application.name in MODALITIES and len(application.served) * application.scaling.most > 1:
+            self._service.pipeline.share_cores(application.served)  # Only now, after it has timed its model.
         logger.info("%s: %s", application.name, notices.describe(self._service.info))
 
     async def contact(self) -> tuple[str, str]:
