@@ -138,9 +138,14 @@ def test_non_speech_gives_no_text_whatever_the_hot_words(data, live):
 
 
 def test_a_language_model_repairs_the_text_within_its_budget():
-    fused, late = (model().transcribe(samples(), TranscribeOptions(fusion_seconds=s)) for s in (600, 1e-9))
-    assert (fused.stats.lossy, late.stats.lossy) == (("fusion",), ("fusion_timeout",))
-    assert ("CAN SEE " in fused.text, "CAN SEEDY" in late.text) == (True, True)
+    """It takes several cuts of the sentence, because rounding decides which of them the beam gets wrong."""
+    right = {"fusion": 0, "fusion_timeout": 0}
+    for start in (7.8, 8.0, 8.2, 8.3):
+        for seconds, outcome in ((600, "fusion"), (1e-9, "fusion_timeout")):
+            transcript = model().transcribe(samples(start, 11.5), TranscribeOptions(fusion_seconds=seconds))
+            assert transcript.stats.lossy == (outcome,)
+            right[outcome] += spoken(transcript.text) == spoken(SENTENCES[2])
+    assert right["fusion"] > right["fusion_timeout"]
 
 
 def test_read_speech_is_accurate_whole_and_live(data):
