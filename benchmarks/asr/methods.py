@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,7 +30,6 @@ from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaState
 from foretell.models.wav2vec2 import Wav2Vec2
-from foretell.models.whisper import WhisperEncoder
 
 CTC, LANGUAGE_MODEL = "facebook/wav2vec2-base-960h", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -146,20 +145,20 @@ def _settled_texts(model: ModelOptions, clips: Sequence[Clip]) -> Iterator[tuple
 
 @contextmanager
 def _encoders_once() -> Iterator[None]:
-    """Rows share the encoder's output for the same audio, which does not depend on their options."""
+    """Rows share an encoder's output for the same audio. Whisper's is a small part of its rows' work."""
     outputs: dict[int, Tensor] = {}
 
-    def once(encode: Callable[..., Job[Tensor]]) -> Callable[..., object]:
-        def cached(self: object, audio: np.ndarray | Tensor, *rest: Any) -> Job[Tensor]:
-            if (key := hash(np.asarray(audio).tobytes())) not in outputs:
-                outputs[key] = yield from encode(self, audio, *rest)
+    def once(model: Any) -> Any:
+        encode = model.encode
+
+        def cached(self: object, samples: np.ndarray, *rest: Any) -> Job[Tensor]:
+            if (key := hash(samples.tobytes())) not in outputs:
+                outputs[key] = yield from encode(self, samples, *rest)
             return outputs[key]
 
-        return cached
+        return mock.patch.object(model, "encode", cached)
 
-    with ExitStack() as stack:
-        for encoder in (Wav2Vec2, WhisperEncoder, Parakeet):
-            stack.enter_context(mock.patch.object(encoder, "encode", once(encoder.encode)))
+    with once(Wav2Vec2), once(Parakeet):
         yield
 
 
