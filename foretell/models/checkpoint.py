@@ -1,6 +1,7 @@
 """A checkpoint's files, from a folder or the Hugging Face hub. Only JSON and safetensors are ever read."""
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from foretell.models.tokenizer import Tokenizer
 
 _INDEX = "model.safetensors.index.json"
 _FILES = ["*.json", "merges.txt", "chat_template.jinja", "model.safetensors", "model-*-of-*.safetensors"]
+_MAX_READ_VALUES = 1 << 16
 
 
 class Checkpoint:
@@ -28,6 +30,7 @@ class Checkpoint:
         self.from_hub = not folder.is_dir()
         self.folder = _fetch(name, vocabulary) if self.from_hub else folder
         self.config = self.json("config.json")
+        self._readers: dict[str, Any] = {}
 
     def has(self, file: str) -> bool:
         return (self.folder / file).exists()
@@ -52,11 +55,14 @@ class Checkpoint:
         return key in self._shards
 
     def __getitem__(self, key: str) -> Tensor:
-        """A tensor, which may be memory-mapped. Each has its own mapping, which is freed with it."""
+        """A tensor. A large one has its own memory mapping, which is freed with it."""
         if key not in self._shards:
             raise ModelError(f"{self.name} has no tensor named {key}")
-        with self._open(self._shards[key]) as file:
-            tensor: Tensor = file.get_tensor(key)
+        shard = self._shards[key]
+        if shard not in self._readers:  # kept, since opening a file parses its whole header
+            self._readers[shard] = self._open(shard, "pread")
+        is_small = math.prod(self._readers[shard].get_slice(key).get_shape()) <= _MAX_READ_VALUES
+        tensor: Tensor = (self._readers[shard] if is_small else self._open(shard)).get_tensor(key)
         return tensor
 
     @cached_property
@@ -66,9 +72,9 @@ class Checkpoint:
         with self._open("model.safetensors") as file:
             return dict.fromkeys(file.keys(), "model.safetensors")
 
-    def _open(self, file: str) -> Any:
+    def _open(self, file: str, backend: str = "mmap") -> Any:
         try:
-            return safe_open(self.folder / file, framework="pt")
+            return safe_open(self.folder / file, framework="pt", backend=backend)
         except FileNotFoundError as error:
             raise ModelError(f"{self.name} has no {file}; weights in other formats are not loaded") from error
         except (OSError, SafetensorError) as error:
@@ -89,9 +95,18 @@ class InMemoryCheckpoint(Checkpoint):
     """A checkpoint made from a configuration and tensors. It has no files."""
 
     def __init__(
-        self, name: str, config: dict[str, Any], names: Iterable[str], load: Callable[[str], Tensor]
+        self,
+        name: str,
+        config: dict[str, Any],
+        names: Iterable[str],
+        load: Callable[[str], Tensor],
+        base: Checkpoint | None = None,
     ) -> None:
-        """`load` makes a tensor when it is asked for, so that a large model is never held twice."""
+        """`load` makes a tensor when it is asked for, so that a large model is never held twice.
+
+        If its tensors follow from `config` and those of a `base`, the weight cache can keep its layers.
+        """
+        self._base, self.from_hub = base, base is not None and base.from_hub
         self.name, self.config, self._load = name, config, load
         self._shards = dict.fromkeys(names, "")
 
@@ -99,7 +114,7 @@ class InMemoryCheckpoint(Checkpoint):
         return False
 
     def weight_files(self) -> list[Path]:
-        return []
+        return self._base.weight_files() if self._base else []
 
     def __getitem__(self, key: str) -> Tensor:
         return self._load(key) if key in self else super().__getitem__(key)

@@ -84,7 +84,7 @@ class _CheckpointCache:
             else (path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
             for path, stat in stats.items()
         ]
-        source = checkpoint.name if checkpoint.from_hub else str(checkpoint.folder.resolve())
+        source = checkpoint.name if checkpoint.from_hub else str(min(stats).parent.resolve())
         return cls(folder, _hash(source), _hash(revision))
 
     def get(self, name: str, pack: Callable[[], Tensor]) -> Tensor:

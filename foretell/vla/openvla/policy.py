@@ -145,8 +145,8 @@ def _action_decoder(checkpoint: Checkpoint, backend: Backend) -> Llama:
 
     names = [key for key in checkpoint.names() if key.startswith("language_model.")]
     config["max_position_embeddings"] = min(config["max_position_embeddings"], _KV_ROWS)
-    config["eos_token_id"] = None
-    return Llama(InMemoryCheckpoint(name, config, names, load), backend, _KV_ROWS)
+    config |= {"eos_token_id": None, "action_tokens_end": end}  # the weight cache's key includes it
+    return Llama(InMemoryCheckpoint(name, config, names, load, checkpoint), backend, _KV_ROWS)
 
 
 def _action_spaces(repository: Repository) -> dict[str, ActionSpace]:
