@@ -14,7 +14,7 @@ from foretell.decoding.draft import ROOT, Draft
 MAX_NODES = 96
 """The most draft nodes of one stream in one pass."""
 
-_MEASURED_SIZES = (1, 2, 4, 8, 12, 16, 32)
+_MEASURED_SIZES = (1, 2, 4, 6, 8, 12, 16, 32)  # 6 rows are one tile of the C kernels, where the cost bends
 
 
 @dataclass(frozen=True)

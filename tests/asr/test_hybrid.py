@@ -7,6 +7,7 @@ import pytest
 from foretell import ModelError, ModelOptions, OptionError, TranscribeOptions, Transcriber
 from foretell.asr.hybrid.decoder import SHIPPED, Slot
 from foretell.asr.hybrid.drafter import LatticeDrafter
+from foretell.decoding.draft import Verdict
 from foretell.training.asr.hybrid_data import IGNORE, to_pieces
 from tests.speech import PCM, SENTENCES, finals, load, pcm, samples, spoken
 from tests.tiny_whisper import write_tiny_whisper
@@ -50,6 +51,29 @@ def test_the_draft_skips_a_word_that_whisper_left_out():
     encode, roles = parts()
     drafter = LatticeDrafter(lattice(" The old train left the station"), roles, 0)
     assert len(drafter.propose(encode(" The train"), 16).match(encode(" left the station"))) == 3
+
+
+def test_a_word_with_no_slot_does_not_use_up_a_confident_one():
+    encode, roles = parts()
+    slots = lattice(" He saw light under it")
+    slots[2] = Slot(0.98, [(*encode(" light"), 1.0)], [], [])
+    assert LatticeDrafter(slots, roles, 0).propose(encode(" He saw a"), 1).tokens == encode(" light")
+
+
+def test_the_draft_skips_a_slot_that_echoes_a_long_word():
+    encode, roles = parts()
+    slots = lattice(" He was visiting another town")
+    slots.insert(3, Slot(0.98, [(*encode("iting"), 0.6)], [], []))
+    assert LatticeDrafter(slots, roles, 0).propose(encode(" He was visiting"), 1).tokens == encode(" another")
+
+
+def test_whisper_s_tokens_after_a_rejected_node_revise_the_next_draft():
+    encode, roles = parts()
+    drafter = LatticeDrafter(lattice(" The odd train lift the station"), roles, 0)
+    draft = drafter.propose(encode(" The"), 3)
+    assert draft.tokens == encode(" odd train lift")
+    drafter.observe(Verdict(draft, [0], encode(" old train left the"), None, None))
+    assert len(drafter.propose(encode(" The old"), 12).match(encode(" train left"))) == 2
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

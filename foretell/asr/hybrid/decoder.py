@@ -41,12 +41,13 @@ class TokenRole(IntEnum):
 
 
 class TokenRoles:
-    """Cached facts about Whisper's tokens: each one's role, and its form in the other case."""
+    """Cached facts about Whisper's tokens: each one's role, its form in the other case, and its letters."""
 
     def __init__(self, tokenizer: WhisperTokenizer) -> None:
         self._tokenizer = tokenizer
         self.eot = tokenizer.eot
         self.role, self.recased = cache(self._role), cache(self._recased)
+        self.letters = cache(lambda token: self.text(token).lower())
 
     def text(self, token: int) -> str:
         return self._tokenizer.token_bytes(token).decode(errors="replace")

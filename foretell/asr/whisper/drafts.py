@@ -114,4 +114,5 @@ class _HypothesisThenLattice:
         return self._lattice.propose(tokens, limit)
 
     def observe(self, verdict: Verdict) -> None:
-        """Both drafters need only the output, which `propose` is given."""
+        if self._lattice is not None:  # the hypothesis needs only the output, which `propose` is given
+            self._lattice.observe(verdict)
