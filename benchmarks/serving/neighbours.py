@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import json
 import multiprocessing
 import os
 import queue
@@ -71,13 +72,13 @@ def _neighbours(grpc: str, http: str, data: Path, go: Any, stop: Any, words: Any
         while True:
             with httpx2.stream("POST", url, **form, timeout=None, trust_env=False) as reply:
                 for line in reply.raise_for_status().iter_lines():
-                    words[1] += len(line.split()) - 4 if "text.delta" in line else 0  # less the JSON's own
+                    words[1] += len(json.loads(line.removeprefix("data:") or "{}").get("delta", "").split())
 
     pcm = b"".join(map(inputs.sample, inputs.recordings(data / "speech-eval")[:_RECORDINGS]))
     with contextlib.closing(AudioEncoder("mp3")) as encoder:
         mp3 = encoder.add(pcm, 16_000) + encoder.close()
-    go.wait()
-    go.wait()
+    go.wait()  # The file is ready.
+    go.wait()  # The robot has been measured alone.
     for work in (pictures, uploads):
         threading.Thread(target=work, daemon=True).start()
     stop.wait()

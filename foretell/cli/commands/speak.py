@@ -60,8 +60,11 @@ class SpeakCommand(ModelCommand["foretell.Speaker"]):
         options, writer = self.options, None
         if self.output != STDIO:
             writer = AudioWriter(Path(self.output), options.encoding)
-            if options.encoding != "s16le":  # The writer encodes it.
-                options = replace(options, encoding="s16le", sample_rate=options.output_rate)
+            if options.encoding != "s16le":
+                options = replace(options, sample_rate=options.output_rate)
+            options = replace(
+                options, encoding="s16le"
+            )  # The writer encodes it, whatever a server's default.
         inputs = [STDIO] * (self.text == STDIO) + files.model_files(self.model)
         files.protect_inputs(inputs, writer.file.path if writer else None)
         report = _SpeechOutput(self.format, writer)
