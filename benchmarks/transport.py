@@ -12,7 +12,8 @@ from functools import partial
 import grpc
 import psutil
 
-from foretell import AudioFormat, Client, Flush, Transcriber
+from benchmarks.serving.inputs import processor_seconds
+from foretell import AudioFormat, Client, Flush, ModelOptions, Transcriber
 from foretell.api.v1 import speech_pb2 as pb
 from foretell.api.v1.speech_pb2_grpc import SpeechServiceStub
 from foretell.services import processes
@@ -20,13 +21,14 @@ from foretell.services.config import ServerOptions
 from foretell.services.launcher import launch
 
 SECONDS = 8
+MODEL = ModelOptions(model="openai/whisper-base")
 
 
 def cores(tree: list[psutil.Process], work: Callable[[], object]) -> float:
     """The share of one core that the processes use while `work` runs."""
-    before, began = sum(sum(process.cpu_times()[:2]) for process in tree), time.monotonic()
+    before, began = processor_seconds(tree), time.monotonic()
     work()
-    return (sum(sum(process.cpu_times()[:2]) for process in tree) - before) / (time.monotonic() - began)
+    return (processor_seconds(tree) - before) / (time.monotonic() - began)
 
 
 def frames(milliseconds: int) -> Iterator[pb.StreamTranscribeRequest]:
@@ -59,10 +61,10 @@ def flush_milliseconds(engine: Client | Transcriber) -> float:
 
 def main() -> None:
     with (
-        launch(ServerOptions(grpc_port=0, http_port=0)) as server,
+        launch(ServerOptions(grpc_port=0, http_port=0, model=MODEL)) as server,
         grpc.insecure_channel(server.grpc_address) as channel,
         Client(server.grpc_address) as client,
-        Transcriber() as local,
+        Transcriber(MODEL) as local,
     ):
         tree = processes.members(server.pid)
         stub = SpeechServiceStub(channel)

@@ -32,6 +32,10 @@ _HEAD, _WORKER = "10.99.0.1", "10.99.0.2"
 _FORETELL = [sys.executable, "-m", "foretell"]
 _FORMAT, _CUT = AudioFormat(encoding="f32le"), 4 * 16000 * 6  # within the sample's second sentence
 _STREAMS = 4
+# Both replicas have the same room, whatever each makes of its own speed.
+_CONFIG = (
+    '[asr]\nmodel = "{model}"\nthreads = 1\nreplicas = 2\nmax_streams = 4\n[limits]\ndelay_seconds = 600\n'
+)
 _INSIDE = "FORETELL_IN_NAMESPACE"
 
 
@@ -103,7 +107,7 @@ def _finals(events: list[object]) -> list[tuple[str, float, float]]:
 def _experiment(model: str, deploy: str, stack: contextlib.ExitStack) -> dict[str, object]:
     os.chdir(stack.enter_context(tempfile.TemporaryDirectory()))
     Path("token").write_text(secrets.token_hex(32))
-    Path("foretell.toml").write_text(f'[asr]\nmodel = "{model}"\nthreads = 1\nreplicas = 2\n')
+    Path("foretell.toml").write_text(_CONFIG.format(model=model))
     enter, node = (
         _network(stack),
         [*_FORETELL, "node", f"{_HEAD}:6379", "--token-file", "token", "--cpus", "1"],
@@ -154,9 +158,9 @@ def _experiment(model: str, deploy: str, stack: contextlib.ExitStack) -> dict[st
         return chunks, events, seen
 
     streams = [start() for _ in range(_STREAMS)]
-    # A call has two threads.
+    # A call has three threads.
     result["streams"] = {
-        name: round((replica.num_threads() - threads[name]) / 2) for name, replica in replicas.items()
+        name: round((replica.num_threads() - threads[name]) / 3) for name, replica in replicas.items()
     }
     began = time.monotonic()
     if deploy == "serve":

@@ -22,6 +22,7 @@ import numpy as np
 
 from benchmarks.serving import inputs
 from foretell import Client, Done, Event, Final, ModelOptions, Observation, Partial
+from foretell.client.load import playlist
 from foretell.services import processes
 from foretell.services.config import Limits, Scaling, ServerOptions, select_applications
 from foretell.services.launcher import Server, launch
@@ -113,12 +114,10 @@ def cable(address: str) -> Iterator[tuple[str, Callable[[], None]]]:
             cut()
 
 
-def measure(recordings: Sequence[Path], threads: int | None) -> None:
+def measure(recordings: Sequence[Path], model: ModelOptions) -> None:
     """It starts servers of its own."""
     trials = Trials(recordings)
-    options = ServerOptions(
-        grpc_port=0, http_port=0, model=ModelOptions(threads=threads), limits=Limits(drain_seconds=1)
-    )
+    options = ServerOptions(grpc_port=0, http_port=0, model=model, limits=Limits(drain_seconds=1))
     for experiment in (_restarts, _robot, _scale_down, _full_disk):
         experiment(trials, options)
 
@@ -137,7 +136,6 @@ def _restarts(trials: Trials, options: ServerOptions) -> None:
         with cable(server.grpc_address) as (address, cut):
             trials.run("The connection drops", address, cut, 3)
         for name, fault in {
-            "Serve's proxy is killed": lambda: inputs.named(server, "ProxyActor")[0].kill(),
             "The front door is killed": lambda: inputs.replicas(server, "edge")[0].kill(),
             "Serve's controller is killed": lambda: inputs.named(server, "ServeController")[0].kill(),
             "The server is killed and started": lambda: restart(lambda: processes.kill_session(server.pid)),
@@ -157,7 +155,7 @@ def _robot(_: Trials, options: ServerOptions) -> None:
             time.sleep(0.1)
 
     with (
-        launch(replace(options, applications=select_applications(["vla"]))) as server,
+        launch(replace(options, applications=select_applications(["vla"]), model=ModelOptions())) as server,
         Client(server.grpc_address) as client,
     ):
         statuses = [chunk.status for chunk in client.control(observations())]
@@ -166,26 +164,30 @@ def _robot(_: Trials, options: ServerOptions) -> None:
 
 
 def _scale_down(trials: Trials, options: ServerOptions) -> None:
-    """Idle streams fill the first replica and call for a second. The trial's own then goes there."""
-    scaling = Scaling(max_replicas=2, max_streams=3, target_load=0.9, upscale_seconds=0, downscale_seconds=0)
+    """A speaker fills the first replica and calls for a second. The trial's own stream then goes there."""
+    scaling = Scaling(max_replicas=2, max_streams=1, target_load=0.99, upscale_seconds=0, downscale_seconds=0)
 
     def until(count: int) -> None:
         while len(inputs.replicas(server, "asr")) != count:
             time.sleep(0.2)
 
+    def speech() -> Iterator[bytes]:
+        for message in playlist.messages([inputs.sample()], 3600, 0):
+            time.sleep(0.1)
+            yield message
+
     def shrink() -> None:
-        idle.close()
+        speaker.close()
         until(1)
 
     with (
         launch(replace(options, scaling={"asr": scaling})) as server,
         Client(server.grpc_address) as client,
-        contextlib.ExitStack() as idle,
+        contextlib.ExitStack() as speaker,
     ):
-        for _ in range(3):
-            idle.enter_context(client.stream(iter(queue.SimpleQueue().get, None), inputs.PCM))
+        speaker.enter_context(client.stream(speech(), inputs.PCM))
         until(2)
-        time.sleep(30)  # to load its model
+        time.sleep(20)  # to load its model
         trials.run("A second replica is scaled down", server.grpc_address, shrink)
         print(f"  calls: {inputs.metric(server, 'calls_total')}")
 

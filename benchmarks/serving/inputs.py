@@ -2,7 +2,13 @@
 
 import contextlib
 import io
+import re
+import subprocess
+import sys
+import threading
 import wave
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx2
@@ -45,6 +51,41 @@ def observation(generator: np.random.Generator, **fields: object) -> Observation
 
 def replicas(server: Server, application: str) -> list[psutil.Process]:
     return named(server, f"ServeReplica:{application}")
+
+
+@dataclass(frozen=True)
+class Serving:
+    """A `foretell serve` command that is ready."""
+
+    pid: int
+    grpc: str
+    http: str
+
+    def processes(self) -> list[psutil.Process]:
+        return [launcher := psutil.Process(self.pid), *launcher.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def serving(foretell: Path, *arguments: object) -> Iterator[Serving]:
+    """`foretell` is the command of any checkout."""
+    command = [foretell, "serve", *arguments, "--grpc-port", "0", "--http-port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            for line in server.stderr:
+                if ready := re.match(r"Ready: gRPC on (\S+), HTTP on (\S+)", line):
+                    break
+                print(line, end="", file=sys.stderr)
+            else:
+                sys.exit(f"{foretell} did not start")
+            threading.Thread(target=server.stderr.read, daemon=True).start()  # It logs each refusal.
+            yield Serving(server.pid, ready[1], ready[2])
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def processor_seconds(tree: Iterable[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in tree)
 
 
 def named(server: Server, name: str) -> list[psutil.Process]:

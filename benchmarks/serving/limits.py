@@ -47,7 +47,7 @@ def _timed(work: Callable[[], object]) -> tuple[float, object]:
     return time.perf_counter() - began, result
 
 
-def measure(server: Server) -> None:
+def measure(server: Server, flood_seconds: float) -> None:
     before = processes.members(server.pid)
     for process in before:
         process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + _ROOM,) * 2)
@@ -58,7 +58,7 @@ def measure(server: Server) -> None:
             httpx2.Client(base_url=f"http://{server.http_address}", trust_env=False, timeout=60)
         )
         _refusals(server, client, channel, http)
-        _floods(server, client)
+        _floods(server, client, flood_seconds / 6)
         _growth(client)
         _neighbours(client)
     print(f"Processes that ended: {sum(not process.is_running() for process in before)}")
@@ -112,7 +112,7 @@ def _refusals(server: Server, client: Client, channel: grpc.Channel, http: httpx
         print(f"{name}: {seconds:.2f} s, {str(result)[:110]}", flush=True)
 
 
-def _floods(server: Server, client: Client) -> None:
+def _floods(server: Server, client: Client, step: float) -> None:
     def endless(piece: object) -> Iterator[object]:
         while True:
             yield piece
@@ -124,9 +124,9 @@ def _floods(server: Server, client: Client) -> None:
         sizes = [sum(inputs.memory(server).values())]
         with start():
             for _ in range(6):
-                time.sleep(30)
+                time.sleep(step)
                 sizes.append(sum(inputs.memory(server).values()))
-        print(f"Endless {name}, never read: {np.diff(sizes).round().tolist()} MB more in each 30 s")
+        print(f"Endless {name}, never read: {np.diff(sizes).round().tolist()} MB more in each {step:g} s")
 
 
 def _growth(client: Client) -> None:

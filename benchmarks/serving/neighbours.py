@@ -7,12 +7,9 @@ import json
 import multiprocessing
 import os
 import queue
-import re
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,25 +21,7 @@ from foretell import Client, Delta, Message, Observation
 from foretell.media.writers import AudioEncoder
 
 _PERIOD, _WARM_SECONDS, _RECORDINGS = 0.05, 1.5, 40
-
-
-@contextlib.contextmanager
-def serving(foretell: Path) -> Iterator[tuple[str, str]]:
-    """The gRPC and HTTP addresses of a server with the default models and settings."""
-    command = [foretell, "serve", "vla", "asr", "vlm", "--grpc-port", "0", "--http-port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            for line in server.stderr:
-                if ready := re.match(r"Ready: gRPC on (\S+), HTTP on (\S+)", line):
-                    break
-                print(line, end="", file=sys.stderr)
-            else:
-                sys.exit(f"{foretell} did not start")
-            threading.Thread(target=sys.stderr.writelines, args=(server.stderr,), daemon=True).start()
-            yield ready[1], ready[2]
-        finally:
-            server.terminate()
-            server.wait()
+_SETTLE_SECONDS = 8  # A recognizer that started beside other applications times itself again.
 
 
 def robot(client: Client, seconds: float) -> list[float]:
@@ -88,10 +67,10 @@ def measure(foretell: Path, data: Path, seconds: float) -> None:
     """The neighbours' client has a process of its own, so that it does not share the robot's interpreter."""
     spawn = multiprocessing.get_context("spawn")
     go, stop, words = spawn.Barrier(2), spawn.Event(), spawn.RawArray("i", 2)
-    with serving(foretell) as (grpc, http), Client(grpc) as client:
-        others = spawn.Process(target=_neighbours, args=(grpc, http, data, go, stop, words), daemon=True)
-        others.start()
-        robot(client, _WARM_SECONDS)
+    with inputs.serving(foretell, "vla", "asr", "vlm") as server, Client(server.grpc) as client:
+        arguments = server.grpc, server.http, data, go, stop, words
+        (others := spawn.Process(target=_neighbours, args=arguments, daemon=True)).start()
+        robot(client, _SETTLE_SECONDS)
         go.wait()
         alone = robot(client, seconds / 2)
         go.wait()

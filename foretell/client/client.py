@@ -13,6 +13,7 @@ from foretell.api.events import Event, Flush, Transcript, add_seconds
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.shutdown import Closeable
 from foretell.api.speak import SpeakEvent, SpeakInput, SpeakOptions
+from foretell.api.status import Status
 from foretell.api.vision import (
     DEFAULT_PROMPT,
     Answer,
@@ -113,9 +114,15 @@ class Client(_BaseClient, Closeable):
 
     def act(self, observation: Observation, options: ControlOptions = ControlOptions()) -> Chunk:
         """Answer one observation by itself. A bad one raises, where a stream would give a refused chunk."""
-        with RemoteStream(self._connection, protocols.ActProtocol(observation, options)) as chunks:
-            (chunk,) = chunks
-        return chunk
+        protocol, connection = protocols.ActProtocol(observation, options), self._connection
+        # A unary call, because a stream would start three threads while the robot waits.
+        call = connection.channel.unary_unary(protocol.method, None, protocol.reply_type.FromString)
+        try:
+            reply = call(protocol.first_request().SerializeToString(), metadata=connection.metadata)
+        except grpc.RpcError as error:
+            status = Status.of(error.code(), error.details(), error.trailing_metadata())
+            raise status.to_error(connection.address) from None
+        return protocol.receive(reply)
 
     def control(
         self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()

@@ -39,11 +39,17 @@ class Scaling(Options):
     gpus: float = option(
         0.0, "What each replica reserves on a cluster, where Ray picks its card.", ge=0, le=1
     )
-    max_calls: int | None = option(None, "For each replica.", unset="32 for asr, else 16", ge=1, le=1024)
+    max_calls: int | None = option(
+        None,
+        "Busy calls on each replica, apart from live speech.",
+        unset="32 for asr, else 16",
+        ge=1,
+        le=1024,
+    )
     max_streams: int | None = option(
         None,
-        "Of those calls, the live streams.",
-        unset="3 a thread and at least 8; max_calls on CUDA",
+        "A cap on the live streams that are speaking, for each replica.",
+        unset="max_calls if that is set, or else none",
         ge=1,
         le=1024,
         modalities=("asr",),
@@ -75,6 +81,9 @@ class Limits(Options):
     )
     http_requests: int = option(512, "Requests and WebSockets that are open at once.", ge=1, le=1_000_000)
     idle_seconds: float = option(600.0, "How long a client may neither send nor read.", ge=0.1, le=_DAY)
+    delay_seconds: float = option(
+        1.5, "Live streams are admitted while finals should come this soon after speech.", ge=1, le=_DAY
+    )
     lag_seconds: float = option(30.0, "How far a live stream's finals may lag its audio.", ge=0.1, le=_DAY)
     drain_seconds: float = option(5.0, "How long a stopping replica lets its streams go on.", ge=0, le=_DAY)
     stall_seconds: float = option(300.0, "A model step this long gets its replica replaced.", ge=0.1, le=_DAY)

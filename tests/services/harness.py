@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 from foretell import ModelOptions
-from foretell.services.config import APPLICATIONS, Scaling, ServerOptions
+from foretell.services.config import APPLICATIONS, Limits, Scaling, ServerOptions
 from foretell.services.launcher import launch
 from tests.tiny_policy import write_tiny_policy
 from tests.tiny_speech import write_tiny_voice
@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # fp32, in which equal input must give equal text however it is batched. One thread, since a team of
 # them stalls whenever a test takes a core.
 MODEL = ModelOptions(model="openai/whisper-tiny", precision="fp32", device="cpu", threads=1)
+PATIENT = Limits(delay_seconds=600)  # so that a slow machine refuses none of the tests' live streams
 FORETELL = (sys.executable, "-m", "foretell")
 
 _SERVER, _VISION, _POLICY, _VOICE = (pytest.StashKey() for _ in range(4))
@@ -66,7 +67,7 @@ def shared_server(config):
         }
         scaling = {"echo": Scaling(max_calls=8)}
         options = ServerOptions(
-            applications=applications, grpc_port=0, http_port=0, model=models, scaling=scaling
+            applications=applications, grpc_port=0, http_port=0, model=models, scaling=scaling, limits=PATIENT
         )
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)

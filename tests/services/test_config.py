@@ -44,6 +44,7 @@ message_bytes = 2_000_000
 upload_bytes = 3_000_000
 http_requests = 4
 idle_seconds = 5
+delay_seconds = 5.5
 lag_seconds = 6
 drain_seconds = 7
 stall_seconds = 8
@@ -69,7 +70,7 @@ def test_every_key_of_version_1_is_read(tmp_path, encoding):
         model="a/model", precision="fp32", device="cpu", threads=3, **helpers
     )
     assert [*vars(options.scaling_of("asr")).values()] == [2, 4, 0.5, 1, 2, 1.5, 0.5, 9, 7]
-    assert [*vars(options.limits).values()] == [2_000_000, 3_000_000, 4, 5, 6, 7, 8]
+    assert [*vars(options.limits).values()] == [2_000_000, 3_000_000, 4, 5, 5.5, 6, 7, 8]
     files = [str(tmp_path / name) for name in ("keys", "crt", "key")]
     assert [*vars(options.access).values()] == [*files, ("https://example.org",), True]
     assert (options.model_of("vlm"), options.scaling_of("vlm")) == (ModelOptions(), Scaling())

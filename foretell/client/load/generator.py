@@ -43,22 +43,22 @@ async def _measure(
     pause = options.endpoint_seconds + _PAUSE_MARGIN
     timelines = [Timeline() for _ in range(streams)]
 
-    async def play(number: int) -> ForetellError | None:
+    async def run(number: int) -> ForetellError | None:
         await asyncio.sleep(playlist.start_delay(clips, number, streams, seconds, pause))
         messages = playlist.messages(playlist.rotation(clips, number, streams), seconds, pause)
         try:
-            await _play(address, messages, seconds + pause, options, timelines[number])
+            await play(address, messages, seconds + pause, options, timelines[number])
         except ForetellError as error:
             return error
         return None
 
     # A short silence finds a wrong address or option at once, and lets the last run's streams leave.
     with contextlib.suppress(OverloadedError):
-        await _play(address, iter([bytes(playlist.MESSAGE_BYTES)] * 5), 0.5, options, Timeline())
+        await play(address, iter([bytes(playlist.MESSAGE_BYTES)] * 5), 0.5, options, Timeline())
     lags: list[float] = []
     lag_task = asyncio.create_task(_measure_lag(lags))
     try:
-        failures = [error for error in await asyncio.gather(*map(play, range(streams))) if error]
+        failures = [error for error in await asyncio.gather(*map(run, range(streams))) if error]
     finally:
         lag_task.cancel()
     return Level(
@@ -71,10 +71,10 @@ async def _measure(
     )
 
 
-async def _play(
+async def play(
     address: str, messages: Iterator[bytes], seconds: float, options: TranscribeOptions, timeline: Timeline
 ) -> None:
-    # The speaker waits neither to be admitted nor for a server that stops reading: both count as delay.
+    """One stream. Its speaker waits neither to be admitted nor to be read: both count as delay."""
     began = time.monotonic()
 
     async def paced_messages() -> AsyncIterator[bytes]:

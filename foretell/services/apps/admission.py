@@ -56,11 +56,13 @@ class Admission:
         So while the last shares are with calls that have not used them yet, it waits to see. In a burst
         of real callers that takes as long as their first message.
         """
-        deadline = time.monotonic() + START_SECONDS
+        began = time.monotonic()
         with self._lock:
             while len(held := self.held()) >= (limit := self.limit()):
-                used = sum(other.used for other in held)
-                if used >= limit or (used and time.monotonic() > deadline):
+                used, waited = sum(other.used for other in held), time.monotonic() - began
+                if not used and waited > REST_SECONDS:
+                    break
+                if used >= limit or (used and waited > START_SECONDS):
                     raise OverloadedError(
                         f"the server is at its limit of {limit} {self._noun}; try again later"
                     )

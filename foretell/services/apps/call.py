@@ -65,7 +65,7 @@ class Call:
             events.close()
         return events
 
-    def relay(self, events: Stream[T], source: Iterable[T] | None = None) -> Iterator[T]:
+    def relay(self, events: Stream[Any], source: Iterable[object] | None = None) -> Iterator[Any]:
         """Open the call and give a stream's events. `source` is another way to read them."""
         with self.closing(events):
             self.open()

@@ -1,17 +1,17 @@
 """A call's audio on its way through a `Transcriber`, whichever protocol brought it."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import foretell
 from foretell.api.errors import UnavailableError
-from foretell.api.events import Event, Final, Flush, Progress, Transcript, add_seconds
+from foretell.api.events import Event, Final, Flush, Partial, Progress, Transcript, add_seconds
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.media.source import open_audio
 from foretell.services.apps.admission import Admission, LiveShare
 from foretell.services.apps.call import Call
-from foretell.services.apps.servicer import Servicer
+from foretell.services.apps.servicer import MAX_OPEN_CALLS, Servicer
 from foretell.services.config import Application
 
 
@@ -19,10 +19,15 @@ class Recognition(Servicer):
     """Live streams have a limit of their own, so files and live callers never keep each other out."""
 
     def __init__(self, application: Application) -> None:
+        from foretell.pipelines.capacity import Capacity  # It imports torch, which the front door must not.
+
         self._transcriber = foretell.Transcriber(application.model)
         super().__init__(application, self._transcriber)
-        scaling = application.scaling
-        self._live = Admission("live streams", lambda: scaling.max_streams or 8, LiveShare)
+        options, scaling = self.defaults.apply(TranscribeOptions()), application.scaling
+        self._capacity = Capacity.measure(self._transcriber, options, application.limits.delay_seconds)
+        cap = scaling.max_streams or scaling.max_calls or MAX_OPEN_CALLS
+        self._live = Admission("live streams", lambda: min(self._capacity.streams, cap), LiveShare)
+        self.summary += f"; room for {self._live.limit()} live streams"
         self.admissions.append(self._live)
 
     def is_live(self, first: Any) -> bool:
@@ -38,14 +43,21 @@ class Recognition(Servicer):
         chunks: Iterable[bytes | Flush],
         audio_format: AudioFormat,
         options: TranscribeOptions,
-        **resuming: Any,
+        start_sample: int = 0,
+        earlier: Sequence[Final] = (),
     ) -> Iterator[Event | Progress]:
         if live := isinstance(call.share, LiveShare):
             chunks = map(call.share.hear, chunks)
         options = self.defaults.apply(options)
-        events = self._transcriber.stream(chunks, audio_format, options, live=live, **resuming)
+        events = self._transcriber.stream(
+            chunks, audio_format, options, live=live, start_sample=start_sample, earlier=earlier
+        )
         most = self.application.limits.lag_seconds
+        origin = time.monotonic() - start_sample / audio_format.sample_rate
         for event in call.relay(events, events.with_progress()):
+            # Audio that was sent faster than it is spoken waits for itself, and says nothing of the load.
+            if live and isinstance(event, Partial | Final) and event.end < time.monotonic() - origin + 1:
+                self._capacity.observe(event, options.endpoint_seconds, len(self._live.held()))
             yield event
             if isinstance(event, Final) and event.lag > most:  # A resumed stream starts after this final.
                 raise UnavailableError(

@@ -25,6 +25,7 @@ from foretell.services.apps.admission import Admission
 from foretell.services.apps.call import Call, Pump
 from foretell.services.apps.parsing import parse
 from foretell.services.config import Application, join_address
+from foretell.services.runtime.notices import describe
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +46,9 @@ class Servicer(grpc.GenericRpcHandler):
     cameras: Sequence[str] = ()
 
     def __init__(self, application: Application, pipeline: Any) -> None:
-        self.pipeline = pipeline
-        self.application, self.info, self.gauge = application, pipeline.info, pipeline._engine.gauge
-        self.model, self.defaults = public_name(self.info.model), application.defaults
+        self.application, self.pipeline, self.gauge = application, pipeline, pipeline._engine.gauge
+        self.summary = describe(pipeline.info)
+        self.model, self.defaults = public_name(pipeline.info.model), application.defaults
         most = application.scaling.max_calls or MODALITIES[application.name].max_calls
         self.admissions = [Admission("calls", lambda: most)]
         self._methods, self._secret = self.methods(), secrets.token_hex(32)
@@ -102,9 +103,12 @@ class Servicer(grpc.GenericRpcHandler):
         if method is None:
             known = handler_call_details.method == hop.ABOUT_METHOD
             return grpc.unary_unary_rpc_method_handler(self._about) if known else None
+        serve = partial(self._serve, method, headers)
         if method.client_streaming:
-            return grpc.stream_stream_rpc_method_handler(partial(self._serve, method, headers))
-        return grpc.unary_stream_rpc_method_handler(partial(self._serve, method, headers))
+            return grpc.stream_stream_rpc_method_handler(serve)
+        if method.server_streaming:
+            return grpc.unary_stream_rpc_method_handler(serve)
+        return grpc.unary_unary_rpc_method_handler(lambda data, context: b"".join(serve(data, context)))
 
     def _serve(self, method: Any, headers: Mapping[str, str], data: Any, context: Any) -> Iterator[bytes]:
         """`data` is a request's bytes, or an iterator of them."""
@@ -117,7 +121,7 @@ class Servicer(grpc.GenericRpcHandler):
                     stack.callback(self._inputs.discard, pump)
                 if self._stopping:
                     raise UnavailableError(_STOPPING)
-                request = read(next(data, b"") if method.client_streaming else data)
+                request: Any = read(next(data, b"") if method.client_streaming else data)
                 share = stack.enter_context(self.admission_for(request).admit())
                 call = Call(context, share, access.tenant_of(digests, key), self._reports.append)
                 if method.client_streaming:

@@ -38,7 +38,7 @@ class FrontDoor(grpc.aio.ServerInterceptor):
             for name in options.applications
         }
         self._routes = {
-            path: Route(path, method.client_streaming, name, self.pools[name])
+            path: Route(path, method.client_streaming, method.server_streaming, name, self.pools[name])
             for name, module in options.applications.items()
             for path, method in importlib.import_module(module).Service.methods().items()
         }
@@ -84,7 +84,7 @@ class FrontDoor(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Any, handler_call_details: grpc.HandlerCallDetails
     ) -> Any:
-        """On the wire every call is a stream each way. `continuation` leads to health and reflection."""
+        """Every call passes here. `continuation` leads to health and reflection."""
         path, headers = handler_call_details.method, hop.headers_of(handler_call_details)
         try:
             if not path.startswith(f"/{health.SERVICE_NAME}/"):
@@ -93,22 +93,26 @@ class FrontDoor(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(partial(_abort, Status.from_error(error), ()))
         if (route := self._routes.get(path)) is None:
             return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(partial(self._serve, route, headers))
+        serve: Any = partial(self._serve, route, headers)
+        if route.streams_output:
+            return grpc.stream_stream_rpc_method_handler(serve)
+        return grpc.stream_unary_rpc_method_handler(serve)
 
-    async def _serve(self, route: Route, headers: Mapping[str, str], requests: object, context: Any) -> None:
+    async def _serve(self, route: Route, headers: Mapping[str, str], requests: object, context: Any) -> Any:
         request_id, tap = hop.request_id(headers.get(hop.ID_KEY)), None
         if NAME_KEY in headers and route.path == broadcast.METHOD:
             tenant = access.tenant_of(self._digests, access.key_of(headers))
             tap = partial(self.broadcast.publish, tenant, headers[NAME_KEY])
         passed = {hop.ID_KEY: request_id, "authorization": access.key_of(headers) if self._digests else ""}
+        relay = Relay(context, route, passed, self._options.limits.idle_seconds, tap)
         status, began = Status(grpc.StatusCode.CANCELLED, ""), time.monotonic()
         try:
             with self.metrics.streams.labels(route.application).track_inprogress():
-                status = await Relay(context, route, passed, self._options.limits.idle_seconds, tap).run()
+                status = await relay.run()
         except ForetellError as error:
             status = Status.from_error(error)
         except grpc.aio.InternalError:  # A write fails only when the client has gone.
-            return
+            pass
         finally:
             self.metrics.calls.labels(route.application, status.code.name).inc()
             if self._options.log_calls or status.code not in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED):
@@ -117,6 +121,7 @@ class FrontDoor(grpc.aio.ServerInterceptor):
                 logger.info("Call %s to %s: %s after %.2f s", request_id, route.path, *outcome)
         if status.code is not grpc.StatusCode.OK:
             await _abort(status, ((hop.ID_KEY, request_id),), requests, context)
+        return relay.reply
 
 
 async def _abort(status: Status, trailers: Sequence[tuple[str, str]], _: object, context: Any) -> None:

@@ -62,8 +62,8 @@ class Pool:
         """As a replica last said."""
 
     def ready(self) -> list[Replica]:
-        """The one with the most room first."""
-        return sorted((r for r in self._replicas.values() if r.ready), key=lambda replica: -replica.room)
+        """The one with the most room first. Among equals, the one with the fewest idle streams to wake."""
+        return sorted((r for r in self._replicas.values() if r.ready), key=lambda r: (-r.room, r.calls))
 
     async def wait(self, seconds: float | None = ACCEPT_SECONDS) -> list[Replica]:
         with contextlib.suppress(TimeoutError):

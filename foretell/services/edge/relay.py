@@ -28,6 +28,7 @@ class Route:
 
     path: str
     streams_input: bool
+    streams_output: bool
     application: str
     pool: Pool
     unstarted: deque["Relay"] = field(default_factory=deque)
@@ -49,6 +50,8 @@ class Relay:
         self._awaited: set[str] = set()
         """What the client has to do: send, read, or both. Only such time counts as idle."""
         self._ending: Exception | None = None
+        self.reply: bytes | None = None
+        """A unary method's. It leaves with the status, which saves a robot two trips through gRPC."""
 
     async def run(self) -> Status:
         """A call that a replica refuses is offered to the next."""
@@ -77,31 +80,34 @@ class Relay:
             (oldest := unstarted.popleft())._ending = OverloadedError("too many calls have sent no request")
             oldest._set_deadline(0)
         try:
-            first: bytes = await self._await_client("sent", self._context.read())
+            first = await self._await_client("sent", self._context.read())
         finally:
             if self._ending is None:
                 unstarted.remove(self)
         if first is grpc.aio.EOF:
             raise InputError("the call has no request; the first message of a stream must be its config")
-        return first
+        return bytes(first)
 
     async def _offer(self, replica: Replica, first: bytes) -> tuple[Status, bool]:
         """The replica's status, and whether it admitted the call."""
         metadata: Sequence[Any] = (*self._headers.items(), replica.credential)
+        route, channel = self._route, replica.channel
         call: Any
         with contextlib.ExitStack() as stack:
             replica.calls += 1
             stack.callback(lambda: setattr(replica, "calls", replica.calls - 1))
-            if self._route.streams_input:
-                call = keep_status(replica.channel.stream_stream(self._route.path)(metadata=metadata))
+            if route.streams_input:
+                call = keep_status(channel.stream_stream(route.path)(metadata=metadata))
+            else:
+                method: Any = channel.unary_stream if route.streams_output else channel.unary_unary
+                call = method(route.path)(first, metadata=metadata)
+            stack.callback(call.cancel)
+            if route.streams_input:
                 with contextlib.suppress(*_ENDED):
                     await call.write(first)
-            else:
-                call = replica.channel.unary_stream(self._route.path)(first, metadata=metadata)
-            stack.callback(call.cancel)
             if admitted := OPEN_KEY in await call.initial_metadata():
                 await self._context.send_initial_metadata(((OPEN_KEY, "1"), (ID_KEY, self._headers[ID_KEY])))
-                if self._route.streams_input:
+                if route.streams_input:
                     stack.callback(asyncio.create_task(self._forward_requests(call)).cancel)
                 await self._forward_replies(call)
             return Status.of(
@@ -116,6 +122,9 @@ class Relay:
 
     async def _forward_replies(self, call: Any) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError):
+            if not self._route.streams_output:
+                self.reply = await call
+                return
             while (data := await call.read()) is not grpc.aio.EOF:
                 if self._tap:
                     self._tap(data)

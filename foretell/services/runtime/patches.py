@@ -45,7 +45,7 @@ def bind_to_node() -> str:
     import ray
     from ray.serve._private import replica
 
-    ip: str = ray.util.get_node_ip_address()
-    bind = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, _: bind(server, join_address(ip, 0))
+    ip: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    bind = vars(replica)["add_port_to_grpc_server"]
+    vars(replica)["add_port_to_grpc_server"] = lambda server, _: bind(server, join_address(ip, 0))
     return ip

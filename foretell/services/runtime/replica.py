@@ -25,10 +25,10 @@ class Replica:
     def __init__(self, application: Application, module: str) -> None:
         with notices.fatal_errors():
             self._service: Servicer = importlib.import_module(module).Service(application)
-            self._contact = self._service.start(patches.bind_to_node())
+            self._contact: tuple[str, str] = self._service.start(patches.bind_to_node())
         if application.name in MODALITIES and len(application.served) * application.scaling.most > 1:
             self._service.pipeline.share_cores(application.served)  # Only now, after it has timed its model.
-        logger.info("%s: %s", application.name, notices.describe(self._service.info))
+        logger.info("%s: %s", application.name, self._service.summary)
 
     async def contact(self) -> tuple[str, str]:
         """Its server's address and secret, for the front doors."""

@@ -1,13 +1,18 @@
 """Who holds a share of the model, and who is let in, on a clock that the tests move."""
 
 import contextlib
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from foretell import Flush, OverloadedError, Partial
+from foretell import AudioFormat, Flush, OverloadedError, Partial, TranscribeOptions, UnavailableError
 from foretell.services.apps import admission
 from foretell.services.apps.admission import Admission, LiveShare
+from foretell.services.apps.recognition import Recognition
+from foretell.services.config import Limits
+from tests.pipelines.test_capacity import final
 
 SOUND, MUTED = bytes(range(200)), (bytes(200), b"\xff" * 200, Flush())
 WORDS = Partial(settled="", tentative="a", start=0, end=1)
@@ -79,3 +84,20 @@ def test_a_call_keeps_its_share_for_as_long_as_the_model_is_working_on_it(clock)
         share.await_input()
         clock.sleep(admission.REST_SECONDS)
         assert admits(gate)
+
+
+def test_a_crowd_of_idle_streams_delays_a_caller_only_so_long(clock, full):
+    gate, shares = full
+    for share in shares:
+        share.until = 600  # as if one new idle stream followed another
+    assert admits(gate)
+    assert clock.now < admission.REST_SECONDS + 0.1
+
+
+def test_a_stream_past_its_lag_ends_only_after_a_final():
+    events, sent = [final(9), replace(WORDS, lag=12), final(11), final(0)], []
+    service = mock.Mock(application=SimpleNamespace(limits=Limits(lag_seconds=10)))
+    call = mock.Mock(relay=lambda *_: events)
+    with pytest.raises(UnavailableError, match="resume"):
+        sent += Recognition.stream(service, call, [], AudioFormat(), TranscribeOptions())
+    assert sent == events[:3]

@@ -55,7 +55,9 @@ def server(certificate):
                 max_calls=8, max_replicas=2, target_load=0.5, upscale_seconds=0, downscale_seconds=0
             )
         },
-        limits=Limits(message_bytes=1 << 20, idle_seconds=IDLE, drain_seconds=1, stall_seconds=15),
+        limits=Limits(
+            message_bytes=1 << 20, idle_seconds=IDLE, drain_seconds=1, stall_seconds=15, delay_seconds=600
+        ),
         access=Access(
             api_keys_file=str(keys), tls_certificate=str(certificate), tls_key=str(keys.with_name("key"))
         ),
