@@ -162,7 +162,11 @@ class CueBuilder:
         return cues
 
     def _lines(self, spot: Spot) -> dict[int, list[str]]:
-        layouts = {word.channel: self._layout(word.channel) for word in spot.words}
+        """Channels that take turns are in that order. Those that talk at once keep their places."""
+        channels = [word.channel for word in spot.words]
+        if any(after.start < before.end for before, after in pairwise(spot.words)):
+            channels.sort()
+        layouts = {channel: self._layout(channel) for channel in channels}
         for word in spot.words:
             layouts[word.channel].add(word.unit)
         return {channel: layout.lines() for channel, layout in layouts.items()}

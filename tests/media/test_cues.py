@@ -129,6 +129,12 @@ def test_short_answers_share_a_cue():
     assert cue.lines == {0: ["Okay. Right."]}
 
 
+@pytest.mark.parametrize(("answer", "order"), [(1.1, [0, 1]), (1.3, [1, 0])])
+def test_channels_in_a_cue_are_in_turn_unless_they_talk_at_once(answer, order):
+    (cue,) = build([said("Ready?", 1, 1.2, 1), said("Yes.", answer, 1.5, 0)], channels=2)
+    assert list(cue.lines) == order
+
+
 def test_cues_stay_within_the_recording():
     assert times(said("Bye.", 9.6, 9.7), until=10) == [(9166, 10_000)]
     assert times(said("Bye.", 9.6, 9.7), live=True, duration=10) == [(9166, 10_000)]
