@@ -5,20 +5,20 @@ sentence. The flow and the HiFi-GAN decoder are convolutions, so they run on one
 Each window includes its receptive field, and so the samples are those of the whole graph.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import NodeProto, TensorProto, helper
+
+from foretell.tts.onnx_graph import Graph, blocked_decoder, receptive_field
 
 # Chunks grow, since each is made while the last one plays. A frame is 256 samples, or about 12 ms.
-_FIRST_CHUNK_FRAMES, _CHUNK_GROWTH, _MAX_CHUNK_FRAMES = 28, 3, 256
+_FIRST_CHUNK_FRAMES, _CHUNK_GROWTH, _MAX_CHUNK_FRAMES = 22, 4, 256
 _MIN_WINDOW_FRAMES = 32  # for one thread: a smaller window would be mostly context
 _FLOW_FRAMES = 768  # at a time, after the first chunk: the flow is cheap, and its receptive field is wide
 
@@ -42,7 +42,7 @@ class Latents(NamedTuple):
 class Vits:
     def __init__(self, path: Path, threads: int) -> None:
         """Raises `ValueError` if the graph is not Piper's."""
-        graph = _Graph(onnx.load(path, load_external_data=False))
+        graph = Graph(onnx.load(path, load_external_data=False))
         duration_noise, noise = graph.find("RandomNormalLike")
         (durations,), upsample = graph.find("Ceil"), graph.find("ConvTranspose")
         # latents = mean + noise * deviation * scale, which is computed here so that a seed can decide it.
@@ -59,12 +59,12 @@ class Vits:
         )
         flow = graph.cut({latents: "latents", mask: "mask"}, [features])
         decoder = graph.cut({features: "features"}, [samples])
-        self._flow_context, _ = _receptive_field(flow.graph)
-        self._decoder_context, self.frame_samples = _receptive_field(decoder.graph)
-        _convolve_in_2d(decoder.graph)
+        self._flow_context, _ = receptive_field(flow.graph)
+        self._decoder_context, self.frame_samples = receptive_field(decoder.graph)
         self._encoder, self._flow = _Session(encoder, threads), _Session(flow, threads)
         # The decoder's layers are too narrow to share between threads, so each thread takes its own window.
-        self._decoder, self._threads, self._pool = _Session(decoder, 1), threads, ThreadPoolExecutor(threads)
+        self._decoder = _Session(blocked_decoder(decoder), 1)
+        self._threads, self._pool = threads, ThreadPoolExecutor(threads)
 
     def encode(self, ids: Sequence[int], scales: Scales, speaker: int, seed: int) -> Latents:
         rng = np.random.default_rng(seed)
@@ -121,96 +121,3 @@ class _Session:
 
     def __call__(self, **inputs: np.ndarray) -> list[np.ndarray]:
         return list(self._session.run(None, {name: inputs[name] for name in self._inputs}))
-
-
-class _Graph:
-    """Finds nodes by their operators, since their names differ between versions of the exporter."""
-
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model, self._nodes = model, list(model.graph.node)  # in topological order
-
-    def find(self, operator: str) -> list[NodeProto]:
-        if not (nodes := [node for node in self._nodes if node.op_type == operator]):
-            raise ValueError(f"its graph has no {operator}")
-        return nodes
-
-    def consumer(self, tensor: str, operator: str) -> NodeProto:
-        (node,) = (node for node in self.find(operator) if tensor in node.input)
-        return node
-
-    def last_before(self, tensor: str, operator: str) -> NodeProto:
-        return [node for node in self._ancestors([tensor], {}) if node.op_type == operator][-1]
-
-    def cut(self, inputs: dict[str, str], outputs: list[str]) -> onnx.ModelProto:
-        """The part that computes `outputs` from `inputs`, which maps tensors to their new names."""
-        nodes = self._ancestors(outputs, inputs)
-        used = {name for node in nodes for name in node.input}
-        types = {each.name: each.type.tensor_type.elem_type for each in self._model.graph.input}
-        if "sid" in used and "sid" in types:  # In a model with one speaker, a weight has this name.
-            inputs = inputs | {"sid": "speaker"}
-        graph = helper.make_graph(
-            nodes,
-            "part",
-            [_tensor(new, types.get(old, TensorProto.FLOAT)) for old, new in inputs.items()],
-            [_tensor(name, TensorProto.FLOAT) for name in outputs],
-            [weight for weight in self._model.graph.initializer if weight.name in used],
-        )
-        for node in graph.node:
-            node.input[:] = [inputs.get(name, name) for name in node.input]
-        return helper.make_model(
-            graph, ir_version=self._model.ir_version, opset_imports=self._model.opset_import
-        )
-
-    def _ancestors(self, outputs: list[str], inputs: dict[str, str]) -> list[NodeProto]:
-        needed, nodes = set(outputs), []
-        for node in reversed(self._nodes):
-            if not needed.isdisjoint(node.output):
-                nodes.append(node)
-                needed.update(name for name in node.input if name not in inputs)
-        return nodes[::-1]
-
-
-def _tensor(name: str, element_type: int) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, element_type, None)
-
-
-def _attributes(node: NodeProto) -> dict[str, Any]:
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
-
-
-def _receptive_field(graph: onnx.GraphProto) -> tuple[int, int]:
-    """The input frames on either side that affect an output, and the outputs for each frame."""
-    reaches: dict[str, float] = {}
-    rate = 1
-    for node in graph.node:
-        reach = max((reaches.get(name, 0) for name in node.input), default=0)
-        if node.op_type in ("Conv", "ConvTranspose"):
-            attributes = _attributes(node)
-            rate *= attributes["strides"][0]
-            reach += max(attributes["pads"]) / rate  # Every convolution is padded to keep its length.
-        reaches |= dict.fromkeys(node.output, reach)
-    return math.ceil(reaches[graph.output[0].name]) + (rate > 1), rate
-
-
-def _convolve_in_2d(graph: onnx.GraphProto) -> None:
-    """Make the graph take [1, channels, 1, time]. ONNX Runtime has its fast, blocked kernels only in 2D."""
-    weights = {weight.name: weight for weight in graph.initializer}
-    for index, node in reversed([*enumerate(graph.node)]):
-        if node.op_type in ("Conv", "ConvTranspose"):
-            weights[node.input[1]].dims.insert(2, 1)
-            for each in node.attribute:
-                if each.name == "pads":
-                    each.ints[:] = [0, each.ints[0], 0, each.ints[1]]
-                elif each.ints:
-                    each.ints.insert(0, 1)
-        if node.op_type == "ConvTranspose":
-            # It has no blocked kernel. A pool that changes nothing has one, and so converts the layout once
-            # for all of the residual blocks that follow.
-            output, node.output[0] = node.output[0], f"{node.output[0]}/plain"
-            graph.node.insert(
-                index + 1, helper.make_node("MaxPool", node.output, [output], kernel_shape=[1, 1])
-            )
-    channels = weights[graph.node[0].input[1]].dims[0]
-    graph.input[0].CopyFrom(
-        helper.make_tensor_value_info("features", TensorProto.FLOAT, [1, channels, 1, None])
-    )

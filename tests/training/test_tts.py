@@ -48,12 +48,12 @@ def test_word_errors_are_substitutions_deletions_and_insertions(reference, hypot
 @pytest.mark.parametrize(
     ("errors", "size"),
     [
-        ([0.10, 0.105, 0.11, 0.115], 32),
-        ([0.10, 0.115, 0.13, 0.145], 8),
-        ([0.10, 0.13, 0.10, 0.115], 32),  # one unlucky size does not stop it
+        ([0.10, 0.101, 0.102, 0.103], 32),
+        ([0.10, 0.104, 0.108, 0.112], 8),
+        ([0.10, 0.11, 0.10, 0.104], 32),  # one unlucky size does not stop it
         ([1, 1, 1, 1], 1),
     ],
 )
-def test_calibration_keeps_the_largest_size_that_adds_two_points_at_most(errors, size):
+def test_calibration_keeps_the_largest_size_that_adds_half_a_point_at_most(errors, size):
     trials = dict(zip((1, 8, 16, 32), map(Trial, (2.0, 2.2, 2.4, 2.6), errors), strict=True))
     assert choose_group_size(trials) == size
