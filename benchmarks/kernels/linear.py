@@ -1,6 +1,6 @@
 """The C int8 layer beside torch's FBGEMM, on a Parakeet block's shapes, with weights that stream from memory.
 
-FORETELL_KERNELS=avx2 holds both to AVX2. Foretell's time includes the rotation, which FBGEMM does not do.
+Foretell's time includes the rotation, which FBGEMM does not do.
 """
 
 import argparse
@@ -32,7 +32,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--blocks", type=int, default=6, help="each has 24 MB of weights")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 30, 100, 400])
+    parser.add_argument("--avx2", action="store_true", help="hold both to AVX2")
     arguments = parser.parse_args()
+    if arguments.avx2:
+        os.environ["FORETELL_KERNELS"] = "avx2"
     backend = select_backend("cpu", "int8", arguments.threads)
     if "AVX2" in backend.name:
         os.environ["FBGEMM_ENABLE_INSTRUCTIONS"] = "AVX2"  # read at its first call
