@@ -215,6 +215,7 @@ class Scheduler:
             elif isinstance(task.awaiting, AwaitJobs):  # priority inheritance
                 for other in [other for other in list(self.tasks) if other.future in task.awaiting.futures]:
                     other.slack, other.due = min(other.slack, task.slack), min(other.due, task.due)
+                    other.soft_deadline = min(other.soft_deadline, task.soft_deadline)
 
     def wake_memory_waiters(self) -> None:
         """Let the tasks that were refused KV memory ask again, since some may have been freed."""

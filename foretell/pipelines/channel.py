@@ -20,7 +20,7 @@ from foretell.api.modalities import public_name
 from foretell.api.options import SAMPLE_RATE
 from foretell.asr.recognizer import RecognitionResult, RecognitionSession, UtteranceContext, UtteranceDecoder
 from foretell.asr.segmenter import Segmenter, Utterance
-from foretell.decoding.engine import AwaitJobs, Engine, Job, Meter
+from foretell.decoding.engine import AwaitJobs, Engine, Job, Meter, Prioritize
 from foretell.pipelines.pacer import Pacer
 from foretell.pipelines.stream import EventQueue
 
@@ -31,7 +31,8 @@ _PARTIAL_WAIT = 0.7  # seconds from one partial until the next is due; an uttera
 
 # Seconds that each step of a job may wait. Finals go first, so partials thin out when compute is short.
 _LIVE_FINAL_SLACK, _FILE_SLACK = 0.0, 0.5
-_EARLY_FINAL_SLACK = 1.0  # it may be dropped, so it takes spare time until its utterance has ended
+_EARLY_FINAL_SLACK = 0.1  # it may be dropped, so it goes ahead only of partials that are not yet due
+_FINAL_WAIT = 0.4  # live finals share the model for so many seconds, and after that the oldest goes first
 
 
 class _EarlyFinal(NamedTuple):
@@ -219,6 +220,8 @@ class ChannelTranscriber:
     def _transcribe_final(
         self, utterance: Utterance, state: _UtteranceState, context: UtteranceContext
     ) -> Job[Final | None]:
+        if self._live:
+            yield Prioritize(_LIVE_FINAL_SLACK, time.monotonic() + _FINAL_WAIT)
         if state.early_final is None:
             recognized = yield from self._recognize(utterance, state, context)
         else:

@@ -12,7 +12,7 @@ from foretell.api.errors import OptionError, OverloadedError, UnavailableError
 from foretell.decoding import engine as engine_module
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.encoding import encode
-from foretell.decoding.engine import AwaitJobs, Decode, Engine, Meter, complete, when_free
+from foretell.decoding.engine import AwaitJobs, Decode, Engine, Meter, Prioritize, complete, when_free
 from foretell.decoding.generation import Generation, Prefill
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
 from foretell.pipelines import pacer as pacer_module
@@ -111,6 +111,20 @@ def test_urgent_work_overtakes_patient_work_without_starving_it(engine, clock):
         urgent = engine.submit(slices(clock, log, "u", 12))
     results([patient, urgent])
     assert "".join(log) == "uuuupuuuupuuuu"
+
+
+def test_jobs_take_turns_until_one_is_overdue_and_the_job_that_it_awaits_is_overdue_too(engine, clock):
+    log = []
+
+    def follower():
+        yield Prioritize(0.0, 3.5)
+        yield AwaitJobs([leader])
+
+    with together(engine):
+        leader = engine.submit(slices(clock, log, "l", 6), slack=100)
+        futures = [engine.submit(follower()), engine.submit(slices(clock, log, "o", 6))]
+    results(futures)
+    assert log[:4].count("l") == 2 and "".join(log[5:]).endswith("lllooo")
 
 
 def test_the_earliest_deadline_runs_first(engine, clock):

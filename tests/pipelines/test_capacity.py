@@ -31,9 +31,7 @@ def speak(limit, clock, seconds, streams, wait):
         clock.now += 1
         for stream in range(streams()):
             partial = Partial(settled="", tentative="a", lag=wait(), **SPAN)
-            limit.observe(
-                partial if (second + stream) % 7 else final(ENDPOINT + wait()), ENDPOINT, streams()
-            )
+            limit.observe(partial if (second + stream) % 7 else final(ENDPOINT + wait()), ENDPOINT, streams())
 
 
 def test_slow_finals_limit_the_streams_before_the_time_is_full():
