@@ -29,7 +29,8 @@ def test_a_check_needs_neither_ray_nor_a_model():
     ("text", "cause"),
     [
         ("[vlm.defaults]\ntiles = 99", "vlm.defaults.tiles must be between 1 and 64"),
-        ("[vla]\nmodel = 'arm.safetensors'", "vla.model: there is no file or folder arm.safetensors"),
+        ("[vla]\nmodel = 'arm.safetensors'", "there is no file or folder arm.safetensors"),
+        ("[tts]\nvoices = ['reports', './mine']", "there is no file or folder ./mine"),
         ("[access]\napi_keys_file = 'keys.txt'", "cannot read"),
         ("host = '0.0.0.0'", "not a loopback address"),
     ],

@@ -114,11 +114,17 @@ def _check(options: ServerOptions, cluster: Cluster | None) -> None:
     if cluster is not None:
         access.read_token(Path(cluster.token_file))
     for name in options.applications:
-        for key, value in options.model_of(name).paths().items():
-            is_file = value.startswith(("/", ".", "~")) or value.endswith(".safetensors")  # not a hub name
-            if is_file and not os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111
-                raise OptionError(f"{name}.{key}: there is no file or folder {value}")
+        options.model_of(name).map_paths(_require_file)
     terminal.say(f"The settings are valid for {', '.join(options.applications)}. No model was loaded.")
+
+
+def _require_file(name: str) -> str:
+    """Refuse a name that cannot be the hub's, and is not a file either. A voice may end in `#SPEAKER`."""
+    path = os.path.expanduser(name.partition("#")[0])  # noqa: PTH111
+    is_file = path.startswith(("/", ".")) or path.endswith((".safetensors", ".onnx"))
+    if is_file and not (os.path.lexists(name) or os.path.lexists(path)):
+        raise OptionError(f"there is no file or folder {name}")
+    return name
 
 
 def _by_application(flag: str, values: tuple[str, ...], served: Collection[str]) -> dict[str, str]:
