@@ -151,6 +151,11 @@ class Task:
     def refused(self) -> bool:
         return isinstance(self.awaiting, AwaitMemory) and self.awaiting.refused
 
+    def can_wait_for_batch(self, now: float) -> bool:
+        """Until it is due, a background job starts no encoder while others run, since they may join it."""
+        unstarted = isinstance(self.awaiting, Encode) and self.awaiting.batch is None
+        return self.background and unstarted and now < self.due
+
     def reschedule(self) -> None:
         if isinstance(self.awaiting, Prioritize):
             self.slack, self.soft_deadline = self.awaiting
@@ -194,7 +199,8 @@ class Scheduler:
             return [late]
         lacking = _allocate([task.awaiting for task in tasks])
         ready = [task for index, task in enumerate(tasks) if index not in lacking]
-        if (first := _first_runnable(ready)) is None:
+        first = _first_runnable([task for task in ready if not task.can_wait_for_batch(now)])
+        if (first := first or _first_runnable(ready)) is None:
             self.finish(max(tasks, key=lambda task: (task.refused, task.due)), OverloadedError(_DEADLOCK))
             return []
         if isinstance(first.awaiting, Encode):

@@ -256,6 +256,20 @@ def test_an_urgent_input_overtakes_a_batch_after_one_layer_and_carries_no_patien
     assert upper.log[:4] == ["a+b", "u", "u", "u"]
 
 
+@pytest.mark.parametrize(
+    ("background", "slack", "batch"), [(True, 50, "a+b"), (True, 2, "a"), (False, 50, "a")]
+)
+def test_a_background_input_waits_for_others_until_it_is_due(engine, clock, background, slack, batch):
+    def late():
+        yield from slices(clock, [], "other work", 5)
+        return (yield from upper("b"))
+
+    upper = Upper(clock)
+    with together(engine):
+        futures = [engine.submit(job, slack=slack, background=background) for job in (upper("a"), late())]
+    assert results(futures) == ["A", "B"] and upper.log[0] == batch
+
+
 @pytest.mark.parametrize("cancelled", [1, 2])
 def test_a_batch_goes_on_until_its_last_job_is_cancelled(engine, clock, cancelled):
     upper = Upper(clock, lambda: [future.cancel() for future in futures[:cancelled]])

@@ -28,7 +28,7 @@ from foretell.models.conformer import MAX_FRAMES, FastConformer
 _DEFAULT_BEAM = 4  # when hot words or a language model need a search
 _LETTER_BONUS = 1.0  # nats for each letter of a hot word
 _LM_WEIGHT = 0.3
-_BATCH_FRAMES = {"cpu": 512, "cuda": 8_192}
+_BATCH_FRAMES = {"cpu": 256, "cuda": 8_192}  # on a CPU, more frames make the matmuls no faster
 _MAX_WORD_TAIL = 0.16  # seconds that a word may last beyond its last token's frames
 
 Suppressed = Collection[int] | np.ndarray | None
