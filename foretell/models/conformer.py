@@ -43,7 +43,7 @@ class FastConformer:
 
         def input_proj() -> LinearWeights:
             weight = (
-                loader["linear.weight"].unflatten(1, (len(filters[0].bias), -1)).mT.flatten(1)
+                loader["linear.weight"].view(hidden_size, len(filters[0].bias), -1).mT.flatten(1)
             )  # channels last
             scale = hidden_size**0.5 if config.get("scale_input", True) else 1.0
             return LinearWeights(weight.float() * scale, loader["linear.bias"].float() * scale)

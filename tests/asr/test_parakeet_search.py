@@ -14,6 +14,7 @@ from foretell.asr.hot_words import ContextGraph
 from foretell.asr.parakeet import tdt
 from foretell.asr.parakeet.hypothesis import Hypothesis
 from foretell.asr.parakeet.model import Parakeet
+from foretell.asr.parakeet.recognizer import words_after
 from foretell.asr.recognizer import UtteranceContext
 from foretell.asr.segmenter import Utterance
 from foretell.decoding.engine import Meter, complete
@@ -147,3 +148,19 @@ def test_words_keep_their_punctuation_and_lie_within_the_speech(load):
     assert (words[0].start, words[1].end, words[2].end) == (10.256, 10.8, 12.0)
     assert words[0].start < words[0].end == words[1].start < words[1].end < words[2].start < words[2].end
     assert {word.confidence for word in words} == {0.9048}
+
+
+@pytest.mark.parametrize(
+    ("settled", "partial", "rest"),
+    [
+        ("", "As you", "As you"),
+        ("I have the", "I have the greatest", "greatest"),
+        ("As you know, the", "as you know the one of the best", "one of the best"),
+        ("I can not go", "I cannot go there", "there"),
+        ("I cannot go", "I can not go there", "there"),
+        ("It is red", "It is read aloud", "aloud"),
+        ("It is red", "It", ""),
+    ],
+)
+def test_a_partial_neither_repeats_nor_skips_a_word(settled, partial, rest):
+    assert words_after(settled.split(), partial.split()) == rest.split()

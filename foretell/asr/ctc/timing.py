@@ -6,10 +6,10 @@ from itertools import groupby
 
 import numpy as np
 
-from foretell.api.events import Segment, Word
+from foretell.api.events import Word
 from foretell.asr.ctc.tokenizer import CtcTokenizer
 from foretell.asr.recognizer import RecognitionResult
-from foretell.asr.segments import split_segments
+from foretell.asr.segments import result_from_words
 
 
 def forced_align(logprobs: np.ndarray, labels: Sequence[int], blank: int) -> np.ndarray | None:
@@ -69,18 +69,4 @@ def timed_words(
             end = round(min(offset + hop * int(frames[-1] + 1), limit), 3)
             start = round(min(offset + hop * int(frames[0]), end - hop), 3)
             words.append(Word(word=text, start=start, end=end, confidence=round(confidence, 4)))
-    segments = [
-        Segment(
-            text=" ".join(word.word for word in words[first:last]),
-            start=words[first].start,
-            end=words[last - 1].end,
-            confidence=_mean_confidence(words[first:last]),
-            language=language,
-        )
-        for first, last in split_segments(words)
-    ]
-    return RecognitionResult(words, segments, _mean_confidence(words)) if words else RecognitionResult()
-
-
-def _mean_confidence(words: Sequence[Word]) -> float:
-    return round(math.exp(sum(math.log(max(word.confidence, 1e-4)) for word in words) / len(words)), 4)
+    return result_from_words(words, language)

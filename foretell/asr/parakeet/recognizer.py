@@ -1,23 +1,23 @@
-"""Parakeet as a `Recognizer`. It cannot stream, so a partial encodes the last few seconds again."""
+"""Parakeet as a `Recognizer`. It cannot stream, so a partial encodes the utterance so far again."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 
 from foretell.api.errors import OptionError
-from foretell.api.events import Final, Segment, Word
-from foretell.api.options import SAMPLE_RATE, TranscribeOptions
+from foretell.api.events import Final
+from foretell.api.options import TranscribeOptions
 from foretell.asr.fusion import Fusion
 from foretell.asr.language import split_tag
 from foretell.asr.parakeet.hypothesis import Hypothesis, TokenMask
 from foretell.asr.parakeet.model import Parakeet, SearchOptions
 from foretell.asr.recognizer import RecognitionResult, UtteranceContext
 from foretell.asr.segmenter import SegmenterConfig, Utterance
-from foretell.asr.segments import split_segments
+from foretell.asr.segments import result_from_words
 from foretell.decoding.engine import Job, Meter
 
 _MIN_FAINT_CONFIDENCE, _MIN_BRIEF_CONFIDENCE = 0.9, 0.7  # below these, such an utterance is noise
-_PARTIAL_CONTEXT_SECONDS = 4.0  # of settled speech, which a partial encodes before the rest
+_PARTIAL_GROWTH = 1.1  # an utterance grows this much between partials, so that their total cost stays linear
 
 
 @dataclass
@@ -62,26 +62,25 @@ class _Session:
 class _UtteranceDecoder:
     session: _Session
     meter: Meter
-    settled: list[Word] = field(default_factory=list)
-    tentative: list[Word] = field(default_factory=list)
+    settled: list[str] = field(default_factory=list)
+    tentative: list[str] = field(default_factory=list)
+    partial_seconds: float = 0.0
 
     def partial(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
         """A word settles when two partials in a row agree on it, and both have a word after it."""
-        if utterance.is_faint:
+        if utterance.is_faint or utterance.seconds < self.partial_seconds * _PARTIAL_GROWTH:
             return None
-        parakeet, settled_end = self.session.parakeet, self.settled[-1].end if self.settled else -math.inf
-        if (skipped := settled_end - utterance.start / SAMPLE_RATE - _PARTIAL_CONTEXT_SECONDS) > 1:
-            utterance = utterance.tail(skipped)
-        utterance = utterance.padded()
-        encoded = yield from parakeet.encode(utterance.samples)
+        parakeet, self.partial_seconds = self.session.parakeet, utterance.seconds
+        encoded = yield from parakeet.encode(utterance.padded().samples)
         hypothesis = yield from parakeet.greedy(encoded, self.meter, self.session.suppress)
-        words = [w for w in parakeet.words(hypothesis, utterance) if (w.start + w.end) / 2 > settled_end]
+        if not (words := words_after(self.settled, parakeet.tokenizer.decode(hypothesis.tokens).split())):
+            return None
         pairs = zip(words[:-1], self.tentative[:-1], strict=False)
-        agreed = [*(new.word == old.word for new, old in pairs), False].index(False)
+        agreed = [*(new == old for new, old in pairs), False].index(False)
         self.settled += words[:agreed]
         self.tentative = words[agreed:]
-        settled = _join(self.settled)
-        return settled, _join(self.settled + self.tentative)[len(settled) :]
+        settled = " ".join(self.settled)
+        return settled, " ".join(self.settled + self.tentative)[len(settled) :]
 
     def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
         session, parakeet, utterance = self.session, self.session.parakeet, utterance.padded()
@@ -106,24 +105,10 @@ def _is_noise(hypothesis: Hypothesis, utterance: Utterance) -> bool:
     )
 
 
-def _join(words: Sequence[Word]) -> str:
-    return " ".join(word.word for word in words)
-
-
-def _mean_confidence(words: Sequence[Word]) -> float:
-    return round(math.exp(sum(math.log(max(word.confidence, 1e-4)) for word in words) / len(words)), 4)
-
-
-def result_from_words(words: Sequence[Word], language: str) -> RecognitionResult:
-    """Group the words of a language that is written with spaces into segments."""
-    segments = [
-        Segment(
-            text=_join(words[first:last]),
-            start=words[first].start,
-            end=words[last - 1].end,
-            confidence=_mean_confidence(words[first:last]),
-            language=language,
-        )
-        for first, last in split_segments(words)
-    ]
-    return RecognitionResult(words, segments, _mean_confidence(words)) if words else RecognitionResult()
+def words_after(settled: Sequence[str], words: list[str]) -> list[str]:
+    """The words of a new partial that follow the settled ones, which it may have written differently."""
+    old, new = (
+        [word.lower().strip(".,?!") for word in text] for text in (settled, words[: len(settled) + 3])
+    )
+    *blocks, _ = SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
+    return words[len(settled) + (blocks[-1].b - blocks[-1].a if blocks else 0) :]

@@ -14,7 +14,6 @@ from foretell.api.modalities import public_name
 from foretell.api.options import MAX_HOT_WORDS, HotWord, TranscribeOptions
 from foretell.asr.fusion import Fusion
 from foretell.asr.parakeet.model import Parakeet, SearchOptions
-from foretell.asr.parakeet.recognizer import result_from_words
 from foretell.asr.recognizer import (
     RecognitionResult,
     RecognitionSession,
@@ -22,6 +21,7 @@ from foretell.asr.recognizer import (
     UtteranceDecoder,
 )
 from foretell.asr.segmenter import SegmenterConfig, Utterance
+from foretell.asr.segments import result_from_words
 from foretell.asr.two_pass.lexicon import Lexicon
 from foretell.asr.two_pass.merge import Comparison, Merged
 from foretell.asr.two_pass.prompt import prompt_names

@@ -28,7 +28,7 @@ typedef struct {
  * whereas the first convolution's whole output is over a hundred times the size of the features. */
 typedef struct {
     const SubsampleArgs *args;
-    float *frames[MAX_STAGES + 1][3], *convolved; /* a frame is [1 + width + 1][channels], padded with zeros */
+    float *frames[MAX_STAGES + 1][3], *convolved; /* each [1 + width + 1][channels], zero at the ends */
     const float *zeros;
     long computed[MAX_STAGES + 1]; /* the time of the latest frame */
 } Window;
@@ -90,8 +90,10 @@ static void subsample_task(const void *context, long task) {
         for (int i = 0; i < 3; i++, next += sizes[level]) window.frames[level][i] = next;
     }
     long frames = args->frames[last], size = args->widths[last] * channels;
-    for (long time = frames * task / args->tasks; time < frames * (task + 1) / args->tasks; time++)
-        memcpy(args->out + time * size, subsampled_frame(&window, last, time) + channels, size * sizeof(float));
+    for (long time = frames * task / args->tasks; time < frames * (task + 1) / args->tasks; time++) {
+        const float *frame = subsampled_frame(&window, last, time);
+        memcpy(args->out + time * size, frame + channels, size * sizeof(float));
+    }
     free(memory);
 }
 
@@ -106,7 +108,8 @@ void subsample(const Subsampling *model, const float *features, long frames, lon
 }
 
 typedef struct {
-    const Layer *up_proj1, *down_proj1, *qkv_proj, *out_proj, *pointwise1, *pointwise2, *up_proj2, *down_proj2;
+    const Layer *up_proj1, *down_proj1, *qkv_proj, *out_proj;
+    const Layer *pointwise1, *pointwise2, *up_proj2, *down_proj2;
     RelativePositions positions;
     Filter depthwise;
     const float *gamma, *beta;
@@ -130,7 +133,8 @@ static void rows_task(const void *context, long task) {
         rows->step(rows, row);
 }
 
-static void for_rows(RowStep *step, const ConformerBlock *block, float *in, float *out, long count, int threads) {
+static void for_rows(RowStep *step, const ConformerBlock *block, float *in, float *out, long count,
+                     int threads) {
     parallel_for(rows_task, &(Rows){step, block, in, out, count, threads}, threads, threads);
 }
 
@@ -160,7 +164,8 @@ static void depthwise_row(const Rows *rows, long row) {
         for (long tap = first < 0 ? -first : 0; tap < end; tap++) UNROLL for (int v = 0; v < 4; v++)
             sums[v] = fmadd(load(rows->in + (first + tap) * 2 * size + c + v * LANES),
                             load(block->depthwise.weight + tap * size + c + v * LANES), sums[v]);
-        UNROLL for (int v = 0; v < 4; v++) store(rows->out + row * size + c + v * LANES, gate(sums[v], sums[v]));
+        UNROLL for (int v = 0; v < 4; v++)
+            store(rows->out + row * size + c + v * LANES, gate(sums[v], sums[v]));
     }
 }
 

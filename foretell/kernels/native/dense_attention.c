@@ -124,14 +124,15 @@ INLINE void attend_chunk(const AttentionArgs *args, long head, long first, long 
 
 /* Gives a tile of queries, from row `first`, their position terms as their biases. One product serves the
  * tile, since each query's terms are those of the next one, shifted by a key. scores: [TILE_ROWS][pitch]. */
-static void score_positions(const AttentionArgs *args, long head, long first, const int16_t *q, Query *queries,
-                            float *scores, long pitch) {
+static void score_positions(const AttentionArgs *args, long head, long first, const int16_t *q,
+                            Query *queries, float *scores, long pitch) {
     const RelativePositions *table = args->positions;
     long dim = args->dim, last = MIN(first + TILE_ROWS, args->rows) - 1;
     long start = (table->centre - last) / PANEL * PANEL, width = table->centre - first + args->length - start;
     const char *keys = (char *)table->keys + (head * table->padded + start) * dim * 2;
     const float *bias = table->bias + head * table->padded + start;
-    float to_table = table->scales[head] / args->scales[head * (dim + 1) + dim], to_score = LOG2E / sqrtf(dim);
+    float to_table = table->scales[head] / args->scales[head * (dim + 1) + dim];
+    float to_score = LOG2E / sqrtf(dim);
     vi products[TILE_ROWS * TILE_VECS];
     for (long j = 0; j < width; j += PANEL) {
         matmul_tile(TILE_ROWS, 0, (char *)q, dim * 2, keys + j * dim * 2, dim / 2, NULL, 0, products);
@@ -186,8 +187,8 @@ static void attend_block(const void *context, long task) {
 }
 
 static void attend(const float *q, long q_stride, long rows, const float *k, const float *v, long kv_stride,
-                   long length, long heads, long dim, const float *key_bias, const RelativePositions *positions,
-                   float *out, int threads) {
+                   long length, long heads, long dim, const float *key_bias,
+                   const RelativePositions *positions, float *out, int threads) {
     long padded = CEIL_DIV(length, PANEL) * PANEL, packed = heads * padded * dim / 2;
     int32_t *keys = scratch((2 * packed + padded + heads * (dim + 1)) * 4);
     float *bias = (float *)(keys + 2 * packed);
@@ -205,9 +206,9 @@ void dense_attention(const float *q, long q_stride, long rows, const float *k, c
     attend(q, q_stride, rows, k, v, kv_stride, length, heads, dim, key_bias, NULL, out, threads);
 }
 
-void relative_attention(const float *qkv, long length, long heads, long dim, const RelativePositions *positions,
-                        float *out, int threads) {
+void relative_attention(const float *qkv, long length, long heads, long dim,
+                        const RelativePositions *positions, float *out, int threads) {
     long size = heads * dim;
-    attend(qkv, 3 * size, length, qkv + size, qkv + 2 * size, 3 * size, length, heads, dim, NULL, positions, out,
-           threads);
+    attend(qkv, 3 * size, length, qkv + size, qkv + 2 * size, 3 * size, length, heads, dim, NULL, positions,
+           out, threads);
 }

@@ -68,7 +68,9 @@ void transducer_step(const Transducer *model, const long *tokens, const float *s
             store(x + r * size + i, vmax(load(frames + r * size + i) + load(state + i), splat(0)));
     }
     linear(model->head, x, size, rows, logit_bias, logprobs, threads);
-    for (long r = 0; r < rows; r++, logprobs += model->vocab_size + model->num_durations)
-        log_softmax(logprobs, model->vocab_size), log_softmax(logprobs + model->vocab_size, model->num_durations);
+    for (long r = 0; r < rows; r++, logprobs += model->vocab_size + model->num_durations) {
+        log_softmax(logprobs, model->vocab_size);
+        log_softmax(logprobs + model->vocab_size, model->num_durations);
+    }
     free(x);
 }

@@ -84,9 +84,11 @@ class ConformerBlock:
     def __call__(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
         x = self.down_proj1(functional.silu(self.up_proj1(x)), residual=x)
         qkv = self.qkv_proj(x).view(len(x), 3, len(self.positions.keys), -1)
-        attended = [relative_attention(one, self.positions) for one in qkv.split(list(lengths))]
+        attended = [relative_attention(one, self.positions) for one in qkv.split_with_sizes(lengths)]
         x = self.out_proj(torch.cat(attended), residual=x)
-        convolved = [self._convolve(one) for one in functional.glu(self.pointwise1(x)).split(list(lengths))]
+        convolved = [
+            self._convolve(one) for one in functional.glu(self.pointwise1(x)).split_with_sizes(lengths)
+        ]
         x = self.pointwise2(functional.silu(torch.cat(convolved).contiguous()), residual=x)
         return self.norm(self.down_proj2(functional.silu(self.up_proj2(x)), residual=x))
 
