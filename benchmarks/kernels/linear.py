@@ -43,7 +43,10 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     weights = [torch.randn(outputs, inputs) for inputs, outputs in SHAPES] * arguments.blocks
-    sides = {"Foretell": [*map(backend.linear, weights)], "FBGEMM": [*map(fbgemm_linear, weights)]}
+    sides: dict[str, list[Callable[[Tensor], Tensor]]] = {
+        "Foretell": [backend.linear(weight) for weight in weights],
+        "FBGEMM": [fbgemm_linear(weight) for weight in weights],
+    }
 
     print(f"{backend.name}, {arguments.threads} threads: GOP/s, the median of 5")
     for rows in arguments.rows:
