@@ -99,10 +99,10 @@ def blocked_decoder(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in model.graph.node:
         attributes = _attributes(node)
         if node.op_type == "Conv":
-            x, weight, *bias = node.input
+            x, weight, *biases = node.input
             (left, right), (dilation,) = attributes["pads"], attributes["dilations"]
             weight = constant(f"{weight}/2d", weights[weight][:, :, None])
-            add("Conv", x, weight, *bias, pads=[0, left, 0, right], dilations=[1, dilation])
+            add("Conv", x, weight, *biases, pads=[0, left, 0, right], dilations=[1, dilation])
         elif node.op_type == "ConvTranspose":
             # A convolution over three frames gives each of the `stride` phases. They are then interleaved.
             (x, weight, bias), (stride,) = node.input, attributes["strides"]

@@ -78,7 +78,7 @@ class PiperVoice:
             # Only its phonemizers are used, so it gets no session.
             self.front_end = piper.PiperVoice(None, self.config, download_dir=cache_folder())
             code = settings.get("language", {}).get("family") or self.config.espeak_voice
-            self.language: str = re.split("[-_]", code)[0]
+            self.language: str = re.split("[-_]", code.replace("cmn", "zh"))[0]
             self.front_end.phonemize("1")
             self.vits = Vits(model, threads)
             noise = _NOISE_SCALES.get(voice_name(name), self.config.noise_scale)
