@@ -124,7 +124,7 @@ def test_jobs_take_turns_until_one_is_overdue_and_the_job_that_it_awaits_is_over
         leader = engine.submit(slices(clock, log, "l", 6), slack=100)
         futures = [engine.submit(follower()), engine.submit(slices(clock, log, "o", 6))]
     results(futures)
-    assert log[:4].count("l") == 2 and "".join(log[5:]).endswith("lllooo")
+    assert "".join(log) == "oololllllooo"
 
 
 def test_the_earliest_deadline_runs_first(engine, clock):
