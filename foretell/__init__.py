@@ -18,7 +18,19 @@ from foretell.api.errors import (
     OverloadedError,
     UnavailableError,
 )
-from foretell.api.events import Done, Event, Final, Flush, Flushed, Partial, Segment, Stats, Transcript, Word
+from foretell.api.events import (
+    Done,
+    Event,
+    Final,
+    Flush,
+    Flushed,
+    Partial,
+    Segment,
+    SpeechStarted,
+    Stats,
+    Transcript,
+    Word,
+)
 from foretell.api.extras import require_server_extra
 from foretell.api.modalities import MODALITIES
 from foretell.api.options import AudioFormat, HotWord, ModelOptions, TranscribeOptions
@@ -78,6 +90,7 @@ __all__ = [
     "SpeakInput",
     "SpeakOptions",
     "Speaker",
+    "SpeechStarted",
     "Spoken",
     "Stats",
     "Tick",

@@ -77,6 +77,17 @@ class Segment:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpeechStarted:
+    """Comes before an utterance's words, if the request asked for it. One `Final` follows each."""
+
+    start: float
+    """Where the utterance starts, as in its `Final`."""
+    end: float
+    """How much of the audio it took to tell that this is speech."""
+    channel: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Partial:
     """The utterance so far, as `settled + tentative`. It replaces the channel's previous partial.
 
@@ -94,7 +105,7 @@ class Partial:
 
 @dataclass(frozen=True, kw_only=True)
 class Final:
-    """One finished utterance. Its text is empty only when it withdraws partials that proved to be noise."""
+    """One finished utterance. Its text is empty only when earlier events of it proved to be noise."""
 
     text: str
     language: str
@@ -141,7 +152,7 @@ class Progress:
     time: float
 
 
-Event = Partial | Final | Flushed | Done
+Event = SpeechStarted | Partial | Final | Flushed | Done
 
 CONTEXT_FINALS = 8
 """How many of a channel's latest finals are context for the next. Resuming a stream needs them."""

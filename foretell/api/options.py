@@ -162,6 +162,11 @@ class TranscribeOptions(RequestOptions):
     endpoint_seconds: float = option(
         0.6, "Seconds of pause that end a live utterance.", ge=0.1, le=10, flag="--endpoint"
     )
+    semantic_endpoint: bool = option(False, "Wait for a longer pause after words that sound unfinished.")
+    max_endpoint_seconds: float = option(
+        2.5, "That longer pause, in seconds.", ge=0.1, le=10, flag="--max-endpoint"
+    )
+    speech_events: bool = option(False, "Report when each live utterance starts, ahead of its words.")
     draft: Literal["auto", "none", "hypothesis", "hybrid"] = option("auto", "Drafts change speed, not text.")
     seed: int = option(0, "Seeds the sampled retry that follows a repetition loop.", ge=0, le=MAX_SEED)
     hot_words: tuple[HotWord, ...] = option((), "Words to prefer.", max_items=MAX_HOT_WORDS, flag=None)

@@ -6,6 +6,7 @@ Requests that hold pictures are converted in `foretell.media.wire`.
 """
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -34,7 +35,8 @@ NAME_KEY = "foretell-name"
 
 # What the `oneof` of a stream's message can hold. Each member is named after its class.
 _STREAMED = Event | Progress | VisionEvent | Chunk | SpeakEvent | Flush | Interrupt | Question | Cancel
-_ONEOF_CLASSES = {cls.__name__.lower(): cls for cls in get_args(_STREAMED)}
+_MEMBERS = {cls: re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower() for cls in get_args(_STREAMED)}
+_ONEOF_CLASSES = {member: cls for cls, member in _MEMBERS.items()}
 
 T = TypeVar("T")
 MessageT = TypeVar("MessageT", bound=Message)
@@ -50,7 +52,7 @@ def encode(message_type: type[MessageT], value: object) -> MessageT:
 
 def encode_oneof(message_type: type[MessageT], item: object) -> MessageT:
     """Wrap an event or an input in a stream's message. A string goes in the member `text`."""
-    member = "text" if isinstance(item, str) else type(item).__name__.lower()
+    member = "text" if isinstance(item, str) else _MEMBERS[type(item)]
     return message_type(**_to_dict(message_type.DESCRIPTOR, {member: item}))
 
 

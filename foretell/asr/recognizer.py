@@ -31,6 +31,8 @@ class RecognitionResult:
     """From the audio alone, if the model detects the language."""
     model: str | None = None
     """The model that wrote it, if that is not the one which `ModelOptions.model` names."""
+    broke_off: bool = False
+    """There were signs, which the text does not show, that the speaker stopped within a sentence."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Endpointing: cutting one channel into utterances at the pauses that the voice detector finds.
 
-Every cut depends on the samples alone, and never on how they were split into chunks.
+Every cut depends on the samples alone, or on their text, and never on how they were split into chunks.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,6 +45,10 @@ class SegmenterConfig:
         if fitted:
             return cls(((6, 1.2), (12, 0.5), (22, 0.15)), padding=0.4, max_seconds=27)
         return cls(((0, 5),), padding=2.5, max_seconds=29.9)
+
+    def for_turns(self) -> "SegmenterConfig":
+        """The same, but a long utterance does not end at a shorter pause, which would be within a turn."""
+        return replace(self, pauses=self.pauses[:1])
 
 
 @dataclass(frozen=True)
@@ -136,13 +140,16 @@ class Segmenter:
         config: SegmenterConfig,
         start: int = 0,
         detector: Callable[[], Callable[[np.ndarray], np.ndarray]] = VoiceDetector,
+        least_pause: Callable[[Utterance], float] | None = None,
     ) -> None:
+        """`least_pause` is asked once in each pause that would end an utterance. It returns seconds."""
         lengths = np.arange(int(config.max_seconds / FRAME_SECONDS) + 1) * FRAME_SECONDS
         knots = np.array(config.pauses)
         self._pauses = (np.interp(lengths, knots[:, 0], knots[:, 1]) / FRAME_SECONDS).tolist()
         self._padding = int(config.padding / FRAME_SECONDS)
         self._trailing_padding = int(min(config.padding, config.trailing_padding) / FRAME_SECONDS)
         self._new_detector, self._resets_vad = detector, config.resets_vad
+        self._least_pause = least_pause
         self._zeros = 0
         """How many exact zeros the audio ends in, at least."""
         self._skipped = 0
@@ -160,6 +167,8 @@ class Segmenter:
         self._voiced: list[bool] = []
         self._speech_end = 0
         """Frames up to and including the last voiced one."""
+        self._demanded: float | None = None
+        """The frames that `least_pause` has demanded of the present pause."""
 
     @property
     def position(self) -> int:
@@ -181,69 +190,75 @@ class Segmenter:
         return self._utterance(len(self._voiced)) if self._has_speech(len(self._voiced)) else None
 
     def push(self, samples: np.ndarray) -> list[Utterance]:
-        """The utterances that these samples complete. Exact zeros take little time however many they are."""
+        """The utterances that these samples complete."""
+        return list(self.iter_push(samples))
+
+    def iter_push(self, samples: np.ndarray) -> Iterator[Utterance]:
+        """Each is given before any later audio is looked at. Exact zeros take little time, however many."""
         if not is_gap(samples) and samples.any():
-            return self._push_skipped() + self._push(samples)
-        utterances: list[Utterance] = []
+            yield from self._push_skipped()
+            yield from self._push(samples)
+            return
         settling = (self._padding + SILENT_FRAMES + 1) * FRAME
         while len(samples) and (self._speech_end or self._zeros <= settling):
             zeros, samples = samples[:_BLOCK_SAMPLES], samples[_BLOCK_SAMPLES:]
             self._zeros += len(zeros)
-            utterances += self._push(zeros)
+            yield from self._push(zeros)
         # By now the state repeats every `_SILENCE_PERIOD` samples, so skipping whole periods changes no cut.
         periods, self._skipped = divmod(self._skipped + len(samples), _SILENCE_PERIOD)
         self._start += periods * _SILENCE_PERIOD
         self.resume_point += periods * _SILENCE_PERIOD
-        return utterances
 
-    def _push_skipped(self) -> list[Utterance]:
+    def _push_skipped(self) -> Iterator[Utterance]:
         skipped, self._skipped, self._zeros = self._skipped, 0, 0
-        return self._push(np.zeros(skipped, dtype=np.float32)) if skipped else []
+        if skipped:
+            yield from self._push(np.zeros(skipped, dtype=np.float32))
 
-    def _push(self, samples: np.ndarray) -> list[Utterance]:
-        self._samples, utterances = np.concatenate([self._samples, samples]), []
+    def _push(self, samples: np.ndarray) -> Iterator[Utterance]:
+        self._samples = np.concatenate([self._samples, samples])
         while len(self._samples) >= (first := len(self._voiced) * FRAME) + FRAME:
             # Take a few frames at a time, because a reset runs the detector again on those after the cut.
             length = min(len(self._samples) - first, _BLOCK_SAMPLES) // FRAME * FRAME
-            utterances += self._process_frames(self._samples[first : first + length])
-        return utterances
+            yield from self._process_frames(self._samples[first : first + length])
 
     def flush(self) -> list[Utterance]:
         """End the open utterance at the last sample, and go on as a new stream would."""
-        utterances = self._push_skipped()
+        utterances = list(self._push_skipped())
         position, rest = self.position, self._samples[len(self._voiced) * FRAME :]
         utterances += self._process_frames(np.pad(rest, (0, -len(rest) % FRAME)), last=True)
         utterances += self._cut(min(self._speech_end + self._trailing_padding, len(self._voiced)))
         self._restart(position)
         return utterances
 
-    def _process_frames(self, frames: np.ndarray, *, last: bool = False) -> list[Utterance]:
-        utterances: list[Utterance] = []
+    def _process_frames(self, frames: np.ndarray, *, last: bool = False) -> Iterator[Utterance]:
         for probability in self._detect(frames).tolist() if len(frames) else ():
             speaking = bool(self._voiced) and self._voiced[-1]
             self._speech_probs.append(probability)
             self._voiced.append(probability >= (_OFFSET_THRESHOLD if speaking else _ONSET_THRESHOLD))
-            length = len(self._voiced)
+            length, ended = len(self._voiced), list[Utterance]()
             if self._voiced[-1]:
-                self._speech_end = length
-            pause, before = length - self._speech_end, len(utterances)
+                self._speech_end, self._demanded = length, None
+            pause, is_full = length - self._speech_end, length + 1 >= len(self._pauses)
             if not self._speech_end:
                 self._cut(max(length - self._padding, 0))
-            elif pause >= self._pauses[self._speech_end]:
-                utterances += self._cut(self._pause_cut())
-            elif length + 1 >= len(self._pauses):
-                utterances += self._cut(
-                    self._utterance(length).best_cut(length - _CUT_SEARCH_FRAMES, length - 1)
-                )
+            elif pause >= self._pauses[self._speech_end] and (is_full or pause >= self._demanded_pause()):
+                ended = self._cut(self._pause_cut())
+            elif is_full:
+                ended = self._cut(self._utterance(length).best_cut(length - _CUT_SEARCH_FRAMES, length - 1))
+            yield from ended
             long_silence = not self._speech_end and self._start - self.resume_point >= _SILENCE_PERIOD
-            if len(utterances) > before or long_silence:
+            if ended or long_silence:
                 self.resume_point = self._start
                 if self._resets_vad and not last:
                     rest = self._samples
                     self._restart(self._start)
                     self._samples = rest
                     break
-        return utterances
+
+    def _demanded_pause(self) -> float:
+        if self._demanded is None and self._least_pause and (utterance := self.pending()):
+            self._demanded = self._least_pause(utterance) / FRAME_SECONDS
+        return self._demanded or 0.0
 
     def _pause_cut(self) -> int:
         """The frame at which a pause after the speech so far cuts: at most halfway through it."""

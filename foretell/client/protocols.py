@@ -21,6 +21,7 @@ from foretell.api.events import (
     Flushed,
     Partial,
     Progress,
+    SpeechStarted,
     Stats,
     add_seconds,
 )
@@ -160,6 +161,7 @@ class TranscribeProtocol(StreamProtocol[Event]):
         # By channel, the latest finals of acknowledged audio, which are a new call's context.
         self._earlier: dict[int, deque[Final]] = defaultdict(lambda: deque(maxlen=CONTEXT_FINALS))
         self._unacked_finals: list[Final] = []
+        self._speaking: set[int] = set()  # The channels whose `SpeechStarted` has had no final yet.
         self._stats = self._broken_calls_stats = Stats()
 
     def first_request(self) -> speech_pb2.StreamTranscribeRequest:
@@ -213,12 +215,15 @@ class TranscribeProtocol(StreamProtocol[Event]):
                 return None
             case Flushed() if self._unacked_flushes:
                 self._ack_offset(self._unacked_flushes.popleft())
-            case Partial() | Final() if _midpoint(event) < self._duplicate_until.get(event.channel, 0):
+            case SpeechStarted() | Partial() | Final() if self._is_duplicate(event):
                 return None
+            case SpeechStarted():
+                self._speaking.add(event.channel)
             case Final(interrupted=True):  # Its audio is kept, so the next call gets the whole utterance.
                 self.withheld.append(event)
                 return None
             case Final():
+                self._speaking.discard(event.channel)
                 self._final_ends[event.channel] = event.end
                 self._stats += event.stats
                 if event.text and self.resumable:
@@ -234,6 +239,12 @@ class TranscribeProtocol(StreamProtocol[Event]):
         self._sent = self._acked
         self._unsent_flushes, self._unacked_flushes = self._unacked_flushes + self._unsent_flushes, deque()
         self._duplicate_until, self._broken_calls_stats = dict(self._final_ends), self._stats
+
+    def _is_duplicate(self, event: SpeechStarted | Partial | Final) -> bool:
+        """Whether the caller had it from a call that broke."""
+        if isinstance(event, SpeechStarted) and event.channel in self._speaking:
+            return True
+        return _midpoint(event) < self._duplicate_until.get(event.channel, 0)
 
     @property
     def _end(self) -> int:
@@ -492,7 +503,7 @@ def _slices(whole: str | memoryview, size: int) -> Iterator[Any]:
     return (whole[start : start + size] for start in range(0, len(whole), size))
 
 
-def _midpoint(event: Partial | Final) -> float:
+def _midpoint(event: SpeechStarted | Partial | Final) -> float:
     return (event.start + event.end) / 2
 
 

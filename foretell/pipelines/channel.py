@@ -2,7 +2,8 @@
 
 The segmenter finds where each utterance starts and ends. While one is being spoken, a partial job transcribes
 its audio so far, again and again. When it ends, one final job transcribes all of it. On a live stream that
-work starts early, as a pause begins, and is dropped if the speaker goes on.
+work starts early, as a pause begins, and is dropped if the speaker goes on. With a semantic endpoint, the
+words of that early final decide how long the pause must be.
 """
 
 import math
@@ -11,15 +12,16 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from foretell.api.events import CONTEXT_FINALS, Event, Final, Partial, Stats, join_segments
+from foretell.api.events import CONTEXT_FINALS, Event, Final, Partial, SpeechStarted, Stats, join_segments
 from foretell.api.modalities import public_name
-from foretell.api.options import SAMPLE_RATE
+from foretell.api.options import SAMPLE_RATE, TranscribeOptions
 from foretell.asr.recognizer import RecognitionResult, RecognitionSession, UtteranceContext, UtteranceDecoder
 from foretell.asr.segmenter import Segmenter, Utterance
+from foretell.asr.turns import sounds_unfinished, speech_start
 from foretell.decoding.engine import AwaitJobs, Engine, Job, Meter, Prioritize
 from foretell.pipelines.pacer import Pacer
 from foretell.pipelines.stream import EventQueue
@@ -33,6 +35,14 @@ _PARTIAL_WAIT = 0.7  # seconds from one partial until the next is due; an uttera
 _LIVE_FINAL_SLACK, _FILE_SLACK = 0.0, 0.5
 _EARLY_FINAL_SLACK = 0.1  # it may be dropped, so it goes ahead only of partials that are not yet due
 _FINAL_WAIT = 0.4  # live finals share the model for so many seconds, and after that the oldest goes first
+
+T = TypeVar("T")
+
+
+def _result_of(job: Future[T]) -> Job[T]:
+    """Wait for another job, which becomes as urgent as this one."""
+    yield AwaitJobs([job])
+    return job.result()
 
 
 class _EarlyFinal(NamedTuple):
@@ -60,6 +70,8 @@ class _UtteranceState:
     """The utterance so far. It is kept up to date while a partial waits for its turn."""
     has_partials: bool = False
     """If so, it needs a final even when it proves to be noise, to withdraw them."""
+    announced: bool = False
+    """Whether its `SpeechStarted` has been sent. If so, it needs a final too."""
     interrupted: bool = False
     early_final: _EarlyFinal | None = None
 
@@ -83,13 +95,17 @@ class ChannelTranscriber:
         *,
         model: str,
         live: bool,
-        words: bool,
+        options: TranscribeOptions,
         start: int,
         earlier: Iterable[Final],
     ) -> None:
         self._engine, self._pacer, self._session, self._events = engine, pacer, session, events
-        self._index, self._model, self._live, self._words = index, model, live, words
+        self._index, self._model, self._live, self._options = index, model, live, options
+        self._announces = live and options.speech_events
         self._segmenter = Segmenter(session.segmenter_config, start)
+        if live and options.semantic_endpoint:
+            config = session.segmenter_config.for_turns()
+            self._segmenter = Segmenter(config, start, least_pause=self._least_pause)
         self._state = _UtteranceState()
         self._finals = deque((f for f in earlier if f.channel == index and f.text), CONTEXT_FINALS)
         """The latest finals that have text: the next utterance's context. Only the jobs use them."""
@@ -109,12 +125,14 @@ class ChannelTranscriber:
         return self._segmenter.resume_point if self._held is None else self._held.start
 
     def push(self, samples: np.ndarray) -> None:
-        for utterance in self._segmenter.push(samples):
+        for utterance in self._segmenter.iter_push(samples):
             self._end_utterance(utterance)
         if self._held is not None and self._segmenter.resume_point > self._held.end + _MAX_LOOKAHEAD:
             self._submit_held()
         if self._live:
             self._update_early_final()
+        if self._announces and not self._state.announced and (current := self._segmenter.current()):
+            self._announce(current, speech_start(current))
 
     def flush(self, *, interrupted: bool) -> None:
         """End the current utterance here, without waiting for a pause."""
@@ -146,14 +164,43 @@ class ChannelTranscriber:
             self._events.cancel_on_close(state.partial_job)
 
     def _update_early_final(self) -> None:
-        state, utterance = self._state, self._segmenter.pending()
-        state.drop_early_final(utterance and utterance.end)
-        if utterance is not None and state.early_final is None and self._events.idle:
+        utterance = self._segmenter.pending()
+        self._state.drop_early_final(utterance and utterance.end)
+        if utterance is not None and self._events.idle:
+            self._early_final(utterance)
+
+    def _early_final(self, utterance: Utterance) -> Future[RecognitionResult]:
+        state = self._state
+        state.drop_early_final(utterance.end)
+        if state.early_final is None:
             job = self._recognize(utterance, state, UtteranceContext(self._finals, self._last_final_job))
             state.early_final = _EarlyFinal(
                 utterance.end, self._engine.submit(job, state.meter, _EARLY_FINAL_SLACK)
             )
             self._events.cancel_on_close(state.early_final.job)
+        return state.early_final.job
+
+    def _least_pause(self, utterance: Utterance) -> float:
+        """No more audio is read until the text is there, so the cut does not depend on pace or load."""
+        self._announce(utterance, speech_start(utterance))
+        job = self._engine.submit(_result_of(self._early_final(utterance)), Meter(), _LIVE_FINAL_SLACK)
+        self._events.cancel_on_close(job)
+        self._events.wait_for(job.done)
+        unfinished = sounds_unfinished(job.result(), translated=self._options.task == "translate")
+        return self._options.max_endpoint_seconds if unfinished else 0.0
+
+    def _announce(self, utterance: Utterance, time: float | None) -> None:
+        """Send the open utterance's `SpeechStarted`, if it has been known to be speech since `time`."""
+        with self._events.lock():
+            if self._announces and time is not None and not self._state.announced:
+                self._state.announced = True
+                start = utterance.start / SAMPLE_RATE
+                self._events.put(SpeechStarted(start=start, end=time, channel=self._index))
+
+    def _announce_text(self, final_job: Future[Final | None]) -> Job[SpeechStarted | None]:
+        """For speech that is so faint that only its final tells it from noise."""
+        final = yield from _result_of(final_job)
+        return final and SpeechStarted(start=final.start, end=final.end, channel=self._index)
 
     def _decoder(self, state: _UtteranceState) -> UtteranceDecoder:
         if state.decoder is None:
@@ -172,6 +219,7 @@ class ChannelTranscriber:
         with self._events.lock():
             if state is self._state and (settled or tentative or state.has_partials):
                 state.has_partials = True
+                self._announce(utterance, utterance.end / SAMPLE_RATE)
                 partial = Partial(
                     settled=settled,
                     tentative=tentative,
@@ -185,6 +233,7 @@ class ChannelTranscriber:
         self._submit_held(utterance)
         self._state.interrupted = interrupted
         if self._live:
+            self._announce(utterance, speech_start(utterance))
             self._submit_final(utterance, None)
         else:
             self._held = utterance
@@ -209,6 +258,10 @@ class ChannelTranscriber:
             utterance, state, UtteranceContext(self._finals, self._last_final_job, next_utterance)
         )
         self._last_final_job = self._engine.submit(job, state.meter, slack, background=not self._live)
+        if self._announces and not state.announced:
+            self._events.put_future(
+                self._engine.submit(self._announce_text(self._last_final_job), Meter(), slack)
+            )
         self._events.put_future(self._last_final_job)
 
     def _recognize(
@@ -225,14 +278,13 @@ class ChannelTranscriber:
         if state.early_final is None:
             recognized = yield from self._recognize(utterance, state, context)
         else:
-            yield AwaitJobs([state.early_final.job])
-            recognized = state.early_final.job.result()
+            recognized = yield from _result_of(state.early_final.job)
         yield from context.wait_for_finals()  # so that `_finals` stays in order
         yield None  # the meter now holds all of this job's time
 
         stats = state.meter.stats()
         self.stats += stats
-        if not recognized.segments and not state.has_partials:
+        if not recognized.segments and not (state.has_partials or state.announced):
             return None
         language_source = recognized.segments[:1] or list(self._finals)[-1:]
         model, no_speech_prob = public_name(recognized.model or self._model), recognized.no_speech_prob
@@ -249,7 +301,7 @@ class ChannelTranscriber:
             end=utterance.end / SAMPLE_RATE,
             confidence=round(recognized.confidence, 4),
             segments=tuple(segments),
-            words=tuple(replace(word, channel=self._index) for word in recognized.words if self._words),
+            words=tuple(replace(w, channel=self._index) for w in recognized.words if self._options.words),
             stats=stats,
             channel=self._index,
             interrupted=state.interrupted,

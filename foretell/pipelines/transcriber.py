@@ -102,7 +102,7 @@ class Transcriber(Pipeline):
             session,
             model=self.info.model,
             live=live,
-            words=options.words,
+            options=options,
             start=start,
             earlier=earlier,
         )

@@ -157,3 +157,21 @@ def test_a_pause_ends_the_utterance_that_was_pending_in_it(config, runs):
                 assert np.array_equal(pending.samples, utterance.samples)
         pending = segmenter.pending()
     assert pending is None
+
+
+@given(
+    st.lists(st.tuples(st.integers(4, 300), st.integers(1, 90)), min_size=1, max_size=6),
+    st.integers(300, 50_000),
+)
+def test_a_demanded_pause_keeps_all_speech_whatever_the_chunks(runs, size):
+    def spans(size):
+        config, asked = SegmenterConfig.live(0.6).for_turns(), []
+        segmenter = Segmenter(config, 0, loudness, lambda u: asked.append(u.end) or 2 * (u.voiced.sum() % 2))
+        found = [u for at in range(0, len(samples), size) for u in segmenter.push(samples[at : at + size])]
+        assert len(asked) == len(set(asked))
+        assert sum(u.voiced.sum() for u in found) >= sum(speech for speech, _ in runs) - 3 * len(found)
+        assert all(u.seconds <= config.max_seconds for u in found)
+        return [(u.start, u.end) for u in found], asked
+
+    samples = audio(*(run for speech, pause in runs for run in ((1, speech), (0, pause))), (0, 70))
+    assert spans(size) == spans(len(samples))

@@ -17,6 +17,7 @@ from foretell import (
     Final,
     Flush,
     Flushed,
+    SpeechStarted,
     Stats,
     TranscribeOptions,
     UnavailableError,
@@ -48,6 +49,7 @@ class FakeRecognizer:
 
     def __init__(self, config):
         self.position, self.word, self.tokens = config.start_sample, "", 0
+        self.announces = config.options.speech_events
 
     def take(self, request):
         """None is the end of the input."""
@@ -56,6 +58,8 @@ class FakeRecognizer:
             for letter in request.audio.data.decode():
                 yield from self.end() if letter == " " else ()
                 self.position, self.word = self.position + 1, (self.word + letter).strip()
+                if self.announces and len(self.word) == 1:
+                    yield SpeechStarted(start=(self.position - 1) / 1000, end=self.position / 1000)
             return
         yield from self.end()
         time = self.position / 1000
@@ -67,8 +71,8 @@ class FakeRecognizer:
         yield final(word, self.position) if word else Progress(self.position / 1000)
 
 
-def unbroken_events(items):
-    protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=7)
+def unbroken_events(items, options=None):
+    protocol = TranscribeProtocol(FORMAT, options or TranscribeOptions(), live=True, start_sample=7)
     return run_calls(protocol, items, [])
 
 
@@ -91,10 +95,11 @@ def run_calls(protocol, items, breaks):
 @given(
     st.lists(st.just(Flush()) | st.text("ab ", min_size=1).map(str.encode), max_size=8),
     st.lists(st.integers(0, 4), max_size=4),
+    st.builds(TranscribeOptions, speech_events=st.booleans()),
 )
-def test_wherever_a_call_breaks_the_events_are_those_of_an_unbroken_one(items, breaks):
-    protocol = TranscribeProtocol(FORMAT, TranscribeOptions(), live=True, start_sample=7)
-    assert run_calls(protocol, items, breaks) == unbroken_events(items)
+def test_wherever_a_call_breaks_the_events_are_those_of_an_unbroken_one(items, breaks, options):
+    protocol = TranscribeProtocol(FORMAT, options, live=True, start_sample=7)
+    assert run_calls(protocol, items, breaks) == unbroken_events(items, options)
 
 
 def test_acknowledged_audio_is_dropped():

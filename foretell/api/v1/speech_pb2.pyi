@@ -214,6 +214,9 @@ class TranscribeOptions(_message.Message):
     BEAM_FIELD_NUMBER: _builtins.int
     FUSION_SECONDS_FIELD_NUMBER: _builtins.int
     LABEL_CONTEXT_FIELD_NUMBER: _builtins.int
+    SEMANTIC_ENDPOINT_FIELD_NUMBER: _builtins.int
+    MAX_ENDPOINT_SECONDS_FIELD_NUMBER: _builtins.int
+    SPEECH_EVENTS_FIELD_NUMBER: _builtins.int
     EXPLICIT_FIELD_NUMBER: _builtins.int
     task: Global___Task.ValueType
     """Transcribe (the default) or translate."""
@@ -247,6 +250,12 @@ class TranscribeOptions(_message.Message):
     """Let a CTC model's trained head, if it has one, correct partials from their earlier labels. The
     default is true.
     """
+    semantic_endpoint: _builtins.bool
+    """On a live stream, wait for a longer pause after words that sound unfinished."""
+    max_endpoint_seconds: _builtins.float
+    """That longer pause. The default is 2.5."""
+    speech_events: _builtins.bool
+    """On a live stream, send `speech_started` ahead of each utterance's words."""
     @_builtins.property
     def languages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Codes such as "en". One fixes the language, several limit detection to them, none allows any."""
@@ -278,11 +287,14 @@ class TranscribeOptions(_message.Message):
         beam: _builtins.int | None = ...,
         fusion_seconds: _builtins.float | None = ...,
         label_context: _builtins.bool | None = ...,
+        semantic_endpoint: _builtins.bool | None = ...,
+        max_endpoint_seconds: _builtins.float | None = ...,
+        speech_events: _builtins.bool | None = ...,
         explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_words", b"_words", "beam", b"beam", "fusion_seconds", b"fusion_seconds", "label_context", b"label_context", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "words", b"words"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_max_endpoint_seconds", b"_max_endpoint_seconds", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_semantic_endpoint", b"_semantic_endpoint", "_speech_events", b"_speech_events", "_words", b"_words", "beam", b"beam", "fusion_seconds", b"fusion_seconds", "label_context", b"label_context", "max_endpoint_seconds", b"max_endpoint_seconds", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "semantic_endpoint", b"semantic_endpoint", "speech_events", b"speech_events", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_words", b"_words", "beam", b"beam", "draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "explicit", b"explicit", "fusion_seconds", b"fusion_seconds", "hot_words", b"hot_words", "label_context", b"label_context", "languages", b"languages", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_max_endpoint_seconds", b"_max_endpoint_seconds", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_semantic_endpoint", b"_semantic_endpoint", "_speech_events", b"_speech_events", "_words", b"_words", "beam", b"beam", "draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "explicit", b"explicit", "fusion_seconds", b"fusion_seconds", "hot_words", b"hot_words", "label_context", b"label_context", "languages", b"languages", "max_endpoint_seconds", b"max_endpoint_seconds", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "semantic_endpoint", b"semantic_endpoint", "speech_events", b"speech_events", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__beam: _TypeAlias = _typing.Literal["beam"]  # noqa: Y015
     _WhichOneofArgType__beam: _TypeAlias = _typing.Literal["_beam", b"_beam"]  # noqa: Y015
@@ -290,12 +302,18 @@ class TranscribeOptions(_message.Message):
     _WhichOneofArgType__fusion_seconds: _TypeAlias = _typing.Literal["_fusion_seconds", b"_fusion_seconds"]  # noqa: Y015
     _WhichOneofReturnType__label_context: _TypeAlias = _typing.Literal["label_context"]  # noqa: Y015
     _WhichOneofArgType__label_context: _TypeAlias = _typing.Literal["_label_context", b"_label_context"]  # noqa: Y015
+    _WhichOneofReturnType__max_endpoint_seconds: _TypeAlias = _typing.Literal["max_endpoint_seconds"]  # noqa: Y015
+    _WhichOneofArgType__max_endpoint_seconds: _TypeAlias = _typing.Literal["_max_endpoint_seconds", b"_max_endpoint_seconds"]  # noqa: Y015
     _WhichOneofReturnType__prompt: _TypeAlias = _typing.Literal["prompt"]  # noqa: Y015
     _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
     _WhichOneofReturnType__retry: _TypeAlias = _typing.Literal["retry"]  # noqa: Y015
     _WhichOneofArgType__retry: _TypeAlias = _typing.Literal["_retry", b"_retry"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__semantic_endpoint: _TypeAlias = _typing.Literal["semantic_endpoint"]  # noqa: Y015
+    _WhichOneofArgType__semantic_endpoint: _TypeAlias = _typing.Literal["_semantic_endpoint", b"_semantic_endpoint"]  # noqa: Y015
+    _WhichOneofReturnType__speech_events: _TypeAlias = _typing.Literal["speech_events"]  # noqa: Y015
+    _WhichOneofArgType__speech_events: _TypeAlias = _typing.Literal["_speech_events", b"_speech_events"]  # noqa: Y015
     _WhichOneofReturnType__words: _TypeAlias = _typing.Literal["words"]  # noqa: Y015
     _WhichOneofArgType__words: _TypeAlias = _typing.Literal["_words", b"_words"]  # noqa: Y015
     @_typing.overload
@@ -305,11 +323,17 @@ class TranscribeOptions(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__label_context) -> _WhichOneofReturnType__label_context | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_endpoint_seconds) -> _WhichOneofReturnType__max_endpoint_seconds | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt) -> _WhichOneofReturnType__prompt | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__retry) -> _WhichOneofReturnType__retry | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__semantic_endpoint) -> _WhichOneofReturnType__semantic_endpoint | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__speech_events) -> _WhichOneofReturnType__speech_events | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__words) -> _WhichOneofReturnType__words | None: ...
 
@@ -542,6 +566,36 @@ class Segment(_message.Message):
 Global___Segment: _TypeAlias = Segment  # noqa: Y015
 
 @_typing.final
+class SpeechStarted(_message.Message):
+    """An utterance has begun. It is sent only with `TranscribeOptions.speech_events`, and one final follows it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    CHANNEL_FIELD_NUMBER: _builtins.int
+    start: _builtins.float
+    """When the utterance starts, as in its final."""
+    end: _builtins.float
+    """How much of the audio it took to tell that this is speech."""
+    channel: _builtins.int
+    """0 unless channels are split."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.float = ...,
+        end: _builtins.float = ...,
+        channel: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "end", b"end", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SpeechStarted: _TypeAlias = SpeechStarted  # noqa: Y015
+
+@_typing.final
 class Partial(_message.Message):
     """The utterance so far, as `settled` followed by `tentative`. It replaces the channel's previous partial."""
 
@@ -602,7 +656,7 @@ class Final(_message.Message):
     INTERRUPTED_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """Empty only when it withdraws partials that proved to be noise."""
+    """Empty only when its partials or its `speech_started` proved to be noise."""
     language: _builtins.str
     """The code of the language that is spoken."""
     start: _builtins.float
@@ -746,6 +800,7 @@ class StreamTranscribeResponse(_message.Message):
     FLUSHED_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    SPEECH_STARTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def partial(self) -> Global___Partial:
         """The utterance so far."""
@@ -766,6 +821,10 @@ class StreamTranscribeResponse(_message.Message):
     def progress(self) -> Global___Progress:
         """A place from which the stream could resume."""
 
+    @_builtins.property
+    def speech_started(self) -> Global___SpeechStarted:
+        """An utterance has begun."""
+
     def __init__(
         self,
         *,
@@ -774,12 +833,13 @@ class StreamTranscribeResponse(_message.Message):
         flushed: Global___Flushed | None = ...,
         done: Global___Done | None = ...,
         progress: Global___Progress | None = ...,
+        speech_started: Global___SpeechStarted | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "event", b"event", "final", b"final", "flushed", b"flushed", "partial", b"partial", "progress", b"progress"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "event", b"event", "final", b"final", "flushed", b"flushed", "partial", b"partial", "progress", b"progress", "speech_started", b"speech_started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "event", b"event", "final", b"final", "flushed", b"flushed", "partial", b"partial", "progress", b"progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "event", b"event", "final", b"final", "flushed", b"flushed", "partial", b"partial", "progress", b"progress", "speech_started", b"speech_started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["partial", "final", "flushed", "done", "progress"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["partial", "final", "flushed", "done", "progress", "speech_started"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

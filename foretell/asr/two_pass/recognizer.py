@@ -22,6 +22,7 @@ from foretell.asr.recognizer import (
 )
 from foretell.asr.segmenter import SegmenterConfig, Utterance
 from foretell.asr.segments import result_from_words
+from foretell.asr.turns import breaks_off
 from foretell.asr.two_pass.lexicon import Lexicon
 from foretell.asr.two_pass.merge import Comparison, Merged
 from foretell.asr.two_pass.prompt import prompt_names
@@ -158,6 +159,8 @@ class _UtteranceDecoder:
         words = yield from self._transcribe([utterance.padded()], search, context)
         language = yield from self._check_language(first, words, context)
 
+        broke_off = bool(words) and breaks_off(words[-1], first.segments[-1].text, language)
+
         def merge(words: list[Word]) -> Merged:
             comparison = Comparison(first.words, sorted(words, key=lambda word: word.start), utterance)
             return comparison.merge(language, recognizer.lexicon, search.request.hot_words)
@@ -177,7 +180,7 @@ class _UtteranceDecoder:
 
         writers = [recognizer.parakeet.name] if len(merged.words) > merged.from_whisper else []
         writers += [recognizer.whisper_name] if merged.from_whisper else []
-        result = result_from_words(merged.words, language)
+        result = replace(result_from_words(merged.words, language), broke_off=broke_off)
         return replace(result, no_speech_prob=first.no_speech_prob, model="+".join(map(public_name, writers)))
 
     def _transcribe(

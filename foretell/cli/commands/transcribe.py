@@ -13,7 +13,7 @@ from typing import Any, Self
 import foretell
 from foretell.api import interrupt
 from foretell.api.errors import ForetellError, InputError, OptionError
-from foretell.api.events import Done, Event, Final, Stats, Transcript, add_seconds
+from foretell.api.events import Done, Event, Final, SpeechStarted, Stats, Transcript, add_seconds
 from foretell.api.modalities import ASR
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.api.schema import option
@@ -67,6 +67,8 @@ class TranscribeCommand(BatchCommand["foretell.Transcriber"]):
             raise OptionError("--sample-rate and --channels describe raw samples, and need --encoding")
         if self.name is not None and self.server is None:
             raise OptionError("--name needs --server")
+        if (self.options.speech_events or self.options.semantic_endpoint) and not self.live:
+            raise OptionError("--speech-events and --semantic-endpoint need --live, --realtime or --mic")
         if self.options.beam == 1 and any(word.weight for word in self.options.hot_words):
             raise OptionError("hot words need a beam of 2 or more")
 
@@ -210,6 +212,9 @@ def _show(events: Iterable[Event], output: TranscriptOutput, display: Display) -
         if isinstance(event, Final) and event.text:
             display.clear()
             output.add(event)
+        elif isinstance(event, SpeechStarted):
+            display.clear()
+            terminal.say(f"Speech at {event.end:.2f} s, on channel {event.channel}.")
         display.draw()
         yield event
 

@@ -57,7 +57,10 @@ class Recognition(Servicer):
         for event in call.relay(events, events.with_progress()):
             # Audio that was sent faster than it is spoken waits for itself, and says nothing of the load.
             if live and isinstance(event, Partial | Final) and event.end < time.monotonic() - origin + 1:
-                self._capacity.observe(event, options.endpoint_seconds, len(self._live.held()))
+                pause = options.endpoint_seconds
+                if options.semantic_endpoint and event.lag > options.max_endpoint_seconds - 0.5:
+                    pause = max(pause, options.max_endpoint_seconds)  # It waited for more words.
+                self._capacity.observe(event, pause, len(self._live.held()))
             yield event
             if isinstance(event, Final) and event.lag > most:  # A resumed stream starts after this final.
                 raise UnavailableError(
