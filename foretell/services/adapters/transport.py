@@ -18,6 +18,7 @@ MAX_VALUES = 50_000
 """In a JSON text, by its commas and brackets. Three bytes can stand for a list, which takes 60."""
 
 _POLICY, _FAULT, _LATER = 1008, 1011, 1013  # WebSocket close codes
+_MAX_REASON_BYTES = 123
 
 
 def loads(text: str | bytes, **options: Any) -> dict[str, Any]:
@@ -104,16 +105,17 @@ async def accepted(
     offered = socket.scope["subprotocols"]
     await socket.accept(next((name for name in ("realtime", "foretell") if name in offered), None))
     with contextlib.suppress(WebSocketDisconnect):
-        closing = 1000
+        closing, reason = 1000, ""
         try:
             yield
         except ForetellError as error:
             status, fields = describe(error)
             closing = code or (_LATER if status in (429, 503) else _FAULT if status >= 500 else _POLICY)
+            reason = fields["message"].encode(errors="replace")[:_MAX_REASON_BYTES].decode(errors="ignore")
             if _is_open(socket):
                 await report(fields)
         if _is_open(socket):
-            await socket.close(closing)
+            await socket.close(closing, reason)
 
 
 def _is_open(socket: WebSocket) -> bool:

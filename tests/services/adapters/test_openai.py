@@ -95,7 +95,7 @@ def test_a_translation_is_the_task_translate(api, own):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"temperature": 0.5}, "temperature"),
+        ({"temperature": 2}, "temperature"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"model": "gpt-4o-transcribe-diarize"}, "speakers"),
         ({"include": ["logprobs"]}, "include"),
@@ -288,7 +288,7 @@ def test_realtime_ends_an_item_at_each_pause(realtime, own):
 def test_realtime_commits_clears_and_survives_bad_events(realtime, own):
     assert update(realtime, turn_detection=None).session.audio.input.turn_detection is None
     assert "tlh" in update(realtime, transcription={"language": "tlh"}).error.message
-    assert "noise_reduction" in update(realtime, noise_reduction={"type": "far_field"}).error.param
+    assert "volume" in update(realtime, volume=11).error.param
     realtime.input_audio_buffer.commit(event_id="mine")
     error = realtime.recv().error
     assert (error.code, error.event_id) == ("input_audio_buffer_commit_empty", "mine")
@@ -309,3 +309,43 @@ def test_realtime_commits_clears_and_survives_bad_events(realtime, own):
     assert spoken("".join(e.delta for e in earlier if e.type.endswith("delta"))) == spoken(
         completed.transcript
     )
+
+
+def test_hints_are_accepted_and_the_reply_says_what_is_in_force(realtime, api):
+    hints = {"noise_reduction": {"type": "far_field"}, "transcription": {"delay": "low"}}
+    given = update(realtime, turn_detection={"type": "server_vad", "threshold": 0.7}, **hints).session.audio
+    assert (given.input.turn_detection.threshold, given.input.noise_reduction) == (0.5, None)
+    older = {
+        "input_audio_format": "g711_ulaw",
+        "turn_detection": {"type": "semantic_vad", "eagerness": "low"},
+    }
+    realtime.send({"type": "transcription_session.update", "session": older})
+    reply = json.loads(realtime.recv_bytes())
+    given = reply["session"]["audio"]["input"]
+    assert (reply["type"], given["format"]["rate"], given["turn_detection"]["type"]) == (
+        "transcription_session.updated",
+        8000,
+        "semantic_vad",
+    )
+    warm, cold = (api.audio.transcriptions.create(model="m", file=CLIP, temperature=t) for t in (0.5, 0))
+    assert warm.text == cold.text
+
+
+def test_realtime_announces_speech_before_any_words(realtime):
+    append(realtime, at_24(0, 0.7))
+    assert realtime.recv().type == "input_audio_buffer.speech_started"
+
+
+def test_realtime_reads_aloud_and_holds_no_conversation(realtime, api):
+    def respond(text, instructions="Read the user text aloud verbatim."):
+        message = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+        realtime.response.create(response={"instructions": instructions, "input": [message]})
+        return until(realtime, "response.done")
+
+    realtime.session.update(session={"type": "realtime", "audio": {"output": {"voice": "ash", "speed": 1.5}}})
+    assert realtime.recv().session.audio.output.speed == 1.5
+    expected = api.audio.speech.create(model="m", voice="ash", input=TEXT, speed=1.5, response_format="pcm")
+    assert b"".join(base64.b64decode(event.delta) for event in respond(TEXT)[1:-2]) == expected.content
+    assert respond("🙂")[-1].response.status == "completed"
+    assert "zebra" in respond("The zebra.")[0].error.message
+    assert "verbatim" in respond(TEXT, "Answer the user.")[0].error.message

@@ -1,7 +1,8 @@
-"""Realtime transcription, at `/v1/realtime`."""
+"""Realtime transcription and speech, at `/v1/realtime`."""
 
 import asyncio
 import base64
+import contextlib
 import secrets
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
@@ -14,7 +15,8 @@ from foretell.client.stream import AsyncRemoteStream
 from foretell.services.adapters.errors import FieldError, describe
 from foretell.services.adapters.models import models_of
 from foretell.services.adapters.openai.realtime_items import Items, Message
-from foretell.services.adapters.openai.realtime_settings import Settings
+from foretell.services.adapters.openai.realtime_settings import Output, Settings, from_beta
+from foretell.services.adapters.openai.realtime_speech import is_reading, respond
 from foretell.services.adapters.transport import accepted, first_to_end, loads, receive
 
 router = APIRouter()
@@ -33,16 +35,20 @@ class _Session:
         self._odd = b""
 
     async def run(self) -> None:
-        self._model = (await models_of(self._socket).about("asr")).model
+        models, beta = models_of(self._socket), "realtime=v1" in self._socket.headers.get("openai-beta", "")
+        if "asr" in models.applications or "tts" not in models.applications:
+            self._model = (await models.about("asr")).model
         try:
-            await self._announce("session.created")
+            await self._announce("transcription_session.created" if beta else "session.created")
             await first_to_end(self._listen(), self._relay())
         finally:
             if self._stream is not None:
                 await self._stream.close()
 
     async def report(self, error: dict[str, Any]) -> None:
-        await self._send([{"type": "error", "error": error}])
+        """Close code 1013 alone says to try again: after an `error` event, LiveKit would not."""
+        if error["code"] not in ("rate_limit_exceeded", "unavailable"):
+            await self._send([{"type": "error", "error": error}])
 
     async def _send(self, messages: Iterable[Message]) -> None:
         messages = list(messages)
@@ -95,12 +101,19 @@ class _Session:
 
     async def _obey(self, message: Message) -> None:
         match message.get("type"):
-            case "session.update":
-                old, new = self._settings, self._settings.updated(message.get("session"))
-                if self._stream is None or (new.audio_format, new.options) != (old.audio_format, old.options):
+            case "session.update" | "transcription_session.update" as kind:
+                old, fields = self._settings, message.get("session")
+                new = old.updated(fields if kind == "session.update" else from_beta(fields))
+                changed = (new.audio_format, new.options) != (old.audio_format, old.options)
+                if new.output is None and (self._stream is None or changed):
                     await self._start(new)
                 self._settings, self._items.detecting = new, new.detection is not None
-                await self._announce("session.updated")
+                await self._announce(f"{kind}d")
+            case "response.create" if is_reading(fields := message.get("response")):
+                client, output = models_of(self._socket).client("tts", self._socket), self._settings.output
+                async with contextlib.aclosing(respond(client, output or Output(), fields)) as replies:
+                    async for reply in replies:
+                        await self._send([reply])
             case "input_audio_buffer.append":
                 await self._append(message.get("audio"))
             case "input_audio_buffer.commit":
@@ -111,7 +124,8 @@ class _Session:
                 if self._items.position:
                     await self._audio.put(Flush())
             case other:
-                raise FieldError("type", f"this server only transcribes, and does not support {other!r:.60}")
+                able = "this server only transcribes, and reads text aloud verbatim"
+                raise FieldError("type", f"{able}; it does not support this {other!r:.60}")
 
     async def _append(self, text: Any) -> None:
         try:

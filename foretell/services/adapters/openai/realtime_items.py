@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from foretell.api.errors import InputError
-from foretell.api.events import Event, Final, Flushed, Partial, Segment, Stats, join_segments
+from foretell.api.events import Event, Final, Flushed, Partial, Segment, SpeechStarted, Stats, join_segments
 
 Message = dict[str, Any]
 
@@ -63,12 +63,13 @@ class Items:
         if isinstance(event, Flushed):
             if not self._flushing.popleft().dropped:
                 yield self._completed(item)
-        elif isinstance(event, Partial | Final) and not item.dropped:
+        elif isinstance(event, SpeechStarted | Partial | Final) and not item.dropped:
             if (detected := self.detecting and item is self._open) and not item.speaking:
                 item.start, item.speaking = event.start, True
                 yield _buffer("speech_started", item, audio_start_ms=round(1000 * event.start))
             if isinstance(event, Partial):
                 yield from self._delta(item, event.settled)
+            if not isinstance(event, Final):
                 return
             if detected:
                 yield from self._committed(self._close(event.end))

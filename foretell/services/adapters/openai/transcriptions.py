@@ -61,7 +61,7 @@ class _Form(Hints):
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     timestamp_granularities: list[Literal["word", "segment"]] = []  # noqa: RUF012
     stream: bool = False
-    temperature: float = 0.0
+    temperature: float = Field(0.0, ge=0, le=1)  # a hint; the text is the likeliest one, whatever it says
     chunking_strategy: Literal["auto"] = "auto"
     audio_track: int | None = Field(None, ge=0, le=MAX_TRACK)
     max_line_width: int | None = None
@@ -95,8 +95,6 @@ async def _reply(request: Request, task: Task) -> Reply:
             elif name != "file":
                 fields[name] = value
         form = _Form.parse(fields)
-        if form.temperature:
-            raise FieldError("temperature", "this server supports only 0")
         if form.timestamp_granularities and form.response_format != "verbose_json":
             raise FieldError("timestamp_granularities", "it needs the response_format verbose_json")
         if form.stream and form.response_format not in ("json", "text"):
