@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -27,9 +28,9 @@ _SPEECH = Path(__file__).with_name("speech.ogg")  # the start of examples/sample
 
 _PARTIAL_SHARE = 2 / 3  # of the delay, for the usual gap between partials, since the worst is longer
 _PAUSE_SECONDS = 0.7  # of a final's delay go into finding that the utterance has ended
-# Bounds on the share of the model's time that is given out. The least is for a model that misses the delay
-# even alone, and lengthens its finals by under a half.
-_MIN_LOAD, _MAX_LOAD = 0.4, 0.85
+# Both were fitted to crowds of real speech.
+_MAX_LOAD = 0.85  # the share of the model's time that is given out
+_TOGETHER = 0.45  # in a crowd, one final in twenty waits for those of this share of the streams
 _TIMINGS, _TIMING_SECONDS = 3, 2.0
 _WINDOW = {Partial: 60, Final: 20}  # the latest results that a review looks at
 _REVIEW_SECONDS, _RETRIES = 5.0, 3
@@ -47,14 +48,9 @@ class StreamCost:
     """Other programs took the processor meanwhile, so the times are estimates."""
 
     def streams(self, delay: float) -> float:
-        """All the work must fit into the time, with enough to spare that finals do not wait too long.
-
-        Jobs share the model, so at a load of `u` a final takes about `1 / (1 - u / 1.4)` times as long as
-        alone. It is not `1 - u`, because partials give way. The 95th percentile of real utterances takes 1.2
-        times as long as the timed one. Both factors were fitted to crowds on the default recognizer.
-        """
-        load = 1.4 * (1 - 1.2 * self.final / (delay - _PAUSE_SECONDS))
-        return max(min(max(load, _MIN_LOAD), _MAX_LOAD) * self.speech / (self.partials + self.final), 1)
+        """All the work must fit into the time, and utterances that end together must all be in time."""
+        by_load = _MAX_LOAD * self.speech / (self.partials + self.final)
+        return max(min(by_load, (delay - _PAUSE_SECONDS) / (_TOGETHER * self.final)), 1)
 
 
 def measure_cost(transcriber: Transcriber, options: TranscribeOptions, delay: float) -> StreamCost:
@@ -96,8 +92,8 @@ class Capacity:
     def __init__(self, cost: StreamCost, delay: float) -> None:
         """`delay` is the target for a final, from the end of its speech, and for a gap between partials."""
         self._cost, self._delay, self._streams = cost, delay, cost.streams(delay)
-        self._pressures = {kind: deque[float](maxlen=size) for kind, size in _WINDOW.items()}
-        """Each result's wait, as a share of what is allowed."""
+        self._pressures = {kind: deque[tuple[float, int]](maxlen=size) for kind, size in _WINDOW.items()}
+        """Each result's wait, as a share of what is allowed, and how many were speaking."""
         self._brake, self._reviewed, self._lock = math.inf, -math.inf, threading.Lock()
 
     @classmethod
@@ -135,16 +131,17 @@ class Capacity:
         with self._lock:
             if self._is_quiet():
                 self._forget()
-            self._pressures[type(event)].append(wait / max(allowed, 1.5 * alone))
+            self._pressures[type(event)].append((wait / max(allowed, 1.5 * alone), speaking))
             if time.monotonic() > self._reviewed + _REVIEW_SECONDS:
                 self._review(speaking)
 
     def _review(self, speaking: int) -> None:
-        """Late results stop admissions for now. Those of a full replica also move the figure itself."""
+        """Late results hold admissions at their load. Those of a full replica also move the figure itself."""
         pressures = self._pressures.values()
-        pressure = max(np.quantile(each, 0.9, method="lower") for each in pressures if each)
+        pressure = max(np.quantile([p for p, _ in each], 0.9, method="lower") for each in pressures if each)
+        late_at = [count for each in pressures for p, count in each if p > 1]
         self._reviewed = time.monotonic()
-        self._brake = max(speaking, self._streams / 2) if pressure > 1 else math.inf
+        self._brake = max(median(late_at), self._streams / 2, 1) if pressure > 1 else math.inf
         if speaking >= int(self._streams) and all(len(each) == each.maxlen for each in pressures):
             if pressure > 1:
                 self._streams = max(0.9 * self._streams, 1)

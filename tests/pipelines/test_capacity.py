@@ -10,7 +10,7 @@ from foretell.pipelines.capacity import Capacity, StreamCost, measure_cost
 from tests.speech import load
 
 DELAY, ENDPOINT = 1.5, 0.6
-COST = StreamCost(speech=7, partials=0.6, final=0.1)
+COST = StreamCost(speech=7, partials=0.5, final=0.1)
 SPAN = {"start": 0, "end": 7}
 
 
@@ -55,6 +55,14 @@ def test_late_results_stop_admissions_only_while_they_last(clock):
     assert limit.streams == usual - 2
     clock.now += 30
     assert limit.streams == usual
+
+
+def test_a_late_crowd_that_has_left_does_not_keep_a_smaller_one_out(clock):
+    limit = Capacity(COST, DELAY)
+    usual = limit.streams
+    speak(limit, clock, 8, lambda: usual - 1, lambda: 3)
+    speak(limit, clock, 6, lambda: 1, lambda: 0.1)
+    assert limit.streams == usual - 1
 
 
 def test_a_few_streams_teach_nothing_about_many(clock):

@@ -17,7 +17,9 @@ _FIXED = {
     # These modes open more ports on every interface.
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
-    # So would a head node, for its dashboard's own metrics. It carries on without a port that it cannot bind.
+    # Ray's compiled servers would describe their methods to callers without the token.
+    "GRPC_CPP_EXPERIMENTAL_DISABLE_REFLECTION": "true",
+    # A head node would serve its dashboard's metrics to anyone. It carries on if it cannot bind the port.
     "DASHBOARD_METRIC_PORT": "-1",
 }
 

@@ -117,10 +117,7 @@ def test_grpc_needs_tls_and_a_key_except_for_health(server, channel, certificate
 
 
 def test_no_inner_port_answers_without_a_key(server):
-    """Each port is asked, in gRPC and in HTTP, for what Foretell, Serve and Ray would offer there.
-
-    Reflection is left out: Ray's compiled servers describe Ray's own methods to anyone, with no setting.
-    """
+    """Each port is asked, in gRPC and in HTTP, for what Foretell, Serve and Ray would offer there."""
     ports = {
         connection.laddr.port
         for process in processes.members(server.pid)
@@ -130,6 +127,7 @@ def test_no_inner_port_answers_without_a_key(server):
     methods = (
         "/foretell.v1.SpeechService/Transcribe",
         "/foretell.internal.Replica/About",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
         "/ray.serve.RayServeAPIService/ListApplications",
         "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo",
     )
