@@ -58,7 +58,9 @@ class Relay:
         try:
             async with self._idle:
                 first = await self._read_first()
-                for replica in (await self._route.pool.wait())[:_ATTEMPTS]:
+                for attempt, replica in enumerate((await self._route.pool.wait())[:_ATTEMPTS]):
+                    if attempt and not replica.ready:  # It has gone meanwhile.
+                        continue
                     status, admitted = await self._offer(replica, first)
                     if admitted or status.kind not in ("overloaded", "unavailable"):
                         break
@@ -110,9 +112,8 @@ class Relay:
                 if route.streams_input:
                     stack.callback(asyncio.create_task(self._forward_requests(call)).cancel)
                 await self._forward_replies(call)
-            return Status.of(
-                await call.code(), await call.details(), await call.trailing_metadata()
-            ), admitted
+            status = Status.of(await call.code(), await call.details(), await call.trailing_metadata())
+        return status, admitted
 
     async def _forward_requests(self, call: Any) -> None:
         with contextlib.suppress(*_ENDED):
