@@ -106,6 +106,10 @@ def main() -> None:
                 files.report("20 utterances, one at a time", english(20), sides)
             if "long" in suites:
                 sides = {f"peer, {mode}": peer_side(mode) for mode in ("batched", "sequential")}
+                checked = TranscribeOptions(always_check=True)
+                sides["foretell, --always-check"] = lambda clip: (
+                    transcriber.transcribe(clip.path, checked).text
+                )
                 files.long_file(speech, sides | {"Parakeet, ONNX Runtime int8": parakeet(OnnxPeer)} | ours)
             print("Inputs on which each model or lossy feature acted:")
             print(*(f"  {count:4} {name}" for name, count in acted.most_common()), sep="\n")

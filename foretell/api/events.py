@@ -73,7 +73,7 @@ class Segment:
     model: str = ""
     """The model that wrote it."""
     no_speech_prob: float = 0.0
-    """Whisper's probability that its utterance holds no speech. Without Whisper, the voice detector's."""
+    """Whisper's probability that its utterance holds no speech. If Whisper did not run, the VAD's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -158,6 +158,9 @@ class TranscribeOptions(RequestOptions):
         "fit", "Encode little more than the audio, or Whisper's whole 30 s."
     )
     retry: bool = option(True, "Decode again when the text loops or stops before the speech does.")
+    always_check: bool = option(
+        False, "With two passes, have Whisper check every final, even one of which Parakeet is sure."
+    )
     split_channels: bool = option(False, "Transcribe each channel on its own instead of mixing them down.")
     endpoint_seconds: float = option(
         0.6, "Seconds of pause that end a live utterance.", ge=0.1, le=10, flag="--endpoint"

@@ -289,7 +289,7 @@ class ChannelTranscriber:
         language_source = recognized.segments[:1] or list(self._finals)[-1:]
         model, no_speech_prob = public_name(recognized.model or self._model), recognized.no_speech_prob
         if no_speech_prob is None:
-            no_speech_prob = 1 - float(utterance.speech_probs.max())
+            no_speech_prob = 1 - float(utterance.speech_probs[utterance.voiced].mean())
         segments = (
             replace(segment, channel=self._index, model=model, no_speech_prob=round(no_speech_prob, 4))
             for segment in recognized.segments

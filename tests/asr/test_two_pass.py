@@ -4,7 +4,7 @@ import pytest
 from foretell import HotWord, Word
 from foretell.asr.segmenter import FRAME_SECONDS, Utterance
 from foretell.asr.two_pass.lexicon import Lexicon
-from foretell.asr.two_pass.merge import Comparison
+from foretell.asr.two_pass.merge import Comparison, is_beyond_doubt
 from foretell.asr.two_pass.prompt import prompt_names
 from foretell.asr.vad import FRAME
 
@@ -99,3 +99,25 @@ def test_a_prompts_names_are_its_rare_and_its_capitalised_words():
     prompt = "Nguyen met Ada at the IBM lab. The talk was on kubectl, GPT-4 and Ada's 12 notes. So I left."
     names = [word.text for word in prompt_names(prompt, "en", LEXICON)]
     assert set(names) == {"Nguyen", "Ada", "IBM", "kubectl", "GPT-4"}
+
+
+def test_greek_takes_its_final_sigma_from_whisper():
+    assert merged("Είναι καλός καιρός", "Είναι καλό καιρό.", "el") == "Είναι καλός καιρός."
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "confidence", "expected"),
+    [
+        ("We met Eric Verde at noon.", "en", 0.98, True),
+        ("We met Eric Verde at noon.", "en", 0.8, False),
+        ("We met _ at noon.", "en", 0.98, False),
+        ("We met at noon. _", "en", 0.98, False),
+        ("At noon.", "en", 0.98, False),
+        ("Je pense to parler un peu.", "fr", 0.98, False),
+        ("Eu não sei o que fazer.", "es", 0.98, False),
+        ("Ma ei tea mida teha.", "et", 0.98, False),
+    ],
+)
+def test_only_confident_whole_text_in_the_language_goes_unchecked(text, language, confidence, expected):
+    utterance = speech(len(text.split()))
+    assert is_beyond_doubt(timed(text, confidence), utterance, language, LEXICON) == expected

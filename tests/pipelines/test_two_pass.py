@@ -13,7 +13,20 @@ from foretell import (
     Transcriber,
 )
 from foretell.asr.parakeet.hypothesis import Hypothesis
-from tests.speech import CTC, PCM, SENTENCES, finals, load, patiently, pcm, results, samples, spoken, to_pcm
+from tests.speech import (
+    CTC,
+    PCM,
+    SENTENCES,
+    finals,
+    load,
+    patiently,
+    pcm,
+    results,
+    samples,
+    silence,
+    spoken,
+    to_pcm,
+)
 
 WHISPER, PARAKEET = "openai/whisper-base", "nvidia/parakeet-tdt-0.6b-v3"
 FIRST = (0, 3.2)
@@ -110,3 +123,18 @@ def test_a_final_model_must_be_a_parakeet_after_a_whisper():
         Transcriber(ModelOptions(model="openai/whisper-tiny", final_model=CTC))
     with pytest.raises(OptionError, match="follows a Whisper"):
         Transcriber(ModelOptions(model=CTC, final_model=PARAKEET))
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_skipping_the_check_changes_no_text_and_misses_no_change_of_language(data, live):
+    languages = ["en", "en", "ja", "es", "es", "pt", "zh", "fr"]
+    longest = {code: sorted(varied(data, code), key=lambda clip: -len(clip.text)) for code in set(languages)}
+    audio = to_pcm(*(part for code in languages for part in (longest[code].pop(0).samples(), silence(1.5))))
+    usual, checked = (
+        finals(default().stream([audio], PCM, TranscribeOptions(always_check=always), live=live))
+        for always in (False, True)
+    )
+    assert [(f.text, f.language) for f in usual] == [(f.text, f.language) for f in checked]
+    assert {f.language for f in usual} == set(languages)
+    assert any("skipped_check" in f.stats.lossy for f in usual)
+    assert not any("skipped_check" in f.stats.lossy for f in checked)

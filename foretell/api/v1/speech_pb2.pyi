@@ -217,6 +217,7 @@ class TranscribeOptions(_message.Message):
     SEMANTIC_ENDPOINT_FIELD_NUMBER: _builtins.int
     MAX_ENDPOINT_SECONDS_FIELD_NUMBER: _builtins.int
     SPEECH_EVENTS_FIELD_NUMBER: _builtins.int
+    ALWAYS_CHECK_FIELD_NUMBER: _builtins.int
     EXPLICIT_FIELD_NUMBER: _builtins.int
     task: Global___Task.ValueType
     """Transcribe (the default) or translate."""
@@ -256,6 +257,8 @@ class TranscribeOptions(_message.Message):
     """That longer pause. The default is 2.5."""
     speech_events: _builtins.bool
     """On a live stream, send `speech_started` ahead of each utterance's words."""
+    always_check: _builtins.bool
+    """With two passes, have Whisper check every final, even one of which Parakeet is sure."""
     @_builtins.property
     def languages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Codes such as "en". One fixes the language, several limit detection to them, none allows any."""
@@ -290,12 +293,15 @@ class TranscribeOptions(_message.Message):
         semantic_endpoint: _builtins.bool | None = ...,
         max_endpoint_seconds: _builtins.float | None = ...,
         speech_events: _builtins.bool | None = ...,
+        always_check: _builtins.bool | None = ...,
         explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_max_endpoint_seconds", b"_max_endpoint_seconds", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_semantic_endpoint", b"_semantic_endpoint", "_speech_events", b"_speech_events", "_words", b"_words", "beam", b"beam", "fusion_seconds", b"fusion_seconds", "label_context", b"label_context", "max_endpoint_seconds", b"max_endpoint_seconds", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "semantic_endpoint", b"semantic_endpoint", "speech_events", b"speech_events", "words", b"words"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_always_check", b"_always_check", "_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_max_endpoint_seconds", b"_max_endpoint_seconds", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_semantic_endpoint", b"_semantic_endpoint", "_speech_events", b"_speech_events", "_words", b"_words", "always_check", b"always_check", "beam", b"beam", "fusion_seconds", b"fusion_seconds", "label_context", b"label_context", "max_endpoint_seconds", b"max_endpoint_seconds", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "semantic_endpoint", b"semantic_endpoint", "speech_events", b"speech_events", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_max_endpoint_seconds", b"_max_endpoint_seconds", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_semantic_endpoint", b"_semantic_endpoint", "_speech_events", b"_speech_events", "_words", b"_words", "beam", b"beam", "draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "explicit", b"explicit", "fusion_seconds", b"fusion_seconds", "hot_words", b"hot_words", "label_context", b"label_context", "languages", b"languages", "max_endpoint_seconds", b"max_endpoint_seconds", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "semantic_endpoint", b"semantic_endpoint", "speech_events", b"speech_events", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_always_check", b"_always_check", "_beam", b"_beam", "_fusion_seconds", b"_fusion_seconds", "_label_context", b"_label_context", "_max_endpoint_seconds", b"_max_endpoint_seconds", "_prompt", b"_prompt", "_retry", b"_retry", "_seed", b"_seed", "_semantic_endpoint", b"_semantic_endpoint", "_speech_events", b"_speech_events", "_words", b"_words", "always_check", b"always_check", "beam", b"beam", "draft", b"draft", "endpoint_seconds", b"endpoint_seconds", "explicit", b"explicit", "fusion_seconds", b"fusion_seconds", "hot_words", b"hot_words", "label_context", b"label_context", "languages", b"languages", "max_endpoint_seconds", b"max_endpoint_seconds", "prompt", b"prompt", "retry", b"retry", "seed", b"seed", "semantic_endpoint", b"semantic_endpoint", "speech_events", b"speech_events", "split_channels", b"split_channels", "task", b"task", "window", b"window", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__always_check: _TypeAlias = _typing.Literal["always_check"]  # noqa: Y015
+    _WhichOneofArgType__always_check: _TypeAlias = _typing.Literal["_always_check", b"_always_check"]  # noqa: Y015
     _WhichOneofReturnType__beam: _TypeAlias = _typing.Literal["beam"]  # noqa: Y015
     _WhichOneofArgType__beam: _TypeAlias = _typing.Literal["_beam", b"_beam"]  # noqa: Y015
     _WhichOneofReturnType__fusion_seconds: _TypeAlias = _typing.Literal["fusion_seconds"]  # noqa: Y015
@@ -316,6 +322,8 @@ class TranscribeOptions(_message.Message):
     _WhichOneofArgType__speech_events: _TypeAlias = _typing.Literal["_speech_events", b"_speech_events"]  # noqa: Y015
     _WhichOneofReturnType__words: _TypeAlias = _typing.Literal["words"]  # noqa: Y015
     _WhichOneofArgType__words: _TypeAlias = _typing.Literal["_words", b"_words"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__always_check) -> _WhichOneofReturnType__always_check | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__beam) -> _WhichOneofReturnType__beam | None: ...
     @_typing.overload
@@ -544,7 +552,7 @@ class Segment(_message.Message):
     model: _builtins.str
     """The model that wrote it."""
     no_speech_prob: _builtins.float
-    """Whisper's probability that its utterance holds no speech. Without Whisper, the voice detector's."""
+    """Whisper's probability that its utterance holds no speech. If Whisper did not run, the VAD's."""
     def __init__(
         self,
         *,

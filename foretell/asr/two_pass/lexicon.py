@@ -4,7 +4,7 @@ Frequencies are on the Zipf scale: the base-10 logarithm of a word's count in a 
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import wordfreq
 
@@ -44,8 +44,18 @@ class Lexicon:
         }
 
     def is_foreign(self, words: Sequence[Word], language: str) -> bool:
-        rivals = self.rivals(words, language)
-        return rivals.get("en", 0) >= _FOREIGN_ENGLISH or max(rivals.values(), default=0) >= _FOREIGN
+        return _is_foreign(self.rivals(words, language))
+
+    def may_be_foreign(self, words: Sequence[Word], language: str) -> bool:
+        """Whether any run of the words is foreign, or the language is one that this cannot judge."""
+        best: dict[str, float] = {}  # for each rival, the highest log-odds of a run that ends here
+        for word in words:
+            best = {
+                rival: max(best.get(rival, 0), 0) + x for rival, x in self.rivals([word], language).items()
+            }
+            if _is_foreign(best):
+                return True
+        return language not in self._common
 
     def is_common(self, word: str, language: str) -> bool:
         return language not in self._common or _zipf(word, language) >= _KNOWN
@@ -55,6 +65,10 @@ def has_foreign_script(words: Sequence[Word], language: str) -> bool:
     """Whether they have Cyrillic or Greek letters, and the language does not. Any language may use Latin."""
     scripts = {script_of(word.word) for word in words} & set(SCRIPTS.values())
     return bool(scripts - {SCRIPTS.get(language)})
+
+
+def _is_foreign(rivals: Mapping[str, float]) -> bool:
+    return rivals.get("en", 0) >= _FOREIGN_ENGLISH or max(rivals.values(), default=0) >= _FOREIGN
 
 
 def _zipf(word: str, language: str) -> float:

@@ -5,6 +5,7 @@ words that it wrote in the wrong language.
 """
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -12,16 +13,23 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from foretell.api.events import Word
 from foretell.api.options import HotWord
 from foretell.asr.segmenter import Utterance
 from foretell.asr.two_pass.fillers import is_filler, without_fillers
 from foretell.asr.two_pass.lexicon import Lexicon, has_foreign_script
 
+_FINAL_SIGMA = "\u03c2"  # Parakeet has no token for it, so Greek always needs Whisper's spelling
 _MAX_SHIFT = 1.0  # seconds between the two models' times for one word
 _MIN_GAP_SPEECH = 0.25  # seconds of speech with no word of Parakeet's
 _MIN_SURPLUS = 0.6  # the share of a gap's letters that Parakeet's words beside it cannot account for
 _MIN_CONFIDENCE, _FEW_WORDS = 0.5, 2  # Whisper must be sure of so few words, which it often makes up
+
+# Text beyond doubt has this many words, this mean confidence, and this much over any three words in a row.
+# Parakeet's text for read speech averages 0.98, and for languages that it lacks, under 0.7.
+_SURE_WORDS, _SURE_CONFIDENCE, _SURE_PHRASE_CONFIDENCE = 4, 0.93, 0.65
 
 
 class Difference(NamedTuple):
@@ -61,29 +69,39 @@ class Comparison:
             is_foreign = has_foreign_script(
                 [self.parakeet[index] for index in ours], language
             ) or lexicon.is_foreign(
-                [self.parakeet[index] for index in ours if not self._is_name(index)], language
+                [self.parakeet[index] for index in ours if not _is_name(self.parakeet, index)], language
             )
             edits += [difference] if is_foreign and difference.whisper else self._gaps(difference)
             # A filler that Whisper wrote too was meant, as when "Hmm." is a whole answer.
             fillers |= {index for index in ours if is_filler(self.parakeet[index].word, language)}
 
         words, flags = list(self.parakeet), [index in fillers for index in range(len(self.parakeet))]
+        for i, j in self._matches:
+            if _FINAL_SIGMA in self.whisper[i].word:
+                words[j] = replace(
+                    words[j], word=re.sub(r"(?<=\w)(?=\W*$)", _FINAL_SIGMA, words[j].word, count=1)
+                )
         for edit in reversed(edits):
             self._splice(words, edit)
             flags[edit.parakeet.start : edit.parakeet.stop] = [False] * len(edit.whisper)
         return Merged(without_fillers(words, flags), sum(len(edit.whisper) for edit in edits))
 
     @cached_property
-    def _differences(self) -> list[Difference]:
-        """Two words match if they are spelled alike and come at about the same time."""
+    def _matches(self) -> list[tuple[int, int]]:
+        """The positions of words that are spelled alike and come at about the same time."""
         whisper, parakeet = self.whisper, self.parakeet
-        theirs, ours = ([_letters(word.word) for word in words] for words in (whisper, parakeet))
+        theirs = [_letters(word.word.replace(_FINAL_SIGMA, "")) for word in whisper]
+        ours = [_letters(word.word) for word in parakeet]
         blocks = SequenceMatcher(None, theirs, ours, autojunk=False).get_matching_blocks()
         pairs = [(i + k, j + k) for i, j, size in blocks for k in range(size)]
-        anchors = [(i, j) for i, j in pairs if abs(_middle(whisper[i]) - _middle(parakeet[j])) <= _MAX_SHIFT]
+        return [(i, j) for i, j in pairs if abs(_middle(whisper[i]) - _middle(parakeet[j])) <= _MAX_SHIFT]
+
+    @cached_property
+    def _differences(self) -> list[Difference]:
+        ends = len(self.whisper), len(self.parakeet)
         return [
             Difference(range(i + 1, next_i), range(j + 1, next_j))
-            for (i, j), (next_i, next_j) in pairwise([(-1, -1), *anchors, (len(whisper), len(parakeet))])
+            for (i, j), (next_i, next_j) in pairwise([(-1, -1), *self._matches, ends])
             if next_i > i + 1 or next_j > j + 1
         ]
 
@@ -110,10 +128,6 @@ class Comparison:
             self.parakeet
         ) else math.inf
 
-    def _is_name(self, index: int) -> bool:
-        inside_sentence = index > 0 and self.parakeet[index - 1].word[-1] not in ".?!"
-        return inside_sentence and self.parakeet[index].word[:1].isupper()
-
     def _splice(self, words: list[Word], edit: Difference) -> None:
         """Put Whisper's words in. A neighbour that it wrote too takes its case and punctuation."""
         (theirs, ours), (start, end) = edit, self._span(edit.parakeet)
@@ -125,6 +139,29 @@ class Comparison:
             replace(word, start=min(max(word.start, start), end), end=min(max(word.end, start), end))
             for word in self.whisper[theirs.start : theirs.stop]
         ]
+
+
+def is_beyond_doubt(words: Sequence[Word], utterance: Utterance, language: str, lexicon: Lexicon) -> bool:
+    """Whether Parakeet's text is confident, with no gap or foreign word that `merge` might replace."""
+    if sum(not is_filler(word.word, language) for word in words) < _SURE_WORDS or utterance.is_faint:
+        return False
+    confidences = np.array([word.confidence for word in words])
+    least = np.convolve(confidences, np.ones(3) / 3, "valid").min()
+    if confidences.mean() < _SURE_CONFIDENCE or least < _SURE_PHRASE_CONFIDENCE or language == "el":
+        return False
+    gaps = zip([-math.inf, *(w.end for w in words)], [*(w.start for w in words), math.inf], strict=True)
+    return not (
+        any(
+            end > start and utterance.between(start, end).speech_seconds >= _MIN_GAP_SPEECH
+            for start, end in gaps
+        )
+        or has_foreign_script(words, language)
+        or lexicon.may_be_foreign([w for i, w in enumerate(words) if not _is_name(words, i)], language)
+    )
+
+
+def _is_name(words: Sequence[Word], index: int) -> bool:
+    return index > 0 and words[index - 1].word[-1] not in ".?!" and words[index].word[:1].isupper()
 
 
 def _letters(text: str) -> str:

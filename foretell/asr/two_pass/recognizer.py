@@ -1,7 +1,8 @@
 """Whisper and Parakeet as one `Recognizer`.
 
 The first pass is Whisper's own final, with no prompt or search. It decides whether there is speech and in
-which language, and it is the text that Parakeet's is checked against.
+which language, and it is the text that Parakeet's is checked against. Once a stream's language is known,
+Parakeet goes first, and Whisper runs only if there is something in that text to doubt.
 """
 
 import contextlib
@@ -23,8 +24,9 @@ from foretell.asr.recognizer import (
 from foretell.asr.segmenter import SegmenterConfig, Utterance
 from foretell.asr.segments import result_from_words
 from foretell.asr.turns import breaks_off
+from foretell.asr.two_pass.fillers import is_filler, without_fillers
 from foretell.asr.two_pass.lexicon import Lexicon
-from foretell.asr.two_pass.merge import Comparison, Merged
+from foretell.asr.two_pass.merge import Comparison, Merged, is_beyond_doubt
 from foretell.asr.two_pass.prompt import prompt_names
 from foretell.asr.whisper.model import Whisper
 from foretell.asr.whisper.recognizer import WhisperRecognizer
@@ -34,6 +36,7 @@ _LIVE_TRAILING_PADDING = 0.2  # seconds; the rest of the endpoint's wait hides t
 _MAX_WHISPER_SHARE = 0.4  # if more of a final's words would be Whisper's, Parakeet tries all of it again
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1.0, 10.0  # of the pieces that it tries again
 _RETRY_PADDING = 6  # frames of silence, unlike the first try's
+_FIRST_PASS_FEATURES = {"fitted_window", "window_retry", "loop_retry", "split_retry"}  # in `stats.lossy`
 
 # A language is plausible if Whisper's detection gives it these odds against the chosen one. Parakeet's text
 # is in it if the lexicon gives these base-10 log-odds.
@@ -113,6 +116,14 @@ class _Session:
     def start_utterance(self, finals: Sequence[Final], meter: Meter) -> "_UtteranceDecoder":
         return _UtteranceDecoder(self, self.first_pass.start_utterance(finals, meter), finals, meter)
 
+    def known_language(self, finals: Sequence[Final]) -> str | None:
+        """The language in which Parakeet's text may stand unchecked: the one named, or the last final's."""
+        if self.request.always_check or self.request.semantic_endpoint:  # the endpoint reads both texts
+            return None
+        if len(self.request.languages) == 1:
+            return self.languages[0]
+        return finals[-1].language if finals and finals[-1].language in self.languages else None
+
     def search_options(self, language: str) -> SearchOptions:
         """Which of the prompt's words are names depends on the language."""
         if language not in self._searches:
@@ -140,23 +151,44 @@ class _UtteranceDecoder:
         return self.first_pass.partial(utterance)
 
     def final(self, utterance: Utterance, context: UtteranceContext) -> Job[RecognitionResult]:
-        session = self.session
-        first = yield from self.first_pass.final(utterance, context)
+        session, recognizer, first = self.session, self.session.recognizer, None
+        transcripts: dict[tuple[HotWord, ...], list[Word]] = {}
+
+        def parakeet_words(language: str) -> Job[list[Word]]:
+            search = session.search_options(language)
+            if (key := search.request.hot_words) not in transcripts:
+                transcripts[key] = yield from self._transcribe([utterance.padded()], search, context)
+            return transcripts[key]
+
+        # In a file the earlier finals may not be done. Those that are decide only which model starts.
+        if likely := session.known_language(context.finals):
+            yield from parakeet_words(likely)
+        else:
+            first = yield from self.first_pass.final(utterance, context)
+        if language := session.known_language((yield from context.wait_for_finals())):
+            words = yield from parakeet_words(language)
+            if is_beyond_doubt(words, utterance, language, recognizer.lexicon):
+                self.meter.lossy -= _FIRST_PASS_FEATURES
+                self.meter.lossy.add("skipped_check")
+                words = without_fillers(words, [is_filler(word.word, language) for word in words])
+                return replace(result_from_words(words, language), model=recognizer.parakeet.name)
+
+        first = first or (yield from self.first_pass.final(utterance, context))
         if not first.segments:
             return first
         if all(segment.language in session.languages for segment in first.segments):
-            return (yield from self._second_pass(first, utterance, context))
+            words = yield from parakeet_words(first.segments[0].language)
+            return (yield from self._check(first, words, utterance, context))
         if session.whisper_alone is session.first_pass:
             return first
         decoder = session.whisper_alone.start_utterance(self.finals, self.meter)
         return (yield from decoder.final(utterance, context))
 
-    def _second_pass(
-        self, first: RecognitionResult, utterance: Utterance, context: UtteranceContext
+    def _check(
+        self, first: RecognitionResult, words: list[Word], utterance: Utterance, context: UtteranceContext
     ) -> Job[RecognitionResult]:
-        recognizer, language = self.session.recognizer, first.segments[0].language
-        search = self.session.search_options(language)
-        words = yield from self._transcribe([utterance.padded()], search, context)
+        """Parakeet's words, mended where Whisper's show a fault."""
+        recognizer, search = self.session.recognizer, self.session.search_options(first.segments[0].language)
         language = yield from self._check_language(first, words, context)
 
         broke_off = bool(words) and breaks_off(words[-1], first.segments[-1].text, language)
