@@ -57,7 +57,7 @@ def print_starts(label: str, delays: Sequence[float]) -> None:
 
 def meetings(transcriber: Transcriber, folder: Path) -> None:
     """A final is within a turn if a speaker's label runs from before its end to 0.5 s after it."""
-    within, ends, on_time, delays = [0, 0], 0, 0, []
+    within, ends, on_time, delays, word_delays = [0, 0], 0, 0, [], []
     for path in sorted(folder.glob("*.rttm")):
         rows = [line.split() for line in path.read_text().splitlines()]
         turns = [(float(row[3]), float(row[3]) + float(row[4])) for row in rows]
@@ -72,12 +72,15 @@ def meetings(transcriber: Transcriber, folder: Path) -> None:
                 elif index == 0:
                     ends += 1
                     on_time += any(abs(other - decided) < 0.1 for _, other in runs[1].finals)
+        for final, _ in runs[1].finals:
+            word_delays += [min(at for at in runs[1].starts if at > final.start) - final.words[0].start]
         for start, _ in turns:
             if start > 0 and not any(other < start < end + 1 for other, end in turns):
                 delays.append(min((at - start for at in runs[0].starts if at > start - 0.2), default=np.inf))
     print(f"Meetings\n  finals within a turn: {within[0]} by pause, {within[1]} semantic")
     print(f"  finals at a turn's end that are no later: {on_time} of {ends}")
     print_starts("start event after a labelled start that follows 1 s of silence", delays)
+    print_starts("start event after a final's first word", word_delays)
 
 
 def sentences(transcriber: Transcriber, folder: Path, count: int) -> None:
