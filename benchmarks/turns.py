@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.asr.corpus import read_clips
-from foretell import AudioFormat, Final, ModelOptions, Partial, SpeechStarted, TranscribeOptions, Transcriber
+from foretell import AudioFormat, Final, ModelOptions, SpeechStarted, TranscribeOptions, Transcriber
 from foretell.api.options import SAMPLE_RATE
 from foretell.asr.vad import FRAME
 from foretell.media.source import read_samples
@@ -120,7 +120,7 @@ def noises(transcriber: Transcriber, folder: Path) -> None:
         options = TranscribeOptions(speech_events=True)
         with contextlib.closing(transcriber.stream(patiently(read_samples(path)), FORMAT, options)) as stream:
             events = list(stream)
-        if not any(isinstance(e, Partial) or (isinstance(e, Final) and e.text) for e in events):
+        if not any(isinstance(event, Final) and event.text for event in events):
             silent += 1
             started += [path.stem] * any(isinstance(event, SpeechStarted) for event in events)
     print(

@@ -165,7 +165,7 @@ class ChannelTranscriber:
 
     def _update_early_final(self) -> None:
         utterance = self._segmenter.pending()
-        self._state.drop_early_final(utterance and utterance.end)
+        self._state.drop_early_final(utterance.end if utterance else None)
         if utterance is not None and self._events.idle:
             self._early_final(utterance)
 
@@ -200,7 +200,7 @@ class ChannelTranscriber:
     def _announce_text(self, final_job: Future[Final | None]) -> Job[SpeechStarted | None]:
         """For speech that is so faint that only its final tells it from noise."""
         final = yield from _result_of(final_job)
-        return final and SpeechStarted(start=final.start, end=final.end, channel=self._index)
+        return SpeechStarted(start=final.start, end=final.end, channel=self._index) if final else None
 
     def _decoder(self, state: _UtteranceState) -> UtteranceDecoder:
         if state.decoder is None:
@@ -217,6 +217,8 @@ class ChannelTranscriber:
             return
         (settled, tentative), state.transcribed_end = hypothesis, utterance.end
         with self._events.lock():
+            if self._announces and not (state.announced or settled):
+                return  # A sneeze can give a tentative word, and must not stop an agent.
             if state is self._state and (settled or tentative or state.has_partials):
                 state.has_partials = True
                 self._announce(utterance, utterance.end / SAMPLE_RATE)

@@ -86,3 +86,9 @@ def test_a_semantic_endpoint_waits_only_after_unfinished_words(hesitant):
 def test_the_wait_has_a_limit(hesitant):
     options = TranscribeOptions(semantic_endpoint=True, max_endpoint_seconds=0.9)
     assert results(load().stream([hesitant], PCM, options))[0].end < 3
+
+
+def test_no_recorded_noise_is_announced(data):
+    for name in ("person-sneeze_1-26143-A", "clock-tick_1-21934-A"):
+        audio = to_pcm(silence(1), samples(path=data / "non-speech" / f"{name}.ogg"), silence(1))
+        assert [*map(type, load().stream(patiently(load(), audio), PCM, EVENTS))] == [Done]

@@ -11,9 +11,11 @@ from openai.types.audio import TranscriptionVerbose
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from foretell import AudioFormat, DescribeOptions, Flush, Message, TranscribeOptions
+from foretell.api.defaults import RequestDefaults
 from foretell.media.cues import SubtitleOptions
 from foretell.media.source import open_audio
 from foretell.media.subtitles import format_subtitles
+from foretell.services.adapters.openai.realtime_settings import Settings
 from tests.answers import encoded, noise
 from tests.speech import SAMPLE, cut, finals, pcm, samples, spoken, to_pcm, wav
 from tests.tiny_speech import sound
@@ -349,3 +351,17 @@ def test_realtime_reads_aloud_and_holds_no_conversation(realtime, api):
     assert respond("🙂")[-1].response.status == "completed"
     assert "zebra" in respond("The zebra.")[0].error.message
     assert "verbatim" in respond(TEXT, "Answer the user.")[0].error.message
+
+
+@pytest.mark.parametrize(
+    ("detection", "semantic", "longest"),
+    [
+        ({"type": "server_vad"}, False, 2.5),
+        ({}, True, 2.5),
+        ({"type": "semantic_vad", "eagerness": "low"}, True, 5),
+    ],
+)
+def test_a_clients_turn_detection_overrides_the_servers(detection, semantic, longest):
+    settings = Settings(RequestDefaults(defaults={"semantic_endpoint": True}))
+    options = settings.updated({"audio": {"input": {"turn_detection": detection}}}).options
+    assert (options.semantic_endpoint, options.max_endpoint_seconds) == (semantic, longest)
