@@ -11,13 +11,13 @@ import numpy as np
 
 from benchmarks.serving import door, inputs, neighbours
 from benchmarks.serving.live import Live
-from foretell import Client
+from foretell import Client, Controller
 from foretell.client.load import playlist
 
 PARTS = ("base", "default", "act", "door", "robot", "holds", "size")
 _BASE = ("--model", "openai/whisper-base")
 _THIS = Path(sys.executable).with_name("foretell")
-_OTHER_GUESS, _ACTS = 5, 300
+_OTHER_GUESS, _ACTS = 5, 200
 _HOLDS = ("kills", "soak", "limits", "--kills", "1", "--minutes", "0.5", "--flood-seconds", "6")
 
 
@@ -31,22 +31,31 @@ def _live(title: str, flags: tuple[str, ...], clips: list[bytes], seconds: float
         return live.capacity(admitted, most=admitted)
 
 
-def _act(foretell: Path) -> None:
-    """Each call waits for the robot's next tick, at 20 Hz."""
+def _act(policy: Client | Controller) -> tuple[float, float]:
+    """At 20 Hz, the median milliseconds of a call, and of the part that its `stats` count as work."""
     generator, times = np.random.default_rng(0), []
-    with inputs.serving(foretell, "vla") as server, Client(server.grpc) as client:
-        for _ in range(_ACTS):
-            observation, began = inputs.observation(generator), time.perf_counter()
-            own = client.act(observation).stats.seconds
-            times.append((taken := time.perf_counter() - began, own, taken - own))
-            time.sleep(max(0.05 - taken, 0))
-    taken, own, more = 1000 * np.median(times[_ACTS // 10 :], axis=0)
-    print(f"median {taken:.1f} ms, of which the policy took {own:.1f}: {more:.1f} ms more", flush=True)
+    for _ in range(_ACTS):
+        observation, began = inputs.observation(generator), time.perf_counter()
+        work = policy.act(observation).stats.seconds
+        times.append((taken := time.perf_counter() - began, work))
+        time.sleep(max(0.05 - taken, 0))
+    taken, work = 1000 * np.median(times[_ACTS // 10 :], axis=0)
+    return taken, work
+
+
+def _acts(versions: dict[str, Path]) -> None:
+    for name, foretell in versions.items():
+        with inputs.serving(foretell, "vla") as server, Client(server.grpc) as client:
+            taken, work = _act(client)
+        print(f"One Act, {name}: {taken:.1f} ms, which is {taken - work:.1f} more than the policy's work")
+    with Controller() as controller:
+        taken, work = _act(controller)
+    print(f"The same call with no server: {taken:.1f} ms, which is {taken - work:.1f} more", flush=True)
 
 
 def _lines(foretell: Path) -> int:
     code = "import foretell.services as s; print(s.__path__[0])"
-    folder = subprocess.check_output([foretell.with_name("python"), "-P", "-c", code], text=True).strip()
+    folder = subprocess.check_output([foretell.with_name("python"), "-I", "-c", code], text=True).strip()
     files = (path for path in Path(folder).rglob("*") if path.suffix in (".py", ".js", ".html", ".css"))
     return sum(path.read_bytes().count(b"\n") for path in files)
 
@@ -85,9 +94,8 @@ def main() -> None:
                 carried[f"{title}, this version"] = _live(title, flags, clips, seconds)
         for name, streams in carried.items():
             print(f"{name}, carries {streams} live streams")
-    for name, foretell in versions.items() if "act" in parts else ():
-        print(f"One Act, {name}: ", end="", flush=True)
-        _act(foretell)
+    if "act" in parts:
+        _acts(versions)
     if "door" in parts:
         print("A front door on one core, with a stand-in replica:", flush=True)
         door.measure([150, 200], seconds / 4)

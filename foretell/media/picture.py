@@ -113,6 +113,13 @@ def encode_picture(source: PictureSource) -> bytes | RawFrame:
         return _checked_bytes(source)
     if isinstance(source, RawFrame):
         return source
+    if (
+        isinstance(source, np.ndarray)
+        and source.dtype == np.uint8
+        and source.shape[2:] == (3,)
+        and source.size
+    ):
+        return RawFrame(source.tobytes(), source.shape[1], source.shape[0])
     picture = load_picture(source)
     return RawFrame(picture.tobytes(), picture.width, picture.height)
 

@@ -26,6 +26,7 @@ OPTIONS = (
     # A fixed window. gRPC would otherwise grow it, and buffer megabytes for each call that is held back.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 1 << 20),
+    ("grpc.http2.max_frame_size", 1 << 18),  # so that a robot's picture is one frame, and not ten
 )
 """For the public port, and for both ends of the hop."""
 

@@ -130,7 +130,10 @@ class Servicer(grpc.GenericRpcHandler):
                 else:
                     share.take_input()
                 replies = getattr(self, method.name)(request, call)
-                for reply in replies if method.server_streaming else [replies]:
+                if not method.server_streaming:
+                    yield replies.SerializeToString()
+                    return
+                for reply in replies:
                     call.open()
                     yield reply.SerializeToString()
         except Exception as error:

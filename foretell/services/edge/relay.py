@@ -107,7 +107,11 @@ class Relay:
             if route.streams_input:
                 with contextlib.suppress(*_ENDED):
                     await call.write(first)
-            if admitted := OPEN_KEY in await call.initial_metadata():
+            if route.streams_output:
+                admitted = OPEN_KEY in await call.initial_metadata()
+            else:
+                admitted = await call.code() is StatusCode.OK
+            if admitted:
                 await self._context.send_initial_metadata(((OPEN_KEY, "1"), (ID_KEY, self._headers[ID_KEY])))
                 if route.streams_input:
                     stack.callback(asyncio.create_task(self._forward_requests(call)).cancel)
