@@ -24,7 +24,7 @@ from foretell.tts.text import normalize_text
 
 logger = logging.getLogger(__name__)
 
-_GROUP_SIZES = (1, 6, 16, 32, 64, 128, 256)
+_GROUP_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
 _MAX_CODEBOOK_SHARE = 1 / 64  # for one group: the test is too noisy to be trusted with larger ones
 _MAX_ADDED_WER = 0.005
 
