@@ -74,7 +74,8 @@ ASR = Modality(
     application="foretell.services.apps.asr",
     max_calls=32,
     default_model="openai/whisper-base",
-    models="A Whisper, a Parakeet or a wav2vec2, by hub name or folder. Naming one runs it alone.",
+    models="A Whisper, a Parakeet or a wav2vec2, by hub name or folder. Naming one runs it alone;"
+    " otherwise Parakeet writes the finals.",
     drafters="a file from `foretell train hybrid`, or a smaller Whisper such as `openai/whisper-tiny`",
 )
 VLM = Modality(

@@ -60,7 +60,12 @@ def _whisper(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) ->
     whisper, drafter = _load_whisper(checkpoint, backend, options.drafter)
     if options.model is not None and options.final_model is None:
         return LoadedRecognizer(WhisperRecognizer(whisper), drafter, ())
-    final = Checkpoint(options.final_model or FINAL_MODEL)
+    try:
+        final = Checkpoint(options.final_model or FINAL_MODEL)
+    except ModelError as error:
+        raise ModelError(
+            f"{error} (it writes the finals; `--model {checkpoint.name}` runs without it)"
+        ) from error
     if final.config.get("model_type") not in HEADS:
         raise ModelError(f"a final model must be a Parakeet in transformers' layout, and {final.name} is not")
     if not (parakeet := Parakeet(final, backend)).languages:

@@ -118,6 +118,11 @@ def test_a_hot_word_is_refused_only_if_neither_model_can_write_it():
         text("東京#")
 
 
+def test_a_final_model_that_cannot_be_had_names_the_way_to_run_without_it(tmp_path):
+    with pytest.raises(ModelError, match="`--model openai/whisper-tiny` runs without it"):
+        Transcriber(ModelOptions(model="openai/whisper-tiny", final_model=str(tmp_path)))
+
+
 def test_a_final_model_must_be_a_parakeet_after_a_whisper():
     with pytest.raises(ModelError, match="must be a Parakeet"):
         Transcriber(ModelOptions(model="openai/whisper-tiny", final_model=CTC))

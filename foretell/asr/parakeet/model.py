@@ -115,10 +115,8 @@ class Parakeet:
         if options.hot_words:
             meter.lossy.add("hot_words")
         mask = self._mask(suppress)
-        nbest, best = (
-            (yield from self.head.beam_search(encoded, options.beam_size, options.hot_words, mask)),
-            0,
-        )
+        nbest = yield from self.head.beam_search(encoded, options.beam_size, options.hot_words, mask)
+        best = 0
         if options.fusion is not None:
             earlier = to_sentence_case((yield from context.wait_for_text()))
             candidates = [
