@@ -68,6 +68,8 @@ def test_a_stray_word_of_whispers_needs_confidence_and_a_phrase_does_not():
         ("fr", "Voici Éric vert.", "Voici Eric Verde.", "Voici Eric Verde."),
         ("fr", "Il dit the end.", "Il dit the end.", "Il dit the end."),
         ("et", "Tere hommik.", "Tere hommikust.", "Tere hommikust."),
+        ("et", "See om hea.", "See on hea.", "See on hea."),
+        ("et", "Seda ma ei tea.", "That is what I know.", "Seda ma ei tea."),
     ],
 )
 def test_words_in_the_wrong_language_give_way_to_whispers(language, whisper, parakeet, expected):
@@ -89,10 +91,28 @@ def test_a_hot_word_may_be_in_any_language():
         ("de", "Im _ acht.", "Um äh acht.", "Um acht."),
         ("pt", "Só em dia.", "Só um dia.", "Só um dia."),
         ("fr", "_ Bon.", "Euh, bon.", "Bon."),
+        ("en", "A 35mm _ lens.", "A 35 mm lens.", "A 35 mm lens."),
+        ("en", "_ Yes, _ sure.", "Mm, yes, mm, sure.", "Yes, sure."),
+        ("en", "Um...", "Uh.", ""),
+        ("en", "We can do _ more.", "We can do m more.", "We can do more."),
+        ("en", "It has end nodes.", "It has n nodes.", "It has n nodes."),
     ],
 )
 def test_fillers_are_left_out(language, whisper, parakeet, expected):
     assert merged(whisper, parakeet, language) == expected
+
+
+def test_a_word_is_not_lost_because_parakeet_took_it_for_a_filler():
+    assert merged("I saw a dog.", "I saw uh dog.") == "I saw a dog."
+    assert merged("I saw a dogs.", "I saw uh dogs.", confidence=0.2) == "I saw dogs."
+    assert merged("Oh.", "Uh.", confidence=0.2) == "Oh."
+    assert merged("Ask Ohm today.", "Ask Um today.", hot_words=[HotWord("Um")]) == "Ask Um today."
+
+
+@pytest.mark.parametrize("apostrophe", ["'", "\u2019"])
+def test_a_prompts_contractions_are_not_names(apostrophe):
+    prompt = "Well I'm sure that O'Neill couldn't, and I'll say he shouldn't.".replace("'", apostrophe)
+    assert [word.text for word in prompt_names(prompt, "en", LEXICON)] == ["O'Neill"]
 
 
 def test_a_prompts_names_are_its_rare_and_its_capitalised_words():
@@ -103,6 +123,7 @@ def test_a_prompts_names_are_its_rare_and_its_capitalised_words():
 
 def test_greek_takes_its_final_sigma_from_whisper():
     assert merged("Είναι καλός καιρός", "Είναι καλό καιρό.", "el") == "Είναι καλός καιρός."
+    assert merged("Είναι καλώς κερός", "Είναι καλό καιρό.", "el") == "Είναι καλός καιρός."
 
 
 @pytest.mark.parametrize(
@@ -112,6 +133,7 @@ def test_greek_takes_its_final_sigma_from_whisper():
         ("We met Eric Verde at noon.", "en", 0.8, False),
         ("We met _ at noon.", "en", 0.98, False),
         ("We met at noon. _", "en", 0.98, False),
+        ("We met n near noon.", "en", 0.98, False),
         ("At noon.", "en", 0.98, False),
         ("Je pense to parler un peu.", "fr", 0.98, False),
         ("Eu não sei o que fazer.", "es", 0.98, False),

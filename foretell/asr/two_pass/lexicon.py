@@ -14,6 +14,7 @@ from foretell.asr.parakeet.tokenizer import SCRIPTS, script_of
 _LISTS = {"hr": "sh"}  # wordfreq's codes, where they differ from Whisper's
 _COMMON, _UNLISTED = 4.0, 2.0  # only a common word is evidence for another language
 _KNOWN = 3.5  # a recognizer needs no help to spell a word as frequent as this
+_TYPICAL, _PHRASE = 5.0, 4  # the frequency of a typical word in speech, and the fewest words of a phrase
 _TOKEN = re.compile(r"[^\W\d_]+(?:'[^\W\d_]+)?")
 
 # The log-odds at which words are foreign. "the" has 2.1 against German, and is the usual kind of slip. But
@@ -33,14 +34,15 @@ class Lexicon:
 
     def rivals(self, words: Sequence[Word], language: str) -> dict[str, float]:
         """For each other language, the base-10 log-odds that the words are in it and not in `language`."""
-        if language not in self._common:
-            return {}
         tokens = [token for word in words for token in _TOKEN.findall(word.word.casefold())]
-        own = sum(_zipf(token, language) for token in tokens)
+        if language in self._common:
+            own, rivals = sum(_zipf(token, language) for token in tokens), self._common.keys() - {language}
+        else:  # With no list of its own, a language can be told only from a phrase of English.
+            own = _TYPICAL * len(tokens)
+            rivals = self._common.keys() & {"en"} if len(tokens) >= _PHRASE else set()
         return {
-            rival: sum(common.get(token, _UNLISTED) for token in tokens) - own
-            for rival, common in self._common.items()
-            if rival != language
+            rival: sum(self._common[rival].get(token, _UNLISTED) for token in tokens) - own
+            for rival in rivals
         }
 
     def is_foreign(self, words: Sequence[Word], language: str) -> bool:

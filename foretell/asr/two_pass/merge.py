@@ -1,7 +1,7 @@
 """Checking Parakeet's words against Whisper's.
 
-Parakeet's words stand, with two exceptions. Whisper's fill in speech that Parakeet left out, and replace
-words that it wrote in the wrong language.
+Parakeet's words stand, with two exceptions. Whisper's fill in speech that Parakeet left out or took for
+fillers, and replace words that it wrote in the wrong language.
 """
 
 import math
@@ -18,10 +18,12 @@ import numpy as np
 from foretell.api.events import Word
 from foretell.api.options import HotWord
 from foretell.asr.segmenter import Utterance
-from foretell.asr.two_pass.fillers import is_filler, without_fillers
+from foretell.asr.two_pass.fillers import find_fillers, is_filler, may_be_false_start, without_fillers
 from foretell.asr.two_pass.lexicon import Lexicon, has_foreign_script
 
 _FINAL_SIGMA = "\u03c2"  # Parakeet has no token for it, so Greek always needs Whisper's spelling
+_GREEK_VOWELS = "\u03ac-\u03b1\u03b5\u03b7\u03b9\u03bf\u03c5\u03c9-\u03ce"
+_AFTER_LAST_VOWEL = re.compile(rf"(?<=[{_GREEK_VOWELS}])(?=\W*$)", re.IGNORECASE)
 _MAX_SHIFT = 1.0  # seconds between the two models' times for one word
 _MIN_GAP_SPEECH = 0.25  # seconds of speech with no word of Parakeet's
 _MIN_SURPLUS = 0.6  # the share of a gap's letters that Parakeet's words beside it cannot account for
@@ -61,7 +63,7 @@ class Comparison:
     def merge(self, language: str, lexicon: Lexicon, hot_words: Sequence[HotWord] = ()) -> Merged:
         """Names and hot words may be in any language."""
         exempt = {_letters(part) for word in hot_words for part in word.text.split()}
-        edits, fillers = list[Difference](), set[int]()
+        edits, flags = list[Difference](), find_fillers(self.parakeet, language, hot_words)
         for difference in self._differences:
             ours = [
                 index for index in difference.parakeet if _letters(self.parakeet[index].word) not in exempt
@@ -71,16 +73,14 @@ class Comparison:
             ) or lexicon.is_foreign(
                 [self.parakeet[index] for index in ours if not _is_name(self.parakeet, index)], language
             )
-            edits += [difference] if is_foreign and difference.whisper else self._gaps(difference)
-            # A filler that Whisper wrote too was meant, as when "Hmm." is a whole answer.
-            fillers |= {index for index in ours if is_filler(self.parakeet[index].word, language)}
+            is_wrong = difference.whisper and (is_foreign or self._is_misheard(difference, flags, language))
+            edits += [difference] if is_wrong else self._gaps(difference)
+            for j in () if difference.whisper else ours:
+                flags[j] |= may_be_false_start(self.parakeet[j].word, language)
+        for _, j in self._matches:
+            flags[j] = False  # a filler that Whisper wrote too was meant, as when "Hmm." is a whole answer
 
-        words, flags = list(self.parakeet), [index in fillers for index in range(len(self.parakeet))]
-        for i, j in self._matches:
-            if _FINAL_SIGMA in self.whisper[i].word:
-                words[j] = replace(
-                    words[j], word=re.sub(r"(?<=\w)(?=\W*$)", _FINAL_SIGMA, words[j].word, count=1)
-                )
+        words = self._with_final_sigmas()
         for edit in reversed(edits):
             self._splice(words, edit)
             flags[edit.parakeet.start : edit.parakeet.stop] = [False] * len(edit.whisper)
@@ -105,6 +105,23 @@ class Comparison:
             if next_i > i + 1 or next_j > j + 1
         ]
 
+    def _with_final_sigmas(self) -> list[Word]:
+        """Parakeet's words. Each gets a final sigma if Whisper's word in its place has one."""
+        words, pairs = list(self.parakeet), list(self._matches)
+        for theirs, ours in self._differences:
+            pairs += zip(theirs, ours, strict=True) if len(theirs) == len(ours) else ()
+        for i, j in pairs:
+            if _FINAL_SIGMA in self.whisper[i].word:
+                words[j] = replace(words[j], word=_AFTER_LAST_VOWEL.sub(_FINAL_SIGMA, words[j].word))
+        return words
+
+    def _is_misheard(self, difference: Difference, fillers: Sequence[bool], language: str) -> bool:
+        """Whether Parakeet has only fillers where Whisper has words, which would be left out with them."""
+        theirs, ours = [self.whisper[i] for i in difference.whisper], difference.parakeet
+        if not ours or not all(fillers[j] for j in ours) or any(is_filler(w.word, language) for w in theirs):
+            return False
+        return len(ours) == len(self.parakeet) or min(word.confidence for word in theirs) >= _MIN_CONFIDENCE
+
     def _gaps(self, difference: Difference) -> Iterator[Difference]:
         """Speech within a difference that Parakeet left out, and did not just spell in fewer words."""
         whisper, (theirs, ours) = self.whisper, difference
@@ -124,9 +141,8 @@ class Comparison:
     def _span(self, place: range) -> tuple[float, float]:
         """The time between Parakeet's words on either side of these."""
         start = self.parakeet[place.start - 1].end if place.start else -math.inf
-        return start, max(self.parakeet[place.stop].start, start) if place.stop < len(
-            self.parakeet
-        ) else math.inf
+        end = self.parakeet[place.stop].start if place.stop < len(self.parakeet) else math.inf
+        return start, max(end, start)
 
     def _splice(self, words: list[Word], edit: Difference) -> None:
         """Put Whisper's words in. A neighbour that it wrote too takes its case and punctuation."""
@@ -142,7 +158,7 @@ class Comparison:
 
 
 def is_beyond_doubt(words: Sequence[Word], utterance: Utterance, language: str, lexicon: Lexicon) -> bool:
-    """Whether Parakeet's text is confident, with no gap or foreign word that `merge` might replace."""
+    """Whether Parakeet's text is confident, with no gap, false start or foreign word for `merge` to mend."""
     if sum(not is_filler(word.word, language) for word in words) < _SURE_WORDS or utterance.is_faint:
         return False
     confidences = np.array([word.confidence for word in words])
@@ -155,6 +171,7 @@ def is_beyond_doubt(words: Sequence[Word], utterance: Utterance, language: str, 
             end > start and utterance.between(start, end).speech_seconds >= _MIN_GAP_SPEECH
             for start, end in gaps
         )
+        or any(may_be_false_start(word.word, language) for word in words)
         or has_foreign_script(words, language)
         or lexicon.may_be_foreign([w for i, w in enumerate(words) if not _is_name(words, i)], language)
     )

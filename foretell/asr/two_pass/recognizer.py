@@ -24,7 +24,7 @@ from foretell.asr.recognizer import (
 from foretell.asr.segmenter import SegmenterConfig, Utterance
 from foretell.asr.segments import result_from_words
 from foretell.asr.turns import breaks_off
-from foretell.asr.two_pass.fillers import is_filler, without_fillers
+from foretell.asr.two_pass.fillers import find_fillers, without_fillers
 from foretell.asr.two_pass.lexicon import Lexicon
 from foretell.asr.two_pass.merge import Comparison, Merged, is_beyond_doubt
 from foretell.asr.two_pass.prompt import prompt_names
@@ -130,10 +130,9 @@ class _Session:
             recognizer, request = self.recognizer, self.request
             given = {word.text for word in request.hot_words}
             names = prompt_names(request.prompt, language, recognizer.lexicon) if request.beam != 1 else []
-            names = [name for name in names if name.text not in given][
-                : MAX_HOT_WORDS - len(request.hot_words)
-            ]
-            hot_words = request.hot_words + _spellable(names, recognizer.parakeet.tokenizer.encode_variants)
+            names = [name for name in names if name.text not in given]
+            spellable = _spellable(names, recognizer.parakeet.tokenizer.encode_variants)
+            hot_words = (request.hot_words + spellable)[:MAX_HOT_WORDS]
             self._searches[language] = recognizer.parakeet.resolve_options(
                 replace(request, hot_words=hot_words), recognizer.fusion
             )
@@ -170,7 +169,8 @@ class _UtteranceDecoder:
             if is_beyond_doubt(words, utterance, language, recognizer.lexicon):
                 self.meter.lossy -= _FIRST_PASS_FEATURES
                 self.meter.lossy.add("skipped_check")
-                words = without_fillers(words, [is_filler(word.word, language) for word in words])
+                hot_words = session.search_options(language).request.hot_words
+                words = without_fillers(words, find_fillers(words, language, hot_words))
                 return replace(result_from_words(words, language), model=recognizer.parakeet.name)
 
         first = first or (yield from self.first_pass.final(utterance, context))
