@@ -38,7 +38,7 @@ class Serve:
             with contextlib.suppress(psutil.Error):
                 if "foretell.services.runtime.driver" in child.cmdline():
                     self.driver, self.launcher = child.pid, child.parent()
-                    self.folder = Path(json.loads(child.cmdline()[-1])["folder"])
+                    self.folder = Path(child.cmdline()[-1]).parent
                     return True
         return False
 
@@ -173,7 +173,7 @@ def test_a_missing_model_is_one_line(tmp_path):
 
 def test_every_model_option_is_handed_on_with_its_path_anchored(monkeypatch, tmp_path):
     def start(command, **_):
-        plans.append(json.loads(command[-1]))
+        plans.append(json.loads(command[-1].read_text()))
         raise UnavailableError("far enough")
 
     plans = []
