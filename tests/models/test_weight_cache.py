@@ -128,8 +128,9 @@ def test_a_cache_that_cannot_be_written_is_one_warning(cache, tmp_path, monkeypa
 
 def test_replicas_that_start_together(cache, tmp_path):
     expected = write(tmp_path / "model")
-    with ThreadPoolExecutor(8) as pool:
-        layers = [*pool.map(load, [tmp_path / "model"] * 8)]
+    # As in a replica, torch gets no threads of its own. Several spinning teams of them can stall two cores.
+    with ThreadPoolExecutor(4, initializer=select_backend("cpu").claim_threads) as pool:
+        layers = [*pool.map(load, [tmp_path / "model"] * 4)]
     assert all(torch.equal(layer(X), expected) for layer in layers)
     assert len([*cache.iterdir()]) == 1
 
