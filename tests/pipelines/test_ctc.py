@@ -25,6 +25,7 @@ from tests.speech import (
     silence,
     spoken,
     to_pcm,
+    wait_until,
 )
 from tests.tiny_wav2vec2 import write_tiny_wav2vec2
 
@@ -69,8 +70,15 @@ def test_live_words_settle_as_they_are_spoken():
 @pytest.mark.parametrize("frames", range(0, 16, 4))
 def test_partials_reach_the_end_of_the_speech_wherever_in_a_block_that_is(tiny, frames):
     audio = [samples(0.3, 2.3 + frames / 50), silence(1)]
-    events = tiny.stream(patiently(tiny, to_pcm(*audio)), PCM)
-    ends = [event.end for event in events if isinstance(event, Partial)]
+    streams = []
+
+    def chunks():
+        for chunk in patiently(tiny, to_pcm(*audio)):
+            wait_until(lambda: streams and not streams[0]._events._partials)  # a final withdraws unread ones
+            yield chunk
+
+    streams.append(tiny.stream(chunks(), PCM))
+    ends = [event.end for event in streams[0] if isinstance(event, Partial)]
     assert ends[-1] >= len(audio[0]) / 16_000
 
 
