@@ -4,6 +4,7 @@ A `Recognizer` is a loaded model, a `RecognitionSession` is one stream's use of 
 `UtteranceDecoder` gives the partials and the final of one utterance in that stream.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from foretell.api.events import Final, Segment, Word
 from foretell.api.options import TranscribeOptions
 from foretell.asr.fusion import Fusion
 from foretell.asr.segmenter import SegmenterConfig, Utterance
+from foretell.asr.segments import split_segments
 from foretell.decoding.engine import AwaitJobs, Job, Meter
 
 _LM_CONTEXT_FINALS, _LM_CONTEXT_CHARACTERS = 2, 1_000
@@ -33,6 +35,25 @@ class RecognitionResult:
     """The model that wrote it, if that is not the one which `ModelOptions.model` names."""
     broke_off: bool = False
     """There were signs, which the text does not show, that the speaker stopped within a sentence."""
+
+
+def _mean_confidence(words: Sequence[Word]) -> float:
+    return round(math.exp(sum(math.log(max(word.confidence, 1e-4)) for word in words) / len(words)), 4)
+
+
+def result_from_words(words: Sequence[Word], language: str) -> RecognitionResult:
+    """Group the words of a language that is written with spaces into segments."""
+    segments = [
+        Segment(
+            text=" ".join(word.word for word in words[first:last]),
+            start=words[first].start,
+            end=words[last - 1].end,
+            confidence=_mean_confidence(words[first:last]),
+            language=language,
+        )
+        for first, last in split_segments(words)
+    ]
+    return RecognitionResult(words, segments, _mean_confidence(words)) if words else RecognitionResult()
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,8 @@
 """Grouping timed words into segments: sentences, or the clauses of a long one."""
 
-import math
 from collections.abc import Iterator, Sequence
 
-from foretell.api.events import Segment, Word
-from foretell.asr.recognizer import RecognitionResult
+from foretell.api.events import Word
 from foretell.media.phrases import ends_clause, ends_sentence
 
 _MAX_SECONDS, _MAX_CHARACTERS, _MAX_PAUSE = 7.0, 84, 1.0
@@ -37,22 +35,3 @@ def _shorten(words: Sequence[Word], first: int, last: int) -> list[tuple[int, in
 
     cut = max(range(first + 1, last), key=cut_score)
     return _shorten(words, first, cut) + _shorten(words, cut, last)
-
-
-def _mean_confidence(words: Sequence[Word]) -> float:
-    return round(math.exp(sum(math.log(max(word.confidence, 1e-4)) for word in words) / len(words)), 4)
-
-
-def result_from_words(words: Sequence[Word], language: str) -> RecognitionResult:
-    """Group the words of a language that is written with spaces into segments."""
-    segments = [
-        Segment(
-            text=" ".join(word.word for word in words[first:last]),
-            start=words[first].start,
-            end=words[last - 1].end,
-            confidence=_mean_confidence(words[first:last]),
-            language=language,
-        )
-        for first, last in split_segments(words)
-    ]
-    return RecognitionResult(words, segments, _mean_confidence(words)) if words else RecognitionResult()

@@ -64,7 +64,8 @@ class Environment:
         """Run a command, and return its output. A dependency's deprecation warning is a failure."""
         result = self.run("foretell", *arguments)
         assert not re.search(r"\wWarning:|Traceback", result.stderr), result.stderr
-        assert "--server" in arguments or "native (AVX" in result.stderr, result.stderr
+        backend = "ONNX Runtime" if arguments[0] == "speak" else "native (AVX"
+        assert "--server" in arguments or backend in result.stderr, result.stderr
         return result.stdout
 
     def version(self, name):
@@ -155,7 +156,9 @@ def test_describe(foretell, tmp_path):
 
 def test_speak(foretell, tmp_path):
     foretell("speak", "The battery is at 47%.", "-o", tmp_path / "report.wav")
-    assert re.search(r"battery.*47", foretell("transcribe", tmp_path / "report.wav"), re.IGNORECASE)
+    assert re.search(
+        r"battery.*(47|forty.seven)", foretell("transcribe", tmp_path / "report.wav"), re.IGNORECASE
+    )
 
 
 def test_rollout(newest, tmp_path):

@@ -8,8 +8,7 @@ import numpy as np
 
 from foretell.api.events import Word
 from foretell.asr.ctc.tokenizer import CtcTokenizer
-from foretell.asr.recognizer import RecognitionResult
-from foretell.asr.segments import result_from_words
+from foretell.asr.recognizer import RecognitionResult, result_from_words
 
 
 def forced_align(logprobs: np.ndarray, labels: Sequence[int], blank: int) -> np.ndarray | None:

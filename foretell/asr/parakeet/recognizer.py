@@ -11,9 +11,8 @@ from foretell.asr.fusion import Fusion
 from foretell.asr.language import split_tag
 from foretell.asr.parakeet.hypothesis import Hypothesis, TokenMask
 from foretell.asr.parakeet.model import Parakeet, SearchOptions
-from foretell.asr.recognizer import RecognitionResult, UtteranceContext
+from foretell.asr.recognizer import RecognitionResult, UtteranceContext, result_from_words
 from foretell.asr.segmenter import SegmenterConfig, Utterance
-from foretell.asr.segments import result_from_words
 from foretell.decoding.engine import Job, Meter
 
 _MIN_FAINT_CONFIDENCE, _MIN_BRIEF_CONFIDENCE = 0.9, 0.7  # below these, such an utterance is noise

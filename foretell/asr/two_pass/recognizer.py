@@ -20,9 +20,9 @@ from foretell.asr.recognizer import (
     RecognitionSession,
     UtteranceContext,
     UtteranceDecoder,
+    result_from_words,
 )
 from foretell.asr.segmenter import SegmenterConfig, Utterance
-from foretell.asr.segments import result_from_words
 from foretell.asr.turns import breaks_off
 from foretell.asr.two_pass.fillers import find_fillers, without_fillers
 from foretell.asr.two_pass.lexicon import Lexicon
