@@ -1,6 +1,7 @@
 """Many streams through one front door, which has a core to itself. The replica is a stand-in."""
 
 import asyncio
+import contextlib
 import os
 import time
 from unittest import mock
@@ -59,7 +60,8 @@ async def _load(address: str, streams: int, seconds: float, door: psutil.Process
 
 def _pin(process: psutil.Process, cores: set[int]) -> None:
     for thread in process.threads():
-        os.sched_setaffinity(thread.id, cores)
+        with contextlib.suppress(ProcessLookupError):  # the thread has ended
+            os.sched_setaffinity(thread.id, cores)
 
 
 def measure(levels: list[int], seconds: float) -> None:
