@@ -24,7 +24,7 @@ from foretell.asr.loading import load_recognizer
 from foretell.asr.parakeet.model import Parakeet
 from foretell.asr.segmenter import Segmenter
 from foretell.decoding.draft import ROOT, Draft
-from foretell.decoding.engine import Job
+from foretell.decoding.jobs import Job
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint

@@ -10,7 +10,7 @@ from benchmarks import intervals
 from benchmarks.asr.corpus import count_errors
 from benchmarks.tts.synthesis import Synthesis, say
 from foretell import ModelOptions, Speaker, TranscribeOptions, Transcriber
-from foretell.decoding.engine import Job
+from foretell.decoding.jobs import Job
 from foretell.decoding.rules import Groups
 from foretell.kernels import GroupTable, select_backend
 from foretell.models.checkpoint import Checkpoint

@@ -12,7 +12,7 @@ from benchmarks.vlm.corpus import PROMPTS, Photo, spread
 from benchmarks.vlm.runs import ask, clear_caches
 from foretell import DescribeOptions, Describer
 from foretell.decoding.draft import Draft
-from foretell.decoding.engine import Job
+from foretell.decoding.jobs import Job
 from foretell.decoding.loop import verify
 from foretell.vlm.family import Turn
 

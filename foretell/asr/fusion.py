@@ -12,7 +12,7 @@ import torch
 
 from foretell.api.options import TranscribeOptions
 from foretell.decoding.draft import ROOT, Draft
-from foretell.decoding.engine import Meter
+from foretell.decoding.jobs import Meter
 from foretell.decoding.loop import measure_cost, verify
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint

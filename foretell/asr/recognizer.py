@@ -15,7 +15,7 @@ from foretell.api.options import TranscribeOptions
 from foretell.asr.fusion import Fusion
 from foretell.asr.segmenter import SegmenterConfig, Utterance
 from foretell.asr.segments import split_segments
-from foretell.decoding.engine import AwaitJobs, Job, Meter
+from foretell.decoding.jobs import AwaitJobs, Job, Meter
 
 _LM_CONTEXT_FINALS, _LM_CONTEXT_CHARACTERS = 2, 1_000
 

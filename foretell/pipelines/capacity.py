@@ -20,7 +20,7 @@ import numpy as np
 from foretell.api.errors import UnavailableError
 from foretell.api.events import Final, Partial
 from foretell.api.options import SAMPLE_RATE, TranscribeOptions
-from foretell.decoding.engine import Job
+from foretell.decoding.jobs import Job
 from foretell.media.source import open_audio
 from foretell.pipelines.transcriber import Transcriber
 

@@ -22,7 +22,8 @@ from foretell.api.options import SAMPLE_RATE, TranscribeOptions
 from foretell.asr.recognizer import RecognitionResult, RecognitionSession, UtteranceContext, UtteranceDecoder
 from foretell.asr.segmenter import Segmenter, Utterance
 from foretell.asr.turns import sounds_unfinished, speech_start
-from foretell.decoding.engine import AwaitJobs, Engine, Job, Meter, Prioritize
+from foretell.decoding.engine import Engine
+from foretell.decoding.jobs import AwaitJobs, Job, Meter, Prioritize
 from foretell.pipelines.pacer import Pacer
 from foretell.pipelines.stream import EventQueue
 

@@ -4,7 +4,7 @@ import time
 from concurrent.futures import Future
 from typing import TypeVar
 
-from foretell.decoding.engine import AwaitJobs, Job, Meter, Prioritize
+from foretell.decoding.jobs import AwaitJobs, Job, Meter, Prioritize
 
 _SLACK = 0.25  # seconds that each step may wait for finals, until its round is due
 

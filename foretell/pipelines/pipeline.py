@@ -11,7 +11,8 @@ from typing import TypeVar
 from foretell.api.modalities import Modality, Urgency
 from foretell.api.options import ModelOptions
 from foretell.api.shutdown import Closeable
-from foretell.decoding.engine import Engine, Job
+from foretell.decoding.engine import Engine
+from foretell.decoding.jobs import Job
 from foretell.kernels import Backend, select_backend
 
 T = TypeVar("T")

@@ -23,7 +23,8 @@ from foretell.api.speak import (
     Spoken,
     check_input,
 )
-from foretell.decoding.engine import Engine, Meter
+from foretell.decoding.engine import Engine
+from foretell.decoding.jobs import Meter
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import Stream, StreamWorker
 from foretell.tts.catalogue import Catalogue

@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.api.speak import OUTPUT_RATE, SpeakOptions, voice_name
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 from foretell.kernels import rng
 from foretell.models.checkpoint import read_json
 from foretell.models.download import download_progress

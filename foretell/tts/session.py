@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 
 _FADE_SECONDS, _PAUSE_SECONDS = 0.005, 0.15
 

@@ -11,8 +11,8 @@ from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.api.speak import SpeakOptions
 from foretell.decoding.draft import Draft, Drafter
 from foretell.decoding.drafters.recycling import RecyclingDrafter
-from foretell.decoding.engine import Decode, Job, Meter
 from foretell.decoding.generation import Generation, StopPolicy
+from foretell.decoding.jobs import Decode, Job, Meter
 from foretell.decoding.loop import DecodeLoop, measure_cost
 from foretell.decoding.rules import Exact, Rule
 from foretell.kernels import Backend, Sampling, rng

@@ -11,8 +11,8 @@ from foretell.api.control import ControlOptions
 from foretell.api.errors import InputError
 from foretell.decoding.draft import Draft, Drafter
 from foretell.decoding.drafters.jacobi import JacobiDrafter
-from foretell.decoding.engine import Decode, Job, Meter, complete, when_free
 from foretell.decoding.generation import Generation, Prefill, StopPolicy
+from foretell.decoding.jobs import Decode, Job, Meter, complete, when_free
 from foretell.decoding.loop import DecodeLoop
 from foretell.decoding.rules import Exact, Tolerance
 from foretell.decoding.sizing import FLAT_COST, MAX_NODES

@@ -12,7 +12,8 @@ from PIL.Image import Image
 
 from foretell.api.control import Chunk, ControlOptions, Observation
 from foretell.api.errors import InputError, OptionError
-from foretell.decoding.engine import Engine, Meter
+from foretell.decoding.engine import Engine
+from foretell.decoding.jobs import Meter
 from foretell.media.picture import Thumbnail, load_picture
 from foretell.vla.policy import BINS, ActionTokenizer
 from foretell.vla.runner import ChunkRequest, ChunkTokens, PolicyRunner

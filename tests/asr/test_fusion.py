@@ -6,7 +6,7 @@ import torch
 from foretell import TranscribeOptions
 from foretell.asr.fusion import Candidate, Fusion, PrefixTree
 from foretell.decoding.draft import Draft
-from foretell.decoding.engine import Meter
+from foretell.decoding.jobs import Meter
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint

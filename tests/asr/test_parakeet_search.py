@@ -17,7 +17,7 @@ from foretell.asr.parakeet.model import Parakeet
 from foretell.asr.parakeet.recognizer import words_after
 from foretell.asr.recognizer import UtteranceContext
 from foretell.asr.segmenter import Utterance
-from foretell.decoding.engine import Meter, complete
+from foretell.decoding.jobs import Meter, complete
 from foretell.kernels import Backend
 from foretell.kernels.torch.transducer import NO_TOKEN
 from foretell.models.checkpoint import Checkpoint

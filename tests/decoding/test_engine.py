@@ -10,10 +10,12 @@ import pytest
 
 from foretell.api.errors import OptionError, OverloadedError, UnavailableError
 from foretell.decoding import engine as engine_module
+from foretell.decoding import scheduler
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.encoding import encode
-from foretell.decoding.engine import AwaitJobs, Decode, Engine, Meter, Prioritize, complete, when_free
+from foretell.decoding.engine import Engine
 from foretell.decoding.generation import Generation, Prefill
+from foretell.decoding.jobs import AwaitJobs, Decode, Meter, Prioritize, complete, when_free
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
 from foretell.pipelines import pacer as pacer_module
 from tests.decoding.helpers import FREE, StopWhen, decode, random_prompt, tiny_model
@@ -27,7 +29,7 @@ def clock(monkeypatch):
     clock, readings = SimpleNamespace(now=0.0), itertools.count()
     clock.monotonic = lambda: clock.now + next(readings) * 1e-9
     clock.perf_counter = lambda: clock.now
-    for module in (engine_module, pacer_module):
+    for module in (engine_module, scheduler, pacer_module):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -7,8 +7,9 @@ import torch
 
 from foretell import DescribeOptions, Describer, Message, ModelOptions
 from foretell.decoding.drafters.suffix import SuffixDrafter
-from foretell.decoding.engine import Decode, Engine
+from foretell.decoding.engine import Engine
 from foretell.decoding.generation import Generation, Prefill
+from foretell.decoding.jobs import Decode
 from foretell.decoding.loop import DecodeLoop
 from foretell.kernels import Sampling
 from foretell.models import cache

@@ -5,7 +5,7 @@ import torch
 
 from foretell.api.errors import ModelError
 from foretell.asr.parakeet.model import Parakeet
-from foretell.decoding.engine import Meter, complete
+from foretell.decoding.jobs import Meter, complete
 from foretell.kernels import Norm
 from foretell.kernels.native.backend import NativeBackend
 from foretell.kernels.native.build import load_library

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from foretell.decoding.engine import complete
+from foretell.decoding.jobs import complete
 from foretell.kernels import Sampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama

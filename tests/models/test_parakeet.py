@@ -11,7 +11,7 @@ from foretell.api.errors import InputError
 from foretell.asr.ctc.search import collapse
 from foretell.asr.parakeet.features import FeatureExtractor
 from foretell.asr.parakeet.model import Parakeet
-from foretell.decoding.engine import Meter, complete
+from foretell.decoding.jobs import Meter, complete
 from foretell.kernels import Backend
 from foretell.kernels.native.backend import NativeBackend
 from foretell.kernels.native.build import load_library

@@ -9,7 +9,7 @@ from foretell.asr.whisper.audio import fitted_window, full_window, log_mel_spect
 from foretell.asr.whisper.model import Whisper
 from foretell.decoding.draft import Draft
 from foretell.decoding.encoding import encode
-from foretell.decoding.engine import complete
+from foretell.decoding.jobs import complete
 from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint

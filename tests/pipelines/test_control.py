@@ -20,7 +20,7 @@ from foretell import (
     OptionError,
     UnavailableError,
 )
-from foretell.decoding import engine
+from foretell.decoding import scheduler
 from foretell.decoding.generation import Prefill
 from foretell.models.weights import Weights
 from foretell.vla.runner import ChunkTokens
@@ -190,7 +190,7 @@ def test_at_a_deadline_only_confirmed_whole_actions_return(controller, monkeypat
     clock = SimpleNamespace(
         monotonic=lambda: time.monotonic() + 2000 * (len(done) >= passes), perf_counter=time.perf_counter
     )
-    monkeypatch.setattr(engine, "time", clock)
+    monkeypatch.setattr(scheduler, "time", clock)
     chunk = controller.act(seen, PLAIN)
     assert (chunk.episode, chunk.step, chunk.status, chunk.confirmed) == (4, 9, status, count)
     assert chunk.actions == whole.actions[:count]

@@ -7,7 +7,7 @@ from benchmarks.asr.corpus import error_rate, read_clips
 from foretell import HotWord, ModelOptions, OptionError, Partial, TranscribeOptions, Transcriber
 from foretell.asr.recognizer import UtteranceContext
 from foretell.asr.segmenter import Segmenter, SegmenterConfig
-from foretell.decoding.engine import Meter
+from foretell.decoding.jobs import Meter
 from tests.speech import (
     CTC,
     LANGUAGE_MODEL,

@@ -10,7 +10,7 @@ from PIL import Image
 from foretell import DescribeOptions, Describer, ModelError, ModelOptions, OptionError
 from foretell.api.vision import DraftVisual
 from foretell.decoding.draft import ROOT, Draft, Verdict
-from foretell.decoding.engine import complete
+from foretell.decoding.jobs import complete
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.weights import Weights

@@ -12,7 +12,7 @@ import foretell
 from foretell.api.control import ControlOptions, Observation
 from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.api.options import ModelOptions
-from foretell.decoding.engine import complete
+from foretell.decoding.jobs import complete
 from foretell.kernels import select_backend
 from foretell.models import checkpoint
 from foretell.vla.openvla import repository

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
-from foretell.decoding.engine import complete
+from foretell.decoding.jobs import complete
 from foretell.models.tokenizer import Tokenizer
 from foretell.vlm.answerer import Detokenizer
 from foretell.vlm.images import ImageInput, keep_diverse

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from foretell import Describer, ModelError, ModelOptions
-from foretell.decoding.engine import complete
+from foretell.decoding.jobs import complete
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.vlm import model as vlm

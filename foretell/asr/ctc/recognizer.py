@@ -19,7 +19,7 @@ from foretell.asr.hot_words import ContextGraph, phrase_bonus
 from foretell.asr.language import split_tag
 from foretell.asr.recognizer import RecognitionResult, UtteranceContext
 from foretell.asr.segmenter import SegmenterConfig, Utterance
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2 import BlockEncoder, Wav2Vec2

@@ -12,7 +12,7 @@ from foretell.asr.hot_words import ContextGraph
 from foretell.asr.parakeet.hypothesis import Emission, Hypothesis, TokenMask
 from foretell.asr.parakeet.tdt import GreedyDecoder, beam_search
 from foretell.decoding.encoding import encode
-from foretell.decoding.engine import Job
+from foretell.decoding.jobs import Job
 from foretell.kernels import Backend, Linear
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.conformer import linear

@@ -20,7 +20,7 @@ from foretell.asr.parakeet.tokenizer import ParakeetTokenizer, WordGraph
 from foretell.asr.recognizer import UtteranceContext
 from foretell.asr.segmenter import Utterance
 from foretell.decoding.encoding import encode
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 from foretell.kernels import Backend, Linear
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.conformer import MAX_FRAMES, FastConformer

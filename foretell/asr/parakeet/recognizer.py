@@ -13,7 +13,7 @@ from foretell.asr.parakeet.hypothesis import Hypothesis, TokenMask
 from foretell.asr.parakeet.model import Parakeet, SearchOptions
 from foretell.asr.recognizer import RecognitionResult, UtteranceContext, result_from_words
 from foretell.asr.segmenter import SegmenterConfig, Utterance
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 
 _MIN_FAINT_CONFIDENCE, _MIN_BRIEF_CONFIDENCE = 0.9, 0.7  # below these, such an utterance is noise
 _PARTIAL_GROWTH = 1.1  # an utterance grows this much between partials, so that their total cost stays linear

@@ -30,7 +30,7 @@ from foretell.asr.two_pass.merge import Comparison, Merged, is_beyond_doubt
 from foretell.asr.two_pass.prompt import prompt_names
 from foretell.asr.whisper.model import Whisper
 from foretell.asr.whisper.recognizer import WhisperRecognizer
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 
 _LIVE_TRAILING_PADDING = 0.2  # seconds; the rest of the endpoint's wait hides the final's work
 _MAX_WHISPER_SHARE = 0.4  # if more of a final's words would be Whisper's, Parakeet tries all of it again

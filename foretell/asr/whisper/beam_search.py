@@ -16,7 +16,7 @@ from foretell.asr.whisper.result import DecodingResult, ends_in_loop
 from foretell.asr.whisper.tokenizer import WhisperTokenizer
 from foretell.decoding.draft import Draft
 from foretell.decoding.drafters.recycling import top_tokens
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 from foretell.decoding.loop import verify
 from foretell.models.cache import KVCache
 from foretell.models.whisper import WhisperState

@@ -17,8 +17,8 @@ from foretell.asr.whisper.drafts import DraftSources
 from foretell.asr.whisper.model import DecodingOptions, Guard, Whisper
 from foretell.asr.whisper.result import DecodingResult, ends_in_loop, is_runaway
 from foretell.asr.whisper.timing import find_alignment
-from foretell.decoding.engine import Job, Meter
 from foretell.decoding.generation import Generation
+from foretell.decoding.jobs import Job, Meter
 from foretell.models.whisper import WhisperState, Window
 
 _FALLBACK_TEMPERATURES = (0.3, 0.6, 0.9)

@@ -17,7 +17,7 @@ from foretell.asr.whisper.model import DecodingOptions, Guard, Whisper
 from foretell.asr.whisper.result import ends_in_loop, is_runaway
 from foretell.decoding.draft import Draft, Drafter, Verdict
 from foretell.decoding.drafters.hypothesis import HypothesisDrafter
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 from foretell.models.whisper import WhisperState
 
 # On training speech, Whisper's count of spoken tokens stays under 1.3 times the fast decoder's, plus 4.

@@ -20,8 +20,8 @@ from foretell.asr.whisper.tokenizer import WhisperTokenizer
 from foretell.decoding.budget import DraftBudget
 from foretell.decoding.draft import Draft, Drafter
 from foretell.decoding.encoding import encode
-from foretell.decoding.engine import Decode, Job, Meter, complete, when_free
 from foretell.decoding.generation import Generation, StopPolicy
+from foretell.decoding.jobs import Decode, Job, Meter, complete, when_free
 from foretell.decoding.loop import DecodeLoop, measure_cost, verify
 from foretell.kernels import Backend, Sampling
 from foretell.models.checkpoint import Checkpoint

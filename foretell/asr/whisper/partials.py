@@ -18,7 +18,7 @@ from foretell.asr.whisper.drafts import DraftSources
 from foretell.asr.whisper.model import DecodingOptions, Guard, Whisper
 from foretell.asr.whisper.result import NO_SPEECH_THRESHOLD, ends_in_loop
 from foretell.decoding.encoding import encode
-from foretell.decoding.engine import Job, Meter, when_free
+from foretell.decoding.jobs import Job, Meter, when_free
 from foretell.models.whisper import EncoderInput, EncoderOutput, WhisperState
 
 # Partials are shown in a language that the stream has not spoken once its detection has this confidence, or

@@ -16,7 +16,7 @@ from foretell.asr.whisper.partials import PartialDecoder
 from foretell.asr.whisper.result import DecodingResult
 from foretell.asr.whisper.timing import timed_words
 from foretell.asr.whisper.transcribe import FinalDecoder, NBest
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 
 _LM_WEIGHT = 0.5
 

@@ -15,7 +15,7 @@ from foretell.asr.whisper.audio import full_window
 from foretell.asr.whisper.decoding import DecodingTask, Hypothesis
 from foretell.asr.whisper.model import DecodingOptions, Whisper
 from foretell.asr.whisper.result import DecodingResult, same_speech
-from foretell.decoding.engine import Job, Meter
+from foretell.decoding.jobs import Job, Meter
 from foretell.models.whisper import Window
 
 _SPLIT_SECONDS = 1.5  # of speech aligned to one token; less is often a laugh or a long number

@@ -23,7 +23,8 @@ from foretell.asr.hybrid.network import (
 )
 from foretell.asr.whisper.audio import SAMPLES_PER_POSITION
 from foretell.asr.whisper.model import Whisper
-from foretell.decoding.engine import Engine, Job
+from foretell.decoding.engine import Engine
+from foretell.decoding.jobs import Job
 from foretell.kernels import Linear, Norm
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.weights import fingerprint

@@ -23,7 +23,8 @@ from foretell.asr.whisper.model import Guard, Whisper
 from foretell.asr.whisper.result import DecodingResult, ends_in_loop
 from foretell.asr.whisper.timing import find_alignment
 from foretell.decoding.draft import Draft, Verdict
-from foretell.decoding.engine import Engine, Job, Meter
+from foretell.decoding.engine import Engine
+from foretell.decoding.jobs import Job, Meter
 from foretell.media.source import open_audio
 from foretell.models.weights import quantize_rows
 from foretell.training.data import Tensors, cache_path, load_examples, progress, save_examples
