@@ -38,6 +38,7 @@ from foretell.api.speak import Audio, Interrupt, Interrupted, SpeakEvent, SpeakI
 from foretell.api.vision import (
     Answer,
     Cancel,
+    Choice,
     Delta,
     DescribeOptions,
     Frame,
@@ -55,6 +56,7 @@ __all__ = [
     "AudioFormat",
     "AuthenticationError",
     "Cancel",
+    "Choice",
     "Chunk",
     "Client",
     "ControlLoop",

@@ -1,6 +1,6 @@
 """Questions about pictures: their options, what goes into a stream, and what comes out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -9,8 +9,11 @@ from foretell.api.errors import InputError, OptionError, UnavailableError, check
 from foretell.api.events import Stats
 from foretell.api.options import MAX_PROMPT_CHARACTERS, MAX_SEED, check_range
 from foretell.api.schema import RequestOptions, option
+from foretell.api.structure import MAX_GRAMMAR_CHARACTERS, schema_text
 
 DEFAULT_PROMPT = "Describe this image."
+ANSWER_FORMS = ("schema", "choices", "regex", "grammar")
+"""The options that fix the form of an answer. At most one may be set."""
 
 Picture = Any
 """A path, a file's bytes, a Pillow image, a uint8 RGB array or a `RawFrame`."""
@@ -41,6 +44,23 @@ class DescribeOptions(RequestOptions):
     stop: tuple[str, ...] = option(
         (), "End the answer before this text.", pattern=("(?s).{1,256}", "1 to 256 characters"), max_items=16
     )
+    schema: str | Mapping[str, Any] | type | None = option(
+        None, "Answer in JSON that fits this JSON schema.", max_length=MAX_GRAMMAR_CHARACTERS
+    )
+    choices: tuple[str, ...] = option(
+        (),
+        "Answer with one of these, and give the probability of each.",
+        pattern=("(?s).{1,256}", "1 to 256 characters"),
+        max_items=1000,
+        flag="--choice",
+    )
+    regex: str | None = option(
+        None, "Answer with text that this regular expression matches.", max_length=MAX_GRAMMAR_CHARACTERS
+    )
+    grammar: str | None = option(
+        None, "Answer with text that this grammar allows, in Lark or GBNF.", max_length=MAX_GRAMMAR_CHARACTERS
+    )
+    instruct: bool = option(True, "Add the schema's fields, or the choices, to the question.")
     draft: Literal["auto", "none", "model-free", "eagle", "flash"] = option(
         "auto", "Drafts change speed, not text."
     )
@@ -54,7 +74,12 @@ class DescribeOptions(RequestOptions):
     )
 
     def __post_init__(self) -> None:
+        if self.schema is not None:
+            object.__setattr__(self, "schema", schema_text(self.schema))
         super().__post_init__()
+        object.__setattr__(self, "choices", tuple(dict.fromkeys(self.choices)))
+        if len(forms := [name for name in ANSWER_FORMS if getattr(self, name) not in (None, ())]) > 1:
+            raise OptionError(f"{forms[0]} and {forms[1]} cannot be used together")
         if self.temperature != 0:
             check_range("a temperature other than 0", self.temperature, 1e-6, 100)
 
@@ -132,6 +157,12 @@ class Delta:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Choice:
+    text: str
+    probability: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Answer:
     text: str
     finish: Finish = "end"
@@ -145,6 +176,8 @@ class Answer:
     question: int = 0
     time: float = 0.0
     """In a video, the time of the frame that it is about."""
+    choices: tuple[Choice, ...] = ()
+    """The options' `choices`, in their order. The probabilities add up to 1."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -116,7 +116,7 @@ class Describer(Pipeline):
         With `live`, frames are taken as fast as they come, and the newest wins. Without it, each frame waits
         for the open answers, so none is skipped.
         """
-        self._answerer.check_draft(options)
+        self._answerer.check_options(options)
         return Stream(_VideoWorker(self._engine, self._answerer, options, live, cache_salt).start(inputs))
 
     def _load_turns(
@@ -179,6 +179,7 @@ def _submit_answer(
                 stats=request.meter.stats(),
                 question=question_id,
                 time=frame_time,
+                choices=request.choices,
             )
             on_done(answer)
 

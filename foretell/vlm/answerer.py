@@ -8,16 +8,20 @@ import torch
 from PIL import Image
 
 from foretell.api.errors import InputError, OptionError
-from foretell.api.vision import DescribeOptions, Finish
+from foretell.api.vision import Choice, DescribeOptions, Finish
+from foretell.decoding.choices import ChoiceTree
 from foretell.decoding.draft import Drafter
+from foretell.decoding.drafters.grammar import GrammarDrafter
 from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.drafters.merged import MergedDrafter
 from foretell.decoding.drafters.recycling import RecyclingDrafter
 from foretell.decoding.drafters.suffix import SuffixDrafter
 from foretell.decoding.engine import AwaitRows, Decode, Job, Meter, complete
 from foretell.decoding.generation import Generation, StopPolicy
+from foretell.decoding.grammar import Grammar, GrammarCompiler
 from foretell.decoding.loop import measure_cost
-from foretell.kernels import Backend, Sampling
+from foretell.kernels import Backend, Sampling, rng
+from foretell.kernels.torch.sampling import draw
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaState
 from foretell.models.tokenizer import Tokenizer
@@ -26,6 +30,7 @@ from foretell.vlm.caches import PrefixCache
 from foretell.vlm.eagle import EagleDrafter, EagleModel, FlashDrafter
 from foretell.vlm.family import ImageEmbeddings, Prompt, Turn
 from foretell.vlm.images import EncoderCache, ImageInput
+from foretell.vlm.instructions import format_instructions
 from foretell.vlm.model import PrefillOutput, VisionLanguageModel
 
 KV_ROWS = 16_384
@@ -50,10 +55,13 @@ class AnswerRequest:
     cache_salt: str = ""
     """Only requests with the same salt share cached work."""
 
+    form: Grammar | ChoiceTree | None = field(default=None, init=False)
+    """What the answer is held to. `Answerer.check` builds it, so that the engine's thread need not."""
     prompt_tokens: int = field(default=0, init=False)
     cached_tokens: int = field(default=0, init=False)
     encoded_tiles: int = field(default=0, init=False)
     output: list[int] = field(default_factory=list, init=False)
+    choices: tuple[Choice, ...] = field(default=(), init=False)
 
     @property
     def images(self) -> list[ImageInput]:
@@ -71,6 +79,12 @@ class Answerer:
         self.context = min(decoder.config.max_positions, decoder.config.sliding_window or KV_ROWS, KV_ROWS)
         self.encoder_cache = EncoderCache(family, CACHED_TILES)
         self.prefix_cache = PrefixCache(decoder.pool, CACHED_ROWS)
+        self.grammars = GrammarCompiler(
+            checkpoint.folder / "tokenizer.json", decoder.config.vocab_size, decoder.config.end_tokens
+        )
+        opening = family.apply_chat_template([Turn("user", ["?"])])[-1]
+        self._space = " " if isinstance(opening, str) and not opening[-1].isspace() else ""
+        """What the model writes before an answer's first word, as after `Assistant:`."""
 
         rows = min(_MEASURED_CONTEXT + _SPARE_ROWS, self.context)
         state = decoder.reserve(rows)
@@ -83,7 +97,12 @@ class Answerer:
         limit = self.model.family.max_tiles
         return min(options.tiles or (1 if self.model.backend.device.type == "cpu" else limit), limit)
 
-    def check_draft(self, options: DescribeOptions) -> None:
+    def check_options(self, options: DescribeOptions) -> None:
+        """Refuse options that no conversation could be answered with."""
+        self._check_draft(options)
+        self._form(options, self._space)
+
+    def _check_draft(self, options: DescribeOptions) -> None:
         if self.eagle is None and (options.draft in ("eagle", "flash") or options.draft_visual != "gate"):
             asked = f"draft {options.draft!r}" if options.draft_visual == "gate" else "draft_visual"
             raise OptionError(
@@ -92,13 +111,18 @@ class Answerer:
 
     def check(self, request: AnswerRequest) -> None:
         """Refuse what cannot be answered, before any work. Any thread may call this."""
-        self.check_draft(request.options)
+        self._check_draft(request.options)
+        request.form = self._form(request.options, self._space)
+        if instructions := format_instructions(request.options):
+            *earlier, (role, parts) = request.turns
+            request.turns = [*earlier, (role, [*parts, instructions])]
         advice = "shorten it, or use fewer pictures or tiles"
         characters = sum(len(part) for _, parts in request.turns for part in parts if isinstance(part, str))
         if characters > _MAX_TOKEN_CHARACTERS * self.context:
             raise InputError(f"the conversation's {characters:,} characters do not fit the model; {advice}")
         request.prompt_tokens = len(self._tokenize(request, ImageInput.dummy_embeddings).tokens)
-        if request.prompt_tokens >= self.context:
+        least = request.form.rows_needed if isinstance(request.form, ChoiceTree) else 0
+        if request.prompt_tokens + least >= self.context:
             raise InputError(
                 f"the conversation has {request.prompt_tokens:,} tokens, and the model's context is "
                 f"{self.context:,}; {advice}"
@@ -108,12 +132,28 @@ class Answerer:
         if request.images and self.max_tiles(request.options) < self.model.family.max_tiles:
             request.meter.lossy.add("tiles")
 
+    def _form(self, options: DescribeOptions, prefix: str) -> Grammar | ChoiceTree | None:
+        if options.choices:
+            closing = (self._encode(mark)[-1] for mark in ".!\n")
+            endings = {*self.model.decoder.config.end_tokens, *closing}
+            return ChoiceTree([self._encode(prefix + choice) for choice in options.choices], endings)
+        for kind in ("schema", "regex", "grammar"):
+            if (text := getattr(options, kind)) is not None:
+                return self.grammars.compile(kind, text, prefix)
+        return None
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.model.tokenizer.encode(text, add_special_tokens=False).ids)
+
     def answer(self, request: AnswerRequest, on_text: Callable[[str], None]) -> Job[Finish]:
         """`on_text` gets each pass's new text."""
         for image in request.images:
             request.encoded_tiles += yield from image.encode()
         prompt, decoder = self._tokenize(request, ImageInput.embeddings), self.model.decoder
-        rows = min(len(prompt.tokens) + request.options.max_tokens + _SPARE_ROWS, self.context)
+        most = (
+            request.form.rows_needed if isinstance(request.form, ChoiceTree) else request.options.max_tokens
+        )
+        rows = min(len(prompt.tokens) + most + _SPARE_ROWS, self.context)
         state = decoder.reserve(rows, on_demand=True)
         try:
             yield AwaitRows(decoder.pool, state.cache, len(prompt.tokens))  # for the prefix cache to fill
@@ -139,14 +179,20 @@ class Answerer:
         request.cached_tokens = state.cache.length
         features, attention = yield from self.model.prefill(state, prompt)
         features = torch.cat([*cached_features, features])
+        if isinstance(grammar := request.form, ChoiceTree):
+            self.prefix_cache.store(prompt.keys[:-1], state.cache, features, salt)
+            on_text((yield from self._choose(request, grammar, prompt, state)))
+            return "end"
 
-        detokenizer = Detokenizer(self.model.tokenizer, options.stop, on_text)
+        prefix = None if grammar is None else self._space
+        detokenizer = Detokenizer(self.model.tokenizer, options.stop, on_text, prefix)
         generation = Generation(
             state=state,
             prompt=prompt.tokens,
             max_tokens=min(options.max_tokens, self.context - len(prompt.tokens)),
             end_tokens=self.model.decoder.config.end_tokens,
-            sampling=Sampling(options.temperature, options.seed, options.top_k, options.top_p),
+            sampling=_sampling(options),
+            logit_rule=grammar,
             stop_policy=detokenizer,
         )
         request.output, began = generation.output, time.perf_counter()
@@ -157,10 +203,26 @@ class Answerer:
         except GeneratorExit:  # cancelled, and a new question about the same pictures is likely
             self.prefix_cache.store(prompt.keys[:-1], state.cache, features, salt)
             raise
+        if grammar is not None:
+            grammar.check(generation.output[:-1])
         detokenizer.flush(final=True)
         features = torch.cat([features, torch.stack(generation.features)])
         self.prefix_cache.store([*prompt.keys, *generation.output][:-1], state.cache, features, salt)
         return "stop" if detokenizer.stopped else "end" if generation.ended else "length"
+
+    def _choose(
+        self, request: AnswerRequest, tree: ChoiceTree, prompt: Prompt, state: LlamaState
+    ) -> Job[str]:
+        """The likeliest of the choices, or with a temperature, a sample of them."""
+        options, meter = request.options, request.meter
+        logprobs = yield from tree.score(self.model.loop, state, prompt.tokens)
+        index = int(logprobs.argmax())
+        if options.temperature:
+            index, _ = draw(logprobs[None], _sampling(options), rng.position_key(options.seed, 0))
+        probs = zip(options.choices, logprobs.exp().tolist(), strict=True)
+        request.choices = tuple(Choice(text=text, probability=prob) for text, prob in probs)
+        meter.tokens, meter.passes = tree.lengths[index], len(tree.passes)
+        return options.choices[index]
 
     def _attach_drafter(
         self, generation: Generation, request: AnswerRequest, prompt: Prompt, prefill: PrefillOutput
@@ -177,6 +239,13 @@ class Answerer:
                 drafters.append(HypothesisDrafter(request.previous_output, len(prompt.tokens)))
         if drafters:
             generation.drafter = drafters[0] if len(drafters) == 1 else MergedDrafter(*drafters)
+            if isinstance(request.form, Grammar):
+                generation.drafter = GrammarDrafter(request.form, len(prompt.tokens), generation.drafter)
+                generation.draft_budget.balance = _TRAINED_BUDGET
+
+
+def _sampling(options: DescribeOptions) -> Sampling:
+    return Sampling(options.temperature, options.seed, options.top_k, options.top_p)
 
 
 class Detokenizer(StopPolicy):
@@ -185,14 +254,24 @@ class Detokenizer(StopPolicy):
     It never retracts, so it holds back half characters, trailing space and what may start a stop string.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], on_text: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        on_text: Callable[[str], None],
+        prefix: str | None = None,
+    ) -> None:
+        """With a `prefix`, only that is dropped, and not all the space at either end."""
+        self._prefix = prefix
         self._decode, self._stops, self._on_text = tokenizer.decode_stream(), stops, on_text
         self._held = ""
         self._begun = self.stopped = False
 
     def stop_at_token(self, output: list[int]) -> bool:
         self._held += self._decode(output[-1]) or ""
-        if not self._begun:
+        if not self._begun and self._prefix is not None:
+            self._held, self._begun = self._held.removeprefix(self._prefix), bool(self._held)
+        elif not self._begun:
             self._held = self._held.lstrip()
             self._begun = bool(self._held)
         if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
@@ -207,6 +286,7 @@ class Detokenizer(StopPolicy):
         """Send the text that can no longer change."""
         held = self._held
         starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
-        settled = held[: None if final else next(starts, None)].rstrip()
+        settled = held[: None if final else next(starts, None)]
+        settled = settled.rstrip() if self._prefix is None else settled
         self._held = held[len(settled) :]
         self._on_text(settled)

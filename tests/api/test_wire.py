@@ -63,6 +63,8 @@ def valid_value(option):
         item = st.floats(
             option.gt if option.ge is None else option.ge, option.le, exclude_min=option.ge is None
         )
+    elif option.name == "schema":
+        item = st.fixed_dictionaries({"const": text})
     elif option.type is ft.HotWord:
         item = st.builds(ft.HotWord, text.filter(str.strip), st.floats(0, 10))
     else:

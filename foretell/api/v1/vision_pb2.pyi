@@ -98,6 +98,11 @@ class DescribeOptions(_message.Message):
     DRAFT_FIELD_NUMBER: _builtins.int
     DRAFT_VISUAL_FIELD_NUMBER: _builtins.int
     MIN_CHANGE_FIELD_NUMBER: _builtins.int
+    SCHEMA_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    INSTRUCT_FIELD_NUMBER: _builtins.int
     EXPLICIT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens in an answer. The default is 256."""
@@ -127,9 +132,23 @@ class DescribeOptions(_message.Message):
     """In a video, a frame counts as the last one unless some small area differs by more than this
     share of the range from black to white. The default is 0.02; above 0 is lossy.
     """
+    schema: _builtins.str
+    """A JSON schema, as JSON text. The answer is JSON that fits it. Set at most one of `schema`,
+    `choices`, `regex` and `grammar`.
+    """
+    regex: _builtins.str
+    """A regular expression that matches the whole answer."""
+    grammar: _builtins.str
+    """A grammar of the answer, in Lark or GBNF."""
+    instruct: _builtins.bool
+    """If true (the default), the schema's fields or the choices are added to the user's last message."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The answer ends before the first of these. At most 16, of up to 256 characters each."""
+
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The answer is one of these. At most 1000, of up to 256 characters each."""
 
     @_builtins.property
     def explicit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -151,18 +170,31 @@ class DescribeOptions(_message.Message):
         draft: _builtins.str = ...,
         draft_visual: _builtins.str = ...,
         min_change: _builtins.float | None = ...,
+        schema: _builtins.str | None = ...,
+        choices: _abc.Iterable[_builtins.str] | None = ...,
+        regex: _builtins.str | None = ...,
+        grammar: _builtins.str | None = ...,
+        instruct: _builtins.bool | None = ...,
         explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_seed", b"_seed", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "seed", b"seed", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_seed", b"_seed", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "draft", b"draft", "draft_visual", b"draft_visual", "explicit", b"explicit", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "choices", b"choices", "draft", b"draft", "draft_visual", b"draft_visual", "explicit", b"explicit", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
+    _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
+    _WhichOneofReturnType__instruct: _TypeAlias = _typing.Literal["instruct"]  # noqa: Y015
+    _WhichOneofArgType__instruct: _TypeAlias = _typing.Literal["_instruct", b"_instruct"]  # noqa: Y015
     _WhichOneofReturnType__keep_visual: _TypeAlias = _typing.Literal["keep_visual"]  # noqa: Y015
     _WhichOneofArgType__keep_visual: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__min_change: _TypeAlias = _typing.Literal["min_change"]  # noqa: Y015
     _WhichOneofArgType__min_change: _TypeAlias = _typing.Literal["_min_change", b"_min_change"]  # noqa: Y015
+    _WhichOneofReturnType__regex: _TypeAlias = _typing.Literal["regex"]  # noqa: Y015
+    _WhichOneofArgType__regex: _TypeAlias = _typing.Literal["_regex", b"_regex"]  # noqa: Y015
+    _WhichOneofReturnType__schema: _TypeAlias = _typing.Literal["schema"]  # noqa: Y015
+    _WhichOneofArgType__schema: _TypeAlias = _typing.Literal["_schema", b"_schema"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
@@ -174,11 +206,19 @@ class DescribeOptions(_message.Message):
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grammar) -> _WhichOneofReturnType__grammar | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__instruct) -> _WhichOneofReturnType__instruct | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_visual) -> _WhichOneofReturnType__keep_visual | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_change) -> _WhichOneofReturnType__min_change | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__regex) -> _WhichOneofReturnType__regex | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__schema) -> _WhichOneofReturnType__schema | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
@@ -307,6 +347,32 @@ class Delta(_message.Message):
 Global___Delta: _TypeAlias = Delta  # noqa: Y015
 
 @_typing.final
+class Choice(_message.Message):
+    """One of the options' `choices`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    PROBABILITY_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """As it was given."""
+    probability: _builtins.float
+    """Those of an answer's choices add up to 1."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        probability: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["probability", b"probability", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Choice: _TypeAlias = Choice  # noqa: Y015
+
+@_typing.final
 class Answer(_message.Message):
     """A finished answer."""
 
@@ -320,6 +386,7 @@ class Answer(_message.Message):
     STATS_FIELD_NUMBER: _builtins.int
     QUESTION_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """All of it."""
     finish: Global___Finish.ValueType
@@ -338,6 +405,10 @@ class Answer(_message.Message):
     def stats(self) -> _stats_pb2.Stats:
         """For this answer."""
 
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
+        """The options' `choices`, in their order."""
+
     def __init__(
         self,
         *,
@@ -349,10 +420,11 @@ class Answer(_message.Message):
         stats: _stats_pb2.Stats | None = ...,
         question: _builtins.int = ...,
         time: _builtins.float = ...,
+        choices: _abc.Iterable[Global___Choice] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "encoded_tiles", b"encoded_tiles", "finish", b"finish", "prompt_tokens", b"prompt_tokens", "question", b"question", "stats", b"stats", "text", b"text", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choices", b"choices", "encoded_tiles", b"encoded_tiles", "finish", b"finish", "prompt_tokens", b"prompt_tokens", "question", b"question", "stats", b"stats", "text", b"text", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,16 +7,18 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import foretell
 from foretell import Answer, Delta, DescribeOptions, Frame, Message, Question, Refused, VideoInput
 from foretell.api import interrupt
-from foretell.api.errors import ForetellError, InputError
+from foretell.api.errors import ForetellError, InputError, OptionError
 from foretell.api.events import Stats, add_seconds
 from foretell.api.modalities import VLM
 from foretell.api.options import MAX_PROMPT_CHARACTERS
-from foretell.api.schema import REQUIRED, option
-from foretell.api.vision import DEFAULT_PROMPT
+from foretell.api.schema import REQUIRED, Option, option
+from foretell.api.structure import schema_text
+from foretell.api.vision import ANSWER_FORMS, DEFAULT_PROMPT
 from foretell.cli import files
 from foretell.cli.batch import BatchCommand, Task
 from foretell.cli.destination import SUBTITLES
@@ -30,6 +32,8 @@ from foretell.media.video import is_video, read_frames
 
 _CAPTION_PROMPT = "Describe this image in one sentence."
 _FIRST_FRAME_SECONDS = 0.001  # an interval so short that the first frame comes at once
+_FILE_OPTIONS = ("schema", "grammar")  # On the command line, these name a file.
+_MAX_OPTION_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,17 @@ class DescribeCommand(BatchCommand["foretell.Describer"]):
     every: float = option(2.0, "The time between a video's captions.", gt=0, metavar="SECONDS")
     options: DescribeOptions
 
+    @classmethod
+    def flags(cls) -> dict[str, Option]:
+        flags = super().flags()
+        return flags | {name: replace(flags[name], is_path=True) for name in _FILE_OPTIONS}
+
+    @classmethod
+    def from_flags(cls, given: dict[str, Any]) -> Self:
+        paths = {name: given[name] for name in _FILE_OPTIONS if name in given}
+        command = super().from_flags(given | {name: _read_option(name, path) for name, path in paths.items()})
+        return replace(command, given=command.given | paths)
+
     @property
     def _several(self) -> bool:
         return super()._several and not self.together
@@ -57,14 +72,17 @@ class DescribeCommand(BatchCommand["foretell.Describer"]):
         return SUBTITLES.issuperset(self.destination.formats)
 
     def run(self) -> int:
+        also_read = [self.given[name] for name in _FILE_OPTIONS if name in self.given]
         if self.together:
             return self.run_tasks(
-                [self.find_in_folders("pictures", PICTURES, lambda name: load_picture(Path(name)))]
+                [self.find_in_folders("pictures", PICTURES, lambda name: load_picture(Path(name)))], also_read
             )
         what, suffixes = ("videos", VIDEO) if self._needs_video else ("pictures or videos", PICTURES | VIDEO)
         # With a server, no model is waiting to be loaded, and the server checks each input itself.
         return self.run_tasks(
-            [[each] for each in self.find_in_folders(what, suffixes, self.probe)], probe=not self.server
+            [[each] for each in self.find_in_folders(what, suffixes, self.probe)],
+            also_read,
+            probe=not self.server,
         )
 
     def probe(self, name: str) -> None:
@@ -131,7 +149,7 @@ class DescribeCommand(BatchCommand["foretell.Describer"]):
 
     def _caption(self, video: Path | bytes, output: Output, open_seconds: float) -> None:
         # Small models run on when asked for one sentence, so a caption that nothing else limits is cut.
-        one_sentence = not self.given.keys() & {"prompt", "max_tokens", "stop"}
+        one_sentence = not self.given.keys() & {"prompt", "max_tokens", "stop", *ANSWER_FORMS}
         options = replace(self.options, max_tokens=64, stop=(". ", ".\n")) if one_sentence else self.options
         pending: dict[float, tuple[float, float]] = {}  # by a frame's time: its end, and its decoding time
         segments: list[dict[str, object]] = []
@@ -173,6 +191,20 @@ def _read(name: str) -> Path | bytes:
             if content.tell() > MAX_FILE_BYTES:
                 raise InputError(f"{name}: a pipe may bring at most {MAX_FILE_BYTES >> 20} MiB; give a file")
     return content.getvalue()
+
+
+def _read_option(name: str, path: str) -> str:
+    """The text of a schema's or a grammar's file."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_MAX_OPTION_BYTES + 1)
+        if len(data) > _MAX_OPTION_BYTES:
+            raise OptionError(f"{path} is too large to be a {name}")
+        return schema_text(data, path) if name == "schema" else data.decode("utf-8-sig")
+    except OSError as error:
+        raise OptionError(f"--{name} takes a file, and cannot read {path:.200}: {error.strerror}") from error
+    except UnicodeDecodeError:
+        raise OptionError(f"{path} is not UTF-8; save the file as UTF-8") from None
 
 
 def _clock(seconds: float) -> str:

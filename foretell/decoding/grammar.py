@@ -1,0 +1,170 @@
+"""Structured output: a grammar masks the logits at every node of a draft tree. llguidance does the parsing.
+
+`GrammarCompiler.compile` runs on the caller's thread, and gives the `Grammar` of one generation. That is the
+generation's logit rule, and `GrammarDrafter` drafts from the same states.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from torch import Tensor
+
+from foretell.api.errors import ModelError, OptionError
+from foretell.decoding.draft import Draft
+from foretell.decoding.json_schema import close_objects
+
+GrammarKind = Literal["schema", "regex", "grammar"]
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_TRIAL = """
+import resource, sys, threading
+from concurrent.futures import ThreadPoolExecutor
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+def trial():
+    grammar, limits = sys.stdin.buffer.read().decode(), LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
+    matcher.compute_ff_bytes(), matcher.compute_bitmask()
+    sys.stdout.buffer.write(matcher.get_error().encode())
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_CPU, (1, 1))
+threading.stack_size(1 << 20)
+ThreadPoolExecutor().submit(trial).result()
+"""
+
+
+class GrammarCompiler:
+    """Compiles grammars for one model's vocabulary. Any thread may use it."""
+
+    def __init__(self, tokenizer_file: Path, vocab_size: int, end_tokens: Collection[int]) -> None:
+        self._file, self._vocab_size, self._end_tokens = tokenizer_file, vocab_size, end_tokens
+
+    @cached_property
+    def tokenizer(self) -> LLTokenizer:
+        """Loaded on first use, since that takes a quarter of a second."""
+        try:
+            return LLTokenizer(str(self._file), self._vocab_size, list(self._end_tokens))
+        except ValueError as error:
+            raise ModelError(f"llguidance cannot use this model's tokenizer: {error}") from error
+
+    def compile(self, kind: GrammarKind, text: str, prefix: str = "") -> "Grammar":
+        """`prefix` is fixed text that comes first, such as the space with which a model starts an answer."""
+        matcher = LLMatcher(self.tokenizer, _definition(kind, text, prefix), log_level=0, limits=_LIMITS)
+        grammar = Grammar(kind, GrammarState(self.tokenizer, matcher))
+        grammar.check()
+        return grammar
+
+
+@lru_cache(64)
+def _definition(kind: GrammarKind, text: str, prefix: str) -> str:
+    """The grammar in llguidance's own format, once it is known to compile.
+
+    llguidance's limits miss some grammars: a long chain of rules overflows its stack, and `(a{9999}){9999}`
+    runs for minutes. So a new grammar is first tried in a process that has a small stack and one second.
+    """
+    try:
+        if kind == "schema":
+            inner = LLMatcher.grammar_from_json_schema(close_objects(json.loads(text)), _JSON_STYLE)
+        else:
+            inner = grammar_from(kind, text)
+    except ValueError as error:
+        raise _refusal(kind, str(error)) from None
+    answer = {"lark_grammar": inner} if kind == "grammar" else json.loads(inner)["grammars"][0]
+    start = {"lark_grammar": f"start: {json.dumps(prefix) if prefix else ''} @answer"}
+    definition = json.dumps({"grammars": [start, answer | {"name": "answer"}]})
+
+    trial = subprocess.run([sys.executable, "-Pc", _TRIAL], input=definition.encode(), capture_output=True)
+    if trial.returncode < 0:
+        raise _refusal(kind, "it is too large or too deeply nested")
+    trial.check_returncode()
+    if trial.stdout:
+        raise _refusal(kind, trial.stdout.decode())
+    return definition
+
+
+def _refusal(kind: GrammarKind, reason: str) -> OptionError:
+    reason = " ".join(reason.replace("<non-verbose/>", "").split())
+    return OptionError(f"the {kind} cannot be used: {reason:.300}")
+
+
+class GrammarState:
+    """The parser after some tokens. Each state is computed once, whether a draft or a mask asks first."""
+
+    def __init__(self, tokenizer: LLTokenizer, matcher: LLMatcher, unread: Sequence[int] = ()) -> None:
+        """`matcher` has yet to read `unread`, and stays as it is."""
+        self.tokenizer, self._base, self._unread = tokenizer, matcher, unread
+        self._children: dict[int, GrammarState] = {}
+
+    @cached_property
+    def matcher(self) -> LLMatcher:
+        matcher = self._base.deep_copy()
+        matcher.consume_tokens(list(self._unread))
+        return matcher
+
+    @cached_property
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next."""
+        return [self.tokenizer.eos_token] if self.matcher.is_stopped() else self.matcher.compute_ff_tokens()
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        """bool [vocabulary]: the tokens that may come next, where none is forced."""
+        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=self.tokenizer.vocab_size, bitorder="little").view(bool)
+
+    def allows(self, token: int) -> bool:
+        return token == self.forced[0] if self.forced else bool(self.mask[token])
+
+    def after(self, token: int) -> "GrammarState":
+        """The state after an allowed token. Within a run of forced tokens, the parser does no work."""
+        if token not in self._children:
+            base, unread = (self._base, self._unread) if self.forced else (self.matcher, ())
+            child = GrammarState(self.tokenizer, base, [*unread, token])
+            if len(self.forced) > 1:
+                child.forced = self.forced[1:]
+            self._children[token] = child
+        return self._children[token]
+
+
+class Grammar:
+    """One generation's logit rule. An end token is allowed only where the text is complete."""
+
+    def __init__(self, kind: GrammarKind, start: GrammarState) -> None:
+        self._kind, self._state, self._length = kind, start, 0
+
+    def state(self, output: Sequence[int]) -> GrammarState:
+        """The state after `output`, which may only grow from call to call."""
+        for token in output[self._length :]:
+            self._state = self._state.after(token)
+        self._length = len(output)
+        return self._state
+
+    def __call__(self, logits: Tensor, output: list[int], draft: Draft) -> None:
+        # Nothing at or below a forbidden token can be accepted, so those rows have no state and no mask.
+        states: list[GrammarState | None] = [self.state(output)]
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            above = states[parent + 1]
+            states.append(above.after(token) if above and above.allows(token) else None)
+        forbidden = np.zeros(logits.shape, bool)  # [rows, vocabulary]
+        for row, state in zip(forbidden, states, strict=True):
+            if state and state.forced:
+                row.fill(True)
+                row[state.forced[0]] = False
+            elif state:
+                np.logical_not(state.mask, out=row)
+        logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -torch.inf)
+
+    def check(self, output: Sequence[int] = ()) -> None:
+        """Raise if the parser has failed. It then allows only an end token, so other streams go on."""
+        if error := self.state(output).matcher.get_error():
+            raise _refusal(self._kind, error)
