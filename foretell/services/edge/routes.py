@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
@@ -15,25 +13,16 @@ from foretell.services.adapters import errors, robots
 from foretell.services.adapters.models import Models
 from foretell.services.adapters.openai import catalogue, chat, realtime, speech, transcriptions
 from foretell.services.edge.front_door import FrontDoor
-from foretell.services.page import captions
+from foretell.services.page import captions, files
 
 logger = logging.getLogger(__name__)
-
-_PAGE = Path(captions.__file__).with_name("static")
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; base-uri 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-cache",
-}
 
 
 def create(models: Models, front_door: FrontDoor) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(openapi_url=None)
     app.state.models, app.state.broadcast = models, front_door.broadcast
-    for module in (captions, catalogue, chat, realtime, robots, speech, transcriptions):
+    for module in (captions, catalogue, chat, files, realtime, robots, speech, transcriptions):
         app.include_router(module.router)
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -61,16 +50,4 @@ def create(models: Models, front_door: FrontDoor) -> FastAPI:
         answers = {name: pool.about if pool.ready() else None for name, pool in pools.items()}
         return Response(front_door.metrics.render(answers), media_type="text/plain; version=0.0.4")
 
-    for file in _PAGE.iterdir():
-        path = {"index.html": "/", "overlay.html": "/overlay"}.get(file.name, f"/page/{file.name}")
-        app.add_route(path, _serving(file))
     return app
-
-
-def _serving(file: Path) -> Callable[[Request], Awaitable[Response]]:
-    content = file.read_bytes()
-
-    async def get(request: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=_TYPES.get(file.suffix))
-
-    return get

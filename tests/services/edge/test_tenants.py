@@ -10,7 +10,6 @@ from urllib.parse import quote
 
 import httpx2
 import pytest
-from playwright.sync_api import expect
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -21,10 +20,9 @@ from foretell.services.config import APPLICATIONS, Access, ServerOptions
 from foretell.services.launcher import launch
 from tests.answers import encoded
 from tests.services.harness import MODEL, vision_model
-from tests.services.page.test_page import browser, page  # noqa: F401
-from tests.speech import PCM, SENTENCES, pcm, wav
+from tests.speech import PCM, pcm
 from tests.tiny_vlm import picture
-from tests.writing import least_contrast, writing
+from tests.writing import writing
 
 KEYS = ("first+key/for+the/tests0Aw==", "/second+key/for+the/tests0A=")
 SHORT = DescribeOptions(max_tokens=12)
@@ -153,29 +151,3 @@ def test_a_websocket_takes_a_base64_key_as_a_header_or_a_subprotocol(server):
             assert "session.created" in greeting(subprotocols=offer(quote(key, safe)))
     with pytest.raises(InvalidStatus, match="401"):
         greeting(subprotocols=offer(quote(KEYS[0][:-1], "")))
-
-
-def test_the_page_and_its_overlay_take_a_base64_key_and_keep_transparency(page):  # noqa: F811
-    page.goto("/")
-    page.fill("#key", KEYS[1])
-    page.press("#key", "Enter")
-    page.fill("#name", "hall")
-    expect(page.locator("#overlay")).to_be_visible()
-    overlay = page.context.new_page()
-    overlay.goto(page.get_attribute("#overlay", "href") + "&clear=600")
-    expect(overlay.locator("body")).to_have_attribute("data-state", "ready")
-    page.set_input_files(
-        "#recording", {"name": "a.wav", "mimeType": "audio/wav", "buffer": wav(pcm(end=3.5))}
-    )
-    expect(page.locator("#finals")).to_have_text(SENTENCES[0])
-    expect(overlay.locator("#settled")).to_contain_text(SENTENCES[0])
-
-    image = writing("white", "black")
-    image.save(file := io.BytesIO(), "PNG")
-    page.set_input_files("#picture", {"name": "a.png", "mimeType": "image/png", "buffer": file.getvalue()})
-    expect(page.locator("#preview")).to_be_visible()
-    with page.expect_request("**/chat/completions") as sent:
-        page.press("#question", "Enter")
-    url = sent.value.post_data_json["messages"][0]["content"][0]["image_url"]["url"]
-    assert least_contrast(load_picture(base64.b64decode(url.partition(",")[2])), image) >= 90
-    expect(page.locator("#vlm .figures")).to_contain_text("tokens per pass")

@@ -1,11 +1,16 @@
-import { $, Panel, closeDevice, openDevice } from "./panel.js";
-import { LOST, connect, request } from "./server.js";
+import { closeDevice, openDevice } from "../shared/devices.js";
+import { $ } from "../shared/dom.js";
+import { Panel } from "../shared/panel.js";
+import { connect, request } from "../shared/server.js";
+
+const LOST = "The connection to the server is lost.";
 
 export const panel = new Panel("asr");
 
 const PIECE_BYTES = 1 << 16;
 const KEPT_TIMES = 1200; // frames whose time of sending is remembered
 
+let signal;
 let cues = [];
 let heard = 0; // seconds: the microphone's next recording carries on from here
 let stop = null; // ends the audio that is being sent
@@ -32,7 +37,7 @@ function caption(config, feed, sentAt = () => undefined) {
   let stats;
   let settled = cues.length; // the server may still replace the cues after these
   return new Promise((resolve, reject) => {
-    panel.controller.signal.onabort = () => reject(new Error("Stopped before the end."));
+    signal.onabort = () => reject(new Error("Stopped before the end."));
     const names = { language: $("language").value, name: $("name").value.trim() };
     const size = { max_line_width: $("line-width").value || null, max_line_count: $("line-count").value || null };
     socket.onopen = () => socket.send(JSON.stringify({ ...config, ...names, ...size }));
@@ -60,7 +65,7 @@ function caption(config, feed, sentAt = () => undefined) {
       if (following) box.scrollTop = box.scrollHeight;
     };
   }).finally(() => {
-    panel.controller.signal.onabort = socket.onmessage = null;
+    signal.onabort = socket.onmessage = null;
     addLine($("settled").textContent + $("tentative").textContent);
     showPartial();
     socket.close();
@@ -73,7 +78,7 @@ async function listen() {
   let device;
   try {
     device = await openDevice("microphone", { audio });
-    await context.audioWorklet.addModule("page/microphone.js");
+    await context.audioWorklet.addModule("page/captions/worklet.js");
     const node = new AudioWorkletNode(context, "microphone", { channelCount: 1, channelCountMode: "explicit" });
     const sent = [];
     let position = heard;
@@ -117,7 +122,7 @@ async function busy(work, text) {
   stop = () => {};
   setBusy(true);
   panel.say(text);
-  await panel.run(work);
+  await panel.run((given) => work((signal = given)));
   stop = null;
   setBusy(false);
 }

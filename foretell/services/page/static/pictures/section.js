@@ -1,5 +1,7 @@
-import { $, Panel, closeDevice, openDevice } from "./panel.js";
-import { events } from "./server.js";
+import { closeDevice, openDevice } from "../shared/devices.js";
+import { $ } from "../shared/dom.js";
+import { Panel } from "../shared/panel.js";
+import { events } from "../shared/server.js";
 
 export const panel = new Panel("vlm");
 
@@ -40,7 +42,7 @@ async function ask(signal) {
   panel.say("Looking…");
   const body = { messages: [{ role: "user", content }], stream: true };
   for await (const { choices, stats } of events("v1/chat/completions", body, signal)) {
-    delays["Latency to the first word"] ??= performance.now() - began;
+    delays["to the first word"] ??= performance.now() - began;
     $("answer").append(choices[0].delta.content ?? "");
     panel.measure(delays, stats);
     if (stats) panel.say(choices[0].finish_reason === "length" ? "Cut off at the limit on length." : "Answered.");

@@ -1,6 +1,6 @@
 // Follows the stream that the URL names. It sends nothing.
 
-import { connect } from "./server.js";
+import { connect } from "../shared/server.js";
 
 const RETRY_MS = 1000;
 const KEPT = 40; // finals

@@ -1,5 +1,6 @@
-import { $, Panel } from "./panel.js";
-import { events } from "./server.js";
+import { $ } from "../shared/dom.js";
+import { Panel } from "../shared/panel.js";
+import { events } from "../shared/server.js";
 
 export const panel = new Panel("tts");
 
@@ -14,7 +15,7 @@ async function speak(signal) {
   let [end, source] = [0, null];
   panel.say("Speaking…");
   for await (const { audio, stats } of events("v1/audio/speech", body, signal)) {
-    delays["Latency to the first sound"] ??= performance.now() - began;
+    delays["to the first sound"] ??= performance.now() - began;
     panel.measure(delays, stats);
     if (!audio) continue;
     const samples = new Int16Array(Uint8Array.from(atob(audio), (letter) => letter.charCodeAt(0)).buffer);

@@ -1,0 +1,1 @@
+"""The web page in real browsers. Its tests use these modules too."""

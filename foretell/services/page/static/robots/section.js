@@ -1,0 +1,3 @@
+import { Panel } from "../shared/panel.js";
+
+export const panel = new Panel("vla");
