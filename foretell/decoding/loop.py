@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from foretell.decoding.budget import DraftPlan
@@ -12,10 +11,12 @@ from foretell.decoding.generation import Generation, Prefill, Request
 from foretell.decoding.rules import Candidates, accept
 from foretell.decoding.sizing import PassCost
 from foretell.kernels import Sampling, TreeBatch
+from foretell.kernels.batch import upload
 from foretell.models.target import Output, State, Target
 
 PREFILL_TOKENS = 128
 """By default, about the most prompt tokens in a pass, so that a long prompt does not stall other streams."""
+_GPU_PREFILL_TOKENS = 1024
 
 MIN_CHUNK = 16
 """So few prompt tokens add little to a pass, and always fit."""
@@ -25,8 +26,9 @@ StreamInput = tuple[State, list[int], Draft]
 
 
 class DecodeLoop:
-    def __init__(self, target: Target[Any], cost: PassCost, prefill_tokens: int = PREFILL_TOKENS) -> None:
-        self.target, self.cost, self.prefill_tokens = target, cost, prefill_tokens
+    def __init__(self, target: Target[Any], cost: PassCost, prefill_tokens: int | None = None) -> None:
+        default = _GPU_PREFILL_TOKENS if target.backend.device.type == "cuda" else PREFILL_TOKENS
+        self.target, self.cost, self.prefill_tokens = target, cost, prefill_tokens or default
 
     def run(self, *requests: Request) -> None:
         """Step until all have finished. A server uses `Engine`, which lets streams join between steps."""
@@ -59,14 +61,14 @@ class DecodeLoop:
         # Commit the path's KV rows and tokens. Rejected rows stay where they are, past the cache's length.
         if batch.has_branches:
             backend.compact(target.pool.tensor, batch, accepted.paths)
-        picks, logprobs = accepted.picks.tolist(), accepted.logprobs.tolist()
-        for (g, tree), padded in zip(trees.items(), accepted.paths.nodes.tolist(), strict=True):
+        paths, picks, logprobs = accepted.read()  # the step's one wait for the device
+        for (g, tree), padded in zip(trees.items(), paths, strict=True):
             path = [row for row in padded if row >= 0]
             nodes = [tree.start + row for row in path]
             appended = g.extend([picks[node] for node in nodes], [logprobs[node] for node in nodes])
             g.state.cache.length += appended
             if output.features is not None:
-                g.features += output.features[nodes[:appended]].unbind()  # a copy, not the whole pass's
+                g.features += output.features.index_select(0, upload(nodes[:appended], batch.device)).unbind()
             if g.drafter is not None:
                 hidden, features, _ = output.select(tree)
                 plan.observe(g, Verdict(plan.drafts[g], path, picks[tree], logits[tree], hidden, features))
@@ -109,14 +111,15 @@ class DecodeLoop:
         if not drafts or len(tree_nodes) == batch.num_nodes:
             return batch, tokens, output
         trees = [(g.state, uncached[g][-1:], draft) for g, draft in drafts.items()]
-        return _tree_batch(self.target, trees), tokens[tree_nodes], output.select(tree_nodes)
+        rows = upload(tree_nodes, batch.device)
+        return _tree_batch(self.target, trees), tokens[rows], output.select(rows)
 
 
 def verify(target: Target[Any], inputs: Sequence[StreamInput]) -> tuple[TreeBatch, Tensor, Output]:
     """One forward pass, which commits nothing. Returns its layout, its packed tokens and the output."""
     batch = _tree_batch(target, inputs)
     packed = [token for _, uncached, draft in inputs for token in (*uncached, *draft.tokens)]
-    tokens = torch.tensor(packed, dtype=torch.int32, device=batch.device)  # [nodes]
+    tokens = upload(packed, batch.device)  # [nodes]
     return batch, tokens, target.forward([state for state, _, _ in inputs], tokens, batch)
 
 

@@ -14,6 +14,7 @@ from foretell.api.errors import OptionError
 from foretell.decoding.draft import ROOT, Draft
 from foretell.decoding.sizing import MAX_NODES
 from foretell.kernels import Accepted, Backend, GroupTable, Paths, Sampling, TreeBatch
+from foretell.kernels.batch import upload
 
 
 class Candidates(NamedTuple):
@@ -140,7 +141,7 @@ class Tolerance(Rule):
             for span, before in zip(batch.spans, output_lengths, strict=True)
             for depth in batch.depths[span.node_slice]
         ]
-        tolerances = torch.tensor(radii, dtype=torch.int32).to(batch.device, non_blocking=True)
+        tolerances = upload(radii, batch.device)
         return backend.accept_tolerance(logits, tokens, batch, samplings, tolerances, self.bins)
 
 

@@ -22,12 +22,11 @@ from foretell.decoding.jobs import (
     allocate,
 )
 from foretell.decoding.loop import MIN_CHUNK, DecodeLoop
+from foretell.kernels.batch import MAX_BATCH
 from foretell.models.cache import KVPool
 from foretell.models.memory import Trimmer
 
 logger = logging.getLogger(__name__)
-
-MAX_BATCH = 64
 
 
 @dataclass(eq=False)

@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+
+MAX_BATCH = 64
+"""The most requests that the scheduler puts in a pass."""
+
+
+def upload(values: ArrayLike, device: torch.device) -> Tensor:
+    """Integers as int32 on a device. Unlike `torch.tensor` or a list as an index, it waits for no GPU."""
+    return torch.from_numpy(np.array(values, dtype=np.int32)).to(device, non_blocking=True)
 
 
 class Span(NamedTuple):
@@ -83,29 +92,39 @@ class TreeBatch:
     @cached_property
     def span_table(self) -> Tensor:
         """int32 [requests, 4]: the fields of `Span`."""
-        return self._tensor(self.spans)
+        return upload(self.spans, self.device)
 
     @cached_property
     def parents(self) -> Tensor:
         """int32 [nodes]: each node's parent, numbered within its request."""
-        return self._tensor([parent for tree in self.trees for parent in tree])
+        return upload([parent for tree in self.trees for parent in tree], self.device)
 
     @cached_property
     def positions(self) -> Tensor:
         """int32 [nodes]: each node's position in its sequence. It follows depth, so siblings share one."""
-        return self._tensor([s.prefix_len + depth for s in self.spans for depth in self.depths[s.node_slice]])
+        return upload(self.list_positions(), self.device)
+
+    def list_positions(self) -> list[int]:
+        return [s.prefix_len + depth for s in self.spans for depth in self.depths[s.node_slice]]
+
+    @property
+    def ancestor_words(self) -> int:
+        return max(self.node_bucket // 64, 1)
 
     @cached_property
     def ancestors(self) -> Tensor:
         """int64 [nodes, words]: a bit mask for each node, with the bits of itself and its ancestors set."""
-        num_words, packed = max(self.node_bucket // 64, 1), bytearray()
+        table = torch.frombuffer(self.pack_ancestors(self.ancestor_words), dtype=torch.int64)
+        return table.view(self.num_nodes, -1).to(self.device, non_blocking=True)
+
+    def pack_ancestors(self, num_words: int) -> bytearray:
+        packed = bytearray()
         for tree in self.trees:
             masks = [1]
             for node in range(1, len(tree)):
                 masks.append(masks[tree[node]] | 1 << node)
             packed += b"".join(mask.to_bytes(8 * num_words, "little") for mask in masks)
-        table = torch.frombuffer(packed, dtype=torch.int64).view(self.num_nodes, num_words)
-        return table.to(self.device, non_blocking=True)
+        return packed
 
     @cached_property
     def masks(self) -> list[Tensor]:
@@ -118,9 +137,6 @@ class TreeBatch:
                 mask[node] |= mask[tree[node]]
             masks.append(torch.from_numpy(mask).to(self.device))
         return masks
-
-    def _tensor(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
-        return torch.from_numpy(np.array(values, dtype=np.int32)).to(self.device, non_blocking=True)
 
 
 class Paths(NamedTuple):
@@ -148,3 +164,12 @@ class Accepted(NamedTuple):
     """int32 [nodes]: the token after each node. On a path the rule chose it, and elsewhere the target."""
     logprobs: Tensor
     """fp32 [nodes]: the log-probability of each of those tokens, at temperature 1 with no top-k or top-p."""
+
+    def read(self) -> tuple[list[list[int]], list[int], list[float]]:
+        """The padded paths, the picks and their log-probabilities. From a GPU they come in one transfer."""
+        paths, picks, logprobs = self.paths.nodes, self.picks, self.logprobs
+        if picks.is_cuda:
+            joined = torch.cat([picks, logprobs.view(torch.int32), paths.flatten()]).cpu()
+            picks, bits, nodes = joined.split_with_sizes([len(picks), len(picks), paths.numel()])
+            paths, logprobs = nodes.view(paths.shape), bits.view(torch.float32)
+        return paths.tolist(), picks.tolist(), logprobs.tolist()

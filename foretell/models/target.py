@@ -24,7 +24,7 @@ class Output(NamedTuple):
     queries: Tensor | None = None
     """[nodes, heads, head_dim]: the last layer's attention queries."""
 
-    def select(self, nodes: slice | list[int]) -> "Output":
+    def select(self, nodes: slice | Tensor) -> "Output":
         return Output._make(None if tensor is None else tensor[nodes] for tensor in self)
 
 

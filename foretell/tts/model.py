@@ -74,6 +74,7 @@ class SpeechModel:
         self.decoder = Llama(checkpoint, backend, _KV_ROWS, [ids[r.start : r.stop] for r in ranges])
         self.codebooks = CodebookHeads(self.decoder.lm_heads, ranges, self.vocab_size)
         self.pool = self.decoder.pool
+        self._column_codebooks = backend.place(torch.tensor([n for n, r in enumerate(ranges) for _ in r]))
         # Both tables are indexed by compact id, text included.
         self._input_ids = torch.cat([ids, torch.arange(num_embeddings)]).to(backend.device, torch.int32)
         next_codebooks = [self.next_codebook(token) for token in range(len(self._input_ids))]
@@ -108,4 +109,7 @@ class SpeechModel:
         states, heads = hidden[:, :-1], self.decoder.lm_heads
         if len(heads) == 1:
             return heads[0](states)
+        if hidden.is_cuda:  # Running every head costs less there than waiting to read which one is needed.
+            logits = torch.cat([head(states) for head in heads], 1)
+            return logits.masked_fill_(self._column_codebooks != hidden[:, -1:], -torch.inf)
         return self.backend.slot_logits(self.codebooks, states, [*map(int, hidden[:, -1].tolist())])

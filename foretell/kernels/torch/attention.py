@@ -4,11 +4,17 @@ Queries, keys and values are [nodes, heads, head_dim], and results are [nodes, h
 `kv_cache` is one layer's [2, kv_heads, rows, head_dim]: keys, then values.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from foretell.kernels.batch import TreeBatch
+from foretell.kernels.torch.padding import Padding
+
+EncoderAttention = Callable[[Tensor, Sequence[Tensor]], Tensor]
+"""`dense_attention` for a batch: from its packed queries, and each input's [keys, 2, heads, head_dim]."""
 
 
 def tree_attention(q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, batch: TreeBatch) -> Tensor:
@@ -38,6 +44,35 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = N
     """Unmasked attention over one sequence, as in an encoder. The queries may be only some of its rows."""
     bias = None if key_bias is None else key_bias[None].to(q.dtype)
     return _sdpa(q, k.transpose(0, 1), v.transpose(0, 1), bias)
+
+
+def separate_attention(
+    dense: Callable[..., Tensor], lengths: Sequence[int], key_biases: Sequence[Tensor]
+) -> EncoderAttention:
+    """One call of `dense` for each input. `lengths` counts their queries."""
+
+    def attend(q: Tensor, kvs: Sequence[Tensor]) -> Tensor:
+        inputs = zip(q.split_with_sizes(lengths), kvs, key_biases, strict=True)
+        outputs = [dense(queries, kv[:, 0], kv[:, 1], key_bias) for queries, kv, key_bias in inputs]
+        return torch.cat(outputs) if outputs[1:] else outputs[0]
+
+    return attend
+
+
+def padded_attention(
+    lengths: Sequence[int], key_biases: Sequence[Tensor], dtype: torch.dtype
+) -> EncoderAttention:
+    """One call for all inputs, which are padded to the longest."""
+    device = key_biases[0].device
+    queries, keys = Padding(lengths, device), Padding([*map(len, key_biases)], device)
+    bias = keys.pad(torch.cat([*key_biases])).masked_fill_(keys.mask, -torch.inf).to(dtype)[:, None, None]
+
+    def attend(q: Tensor, kvs: Sequence[Tensor]) -> Tensor:
+        k, v = keys.pad(torch.cat([*kvs])).permute(2, 0, 3, 1, 4)  # [inputs, heads, keys, head_dim]
+        out = scaled_dot_product_attention(queries.pad(q).transpose(1, 2), k, v, bias)
+        return queries.pack(out.transpose(1, 2)).flatten(1)
+
+    return attend
 
 
 def _sdpa(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foretell.kernels.torch.linear import Linear, Norm
+from foretell.kernels.torch.padding import Padding
 
 
 class Filter(NamedTuple):
@@ -17,6 +19,18 @@ class Filter(NamedTuple):
     weight: Tensor
     """[channels, 1, *kernel], as torch keeps it."""
     bias: Tensor
+
+    def convolve(self, x: Tensor, stride: int = 1) -> Tensor:
+        """Of [batch, channels, ...], padded with zeros by half of the kernel.
+
+        Only this form of the operator can leave out cuDNN, which builds a plan for each new length.
+        """
+        padding = [size // 2 for size in self.weight.shape[2:]]
+        ones, zeros = [1] * len(padding), [0] * len(padding)
+        shape = [stride] * len(padding), padding, ones, False, zeros, x.shape[1]
+        return torch._convolution(
+            x, *self, *shape, benchmark=False, deterministic=False, cudnn_enabled=False, allow_tf32=False
+        )
 
 
 @dataclass(frozen=True)
@@ -29,9 +43,9 @@ class Subsampling:
 
     def __call__(self, features: Tensor) -> Tensor:
         """From [frames, mels] to [fewer frames, fewer mels * channels]."""
-        x = functional.conv2d(features[None], *self.filters[0], stride=2, padding=1).relu_()
+        x = self.filters[0].convolve(features[None, None], stride=2)[0].relu_()
         for depthwise, pointwise in zip(self.filters[1:], self.pointwise, strict=True):
-            x = functional.conv2d(x, *depthwise, stride=2, padding=1, groups=len(x))
+            x = depthwise.convolve(x[None], stride=2)[0]
             x = pointwise(x.flatten(1).T.contiguous()).relu_().T.reshape(x.shape)
         return x.permute(1, 2, 0).flatten(1).contiguous()
 
@@ -45,17 +59,21 @@ class RelativePositions(NamedTuple):
     """[heads, 2 * max_frames - 1], added to the product of a query and `keys`."""
 
 
-def relative_attention(qkv: Tensor, positions: RelativePositions) -> Tensor:
-    """Unmasked self-attention, from [frames, 3, heads, head_dim] to [frames, heads * head_dim]."""
-    (frames, _, heads, head_dim), centre = qkv.shape, positions.keys.shape[1] // 2
-    q, k, v = qkv.permute(1, 2, 0, 3)
-    reach = slice(centre - frames + 1, centre + frames)
-    scores = torch.baddbmm(positions.bias[:, None, reach], q, positions.keys[:, reach].mT)
+def relative_attention(qkv: Tensor, positions: RelativePositions, padding: Tensor | None = None) -> Tensor:
+    """Self-attention, from [batch, frames, 3, heads, head_dim] to [batch, frames, heads * head_dim].
+
+    `padding` is bool [batch, frames], and true for the keys that are left out.
+    """
+    (batch, frames, _, heads, head_dim), centre = qkv.shape, positions.keys.shape[1] // 2
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
+    reach, rows = slice(centre - frames + 1, centre + frames), q.transpose(0, 1).flatten(1, 2)
+    scores = torch.baddbmm(positions.bias[:, None, reach], rows, positions.keys[:, reach].mT)
     # Each row starts one column to the left of the row above, which turns distances into keys.
-    scores = scores.as_strided((heads, frames, frames), (scores.stride(0), 2 * frames - 2, 1), frames - 1)
-    mask = scores * head_dim**-0.5
-    attended = functional.scaled_dot_product_attention(q[None], k[None], v[None], mask[None])
-    return attended[0].transpose(0, 1).reshape(frames, -1)
+    strides = frames * (2 * frames - 1), scores.stride(0), 2 * frames - 2, 1
+    mask = scores.as_strided((batch, heads, frames, frames), strides, frames - 1) * head_dim**-0.5
+    if padding is not None:
+        mask.masked_fill_(padding[:, None, None], -torch.inf)
+    return functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
 
 
 class PackedLayer(Protocol):
@@ -84,13 +102,31 @@ class ConformerBlock:
     def __call__(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
         x = self.down_proj1(functional.silu(self.up_proj1(x)), residual=x)
         qkv = self.qkv_proj(x).view(len(x), 3, len(self.positions.keys), -1)
-        attended = [relative_attention(one, self.positions) for one in qkv.split_with_sizes(lengths)]
-        x = self.out_proj(torch.cat(attended), residual=x)
-        convolved = [
-            self._convolve(one) for one in functional.glu(self.pointwise1(x)).split_with_sizes(lengths)
-        ]
-        x = self.pointwise2(functional.silu(torch.cat(convolved).contiguous()), residual=x)
+        x = self.out_proj(self._attend(qkv, lengths), residual=x)
+        convolved = self._convolve(functional.glu(self.pointwise1(x)), lengths)
+        x = self.pointwise2(functional.silu(convolved.contiguous()), residual=x)
         return self.norm(self.down_proj2(functional.silu(self.up_proj2(x)), residual=x))
 
-    def _convolve(self, x: Tensor) -> Tensor:
-        return functional.conv1d(x.T, *self.depthwise, padding="same", groups=x.shape[1]).T
+    def _attend(self, qkv: Tensor, lengths: Sequence[int]) -> Tensor:
+        return torch.cat(
+            [relative_attention(one[None], self.positions)[0] for one in qkv.split_with_sizes(lengths)]
+        )
+
+    def _convolve(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        return torch.cat([self.depthwise.convolve(one.T[None])[0].T for one in x.split_with_sizes(lengths)])
+
+
+class PaddedConformerBlock(ConformerBlock):
+    """A block whose attention and convolution take all sequences at once, as a padded batch."""
+
+    def _attend(self, qkv: Tensor, lengths: Sequence[int]) -> Tensor:
+        padding = _padding(tuple(lengths), qkv.device)
+        return padding.pack(relative_attention(padding.pad(qkv), self.positions, padding.mask))
+
+    def _convolve(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        padding = _padding(tuple(lengths), x.device)
+        padded = padding.pad(x).masked_fill_(padding.mask[:, :, None], 0)
+        return padding.pack(self.depthwise.convolve(padded.mT).mT)
+
+
+_padding = lru_cache(maxsize=8)(Padding)  # A batch's blocks share one, and a few batches may take turns.

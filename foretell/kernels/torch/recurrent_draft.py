@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from foretell.kernels.torch.linear import Linear
-from foretell.kernels.torch.sampling import Sampling, draw
+from foretell.kernels.torch.sampling import Sampling, gumbel_max
 
 
 class CodebookHeads(NamedTuple):
@@ -53,14 +53,24 @@ def draw_chain(
     """Sample a draft token for each random key, starting in `slot` and ending early at the stop token.
 
     `hidden` is the [1, hidden_size] state that predicted `token`. Also returns the distribution of each draft
-    token, as fp32 [keys, vocab_size].
+    token, as fp32 [keys, vocab_size]. The whole chain is drawn before any of it is read, so that a GPU is
+    waited for once.
     """
-    (heads, token_ranges, vocab_size), tokens = drafter.codebooks, list[int]()
+    (heads, token_ranges, vocab_size), drawn = drafter.codebooks, list[Tensor]()
     probs = torch.zeros(len(keys), vocab_size, device=hidden.device)
-    while token != drafter.stop_token and (step := len(tokens)) < len(keys):
-        x = drafter.state_proj(hidden, drafter.embeddings[token : token + 1])
+    if token == drafter.stop_token or not keys:
+        return [], probs
+    for step, key in enumerate(keys):
+        embedding = (
+            drafter.embeddings.index_select(0, drawn[-1]) if drawn else drafter.embeddings[token, None]
+        )
+        x = drafter.state_proj(hidden, embedding)
         hidden, allowed = drafter.down_proj(drafter.up_proj(x), x), token_ranges[slot]
-        code, probs[step, allowed.start : allowed.stop] = draw(heads[slot](hidden), sampling, keys[step])
-        tokens.append(token := allowed[code])
+        probs[step, allowed.start : allowed.stop] = q = sampling.probs(heads[slot](hidden))[0]
+        drawn.append(gumbel_max(q, key).add_(allowed.start))
         slot = (slot + 1) % len(heads)
+    tokens = torch.cat(drawn).tolist()
+    if drafter.stop_token in tokens:
+        del tokens[tokens.index(drafter.stop_token) + 1 :]
+        probs[len(tokens) :] = 0
     return tokens, probs

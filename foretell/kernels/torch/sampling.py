@@ -92,5 +92,9 @@ def draw(logits: Tensor, sampling: Sampling, key: int) -> tuple[int, Tensor]:
 
 
 def sample_from_probs(probs: Tensor, key: int) -> int:
-    """Gumbel-max over [vocab_size] probabilities, which need not sum to 1."""
-    return int(rng.gumbel(key, len(probs), probs.device).add_(probs.log()).argmax())
+    return int(gumbel_max(probs, key))
+
+
+def gumbel_max(probs: Tensor, key: int) -> Tensor:
+    """A sample from [vocab_size] probabilities, which need not sum to 1. It stays on their device, as [1]."""
+    return rng.gumbel(key, len(probs), probs.device).add_(probs.log()).argmax(0, keepdim=True)
