@@ -18,6 +18,7 @@ from foretell.kernels.torch import (
     verify_tree,
 )
 from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, Subsampling
+from foretell.kernels.torch.decoder import Decoder, DecoderLayer, DecoderStack
 from foretell.kernels.torch.linear import Activation, Linear, Norm, UnfusedLinear, int8_engine, int8_matmul
 from foretell.kernels.torch.transducer import TransducerNetworks, TransducerStep
 
@@ -82,6 +83,10 @@ class Backend:
     def conformer_block(self, block: ConformerBlock) -> PackedLayer:
         """The fastest form of a block whose layers came from `linear`."""
         return block
+
+    def decoder(self, layers: Sequence[DecoderLayer]) -> Decoder:
+        """The fastest form of a stack whose layers came from `linear`."""
+        return DecoderStack(layers, self.tree_attention)
 
     def accept_groups(
         self,

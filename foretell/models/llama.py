@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from foretell.api.errors import ModelError, OptionError
 from foretell.kernels import Activation, Backend, Linear, LinearWeights, Norm, TreeBatch
+from foretell.kernels.torch.decoder import DecoderLayer, DecoderShape
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.rope import RotaryEmbedding, apply_rope, interleave, scaled_inverse_frequencies
+from foretell.models.rope import RotaryEmbedding, interleave, scaled_inverse_frequencies
 from foretell.models.smoothquant import single_threaded, smooth_mlp, smooth_norm
 from foretell.models.target import Output
 from foretell.models.weight_cache import cached_linear
@@ -143,26 +143,12 @@ def _load_qk_norm(checkpoint: Checkpoint, config: LlamaConfig, layer: int) -> Te
     return torch.stack([q_norm] * config.num_heads + [k_norm] * config.num_kv_heads)
 
 
-class _DecoderLayer:
-    def __init__(
-        self, linears: Sequence[Linear], qk_norm: Tensor | None, config: LlamaConfig, backend: Backend
-    ) -> None:
-        self._config, self._backend = config, backend
-        self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj = linears
-        self._qk_norm = None if qk_norm is None else backend.place(qk_norm)
-
-    def attend(
-        self, x: Tensor, freqs_cis: Tensor, kv_cache: Tensor, batch: TreeBatch
-    ) -> tuple[Tensor, Tensor]:
-        """Self-attention with its residual, [nodes, hidden_size], and its queries."""
-        config, qkv = self._config, self.qkv_proj(x)
-        heads = qkv.view(batch.num_nodes, -1, config.head_dim)
-        if self._qk_norm is not None:
-            qk = heads[:, : len(self._qk_norm)]
-            torch.mul(rms_norm(qk, (config.head_dim,), None, config.rms_norm_eps), self._qk_norm, out=qk)
-        apply_rope(qkv, freqs_cis)
-        q, k, v = heads.split_with_sizes((config.num_heads, config.num_kv_heads, config.num_kv_heads), 1)
-        return self.o_proj(self._backend.tree_attention(q, k, v, kv_cache, batch), x), q
+def _decoder_layer(
+    linears: Sequence[Linear], qk_norm: Tensor | None, config: LlamaConfig, backend: Backend
+) -> DecoderLayer:
+    shape = DecoderShape(config.num_heads, config.num_kv_heads, config.head_dim, config.rms_norm_eps)
+    qkv, out, gate_up, down = linears
+    return DecoderLayer(shape, qkv, out, gate_up, down, None if qk_norm is None else backend.place(qk_norm))
 
 
 class _Calibrator:
@@ -181,8 +167,10 @@ class _Calibrator:
     def smooth_layer(self, weights: _LayerWeights, qk_norm: Tensor | None) -> _LayerWeights:
         """Call it for each layer in order."""
         linears = [self._backend.linear(*linear) for linear in weights]
-        layer, x = _DecoderLayer(linears, qk_norm, self._config, self._backend), self._x
-        attended, _ = layer.attend(x, self._freqs_cis, self._kv_cache, self._batch)
+        layer, x = _decoder_layer(linears, qk_norm, self._config, self._backend), self._x
+        attended, _ = layer.attend(
+            self._backend.tree_attention, x, self._freqs_cis, self._kv_cache, self._batch
+        )
         gated = layer.gate_up_proj(attended)
         self._x = layer.down_proj(gated, attended)
         gate_up, down = smooth_mlp(smooth_norm(weights.gate_up_proj, attended), weights.down_proj, gated)
@@ -250,12 +238,13 @@ class Llama:
         calibrator = _Calibrator(config, self._embed_tokens) if backend.precision == "int8" else None
         reader = _WeightReader(checkpoint, config, calibrator)
         linear = partial(cached_linear, checkpoint, backend)
-        self._layers = []
+        layers = []
         for index in range(config.num_layers):
             parts = enumerate(_LayerWeights._fields)
             linears = [linear((index, name), partial(reader.linear, index, part)) for part, name in parts]
             qk_norm = _load_qk_norm(checkpoint, config, index)
-            self._layers.append(_DecoderLayer(linears, qk_norm, config, backend))
+            layers.append(_decoder_layer(linears, qk_norm, config, backend))
+        self._decoder = backend.decoder(layers)
         heads: Sequence[Tensor | None] = head_tokens or [None]
         self.lm_heads = [linear(("lm_head", ids), partial(reader.lm_head, ids)) for ids in heads]
 
@@ -306,10 +295,5 @@ class Llama:
                 nodes = span.node_slice
                 x[nodes] += state.position_embeddings.index_select(0, batch.positions[nodes])
 
-        freqs_cis, aux_hidden = self._rope.freqs_cis(batch.positions), []
-        for index, (layer, kv_cache) in enumerate(zip(self._layers, self.pool.layers, strict=True)):
-            x, queries = layer.attend(x, freqs_cis, kv_cache, batch)
-            x = layer.down_proj(layer.gate_up_proj(x), x)
-            if index in self.aux_layers:
-                aux_hidden.append(x)
-        return Output(x, torch.stack(aux_hidden, 1) if aux_hidden else None, queries)
+        freqs_cis = self._rope.freqs_cis(batch.positions)
+        return Output(*self._decoder(x, freqs_cis, self.pool.tensor, batch, self.aux_layers))

@@ -74,11 +74,3 @@ class RotaryEmbedding:
         """complex [nodes, all heads * head_dim / 2]. Value heads get position 0's rotation, which is none."""
         rows = torch.outer(positions, self._rotated).view(-1)
         return self._table.index_select(0, rows).view(len(positions), -1)
-
-
-def apply_rope(qkv: Tensor, freqs_cis: Tensor) -> None:
-    """Rotate an interleaved [nodes, all heads * head_dim] in place."""
-    if qkv.dtype is torch.float32:
-        qkv.view(torch.complex64).mul_(freqs_cis)
-    else:  # torch has no complex bf16
-        qkv.copy_(qkv.float().view(torch.complex64).mul_(freqs_cis).view(torch.float32))

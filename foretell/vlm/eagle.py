@@ -12,9 +12,10 @@ from foretell.api.errors import ModelError
 from foretell.api.vision import DraftVisual
 from foretell.decoding.draft import ROOT, Draft, Verdict, grow_tree
 from foretell.kernels import Activation, Linear, Norm, TreeBatch
+from foretell.kernels.torch.decoder import apply_rope
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaConfig
-from foretell.models.rope import RotaryEmbedding, apply_rope, inverse_frequencies
+from foretell.models.rope import RotaryEmbedding, inverse_frequencies
 from foretell.models.weights import SHIPPED_FOLDER, Weights
 from foretell.vlm.compressor import Compressor, text_rows
 from foretell.vlm.model import PrefillOutput

@@ -1,8 +1,8 @@
 import torch
 
+from foretell.kernels.torch.decoder import apply_rope
 from foretell.models.rope import (
     RotaryEmbedding,
-    apply_rope,
     compute_freqs_cis,
     interleave,
     inverse_frequencies,

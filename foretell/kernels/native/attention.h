@@ -1,4 +1,4 @@
-/* What dense_attention.c offers to conformer.c. */
+/* What the attention kernels offer to the kernels that run whole layers. */
 #pragma once
 #include "simd.h"
 
@@ -13,3 +13,39 @@ typedef struct {
 /* qkv: [length][3][heads][dim]; out: [length][heads * dim]. */
 void relative_attention(const float *qkv, long length, long heads, long dim,
                         const RelativePositions *positions, float *out, int threads);
+
+typedef struct {
+    const float *q, *k, *v; /* [nodes][stride], with contiguous heads; k and v are NULL for cross-attention */
+    long q_stride, kv_stride;
+    uint16_t *cache; /* [2][kv_heads][capacity][dim] */
+    long capacity, heads, kv_heads, dim;
+    const int32_t *spans; /* [requests][4]: first row of q, nodes, first cache row, prefix length */
+    long requests;
+    const int32_t *parents; /* [nodes], within the request; -1 at the root */
+    const float *key_bias;  /* [capacity] or NULL */
+    float *out;             /* [nodes][heads * dim] */
+    long skipped; /* nodes of a growing tree that are cached already, and have no rows in q, k, v or out */
+} TreeAttention;
+
+void attend_trees(const TreeAttention *args, int threads);
+void tree_attention(const float *q, long q_stride, const float *k, const float *v, long kv_stride,
+                    uint16_t *cache, long capacity, long heads, long kv_heads, long dim, const int32_t *spans,
+                    long requests, const int32_t *parents, const float *key_bias, float *out, int threads);
+
+/* Multiplies two arrays of complex numbers, in place. `size` counts floats, in whole vectors. */
+INLINE void apply_rope(float *x, const float *freqs_cis, long size) {
+    for (long i = 0; i < size; i += LANES) {
+        vf pairs = load(x + i), turn = load(freqs_cis + i);
+        vf sines = permute(turn, IOTA | 1) * to_float((IOTA & 1) * 2 - 1);
+        store(x + i, pairs * permute(turn, IOTA & ~1) + permute(pairs, IOTA ^ 1) * sines);
+    }
+}
+
+/* `weight` may be NULL, and `out` may be `x`. */
+INLINE void rms_norm(const float *x, const float *weight, long size, float eps, float *out) {
+    vf squares = {0};
+    for (long i = 0; i < size; i += LANES) squares = fmadd(load(x + i), load(x + i), squares);
+    float inverse = 1 / sqrtf(sum_lanes(squares) / size + eps);
+    for (long i = 0; i < size; i += LANES)
+        store(out + i, load(x + i) * inverse * (weight ? load(weight + i) : splat(1)));
+}

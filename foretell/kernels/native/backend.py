@@ -12,9 +12,11 @@ from foretell.kernels import rng
 from foretell.kernels.backend import Backend
 from foretell.kernels.batch import Accepted, Paths, TreeBatch
 from foretell.kernels.native.conformer import NativeConformerBlock, NativeSubsampling
+from foretell.kernels.native.decoder import NativeDecoder, check_cache
 from foretell.kernels.native.linear import NativeLinear, check_rows, layer_address, pack_linear
 from foretell.kernels.native.transducer import NativeTransducerStep
 from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, Subsampling
+from foretell.kernels.torch.decoder import Decoder, DecoderLayer
 from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm
 from foretell.kernels.torch.recurrent_draft import CodebookHeads, RecurrentDrafter
 from foretell.kernels.torch.rejection_sampling import DraftProbs, GroupTable, check_arguments
@@ -59,6 +61,9 @@ class NativeBackend(Backend):
     def conformer_block(self, block: ConformerBlock) -> PackedLayer:
         return NativeConformerBlock(self._library, self.threads, block)
 
+    def decoder(self, layers: Sequence[DecoderLayer]) -> Decoder:
+        return NativeDecoder(self._library, self.threads, layers)
+
     def tree_attention(self, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, batch: TreeBatch) -> Tensor:
         stride, shape = _node_stride(k), (batch.num_nodes, kv_cache.shape[1], kv_cache.shape[3])
         if k.shape != shape or v.shape != shape or _node_stride(v) != stride:
@@ -74,9 +79,8 @@ class NativeBackend(Backend):
         self, q: Tensor, kv: tuple[int, int, int] | None, kv_cache: Tensor, batch: TreeBatch, bias: int | None
     ) -> Tensor:
         """`kv` has the addresses of the nodes' keys and values and their stride. Cross-attention has none."""
-        (num_nodes, heads, head_dim), (two, kv_heads, capacity, kv_dim) = q.shape, kv_cache.shape
-        if kv_cache.dtype is not torch.half or not kv_cache.is_contiguous() or (two, kv_dim) != (2, head_dim):
-            raise ValueError(f"the cache must be contiguous fp16 of [2, kv_heads, rows, {head_dim}]")
+        (num_nodes, heads, head_dim), kv_heads = q.shape, kv_cache.shape[1]
+        capacity = check_cache(kv_cache, 2, kv_heads, head_dim)
         kv_end = batch.tree_end if kv else batch.prefix_end
         if num_nodes != batch.num_nodes or heads % kv_heads or kv_end > capacity:
             raise ValueError(f"queries of {q.shape} and a cache of {kv_cache.shape} do not fit this batch")

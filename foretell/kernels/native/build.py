@@ -40,6 +40,7 @@ _TYPES = {"p": c_void_p, "l": c_long, "i": c_int}
 _SIGNATURES = {
     "linear": "ppllppi",
     "tree_attention": "plpplpllllplpppi",
+    "decoder": "pplpplplpplpppi",
     "dense_attention": "pllppllllppi",
     "subsample": "ppllpi",
     "conformer_block": "ppplpi",

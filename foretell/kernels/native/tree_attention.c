@@ -2,21 +2,10 @@
  *
  * Sums run over keys in ascending order, and a masked key adds exactly zero. So a node's output has the same
  * bits as when its path is decoded one token at a time: drafting and batching cannot change the text. */
-#include "simd.h"
+#include "attention.h"
 
 #define GROUP_TILES 3 /* are scored together, so that their arithmetic hides the wait for keys and values */
 #define GROUP_ROWS (GROUP_TILES * TILE_ROWS)
-
-typedef struct {
-    const float *q, *k, *v; /* [nodes][stride], with contiguous heads; k and v are NULL for cross-attention */
-    long q_stride, kv_stride;
-    uint16_t *cache;        /* [2][kv_heads][capacity][dim] */
-    long capacity, heads, kv_heads, dim;
-    const int32_t *spans;   /* [requests][4]: first node, nodes, first cache row, prefix length */
-    const int32_t *parents; /* [nodes], within the request; -1 at the root */
-    const float *key_bias;  /* [capacity] or NULL */
-    float *out;             /* [nodes][heads * dim] */
-} AttentionArgs;
 
 /* Reduces `count` vectors by adding neighbouring lanes, so that each one's sum ends in the result. */
 INLINE vf reduce_pairs(vf *sums, int count) {
@@ -92,35 +81,47 @@ INLINE void weighted_mean(int rows, const float *weights, const float *totals, l
     }
 }
 
-/* One KV head of one request. */
-INLINE void attend_head(const AttentionArgs *args, long task, long dim) {
-    const int32_t *span = args->spans + task / args->kv_heads * 4;
-    long head = task % args->kv_heads, group = args->heads / args->kv_heads;
-    long node_start = span[0], nodes = span[1], kv_start = span[2], prefix_len = span[3];
-    uint16_t *keys = args->cache + (head * args->capacity + kv_start) * dim;
-    uint16_t *values = keys + args->kv_heads * args->capacity * dim;
-    for (long node = 0; args->k && node < nodes; node++)
-        for (long d = 0; d < dim; d += LANES) {
-            long from = (node_start + node) * args->kv_stride + head * dim + d;
-            long to = (prefix_len + node) * dim + d;
-            store_half(keys + to, load(args->k + from));
-            store_half(values + to, load(args->v + from));
-        }
+static void store_kv(const TreeAttention *args, const int32_t *span) {
+    long dim = args->dim, first_row = span[2] + span[3] + args->skipped;
+    for (long head = 0; head < args->kv_heads; head++) {
+        uint16_t *keys = args->cache + (head * args->capacity + first_row) * dim;
+        uint16_t *values = keys + args->kv_heads * args->capacity * dim;
+        for (long node = 0; node < span[1] - args->skipped; node++)
+            for (long d = 0; d < dim; d += LANES) {
+                long from = (span[0] + node) * args->kv_stride + head * dim + d;
+                store_half(keys + node * dim + d, load(args->k + from));
+                store_half(values + node * dim + d, load(args->v + from));
+            }
+    }
+}
 
-    long pitch = CEIL_DIV(prefix_len + nodes, LANES) * LANES, queries = nodes * group;
+/* One of `parts` equal shares of the queries of one KV head of one request. */
+INLINE void attend_head(const TreeAttention *args, long unit, long part, long parts, long dim) {
+    const int32_t *span = args->spans + unit / args->kv_heads * 4;
+    long head = unit % args->kv_heads, group = args->heads / args->kv_heads;
+    long node_start = span[0], nodes = span[1], kv_start = span[2], prefix_len = span[3];
+    const uint16_t *keys = args->cache + (head * args->capacity + kv_start) * dim;
+    const uint16_t *values = keys + args->kv_heads * args->capacity * dim;
+    long all = (nodes - args->skipped) * group;
+    if (part >= (parts = MIN(parts, CEIL_DIV(all, TILE_ROWS)))) return;
+
+    long query = args->skipped * group + all * part / parts;
+    long queries = all * (part + 1) / parts - all * part / parts;
+    long pitch = CEIL_DIV(prefix_len + nodes, LANES) * LANES, end = query + queries;
     float *bias = scratch((1 + MIN(queries, GROUP_ROWS)) * pitch * sizeof(float)), *scores = bias + pitch;
     vf scale = splat(1 / sqrtf(dim));
     memset(bias, 0, pitch * sizeof(float));
     if (args->key_bias) memcpy(bias, args->key_bias + kv_start, prefix_len * sizeof(float));
 
-    for (long groups = CEIL_DIV(queries, GROUP_ROWS), query = 0; groups; groups--) {
-        int rows = (queries - query) / groups, tiles = CEIL_DIV(rows, TILE_ROWS), starts[GROUP_TILES + 1];
+    for (long groups = CEIL_DIV(queries, GROUP_ROWS); groups; groups--) {
+        int rows = (end - query) / groups, tiles = CEIL_DIV(rows, TILE_ROWS), starts[GROUP_TILES + 1];
         for (int tile = 0; tile <= tiles; tile++) starts[tile] = rows * tile / tiles;
         long length = prefix_len + (args->k ? (query + rows - 1) / group + 1 : 0); /* parents come first */
         const float *q[GROUP_ROWS];
         float *out[GROUP_ROWS], totals[GROUP_ROWS];
         for (int r = 0; r < rows; r++) {
-            long node = node_start + (query + r) / group, column = (head * group + (query + r) % group) * dim;
+            long node = node_start + (query + r) / group - args->skipped;
+            long column = (head * group + (query + r) % group) * dim;
             q[r] = args->q + node * args->q_stride + column;
             out[r] = args->out + node * args->heads * dim + column;
         }
@@ -146,16 +147,31 @@ INLINE void attend_head(const AttentionArgs *args, long task, long dim) {
     free(bias);
 }
 
+/* The first `whole` heads are a task each. The rest, too few for all threads, are split into `parts`. */
+typedef struct {
+    const TreeAttention *args;
+    long whole, parts;
+} Tasks;
+
 static void attention_task(const void *context, long task) {
-    const AttentionArgs *args = context;
-    if (args->dim == 64) attend_head(args, task, 64); /* the common size, with its loops unrolled */
-    else attend_head(args, task, args->dim);
+    const Tasks *tasks = context;
+    long whole = MIN(task, tasks->whole), parts = task < tasks->whole ? 1 : tasks->parts;
+    long unit = whole + (task - whole) / parts, part = (task - whole) % parts;
+    if (tasks->args->dim == 64) attend_head(tasks->args, unit, part, parts, 64); /* with its loops unrolled */
+    else attend_head(tasks->args, unit, part, parts, tasks->args->dim);
+}
+
+void attend_trees(const TreeAttention *args, int threads) {
+    for (long i = 0; args->k && i < args->requests; i++) store_kv(args, args->spans + 4 * i);
+    long units = args->requests * args->kv_heads, rest = units % threads;
+    Tasks tasks = {args, units - rest, rest ? threads / rest : 1};
+    parallel_for(attention_task, &tasks, tasks.whole + rest * tasks.parts, threads);
 }
 
 void tree_attention(const float *q, long q_stride, const float *k, const float *v, long kv_stride,
                     uint16_t *cache, long capacity, long heads, long kv_heads, long dim, const int32_t *spans,
                     long requests, const int32_t *parents, const float *key_bias, float *out, int threads) {
-    AttentionArgs args = {q, k, v, q_stride, kv_stride, cache, capacity, heads, kv_heads, dim, spans, parents,
-                          key_bias, out};
-    parallel_for(attention_task, &args, requests * kv_heads, threads);
+    TreeAttention args = {q, k, v, q_stride, kv_stride, cache, capacity, heads, kv_heads, dim, spans,
+                          requests, parents, key_bias, out};
+    attend_trees(&args, threads);
 }
