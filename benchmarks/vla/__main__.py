@@ -3,14 +3,15 @@
 import argparse
 from dataclasses import replace
 
-from benchmarks.vla import episodes, projection, served
-from benchmarks.vla.episodes import Mode, RepeatLastAction, TransformedPolicy
+from benchmarks.vla import episodes, served
+from benchmarks.vla.episodes import Mode, RepeatLastAction, compare
 from foretell import Controller, ControlOptions, ModelOptions
 from foretell.services.config import ServerOptions, select_applications
 from foretell.services.launcher import launch
+from foretell.sim.rollout import TransformedPolicy
 from foretell.sim.tasks import TASKS
 
-SUITES = ("speed", "controls", "lossy", "fp32", "served", "projection")
+SUITES = ("speed", "controls", "lossy", "fp32", "served")
 PLAIN, EARLY = ControlOptions(draft="none"), ControlOptions(early_exit=2)
 
 
@@ -28,16 +29,6 @@ def _parse() -> argparse.Namespace:
     return arguments
 
 
-def _compare(modes: dict[str, Mode], seeds: range, *, timed: bool = True) -> None:
-    """With the first."""
-    played = episodes.run(modes, seeds)
-    baseline = next(iter(played.values()))
-    for name, own in played.items():
-        print(f"{name}: {episodes.success(own, baseline)}; {episodes.same(own, baseline)}")
-        if timed:
-            print(f"  {episodes.speed(own, baseline)}")
-
-
 def main() -> None:
     arguments = _parse()
     suites = set(arguments.suites or SUITES)
@@ -45,10 +36,11 @@ def main() -> None:
     model = ModelOptions(model=arguments.model, device="cpu", threads=arguments.threads)
     with Controller(model) as policy, Controller(replace(model, model=arguments.distilled)) as distilled:
         print(policy.info)
-        fast = {"Jacobi": Mode(policy), "distilled, 2 passes": Mode(distilled, EARLY)}
         modes = {}
         if "speed" in suites:
-            modes |= fast | {
+            modes |= {
+                "Jacobi": Mode(policy),
+                "distilled, 2 passes": Mode(distilled, EARLY),
                 "repeat": Mode(policy, ControlOptions(draft="repeat")),
                 "distilled, exact": Mode(distilled),
                 "distilled, 1 pass": Mode(distilled, ControlOptions(early_exit=1)),
@@ -61,23 +53,17 @@ def main() -> None:
                 "max_reuses 1": Mode(policy, ControlOptions(max_reuses=1)),
             }
         if modes:
-            _compare({"plain": Mode(policy, PLAIN)} | modes, seeds)
+            compare({"plain": Mode(policy, PLAIN)} | modes, seeds)
         if "controls" in suites:
             controls = {
                 "blank picture": TransformedPolicy(policy, episodes.blank),
                 "swapped instruction": TransformedPolicy(policy, episodes.swap),
                 "repeating the last action": RepeatLastAction(policy),
             }
-            _compare({"whole": Mode(policy)} | {n: Mode(p) for n, p in controls.items()}, seeds, timed=False)
-        if "projection" in suites:
-            passes = {}
-            for name, mode in fast.items():
-                with projection.blocks(mode.policy) as passes[name]:
-                    episodes.run({name: mode}, seeds[:3])
-            projection.project(passes, arguments.threads)
+            compare({"whole": Mode(policy)} | {n: Mode(p) for n, p in controls.items()}, seeds, timed=False)
     if "fp32" in suites:
         with Controller(replace(model, precision="fp32")) as exact:
-            _compare({"fp32, plain": Mode(exact, PLAIN), "fp32, Jacobi": Mode(exact)}, seeds)
+            compare({"fp32, plain": Mode(exact, PLAIN), "fp32, Jacobi": Mode(exact)}, seeds)
     if "served" in suites:
         options = ServerOptions(
             applications=select_applications(["vla"]), grpc_port=0, http_port=0, model={"vla": model}

@@ -1,6 +1,6 @@
 """Paired episodes in the simulator: success, passes and time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,19 +19,6 @@ class Mode(NamedTuple):
     policy: SupportsControl
     options: ControlOptions = ControlOptions()
     realtime: bool = False
-
-
-@dataclass
-class TransformedPolicy:
-    """A policy whose observations are changed on their way to it."""
-
-    policy: SupportsControl
-    transform: Callable[[Observation], Observation]
-
-    def control(
-        self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
-    ) -> ChunkStream:
-        return self.policy.control(map(self.transform, observations), options)
 
 
 @dataclass
@@ -78,6 +65,16 @@ def run(modes: Mapping[str, Mode], seeds: range) -> dict[str, list[Episode]]:
                 for name, (policy, options, realtime) in modes.items():
                     played[name].append(run_episode(policy, scene, seed, options, realtime=realtime))
     return played
+
+
+def compare(modes: Mapping[str, Mode], seeds: range, *, timed: bool = True) -> None:
+    """Print how each mode does beside the first."""
+    played = run(modes, seeds)
+    baseline = next(iter(played.values()))
+    for name, own in played.items():
+        print(f"{name}: {success(own, baseline)}; {same(own, baseline)}")
+        if timed:
+            print(f"  {speed(own, baseline)}")
 
 
 def success(episodes: Sequence[Episode], baseline: Sequence[Episode]) -> str:

@@ -1,7 +1,7 @@
 """A policy's episodes in the simulator."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ import numpy as np
 from foretell.api.control import Action, ControlOptions, Observation
 from foretell.api.errors import InputError
 from foretell.api.events import Stats
-from foretell.client.loop import ControlLoop, SupportsControl
+from foretell.client.loop import ChunkStream, ControlLoop, SupportsControl
 from foretell.sim.scene import Scene
 from foretell.sim.tasks import CAMERA, GRIPPER, MAX_STEPS, RATE, TASKS
 
@@ -35,6 +35,19 @@ class Episode:
     seconds: float = 0.0
     """Wall-clock time from the first action to the last."""
     stats: Stats = field(default_factory=Stats)
+
+
+@dataclass
+class TransformedPolicy:
+    """A policy whose observations are changed on their way to it."""
+
+    policy: SupportsControl
+    transform: Callable[[Observation], Observation]
+
+    def control(
+        self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
+    ) -> ChunkStream:
+        return self.policy.control(map(self.transform, observations), options)
 
 
 def rollouts(

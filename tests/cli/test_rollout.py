@@ -58,6 +58,13 @@ def test_an_episode_in_the_simulator(invoke, tmp_path, monkeypatch):
     assert frames[0].to_ndarray(format="rgb24").std() > 10
 
 
+def test_an_instruction_replaces_the_tasks_own(invoke, tmp_path):
+    policy = write_tiny_policy(tmp_path / "policy.safetensors")
+    result = invoke("rollout", "--model", policy, "--episodes", 1, "--threads", 1, "--instruction", "Tug it!")
+    assert result.returncode == 1
+    assert "drawer-open, seed 0: instruction 'Tug it!' is not one that this policy knows" in result.stderr
+
+
 def test_by_default_each_task_runs_once(invoke, stand_in):
     result = invoke(*REMOTE)
     assert [line.split(",")[0] for line in result.stdout.splitlines()] == list(TASKS)

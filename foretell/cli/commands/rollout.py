@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -16,8 +16,9 @@ from foretell.cli import files, terminal
 from foretell.cli.command import ModelCommand
 from foretell.cli.output import ReportFormat, json_line, write
 from foretell.client.load.results import Percentiles
+from foretell.client.loop import SupportsControl
 from foretell.media.writers import VideoWriter
-from foretell.sim.rollout import VIDEO_STRIDE, Episode, rollouts
+from foretell.sim.rollout import VIDEO_STRIDE, Episode, TransformedPolicy, rollouts
 from foretell.sim.tasks import RATE, TASKS
 
 
@@ -28,6 +29,12 @@ class RolloutCommand(ModelCommand["foretell.Controller"]):
     format: ReportFormat = option("text", "Either prints one line for each episode.")
     episodes: int = option(len(TASKS), "In all. The tasks take turns.", ge=1)
     task: tuple[str, ...] = option((), f"One of {', '.join(TASKS)}.", unset="all", metavar="NAME")
+    instruction: str | None = option(
+        None,
+        "What to tell the policy, in your own words. `--task` still sets the scene and judges success.",
+        unset="each task's own",
+        metavar="TEXT",
+    )
     seed: int = option(0, "Seeds where the objects stand in the first round. Each later round adds 1.", ge=0)
     video: str | None = option(None, "Film all episodes in one `.mp4` or `.gif`.", is_path=True)
     realtime: bool = option(False, f"Simulate {RATE} steps a second, and do not wait for the policy.")
@@ -56,7 +63,10 @@ class RolloutCommand(ModelCommand["foretell.Controller"]):
 
         A refusal ends `rollouts`, so it is started again: for the rest of that round, then for the others.
         """
-        policy, tasks, done = self.engine, tuple(dict.fromkeys(self.task or TASKS)), 0
+        policy: SupportsControl = self.engine
+        if (instruction := self.instruction) is not None:
+            policy = TransformedPolicy(policy, lambda seen: replace(seen, instruction=instruction))
+        tasks, done = tuple(dict.fromkeys(self.task or TASKS)), 0
         record = video.add if video else None
         while done < self.episodes:
             rounds, first = divmod(done, len(tasks))
