@@ -46,6 +46,18 @@ class ControlOptions(RequestOptions):
     max_change: tuple[float, ...] = option(
         (), "The most that each value but a gripper's may change in a step.", **_LIMIT
     )
+    step_margin: float = option(
+        1.25,
+        "A step may be this many times the largest in the policy's training data. `inf` lifts the limit.",
+        gt=0,
+        le=math.inf,
+    )
+    state_margin: float = option(
+        0.5,
+        "A state is refused if it is outside the training data's range by more than this share of the range.",
+        gt=0,
+        le=math.inf,
+    )
     early_exit: int = option(
         0, "Stop Jacobi iteration after this many passes. Above 0 is lossy.", ge=0, le=1024
     )
@@ -128,6 +140,8 @@ class Chunk:
     """How many of the first actions were forced or verified. Only early exit and reuse leave any out."""
     grippers: tuple[int, ...] = ()
     """The dimensions that must never be averaged."""
+    max_change: tuple[float, ...] = ()
+    """The limit on each value's step, for a client that joins or blends chunks. Empty if there is none."""
     error: str = ""
     stats: Stats = field(default_factory=Stats)
 

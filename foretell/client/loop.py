@@ -46,7 +46,8 @@ class ControlLoop(Closeable):
 
     `observe` is called between ticks, when half of a chunk is left. The loop sets the observation's `step`
     and `scheduled`, and its `deadline` if it has none. `rate` is ticks a second; None waits for each reply,
-    as a paused simulator can. Where chunks overlap, the older has the weight `blend`.
+    as a paused simulator can. Where chunks overlap, the older has the weight `blend`. The policy's limit on
+    a step holds from each tick to the next, also where one chunk gives way to another.
     """
 
     def __init__(
@@ -64,6 +65,8 @@ class ControlLoop(Closeable):
         self._observe, self._rate, self._blend = observe, rate, blend
         self._actions: deque[Action] = deque()
         self._step = self._horizon = 0
+        self._last_action: Action | None = None  # from which the next is a step, while the robot is moving
+        self._max_change: tuple[float, ...] = ()
         self._latencies: deque[float] = deque(maxlen=_LATENCY_WINDOW)
         self._requests: queue.SimpleQueue[Observation | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[Chunk, float] | Exception] = queue.SimpleQueue()
@@ -111,17 +114,29 @@ class ControlLoop(Closeable):
                     if chunk.status != "lost":
                         self._latencies.append(latency)
                         self._merge(chunk)
-                step, action = self._step, self._actions.popleft() if self._actions else None
+                step, action = self._step, self._next_action()
                 self._step += action is not None
                 yield Tick(step=step, action=action, chunk=chunk, latency=latency)
         finally:
             self.close()
+
+    def _next_action(self) -> Action | None:
+        if not self._actions:
+            return None
+        action = self._actions.popleft()
+        if self._last_action is not None and self._max_change:
+            bounds = zip(action, self._last_action, self._max_change, strict=True)
+            action = tuple(min(max(value, last - limit), last + limit) for value, last, limit in bounds)
+        self._last_action = action
+        return action
 
     def _send_observation(self) -> float:
         """Send it with the actions that will run before its reply comes, and return the time."""
         observation, sent_at = self._observe(), time.monotonic()
         if not isinstance(observation, Observation):
             raise InputError(f"observe must return an Observation, not {type(observation).__name__}")
+        if not self._actions:  # The robot stands still, maybe elsewhere, so the reply starts from its state.
+            self._last_action = None
         num_scheduled, deadline = 0, observation.deadline
         if self._rate is not None and self._actions:
             num_scheduled = int(max(self._latencies) * self._rate)
@@ -135,6 +150,8 @@ class ControlLoop(Closeable):
         if chunk.status == "refused":
             raise InputError(chunk.error)
         self._horizon = max(self._horizon, len(chunk.actions))
+        if chunk.actions:
+            self._max_change = chunk.max_change
         actions, executed = self._actions, self._step - chunk.step
         for index, new in enumerate(chunk.actions[executed:]):
             if index == len(actions):

@@ -1,8 +1,8 @@
 """What a policy is, and how its tokens become a robot's actions: one token a value, in 256 bins."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from PIL.Image import Image
@@ -11,6 +11,7 @@ from torch import Tensor
 from foretell.api.control import ControlOptions
 from foretell.api.errors import OptionError
 from foretell.models.llama import Llama
+from foretell.vla.profile import RobotProfile
 
 BINS = 256
 
@@ -20,29 +21,78 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False)
 class ActionSpace:
     values: np.ndarray
-    """[size, BINS], finite: each bin's value, in the robot's units. They never fall along a row."""
+    """[size, BINS], finite: each bin's distance from `origin`, in the robot's units. Rows never fall."""
     grippers: tuple[int, ...]
     """The dimensions that are grippers."""
     gripper_thresholds: tuple[float, ...]
     """For each gripper, the value above which it is in the upper half of its range."""
+    profile: RobotProfile
+    from_state: bool = False
+    """Whether the tokens of an absolute target count from the robot's measured position, and not from 0."""
 
     @classmethod
-    def uniform(cls, low: Sequence[float], high: Sequence[float], grippers: Sequence[int]) -> "ActionSpace":
+    def uniform(
+        cls,
+        low: Sequence[float],
+        high: Sequence[float],
+        grippers: Sequence[int],
+        profile: RobotProfile | None = None,
+    ) -> "ActionSpace":
         thresholds = tuple((low[dimension] + high[dimension]) / 2 for dimension in grippers)
-        return cls(np.linspace(low, high, BINS, axis=1), tuple(grippers), thresholds)
+        profile = profile or RobotProfile.unknown(len(low))
+        return cls(np.linspace(low, high, BINS, axis=1), tuple(grippers), thresholds, profile)
+
+    @classmethod
+    def from_settings(
+        cls, low: Sequence[float], high: Sequence[float], grippers: Sequence[int], profile: Mapping[str, Any]
+    ) -> "ActionSpace":
+        """The space of a trained policy. `Dataset.action_settings` gives the arguments, for its file.
+
+        An absolute target's middle bin is the measured position. The bins widen from there to `low` and
+        `high`, so that an arm can hold still exactly, and yet reach far by the end of a chunk.
+        """
+        robot = RobotProfile.from_settings(profile)
+        space, middle = cls.uniform(low, high, grippers, robot), BINS // 2
+        below, above = np.linspace(1, 0, middle + 1)[:-1] ** 2, np.linspace(0, 1, middle) ** 2
+        offsets = np.concatenate([np.outer(low, below), np.outer(high, above)], 1)
+        thresholds = tuple(
+            (robot.action_low[d] + robot.action_high[d]) / 2 if robot.absolute[d] else threshold
+            for d, threshold in zip(grippers, space.gripper_thresholds, strict=True)
+        )
+        values = np.where(robot.is_absolute[:, None], offsets, space.values)
+        return cls(values, space.grippers, thresholds, robot, from_state=True)
 
     @property
     def size(self) -> int:
         return len(self.values)
 
-    def encode(self, actions: np.ndarray) -> np.ndarray:
-        """The nearest bins of actions [steps, size]."""
-        edges = (self.values[:, 1:] + self.values[:, :-1]) / 2
-        return np.stack([np.searchsorted(row, actions[:, d]) for d, row in enumerate(edges)], 1)
+    def per_dimension(self, option: str, values: Sequence[T], default: T) -> list[T]:
+        """Broadcast an option's values. A gripper always has the default."""
+        if len(values) not in (0, 1, size := self.size):
+            raise OptionError(f"{option} has {len(values)} values, and this policy's actions have {size}")
+        return [
+            values[d % len(values)] if values and d not in self.grippers else default for d in range(size)
+        ]
 
-    def decode(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+    def origin(self, state: Sequence[float] | np.ndarray) -> np.ndarray:
+        """[..., size], from [..., state size]: what the bins count from."""
+        position = self.profile.position(state)
+        return position if self.from_state else np.zeros_like(position)
+
+    def encode(self, actions: np.ndarray, origin: np.ndarray | float = 0.0) -> np.ndarray:
+        """The nearest bins of actions [..., size]."""
+        edges, offsets = (self.values[:, 1:] + self.values[:, :-1]) / 2, actions - origin
+        return np.stack([np.searchsorted(row, offsets[..., d]) for d, row in enumerate(edges)], -1)
+
+    def decode(self, tokens: Sequence[int] | np.ndarray, origin: np.ndarray | float = 0.0) -> np.ndarray:
         """[steps, size]"""
-        return np.take_along_axis(self.values.T, np.array(tokens, dtype=int).reshape(-1, self.size), 0)
+        bins = np.array(tokens, dtype=int).reshape(-1, self.size)
+        return np.take_along_axis(self.values.T, bins, 0) + origin
+
+    def rebase(self, tokens: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """The tokens [steps, size] that mean from the origin `new` what these mean from `old`."""
+        moved = old != new
+        return np.where(moved, self.encode(self.decode(tokens, old), new), tokens) if moved.any() else tokens
 
 
 class PromptEmbeddings(NamedTuple):
@@ -85,49 +135,29 @@ class Policy(Protocol):
 
 
 class ActionTokenizer:
-    """An action space under one robot's gripper convention, tolerance and limits."""
+    """An action space under one robot's gripper convention and tolerance."""
 
     def __init__(self, space: ActionSpace, options: ControlOptions) -> None:
-        self.space, self._options = space, options
+        self.space, self._gripper_values = space, options.gripper_values
         if options.gripper_values and not space.grippers:
             raise OptionError("gripper_values was given, and this policy's actions have no gripper")
-        self.radii = tuple(self._per_dimension("tolerance", options.tolerance, 0))
+        self.radii = tuple(space.per_dimension("tolerance", options.tolerance, 0))
         if len(options.tolerance) > 1 and options.tolerance != self.radii:
             raise OptionError(f"tolerance must be 0 for a gripper, which is dimension {list(space.grippers)}")
-        self._max_action = np.array(self._per_dimension("max_action", options.max_action, np.inf))
-        self._max_change = np.array(self._per_dimension("max_change", options.max_change, np.inf))
 
-    def _per_dimension(self, option: str, values: Sequence[T], default: T) -> list[T]:
-        """Broadcast an option's values. A gripper always has the default."""
-        size, grippers = self.space.size, self.space.grippers
-        if len(values) not in (0, 1, size):
-            raise OptionError(f"{option} has {len(values)} values, and this policy's actions have {size}")
-        return [values[d % len(values)] if values and d not in grippers else default for d in range(size)]
-
-    def encode(self, actions: np.ndarray) -> list[int]:
+    def encode(self, actions: np.ndarray, origin: np.ndarray | float = 0.0) -> list[int]:
         space, actions = self.space, actions.copy()
-        if self._options.gripper_values:
+        if self._gripper_values:
             for d, threshold in zip(space.grippers, space.gripper_thresholds, strict=True):
-                to_low, to_high = (np.abs(actions[:, d] - value) for value in self._options.gripper_values)
-                top = space.values[d, -1]
+                to_low, to_high = (np.abs(actions[:, d] - value) for value in self._gripper_values)
+                top = space.profile.action_high[d] if space.profile.absolute[d] else space.values[d, -1]
                 actions[:, d] = np.where(to_high < to_low, top, 2 * threshold - top)
-        return list(space.encode(actions).flatten().tolist())
+        return list(space.encode(actions, origin).flatten().tolist())
 
-    def decode(self, tokens: Sequence[int]) -> np.ndarray:
+    def decode(self, tokens: Sequence[int], origin: np.ndarray | float = 0.0) -> np.ndarray:
         """[steps, size]"""
-        space, actions = self.space, self.space.decode(tokens)
-        if values := self._options.gripper_values:
+        space, actions = self.space, self.space.decode(tokens, origin)
+        if values := self._gripper_values:
             upper = actions[:, space.grippers] > space.gripper_thresholds
             actions[:, space.grippers] = np.where(upper, values[1], values[0])
         return actions
-
-    def clip(self, actions: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
-        """Apply `max_change`, then `max_action`. `previous` is the action of the step before, if known."""
-        if not (self._options.max_action or self._options.max_change):
-            return actions
-        clipped = actions.copy()
-        for action in clipped:
-            if previous is not None:
-                action.clip(previous - self._max_change, previous + self._max_change, out=action)
-            previous = action.clip(-self._max_action, self._max_action, out=action)
-        return clipped

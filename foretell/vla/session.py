@@ -15,6 +15,7 @@ from foretell.api.errors import InputError, OptionError
 from foretell.decoding.engine import Engine
 from foretell.decoding.jobs import Meter
 from foretell.media.picture import Thumbnail, load_picture
+from foretell.vla.limits import Limits
 from foretell.vla.policy import BINS, ActionTokenizer
 from foretell.vla.runner import ChunkRequest, ChunkTokens, PolicyRunner
 
@@ -26,6 +27,8 @@ class _LastChunk:
     observation: Observation
     tokens: np.ndarray
     """[steps, size], from the observation's step on."""
+    origin: np.ndarray
+    """[size]: what the tokens count from."""
     actions: np.ndarray
     """[steps, size], as they were sent."""
     previous_tokens: np.ndarray
@@ -52,6 +55,7 @@ class Session:
         self._engine, self._runner, self._options = engine, runner, options
         self._policy = policy = runner.policy
         self._tokenizer = ActionTokenizer(policy.action_space(options.norm_key), options)
+        self._limits = Limits(self._tokenizer.space, options)
         self._horizon = options.horizon or policy.horizon
         if self._horizon > policy.max_horizon:
             raise OptionError(f"horizon is at most {policy.max_horizon} for this policy, not {self._horizon}")
@@ -66,17 +70,21 @@ class Session:
         """`arrived` is by `time.monotonic`. `watch` is given the work, and may cancel it."""
         began, meter, options, tokenizer = time.perf_counter(), Meter(), self._options, self._tokenizer
         episode, step, size = observation.episode, observation.step, tokenizer.space.size
-        images, scheduled = self._images(observation), self._scheduled(observation)
-        encoding = self._policy.preprocess(images, observation.instruction, self._state(observation))
+        images, state = self._images(observation), self._state(observation)
+        scheduled, origin = self._scheduled(observation), tokenizer.space.origin(state)
+        last = self._last if self._last is not None and self._last.precedes(observation) else None
+        start = self._limits.start(state, scheduled, None if last is None else last.action_before(step))
+        encoding = self._policy.preprocess(images, observation.instruction, state)
         thumbnails = [Thumbnail(image) for image in images] if options.max_reuses else []
 
         # Guess the tokens [1 + horizon, size] of the step before and of the chunk.
-        last = self._last if self._last is not None and self._last.precedes(observation) else None
-        forced = tokenizer.encode(scheduled)
+        forced = tokenizer.encode(scheduled, origin)
         if last is None:
             guesses = np.tile(forced[-size:] or [BINS // 2] * size, (1 + self._horizon, 1))
         else:
-            guesses = last.tokens_from(step - 1, 1 + self._horizon)
+            guesses = tokenizer.space.rebase(
+                last.tokens_from(step - 1, 1 + self._horizon), last.origin, origin
+            )
         guess = guesses[1 + len(scheduled) :].flatten().tolist()
         meter.seconds = time.perf_counter() - began
 
@@ -99,13 +107,13 @@ class Session:
         # Turn the tokens of whole actions into actions.
         if not (tokens := output.tokens[: len(output.tokens) // size * size]):
             return Chunk(episode=episode, step=step, status="expired", stats=meter.stats())
-        previous = scheduled[-1] if len(scheduled) else None if last is None else last.action_before(step)
-        clipped = tokenizer.clip(unclipped := tokenizer.decode(tokens), previous)
+        clipped = self._limits.clip(unclipped := tokenizer.decode(tokens, origin), start)
         if not np.array_equal(clipped, unclipped):
             meter.lossy.add("limits")
         actions, all_tokens = np.concatenate([scheduled, clipped]), np.reshape(forced + tokens, (-1, size))
         previous_tokens = guesses[:0] if last is None else guesses[:1]
-        self._last = _LastChunk(observation, all_tokens, actions, previous_tokens, thumbnails, reuses)
+        self._last = _LastChunk(observation, all_tokens, origin, actions, previous_tokens, thumbnails, reuses)
+        max_change = self._limits.max_change
         return Chunk(
             episode=episode,
             step=step,
@@ -114,6 +122,7 @@ class Session:
             forced=len(scheduled),
             confirmed=len(scheduled) + output.confirmed // size,
             grippers=tokenizer.space.grippers,
+            max_change=tuple(max_change.tolist()) if np.isfinite(max_change).any() else (),
             stats=meter.stats(),
         )
 
@@ -122,12 +131,13 @@ class Session:
         options, space = self._options, self._tokenizer.space
         if last.reuses >= options.max_reuses or observation.instruction != last.observation.instruction:
             return False
-        actions = space.decode(np.concatenate([last.previous_tokens, last.tokens]))
+        actions = space.decode(np.concatenate([last.previous_tokens, last.tokens]), last.origin)
         pictures = zip(thumbnails, last.thumbnails, strict=True)
         if len(actions) < 2 or not all(now.resembles(then, options.reuse_change) for now, then in pictures):
             return False
         upper = actions[:, space.grippers] > space.gripper_thresholds
-        a, b = np.delete(actions[-2:], space.grippers, 1)
+        motions = np.where(space.profile.is_absolute, np.diff(actions, axis=0, prepend=actions[:1]), actions)
+        a, b = np.delete(motions[-2:], space.grippers, 1)
         return bool((upper == upper[0]).all() and a @ b > _MIN_COSINE * np.linalg.norm(a) * np.linalg.norm(b))
 
     def _images(self, observation: Observation) -> list[Image]:

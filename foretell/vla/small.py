@@ -4,10 +4,11 @@ Its file stores tensors and settings under the names of the modules' attributes 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,11 +22,11 @@ from foretell.models.llama import Llama
 from foretell.models.small_llama import Blocks, rms_norm
 from foretell.models.weights import SHIPPED_FOLDER, Weights
 from foretell.vla.policy import BINS, ActionSpace, Encoding, PromptEmbeddings
+from foretell.vla.profile import RobotProfile
 
 KIND = "policy"
 SIDE, GRID = 96, 3
 """Along a picture's edge: its pixels, and its tokens."""
-HORIZON = 8
 
 _PATCH, _STEM_WIDTH, _NORM_GROUPS = 4, 32, 8
 _BIN_FREQUENCIES = 3
@@ -54,14 +55,21 @@ class PolicyConfig:
     high: Sequence[float]
     """The values of each dimension's first and last bins."""
     grippers: Sequence[int]
-    horizon: int = HORIZON
+    horizon: int = 8
     width: int = 128
     inner: int = 256
     layers: int = 3
+    profile: Mapping[str, Any] | None = None
+    """A `RobotProfile`. A file from Foretell 0.1.0 has none."""
 
     @cached_property
     def space(self) -> ActionSpace:
-        return ActionSpace.uniform(self.low, self.high, self.grippers)
+        bins = self.low, self.high, self.grippers
+        if self.profile is None:
+            return ActionSpace.uniform(
+                *bins, RobotProfile.infer(self.state_mean, self.state_deviation, *bins)
+            )
+        return ActionSpace.from_settings(*bins, self.profile)
 
     @cached_property
     def instruction_tokens(self) -> dict[str, list[int]]:
@@ -156,7 +164,9 @@ def load_network(name: str, weights: Weights) -> tuple[PolicyConfig, PolicyNetwo
     try:
         network = PolicyNetwork(config := PolicyConfig(**weights.settings))
         network.load_state_dict(weights.tensors)
-    except (TypeError, ValueError, RuntimeError) as error:
+        if len(config.space.profile.state_low) != len(config.state_mean):
+            raise ValueError("its profile is of another state")
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ModelError(f"{name} does not hold a whole policy: {error}") from error
     return config, network
 

@@ -2,7 +2,7 @@
 
 import queue
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -82,6 +82,39 @@ def test_with_a_slow_policy_it_says_that_it_is_dry_and_still_makes_progress(monk
     ticks = run(Script(monkeypatch, delay=20 / RATE, horizon=horizon), 100)
     steps = [tick.step for tick in ticks if tick.action is not None]
     assert steps == list(range(actions))
+
+
+def _swinging(script, positions):
+    """Each chunk keeps to its limit of 1, and goes the other way than the last. `positions` has its start."""
+
+    def reply(seen):
+        start, sign = (*positions(seen), *seen.scheduled)[-1][0], (-1) ** len(script.asked)
+        new = [(start + sign * (ahead + 1),) for ahead in range(8 - len(seen.scheduled))]
+        actions = (*seen.scheduled, *new)
+        return Chunk(episode=3, step=seen.step, status="complete", actions=actions, max_change=(1,))
+
+    script.reply = reply
+
+
+@pytest.mark.parametrize("delays", [[0], [2.5], [0, 3.5, 0, 1.5]])
+def test_the_limit_on_a_step_holds_where_chunks_are_blended_or_come_late(monkeypatch, delays):
+    script, done = Script(monkeypatch, delay=0), [(0.0,)]
+    _swinging(script, lambda seen: done[: seen.step + 1])
+    with ControlLoop(script, script.observe, RATE) as loop:
+        for tick in islice(loop, 80):
+            done += [tick.action] if tick.action else []
+            script._delay = delays[len(script.asked) % len(delays)] / RATE
+    assert max(abs(b[0] - a[0]) for a, b in pairwise(done)) == pytest.approx(1)
+
+
+def test_a_robot_that_was_moved_while_the_loop_was_dry_is_not_pulled_back(monkeypatch):
+    script = Script(monkeypatch, delay=0)
+    _swinging(script, lambda seen: [(100.0 * bool(seen.step),)])
+    answer = script.reply
+    lost = Chunk(episode=3, step=0, status="lost")
+    script.reply = lambda seen: lost if 0 < seen.step < 8 else answer(seen)
+    actions = [tick.action[0] for tick in run(script, 12) if tick.action]
+    assert (actions[7], abs(actions[8] - 100)) == (-8, 1)
 
 
 def test_after_a_stall_it_does_not_rush_to_catch_up(monkeypatch):

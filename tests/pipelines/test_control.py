@@ -196,6 +196,11 @@ def test_at_a_deadline_only_confirmed_whole_actions_return(controller, monkeypat
     assert chunk.actions == whole.actions[:count]
 
 
+def test_a_state_that_overflows_the_policy_is_refused_even_with_no_margin(controller):
+    with pytest.raises(InputError, match="not finite; state"):
+        controller.act(observation(state=[1e300] * 4), ControlOptions(state_margin=np.inf))
+
+
 def test_an_observation_that_is_late_already_is_not_decoded(controller):
     chunk = controller.act(observation(deadline=1e-9))
     assert (chunk.status, chunk.actions, chunk.stats.passes) == ("expired", (), 0)
@@ -227,7 +232,7 @@ def test_robots_at_once_get_the_actions_that_they_would_alone(controller):
     ("changes", "message"),
     [
         ({"state": [0.0] * 3}, "state has 3 values, and this policy needs 4"),
-        ({"state": [1e300] * 4}, "not finite; state"),
+        ({"state": [1e300] * 4}, r"state\[0\] is 1e\+300, far outside the training data's -3 to 3"),
         (
             {"images": {"wrist": b""}},
             r"images has the cameras \['wrist'\], and this policy needs \['front'\]",
@@ -289,6 +294,8 @@ def test_a_malformed_observation_names_its_field(changes):
         {"max_change": (float("nan"),)},
         {"gripper_values": (1,)},
         {"crop": 0},
+        {"step_margin": 0},
+        {"state_margin": float("nan")},
         {"draft": "eagle"},
     ],
 )

@@ -17,7 +17,9 @@ def test_a_value_comes_back_within_half_a_bin_or_at_the_nearest_end(value):
 
 
 def test_a_scheduled_gripper_is_forced_as_the_policy_would_write_it():
-    from_0_to_1 = ActionSpace(SPACE.values, (2,), (0.5,))  # as OpenVLA's is, within bins from -1 to 1
+    from_0_to_1 = ActionSpace(
+        SPACE.values, (2,), (0.5,), SPACE.profile
+    )  # as OpenVLA's is, within bins from -1 to 1
     tokenizer = ActionTokenizer(from_0_to_1, ControlOptions(gripper_values=(1, -1)))
     tokens = tokenizer.encode(np.array([[0.0, 5, 1], [0.0, 5, -1]]))
     assert tokens[2::3] == [127, 255]

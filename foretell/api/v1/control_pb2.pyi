@@ -75,6 +75,8 @@ class ControlOptions(_message.Message):
     KEEP_VISUAL_FIELD_NUMBER: _builtins.int
     MAX_REUSES_FIELD_NUMBER: _builtins.int
     REUSE_CHANGE_FIELD_NUMBER: _builtins.int
+    STEP_MARGIN_FIELD_NUMBER: _builtins.int
+    STATE_MARGIN_FIELD_NUMBER: _builtins.int
     EXPLICIT_FIELD_NUMBER: _builtins.int
     draft: _builtins.str
     """"auto" (the default, which is "jacobi"), "none", "jacobi" or "repeat". Drafts change speed, not
@@ -95,6 +97,12 @@ class ControlOptions(_message.Message):
     reuse_change: _builtins.float
     """There is no reuse if some small area of a picture has changed by more than this share of the range
     from black to white. The default is 0.25.
+    """
+    step_margin: _builtins.float
+    """A step may be this many times the largest in the policy's training data. The default is 1.25."""
+    state_margin: _builtins.float
+    """A state is refused if it is outside the training data's range by more than this share of the
+    range. The default is 0.5.
     """
     @_builtins.property
     def gripper_values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
@@ -133,11 +141,13 @@ class ControlOptions(_message.Message):
         keep_visual: _builtins.float | None = ...,
         max_reuses: _builtins.int | None = ...,
         reuse_change: _builtins.float | None = ...,
+        step_margin: _builtins.float | None = ...,
+        state_margin: _builtins.float | None = ...,
         explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop", b"_crop", "_early_exit", b"_early_exit", "_horizon", b"_horizon", "_keep_visual", b"_keep_visual", "_max_reuses", b"_max_reuses", "_norm_key", b"_norm_key", "_reuse_change", b"_reuse_change", "crop", b"crop", "early_exit", b"early_exit", "horizon", b"horizon", "keep_visual", b"keep_visual", "max_reuses", b"max_reuses", "norm_key", b"norm_key", "reuse_change", b"reuse_change"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_crop", b"_crop", "_early_exit", b"_early_exit", "_horizon", b"_horizon", "_keep_visual", b"_keep_visual", "_max_reuses", b"_max_reuses", "_norm_key", b"_norm_key", "_reuse_change", b"_reuse_change", "_state_margin", b"_state_margin", "_step_margin", b"_step_margin", "crop", b"crop", "early_exit", b"early_exit", "horizon", b"horizon", "keep_visual", b"keep_visual", "max_reuses", b"max_reuses", "norm_key", b"norm_key", "reuse_change", b"reuse_change", "state_margin", b"state_margin", "step_margin", b"step_margin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop", b"_crop", "_early_exit", b"_early_exit", "_horizon", b"_horizon", "_keep_visual", b"_keep_visual", "_max_reuses", b"_max_reuses", "_norm_key", b"_norm_key", "_reuse_change", b"_reuse_change", "crop", b"crop", "draft", b"draft", "early_exit", b"early_exit", "explicit", b"explicit", "gripper_values", b"gripper_values", "horizon", b"horizon", "keep_visual", b"keep_visual", "max_action", b"max_action", "max_change", b"max_change", "max_reuses", b"max_reuses", "norm_key", b"norm_key", "reuse_change", b"reuse_change", "tolerance", b"tolerance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crop", b"_crop", "_early_exit", b"_early_exit", "_horizon", b"_horizon", "_keep_visual", b"_keep_visual", "_max_reuses", b"_max_reuses", "_norm_key", b"_norm_key", "_reuse_change", b"_reuse_change", "_state_margin", b"_state_margin", "_step_margin", b"_step_margin", "crop", b"crop", "draft", b"draft", "early_exit", b"early_exit", "explicit", b"explicit", "gripper_values", b"gripper_values", "horizon", b"horizon", "keep_visual", b"keep_visual", "max_action", b"max_action", "max_change", b"max_change", "max_reuses", b"max_reuses", "norm_key", b"norm_key", "reuse_change", b"reuse_change", "state_margin", b"state_margin", "step_margin", b"step_margin", "tolerance", b"tolerance"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__crop: _TypeAlias = _typing.Literal["crop"]  # noqa: Y015
     _WhichOneofArgType__crop: _TypeAlias = _typing.Literal["_crop", b"_crop"]  # noqa: Y015
@@ -153,6 +163,10 @@ class ControlOptions(_message.Message):
     _WhichOneofArgType__norm_key: _TypeAlias = _typing.Literal["_norm_key", b"_norm_key"]  # noqa: Y015
     _WhichOneofReturnType__reuse_change: _TypeAlias = _typing.Literal["reuse_change"]  # noqa: Y015
     _WhichOneofArgType__reuse_change: _TypeAlias = _typing.Literal["_reuse_change", b"_reuse_change"]  # noqa: Y015
+    _WhichOneofReturnType__state_margin: _TypeAlias = _typing.Literal["state_margin"]  # noqa: Y015
+    _WhichOneofArgType__state_margin: _TypeAlias = _typing.Literal["_state_margin", b"_state_margin"]  # noqa: Y015
+    _WhichOneofReturnType__step_margin: _TypeAlias = _typing.Literal["step_margin"]  # noqa: Y015
+    _WhichOneofArgType__step_margin: _TypeAlias = _typing.Literal["_step_margin", b"_step_margin"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__crop) -> _WhichOneofReturnType__crop | None: ...
     @_typing.overload
@@ -167,6 +181,10 @@ class ControlOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__norm_key) -> _WhichOneofReturnType__norm_key | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reuse_change) -> _WhichOneofReturnType__reuse_change | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__state_margin) -> _WhichOneofReturnType__state_margin | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step_margin) -> _WhichOneofReturnType__step_margin | None: ...
 
 Global___ControlOptions: _TypeAlias = ControlOptions  # noqa: Y015
 
@@ -284,6 +302,7 @@ class Chunk(_message.Message):
     GRIPPERS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
+    MAX_CHANGE_FIELD_NUMBER: _builtins.int
     episode: _builtins.int
     """The observation's."""
     step: _builtins.int
@@ -308,6 +327,10 @@ class Chunk(_message.Message):
     def stats(self) -> _stats_pb2.Stats:
         """For this chunk."""
 
+    @_builtins.property
+    def max_change(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The limit on each value's step, for a client that joins or blends chunks. Empty if there is none."""
+
     def __init__(
         self,
         *,
@@ -320,10 +343,11 @@ class Chunk(_message.Message):
         grippers: _abc.Iterable[_builtins.int] | None = ...,
         error: _builtins.str = ...,
         stats: _stats_pb2.Stats | None = ...,
+        max_change: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actions", b"actions", "confirmed", b"confirmed", "episode", b"episode", "error", b"error", "forced", b"forced", "grippers", b"grippers", "stats", b"stats", "status", b"status", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actions", b"actions", "confirmed", b"confirmed", "episode", b"episode", "error", b"error", "forced", b"forced", "grippers", b"grippers", "max_change", b"max_change", "stats", b"stats", "status", b"status", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

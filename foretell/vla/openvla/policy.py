@@ -19,6 +19,7 @@ from foretell.vla.openvla.lora import Adapter
 from foretell.vla.openvla.repository import ADAPTER_CONFIG, Repository, check_not_oft, check_openvla
 from foretell.vla.openvla.vision import ImageProcessor, VisionBackbone
 from foretell.vla.policy import BINS, ActionSpace, Encoding, PromptEmbeddings
+from foretell.vla.profile import RobotProfile
 
 _STATISTICS, _PROCESSOR = "dataset_statistics.json", "preprocessor_config.json"
 _EMBEDDINGS, _LM_HEAD = "language_model.model.embed_tokens.weight", "language_model.lm_head.weight"
@@ -182,4 +183,6 @@ def _action_space(action: dict[str, Any]) -> ActionSpace:
     scaled = low[:, None] + np.outer(high - low, (_BIN_CENTERS + 1) / 2)
     grippers = tuple(np.flatnonzero(mask == 0).tolist())
     values = np.where(mask[:, None], scaled, _BIN_CENTERS)
-    return ActionSpace(values, grippers, (_GRIPPER_THRESHOLD,) * len(grippers))
+    return ActionSpace(
+        values, grippers, (_GRIPPER_THRESHOLD,) * len(grippers), RobotProfile.unknown(len(low))
+    )

@@ -1,0 +1,126 @@
+"""What a policy's training data shows of its robot: ranges, largest steps, and what an action means."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_INFERRED_DEVIATIONS = 3.0  # from a state's mean to each end of its range
+_INFERRED_STEP = 0.1  # of a joint's range. Recordings of SO-101 arms at 20 and 30 Hz have about this much.
+
+
+class Feedback(NamedTuple):
+    """Where the robot is along one absolute dimension, in the action's units: `scale * state[i] + offset`."""
+
+    i: int
+    scale: float = 1.0
+    offset: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RobotProfile:
+    """A policy's file holds it as `dataclasses.asdict` gives it. `Limits` enforces it."""
+
+    state_names: Sequence[str] = ()
+    """Empty if the data names none."""
+    state_low: Sequence[float]
+    state_high: Sequence[float]
+    action_low: Sequence[float]
+    action_high: Sequence[float]
+    max_step: Sequence[float]
+    """The most that each value of an action changed from one step to the next."""
+    absolute: Sequence[Feedback | None]
+    """For each value of an action that is an absolute target, the part of the state that measures it."""
+    max_lag: Sequence[float]
+    """How far each absolute value's measurement trailed the action before it. The others have 0."""
+
+    def __post_init__(self) -> None:
+        feedback = [each for each in self.absolute if each is not None]
+        size, state_size = len(self.absolute), len(self.state_low)
+        if not (
+            {len(self.action_low), len(self.action_high), len(self.max_step), len(self.max_lag)} == {size}
+            and len(self.state_high) == state_size
+            and len(self.state_names) in (0, state_size)
+            and all(0 <= i < state_size and math.isfinite(scale + offset) for i, scale, offset in feedback)
+            and np.less_equal(
+                [*self.state_low, *self.action_low], [*self.state_high, *self.action_high]
+            ).all()
+            and all(value >= 0 for value in (*self.max_step, *self.max_lag))
+        ):
+            raise ValueError("the sizes or the ranges in its profile disagree")
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "RobotProfile":
+        absolute = [None if each is None else Feedback(*each) for each in settings["absolute"]]
+        return cls(**{**settings, "absolute": absolute})
+
+    @classmethod
+    def unknown(cls, size: int) -> "RobotProfile":
+        """The profile of a policy that records nothing, and reads no state. It limits nothing."""
+        return cls(
+            state_low=(),
+            state_high=(),
+            action_low=[-math.inf] * size,
+            action_high=[math.inf] * size,
+            max_step=[math.inf] * size,
+            absolute=[None] * size,
+            max_lag=[0.0] * size,
+        )
+
+    @classmethod
+    def infer(
+        cls,
+        state_mean: Sequence[float],
+        state_deviation: Sequence[float],
+        low: Sequence[float],
+        high: Sequence[float],
+        grippers: Sequence[int],
+    ) -> "RobotProfile":
+        """The profile of a file from Foretell 0.1.0, which has only these statistics.
+
+        Its actions count as absolute if each joint's mean state lies in its actions' range, and some joint's
+        range leaves out 0, which that of a displacement or a velocity would not. A gripper never does.
+        """
+        mean, spread = np.array(state_mean), _INFERRED_DEVIATIONS * np.array(state_deviation)
+        joints = [d for d in range(len(low)) if d not in grippers]
+        slack = _INFERRED_STEP * np.median(np.subtract(high, low))  # A joint that is held still may sag.
+        if not (
+            len(mean) == len(low)
+            and all(low[d] - slack <= mean[d] <= high[d] + slack for d in joints)
+            and any(low[d] * high[d] > 0 for d in joints)
+        ):
+            joints = []
+        state_low, state_high = mean - spread, mean + spread
+        for d in joints:  # A joint that seldom moves goes further than its deviation says.
+            state_low[d], state_high[d] = min(state_low[d], low[d]), max(state_high[d], high[d])
+        steps = {
+            d: max(_INFERRED_STEP * (high[d] - low[d]), low[d] - mean[d], mean[d] - high[d]) for d in joints
+        }
+        return cls(
+            state_low=state_low.tolist(),
+            state_high=state_high.tolist(),
+            action_low=low,
+            action_high=high,
+            max_step=[steps.get(d, math.inf) for d in range(len(low))],
+            absolute=[Feedback(d) if d in joints else None for d in range(len(low))],
+            max_lag=[steps.get(d, 0.0) for d in range(len(low))],
+        )
+
+    @property
+    def is_absolute(self) -> np.ndarray:
+        """bool [size]"""
+        return np.array([each is not None for each in self.absolute])
+
+    def position(self, state: Sequence[float] | np.ndarray) -> np.ndarray:
+        return measured_position(self.absolute, np.asarray(state, dtype=float))
+
+
+def measured_position(absolute: Sequence[Feedback | None], states: np.ndarray) -> np.ndarray:
+    """[..., size], from [..., state size]: where the robot is in each absolute dimension, and 0 elsewhere."""
+    position = np.zeros((*states.shape[:-1], len(absolute)))
+    for d, feedback in enumerate(absolute):
+        if feedback is not None:
+            position[..., d] = feedback.scale * states[..., feedback.i] + feedback.offset
+    return position
