@@ -15,7 +15,7 @@ from PIL.Image import Image
 from foretell.api.control import MAX_VALUES
 from foretell.api.errors import InputError, OptionError
 from foretell.api.extras import require_extra
-from foretell.media.demonstrations import Moment
+from foretell.media.demonstrations import Moment, select_episodes
 from foretell.media.picture import load_picture
 from foretell.media.reader import error_prefix
 from foretell.media.video import TimedFrame, read_frames
@@ -91,6 +91,11 @@ class _Metadata:
         with error_prefix(f"feature {action.key!r}"):
             self.action_names = _names(features[action.key].get("names"), action.size)
         self.action, self.state = action, _vector(features, _STATE_KEYS)
+        self.state_names: tuple[str, ...] = ()
+        if self.state is not None:
+            with suppress(InputError):  # Only messages use them.
+                names = tuple(_flatten(features[self.state.key].get("names")))
+                self.state_names = names if len(names) == self.state.size else ()
 
     def _records(self, path: Path) -> list[Any]:
         self.files.append(path)
@@ -302,29 +307,36 @@ class _VideoReader:
 class LeRobotDataset:
     """Opening reads only the folder `meta`. Another file's error is raised by an episode that needs it."""
 
-    def __init__(self, folder: Path, every: int = 1) -> None:
-        """`every` takes each episode's every n-th frame. A moment's actions are still those of every step."""
+    def __init__(self, folder: Path, every: int = 1, episodes: str | None = None) -> None:
+        """`every` takes each episode's every n-th frame. A moment's actions are still those of every step.
+
+        `episodes` chooses some, as `select_episodes` reads it.
+        """
         if not isinstance(every, int) or every < 1:
             raise OptionError(f"every must be a whole number from 1, not {every!r}")
         self._every, self._meta = every, _Metadata(Path(folder))
+        self._chosen = self._meta.episodes
+        if episodes is not None:
+            by_number = {episode.number: episode for episode in self._chosen}
+            self._chosen = [by_number[number] for number in select_episodes(episodes, list(by_number))]
         self.cameras, self.action_names = tuple(self._meta.cameras), self._meta.action_names
+        self.state_names = self._meta.state_names
         self.grippers = tuple(d for d, name in enumerate(self.action_names) if "gripper" in name.casefold())
-        self.frames = sum(episode.length for episode in self._meta.episodes)
-        """The number of frames in all episodes, whatever `every` is."""
+        self.frames = sum(episode.length for episode in self._chosen)
+        """The number of frames in the chosen episodes, whatever `every` is."""
 
     @property
     def identity(self) -> str:
         """A hash of the files' paths, sizes and times. Hashing the videos would take as long as a copy."""
         paths = set(self._meta.files)
-        for episode in self._meta.episodes:
+        for episode in self._chosen:
             paths.update([episode.data, *(clip.path for clip in episode.clips.values())])
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(repr([episode.number for episode in self._chosen]).encode())
         for path in sorted(paths):
-            try:
+            with suppress(OSError):  # Reading its episode raises it later.
                 status = path.stat()
-            except OSError as error:
-                raise InputError(f"{path}: it cannot be read: {error.strerror}") from error
-            digest.update(ascii((str(path.resolve()), status.st_size, status.st_mtime_ns)).encode())
+                facts = str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_mode
+                digest.update(ascii(facts).encode())
         return f"lerobot-{self._every}-{digest.hexdigest()}"
 
     def moments(self) -> Iterator[Moment]:
@@ -359,7 +371,7 @@ class LeRobotDataset:
     ) -> Generator[tuple[int, Iterator[Moment]], None, None]:
         with ExitStack() as stack:
             videos = {name: stack.enter_context(closing(_VideoReader(self._meta.fps))) for name in names}
-            for episode in self._meta.episodes:
+            for episode in self._chosen:
                 yield episode.number, self._moments(episode, reader, videos)
 
     def _moments(

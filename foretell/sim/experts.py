@@ -23,6 +23,8 @@ class Experts:
 
     episodes: int  # for each task
     grippers = (GRIPPER,)
+    action_names = ("dx", "dy", "dz", "gripper")
+    state_names = ("x", "y", "z", "opening")
 
     @property
     def identity(self) -> str:

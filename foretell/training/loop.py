@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +15,12 @@ from torch.optim import AdamW, Optimizer
 
 from foretell.api.errors import ModelError
 from foretell.models.weights import save_tensors
-from foretell.training.data import group_by_prefix
+from foretell.training.data import Tensors, group_by_prefix
 
 logger = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 60.0
+_FIRST_SAVE_SECONDS = 15.0  # with validation, so that a run that is stopped early leaves weights too
 _WARMUP = 0.05  # the share of the steps over which the learning rate rises
 _MUON_MOMENTUM, _NEWTON_SCHULZ_STEPS = 0.9, 4
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -32,6 +34,13 @@ class Hyperparameters(NamedTuple):
     weight_decay: float = 0.0
 
 
+class Validation(NamedTuple):
+    error: Callable[[], float]
+    """Measures the model as it is now, on held-out data."""
+    save: Callable[[float], None]
+    """Is called with each error that is the lowest so far, while the model has those weights."""
+
+
 def fit(
     model: nn.Module,
     loss_fn: Callable[[int], Tensor],
@@ -40,11 +49,17 @@ def fit(
     seed: int,
     state_path: Path,
     muon_params: Sequence[Tensor] = (),
+    *,
+    minutes: float | None = None,
+    validation: Validation | None = None,
 ) -> None:
     """Train `muon_params` with Muon and the rest with AdamW, with linear warm-up and linear decay.
 
     `loss_fn(step)` must depend only on the step and on torch's generator, which is seeded for each step. A
     run that resumes from `state_path` then ends with the same weights as an uninterrupted one.
+
+    With `minutes`, the schedule follows the clock if that is ahead of the steps, so the run ends in time and
+    with its learning rate decayed. With `validation`, the model ends with the best weights measured.
     """
     params = [param for param in model.parameters() if param.requires_grad]
     matrices = [param for param in params if param.dim() > 1 and param not in set(muon_params)]
@@ -55,10 +70,16 @@ def fit(
     optimizers: dict[str, Optimizer] = {"adam": AdamW(groups, hparams.lr, betas=(0.9, 0.98), fused=True)}
     if muon_params:
         optimizers["muon"] = Muon(muon_params, {"lr": hparams.lr, "weight_decay": hparams.weight_decay})
-    first_step = _load_state(model, optimizers, state_path) if state_path.exists() else 0
+    progress = _load_state(model, optimizers, state_path) if state_path.exists() else _Progress()
+    if validation is not None and progress.best:  # The output of the run that stopped may be gone.
+        latest = _snapshot(model)
+        model.load_state_dict(progress.best, strict=False)
+        validation.save(progress.best_error)
+        model.load_state_dict(latest, strict=False)
     model.train()
-    saved, losses = time.monotonic(), []
-    for step in range(first_step, steps):
+    saved, losses, limit = time.monotonic(), [], 60 * (minutes or math.inf)
+    began = saved - progress.seconds
+    while (step := progress.step) < steps and progress.seconds < limit:
         torch.manual_seed((seed * 0x9E3779B1 + step) % 2**32)  # The CPU's generator reads 32 bits.
         loss = loss_fn(step)
         losses.append(loss.item())
@@ -67,27 +88,58 @@ def fit(
         model.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         nn.utils.clip_grad_norm_(params, 1.0)
-        lr = hparams.lr * min((step + 1) / (_WARMUP * steps), (1 - step / steps) / (1 - _WARMUP), 1)
+        done = max(step / steps, progress.seconds / limit)
+        lr = hparams.lr * min((done + 1 / steps) / _WARMUP, (1 - done) / (1 - _WARMUP), 1)
         for optimizer in optimizers.values():
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
-        if time.monotonic() - saved > _SAVE_SECONDS or step + 1 == steps:
-            _save_state(model, optimizers, step + 1, state_path)
-            logger.info("Step %d of %d, loss %.3f", step + 1, steps, sum(losses) / len(losses))
+        progress.step, progress.seconds = step + 1, time.monotonic() - began
+        interval = _FIRST_SAVE_SECONDS if validation and not progress.best else _SAVE_SECONDS
+        if time.monotonic() - saved > interval or progress.step == steps or progress.seconds >= limit:
+            clock = f" in {progress.seconds / 60:.1f} of {minutes:g} minutes" if minutes else f" of {steps}"
+            logger.info("Step %d%s, loss %.3f", progress.step, clock, sum(losses) / len(losses))
+            if validation is not None:
+                _validate(model, validation, progress)
+            _save_state(model, optimizers, progress, state_path)
             saved, losses = time.monotonic(), []
+    model.load_state_dict(progress.best, strict=False)
     model.eval()
 
 
-def _save_state(model: nn.Module, optimizers: dict[str, Optimizer], step: int, path: Path) -> None:
-    tensors = {"step": torch.tensor(step), **model.state_dict(prefix="model.")}
+@dataclass
+class _Progress:
+    step: int = 0
+    seconds: float = 0.0
+    best_error: float = math.inf
+    best: Tensors = field(default_factory=dict)
+    """The trained parameters that had that error."""
+
+
+def _snapshot(model: nn.Module) -> Tensors:
+    return {name: param.detach().clone() for name, param in model.named_parameters() if param.requires_grad}
+
+
+def _validate(model: nn.Module, validation: Validation, progress: _Progress) -> None:
+    model.eval()
+    logger.info("Held-out error %.4f", error := validation.error())
+    if error <= progress.best_error:
+        progress.best_error, progress.best = error, _snapshot(model)
+        validation.save(error)
+    model.train()
+
+
+def _save_state(model: nn.Module, optimizers: dict[str, Optimizer], progress: _Progress, path: Path) -> None:
+    tensors = {"step": torch.tensor(progress.step), **model.state_dict(prefix="model.")}
+    tensors["progress"] = torch.tensor([progress.seconds, progress.best_error], dtype=torch.float64)
+    tensors |= {f"best.{name}": tensor for name, tensor in progress.best.items()}
     for kind, optimizer in optimizers.items():
         for index, moments in optimizer.state_dict()["state"].items():
             tensors |= {f"{kind}.{index}.{name}": tensor for name, tensor in moments.items()}
     save_tensors(path, tensors)
 
 
-def _load_state(model: nn.Module, optimizers: dict[str, Optimizer], path: Path) -> int:
+def _load_state(model: nn.Module, optimizers: dict[str, Optimizer], path: Path) -> _Progress:
     tensors = load_file(path)
     step, parts = int(tensors["step"]), group_by_prefix(tensors)
     model.load_state_dict(parts["model"])
@@ -95,7 +147,8 @@ def _load_state(model: nn.Module, optimizers: dict[str, Optimizer], path: Path) 
         state = {int(index): moments for index, moments in group_by_prefix(parts[kind]).items()}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     logger.info("Resuming from step %d", step)
-    return step
+    seconds, best_error = tensors["progress"].tolist() if "progress" in tensors else (0.0, math.inf)
+    return _Progress(step, seconds, best_error, parts["best"])
 
 
 class Muon(Optimizer):

@@ -1,18 +1,23 @@
 """One run of a recipe: its options, and the steps that every recipe takes with them."""
 
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from foretell.api.errors import OptionError
 from foretell.api.options import ModelOptions, Precision
 from foretell.kernels import Backend, select_backend
+from foretell.media.output import OutputFile
 from foretell.models.hub_cache import cache_folder
 from foretell.models.weights import Weights
 from foretell.training.data import Tensors, digest
 from foretell.training.loop import Hyperparameters
+
+logger = logging.getLogger(__name__)
 
 Result = dict[str, Any]
 """What a recipe measured on held-out data. It is printed, and stored with the weights."""
@@ -31,6 +36,11 @@ class Run:
     seed: int = 0
     credit: str = ""
     """Whose data it is, to be stored with the weights."""
+    minutes: float | None = None
+    """The longest that a robot's recipe may train. Only those recipes read this and the following."""
+    episodes: str | None = None
+    horizon: int | None = None
+    actions: Literal["auto", "absolute", "relative"] = "auto"
 
     def __post_init__(self) -> None:
         if self.data is not None and not self.data.is_dir():
@@ -62,9 +72,27 @@ class Run:
 
     def state_path(self, kind: str, *inputs: object) -> Path:
         """The file from which this run resumes. `inputs` are whatever else its result depends on."""
+        inputs += (self.minutes,) if self.minutes else ()
         return self.work / f"{kind}-run-{digest(repr((self.epochs, self.seed, inputs)))[:16]}.safetensors"
 
     def save(
         self, kind: str, fingerprint: str, settings: dict[str, Any], tensors: Tensors, **about: Any
     ) -> None:
         Weights(kind, fingerprint, settings, {**about, "data": self.credit}, tensors).save(self.output)
+        if (unfinished := vars(self).pop("_unfinished", None)) is not None:
+            unfinished.discard()
+
+    def save_best(
+        self, kind: str, fingerprint: str, settings: dict[str, Any], tensors: Tensors, **about: Any
+    ) -> None:
+        """Save the best weights so far. Only `save` replaces an output that was there before the run."""
+        if (path := self._unfinished.partial or self.output).is_file() or not path.exists():  # not a pipe
+            Weights(kind, fingerprint, settings, {**about, "data": self.credit}, tensors).save(path)
+            logger.info("The best weights so far are in %s", path)
+
+    @cached_property
+    def _unfinished(self) -> OutputFile:
+        self.output.parent.mkdir(parents=True, exist_ok=True)
+        file = OutputFile(self.output, [self.output.suffix.lower()])
+        file.begin()
+        return file

@@ -69,6 +69,8 @@ def test_errors_are_those_worked_out_by_hand(invoke, client, tmp_path):
         0.75,
     )
     assert total["dimensions"][0]["chunk"]["mean"] == (12 * 0.25 + 9 * 0.75) / 21
+    # The policy's gripper is wrong in 3 first actions. The baseline's x, z and gripper trail the ramp.
+    assert total["chunk_ratio"] == pytest.approx(((9.75 + 3) / 21) / ((10.5 + 21 + 8) / 15))
     assert (total["stats"]["tokens"], total["stats"]["passes"]) == (96, 36)
 
 
@@ -84,10 +86,19 @@ def test_flags_choose_what_is_sent(invoke, client, tmp_path):
     assert lines(result)[-1]["dimensions"][0]["baseline_first"]["max"] == 0.5  # of the step before
 
 
+@pytest.mark.parametrize(
+    ("selection", "expected"),
+    [("1", [0]), ("9", [0, 1, 2]), ("1,", [1]), ("1-1", [1]), ("0,", [0]), ("2, 0 - 1,1", [0, 1, 2])],
+)
+def test_episodes_are_a_count_or_a_list(invoke, client, tmp_path, selection, expected):
+    result = invoke("replay", write_dataset(tmp_path), *REMOTE, "--episodes", selection, "--format", "json")
+    assert [line["episode"] for line in lines(result)] == [*expected, None]
+
+
 def test_flags_become_control_options(invoke, client, tmp_path):
     options = {"draft": "jacobi", "horizon": 4, "norm_key": "arm", "crop": 0.9, "gripper_values": (-1, 1)}
     options |= {"max_action": (0.5,), "max_change": (0.1, 0.2), "early_exit": 2, "tolerance": (1, 2)}
-    options |= {"keep_visual": 0.5, "max_reuses": 3, "reuse_change": 0.1}
+    options |= {"keep_visual": 0.5, "max_reuses": 3, "reuse_change": 0.1, "step_margin": 2, "state_margin": 1}
     assert set(options) == set(ControlOptions.declared())
     flags = [f"--{name.replace('_', '-')}={','.join(map(str, np.ravel(v)))}" for name, v in options.items()]
     invoke("replay", write_dataset(tmp_path), *REMOTE, *flags)
@@ -122,6 +133,9 @@ def test_the_others_go_on_after_a_refused_or_broken_episode(invoke, client, tmp_
         ("--camera front --camera front", "twice"),
         ("--every 0", "--every"),
         ("--episodes 0", "--episodes"),
+        ("--episodes 1..2", "a list such as 0-19,25"),
+        ("--episodes 2-1", "backwards"),
+        ("--episodes 0-3", "no episode 3; they run from 0 to 2"),
     ],
 )
 def test_bad_options_are_one_line(invoke, client, tmp_path, flags, cause):

@@ -63,7 +63,12 @@ def test_a_failure_is_one_line(train):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--lail", "m"], "--lail"), (["--epochs", "0"], "epochs"), (["--data", __file__], "not a folder")],
+    [
+        (["--lail", "m"], "--lail"),
+        (["--minutes", "1"], "--minutes applies to policy and ceed"),
+        (["--epochs", "0"], "epochs"),
+        (["--data", __file__], "not a folder"),
+    ],
 )
 def test_bad_options_are_refused_before_training(train, flags, cause):
     result = train("hybrid", None, *flags)

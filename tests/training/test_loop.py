@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -43,3 +45,38 @@ def test_another_seed_draws_other_batches(tmp_path):
 def test_a_run_that_diverges_says_so(tmp_path):
     with pytest.raises(ModelError, match="diverged"):
         train(tmp_path / "a", scale=torch.nan)
+
+
+def train_on_a_clock(state, monkeypatch, errors, stop_at=None):
+    """Each step takes 20 s, and raises the weight by the learning rate. Returns the weight's values."""
+    model, clock, seen, saved = torch.nn.Linear(1, 1, bias=False), [0.0], [], []
+    torch.nn.init.zeros_(model.weight)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def loss(step):
+        if step == stop_at:
+            raise KeyboardInterrupt
+        clock[0] += 20
+        seen.append(model.weight.item())
+        return -model.weight.sum()
+
+    validation = loop.Validation(iter(errors).__next__, lambda e: saved.append((e, model.weight.item())))
+    loop.fit(
+        model, loss, 1000, loop.Hyperparameters(1, 1, lr=1.0), 0, state, minutes=4, validation=validation
+    )
+    return seen, saved, model.weight.item()
+
+
+def test_minutes_end_the_run_with_its_rate_decayed_and_its_best_weights(tmp_path, monkeypatch):
+    seen, saved, last = train_on_a_clock(tmp_path / "a", monkeypatch, [3, 1, 2, 4])
+    assert len(seen) == 12
+    assert seen[-1] - seen[-2] == pytest.approx((1 - 200 / 240) / 0.95, abs=1e-3)
+    assert saved == [(3, seen[1]), (1, seen[5])]
+    assert last == seen[5]
+
+
+def test_a_resumed_run_keeps_its_time_and_its_best_weights(tmp_path, monkeypatch):
+    unbroken, _, best = train_on_a_clock(tmp_path / "a", monkeypatch, [3, 1, 2, 4])
+    with pytest.raises(KeyboardInterrupt):
+        train_on_a_clock(tmp_path / "b", monkeypatch, [3, 1, 2], stop_at=10)
+    assert train_on_a_clock(tmp_path / "b", monkeypatch, [4]) == (unbroken[9:], [(1, best)], best)

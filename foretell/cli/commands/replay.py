@@ -1,6 +1,5 @@
 """`foretell replay`: how far a policy's actions are from recorded ones."""
 
-import itertools
 import queue
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -21,7 +20,7 @@ from foretell.cli import files, terminal
 from foretell.cli.command import ModelCommand
 from foretell.cli.output import ReportFormat, json_line, write
 from foretell.client.loop import SupportsControl
-from foretell.media.demonstrations import Moment
+from foretell.media.demonstrations import EPISODES_PATTERN, Moment
 from foretell.media.lerobot import LeRobotDataset
 
 _METRICS = ("first", "chunk", "baseline_first", "baseline_chunk")
@@ -33,7 +32,13 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
 
     dataset: str = option(REQUIRED, "A folder in LeRobot's format.", flag="DATASET", is_path=True)
     format: ReportFormat = option("text", "A table or an object for each episode, then one for all.")
-    episodes: int | None = option(None, "Replay the first so many.", unset="all", ge=1, le=2**31 - 1)
+    episodes: str | None = option(
+        None,
+        "Those to replay, such as `0-19,25`. A bare N is the first N.",
+        unset="all",
+        pattern=EPISODES_PATTERN,
+        metavar="LIST",
+    )
     every: int = option(1, "Ask at every N-th frame.", ge=1, metavar="N")
     camera: tuple[str, ...] = option(
         (),
@@ -48,7 +53,7 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
     def run(self) -> int:
         cameras = _parse_cameras(self.camera)
         require_extra("sim", "`foretell replay`", "pyarrow")
-        dataset = LeRobotDataset(Path(self.dataset), self.every)
+        dataset = LeRobotDataset(Path(self.dataset), self.every, self.episodes)
         files.protect_inputs(files.model_files(self.model))
         if not (cameras := cameras or {name: name for name in dataset.cameras}):
             raise InputError(f"{self.dataset}: the dataset has no camera")
@@ -60,7 +65,7 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
         policy = self.resources.enter_context(closing(_Lockstep(self.engine, self.options)))
         action_range = dataset.action_range()
         total, scored, status = _Score(dataset, action_range), 0, 0
-        for number, moments in itertools.islice(episodes, self.episodes):
+        for number, moments in episodes:
             score = _Score(dataset, action_range)
             try:
                 self._replay(policy, moments, cameras, score)
@@ -88,8 +93,8 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
                 episode=moment.episode,
                 step=moment.step,
             )
-            previous = None if last is None else last.actions[moment.step - last.step - 1]
-            score.add(policy.act(observation), moment.actions, previous)
+            before = moment.actions_since(last)
+            score.add(policy.act(observation), moment.actions, before[-1] if len(before) else None)
             last = moment
 
     def _print(self, score: "_Score", title: str, **fields: int | None) -> None:
@@ -172,13 +177,21 @@ class _Score:
         return {
             "frames": frames,
             "dimensions": dimensions,
+            "chunk_ratio": self._chunk_ratio(),
             "gripper_agreement": float(self._same_side[grippers].mean() / frames) if grippers else None,
             "stats": asdict(self._stats),
         }
 
+    def _chunk_ratio(self) -> float | None:
+        """The chunks' error over the baseline's, each a mean over all dimensions."""
+        _, own, _, baseline = self._sums.sum(1) / self._counts.clip(min=1)
+        return float(own / baseline) if baseline else None
+
     def table(self, title: str) -> str:
         fields, stats = self.fields(), self._stats
         parts = [f"{title}: {fields['frames']} frames"]
+        if fields["chunk_ratio"] is not None:
+            parts.append(f"chunk error {fields['chunk_ratio']:.2f} times the baseline's")
         if fields["gripper_agreement"] is not None:
             parts.append(f"gripper agreement {fields['gripper_agreement']:.1%}")
         parts.append(f"{stats.tokens} tokens in {stats.passes} passes, {stats.seconds:.2f} s")

@@ -3,11 +3,12 @@
 import importlib
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Literal
 
 from foretell.api import interrupt
+from foretell.api.control import MAX_HORIZON
 from foretell.api.errors import OptionError
 from foretell.api.extras import require_server_extra
 from foretell.api.options import ModelOptions
@@ -15,6 +16,7 @@ from foretell.api.schema import REQUIRED, Option, option
 from foretell.cli import files, terminal
 from foretell.cli.command import Command, flags_of
 from foretell.cli.output import json_line, write
+from foretell.media.demonstrations import EPISODES_PATTERN
 from foretell.media.output import check_writable
 
 # Each recipe's module in `foretell.training`, and what it trains.
@@ -26,6 +28,14 @@ RECIPES = {
     "ceed": ("vla.ceed", "a policy distilled for early exit"),
     "voice": ("tts.voice", "the demonstration voice"),
     "speech-drafter": ("tts.drafter", "a drafter and its groups for a speech generator"),
+}
+# The options that only some recipes have.
+_ONLY_FOR = {
+    "lail": ("label-context",),
+    "minutes": ("policy", "ceed"),
+    "episodes": ("policy", "ceed"),
+    "horizon": ("policy",),
+    "actions": ("policy",),
 }
 
 
@@ -45,6 +55,20 @@ class TrainCommand(Command):
         None, "For cached features and resuming.", unset="~/.cache/foretell/training", metavar="FOLDER"
     )
     epochs: int | None = option(None, "Passes over the data.", unset="the recipe's")
+    minutes: float | None = option(
+        None, "For a robot: train for at most this long, once the data is read.", unset="no limit", gt=0
+    )
+    episodes: str | None = option(
+        None,
+        "For a robot: the dataset's episodes to use, such as `0-19,25`. A bare N is the first N.",
+        unset="all",
+        pattern=EPISODES_PATTERN,
+        metavar="LIST",
+    )
+    horizon: int | None = option(None, "For `policy`: actions in a chunk.", unset="8", ge=1, le=MAX_HORIZON)
+    actions: Literal["auto", "absolute", "relative"] = option(
+        "auto", "For `policy`: whether actions are targets that the state measures. `auto` asks the data."
+    )
     seed: int = option(0, "Seeds the initial weights and the order of the data.")
     credit: str = option("", "Whose data it is, to be stored with the weights.")
     lail: str | None = option(
@@ -64,15 +88,14 @@ class TrainCommand(Command):
 
     def run(self) -> int:
         """Print the recipe's measured result."""
-        if self.lail is not None and self.recipe != "label-context":
-            raise OptionError(f"--lail applies to label-context, not to {self.recipe}")
+        for name, recipes in _ONLY_FOR.items():
+            if name in self.given and self.recipe not in recipes:
+                raise OptionError(f"--{name} applies to {' and '.join(recipes)}, not to {self.recipe}")
         require_server_extra("`foretell train`")
         from foretell.training.run import Run
 
-        shared = {
-            name: value for name, value in self.given.items() if name in ("work", "epochs", "seed", "credit")
-        }
-        run = Run(data=self.data, output=self.output, model=self.model, **shared)
+        shared = {each.name: self.given[each.name] for each in fields(Run) if each.name in self.given}
+        run = Run(**shared | {"data": self.data, "model": self.model})
         logging.getLogger("foretell").setLevel(logging.INFO)
         self._check_files(run.work)
         notice = f"Stopped. Run the same command again to resume from the work in {run.work}."
@@ -83,7 +106,7 @@ class TrainCommand(Command):
         return 0
 
     def _check_files(self, work: Path) -> None:
-        """The weights are written last, so a place that cannot take them must be found before training."""
+        """A place that cannot take the weights must be found before training."""
         models = [*files.model_files(self.model), *([self.lail] if self.lail else [])]
         files.protect_inputs(models, self.output)
         files.check_distinct(self.output, (path for model in models for path in Path(model).rglob("*")))

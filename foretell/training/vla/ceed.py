@@ -14,14 +14,15 @@ from foretell.api.errors import OptionError
 from foretell.api.modalities import VLA
 from foretell.models.weights import Weights
 from foretell.training.data import digest
-from foretell.training.loop import Hyperparameters, autocast, fit
+from foretell.training.loop import Hyperparameters, Validation, autocast, fit
 from foretell.training.run import Result, Run
 from foretell.training.vla.dataset import Dataset
-from foretell.training.vla.policy import evaluate, jacobi_trajectories
-from foretell.vla.small import KIND, load_network, policy_file
+from foretell.training.vla.policy import QUICK_PASSES, encode, evaluate, jacobi_trajectories
+from foretell.vla.policy import BINS
+from foretell.vla.small import KIND, load_network, policy_file, resize_images
 
 HPARAMS = Hyperparameters(epochs=2, batch_size=64, lr=3e-4)
-_MAX_TRAJECTORIES = 10_000
+_MAX_TOKENS = 320_000  # in the chunks whose trajectories are recorded: 10,000 chunks of 32
 _NEXT_TOKEN_WEIGHT = 0.2  # the paper's omega
 _MAX_TEACHER_ERROR = 12.0  # the paper's delta, in bins
 
@@ -35,11 +36,12 @@ def train(run: Run) -> Result:
     device, teacher = run.backend("fp32").device, Weights.load(path, KIND)
     config, network = load_network(name, teacher)
     network.to(device).senses.requires_grad_(False)
-    dataset = Dataset(run)
-    data = dataset.encode(config)
-    teacher_result = evaluate(network, data, dataset.val_rows)
+    dataset = Dataset(run, config.horizon, resize_images)
+    data = encode(dataset, config)
+    teacher_result = evaluate(network, config, dataset, data)
+    held_out_fixed_points = jacobi_trajectories(network, data, dataset.val_rows)[1][:, -1]
 
-    rows = dataset.train_rows[:: math.ceil(len(dataset.train_rows) / _MAX_TRAJECTORIES)]
+    rows = dataset.train_rows[:: math.ceil(len(dataset.train_rows) * len(network.slots) / _MAX_TOKENS)]
     prompts, iterates, passes = jacobi_trajectories(network, data, rows)
     fixed_points = iterates[:, -1].long()
     labels = mixed_labels(fixed_points, data.tokens[rows])
@@ -58,9 +60,27 @@ def train(run: Run) -> Result:
         next_token = functional.cross_entropy(from_label.flatten(0, 1), label.flatten())
         return consistency + _NEXT_TOKEN_WEIGHT * next_token
 
-    state_path = run.state_path("ceed", dataset.identity, digest(path))
-    fit(network, loss_fn, len(batches), HPARAMS, run.seed, state_path, list(network.blocks.parameters()))
-    result = {"moments": len(rows), **evaluate(network, data, dataset.val_rows), "teacher": teacher_result}
+    def distance_from_teacher() -> float:
+        """That of an early exit from the teacher's fixed point, as a share of the bins."""
+        early = jacobi_trajectories(network, data, dataset.val_rows, QUICK_PASSES)[1][:, -1]
+        return (early.float() - held_out_fixed_points).abs().mean().item() / BINS
+
+    def save_best(error: float) -> None:
+        result = {"distance_from_teacher": round(error, 4)}
+        run.save_best(KIND, "", teacher.settings, network.state_dict(), model=name, result=result)
+
+    fit(
+        network,
+        loss_fn,
+        len(batches),
+        HPARAMS,
+        run.seed,
+        run.state_path("ceed", dataset.identity, digest(path)),
+        list(network.blocks.parameters()),
+        minutes=run.minutes,
+        validation=Validation(distance_from_teacher, save_best),
+    )
+    result = {"moments": len(rows), **evaluate(network, config, dataset, data), "teacher": teacher_result}
     run.save(KIND, "", teacher.settings, network.state_dict(), model=name, result=result)
     return result
 

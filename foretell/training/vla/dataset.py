@@ -1,116 +1,212 @@
-"""A robot's demonstrations as tensors, cached on disk. Each row is one time step of an episode."""
+"""A robot's demonstrations as arrays, cached on disk, for any policy. Each row is one step of an episode."""
 
 import json
+import logging
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from foretell.api.control import MAX_CAMERAS
 from foretell.api.errors import InputError, OptionError
 from foretell.api.extras import require_extra
-from foretell.media.demonstrations import Demonstrations
+from foretell.media.demonstrations import Demonstrations, Moment
+from foretell.media.lerobot import LeRobotDataset
 from foretell.training.data import Tensors, cached, digest, progress
-from foretell.training.run import Run
-from foretell.vla.policy import BINS
-from foretell.vla.small import HORIZON, PolicyConfig, normalize_instruction, resize_images
+from foretell.training.run import Result, Run
+from foretell.training.vla.profile import find_absolute, measure_profile
+from foretell.vla.policy import BINS, ActionSpace
+from foretell.vla.profile import Feedback
+
+logger = logging.getLogger(__name__)
 
 EXPERT_EPISODES = 200  # for each task
+HORIZON = 8  # the default, and the most that the experts record
 
 _MAX_FRAMES = 50_000  # a longer dataset is subsampled at even steps
 _OUTLIERS = 0.001  # the share of an action dimension's values that lies beyond each end of its bins
-_HOLD_OUT_EVERY = 40  # episodes
+# One episode in 10 is held out. Beyond 300 episodes, it is about 30 of them, and at least one in 40.
+_HOLD_OUT_EVERY, _HELD_OUT_EPISODES = (10, 40), 30
+_MAX_HELD_OUT_VALUES = 32_768  # in the chunks that are measured, which are taken at even steps
 
-
-class Batch(NamedTuple):
-    pixels: Tensor
-    words: Tensor
-    states: Tensor
-    tokens: Tensor
-    """[rows, horizon * action size]: the demonstrated action chunk."""
-    initial_guess: Tensor
-    """Like `tokens`: the previous row's chunk, shifted to this step. Jacobi iteration starts from it."""
-
-    def select(self, rows: Tensor | list[int], device: torch.device) -> "Batch":
-        return Batch(*(column[rows].to(device) for column in self))
+Preprocess = Callable[[Sequence[Image]], np.ndarray]
+"""From one step's pictures, in the order of the cameras, to what is cached. Its name keys the cache."""
 
 
 class Dataset:
-    def __init__(self, run: Run) -> None:
-        source = _open_demonstrations(run)
-        self.identity, self._grippers = source.identity, source.grippers
-        path = run.work / f"moments-1-{digest(self.identity)[:16]}.safetensors"
-        self._columns = cached(path, lambda: _read_columns(source))
-        self._cameras, self._instructions = json.loads(self._columns["names"].numpy().tobytes())
-        episodes = torch.unique(self._columns["episodes"], return_inverse=True)[1]
-        if episodes.max() < 1:
-            raise OptionError(f"{run.data} has under two episodes")
-        held_out = episodes % _HOLD_OUT_EVERY == 1
-        self.val_rows, self.train_rows = (mask.nonzero().flatten().tolist() for mask in (held_out, ~held_out))
+    def __init__(self, run: Run, horizon: int, preprocess: Preprocess) -> None:
+        source = _open_demonstrations(run, horizon)
+        self.identity = f"{source.identity}-{horizon}-{preprocess.__qualname__}"
+        path = run.work / f"moments-2-{digest(self.identity)[:16]}.safetensors"
+        columns = cached(path, lambda: _read_columns(source, horizon, preprocess))
+        self._source, self._kind = source, run.actions
+        self.cameras: list[str]
+        self.instructions: list[str]
+        """Each wording once, as it was recorded."""
+        self.cameras, self.instructions, skipped = json.loads(columns["names"].numpy().tobytes())
+        self.pixels, self.instruction_ids = columns["pixels"], columns["instructions"]
+        self.states, self.actions = columns["states"].numpy(), columns["actions"].numpy()
+        """[rows, state size], and [rows, horizon, size]: the chunk that followed."""
+        self._columns = {name: column.numpy() for name, column in columns.items()}
 
-    def policy_config(self) -> PolicyConfig:
-        """The configuration of a new policy for this data, with the statistics that normalize it."""
-        states, actions = self._columns["states"].numpy(), self._columns["actions"].flatten(0, 1).numpy()
-        std = states.std(0)
-        low, high = np.quantile(actions, [_OUTLIERS, 1 - _OUTLIERS], axis=0).tolist()
-        return PolicyConfig(
-            cameras=self._cameras,
-            instructions=sorted(set(self._instructions)),
-            state_mean=states.mean(0).tolist(),
-            state_deviation=np.where(std > 1e-6, std, 1).tolist(),
-            low=low,
-            high=high,
-            grippers=list(self._grippers),
+        for number, reason in skipped:
+            logger.warning("Left out episode %d: %s", number, reason)
+        self._skipped = [number for number, _ in skipped]
+        numbers, episodes = torch.unique(columns["episodes"], return_inverse=True)
+        if len(numbers) < 2:
+            raise OptionError(f"training needs two episodes, and has one from {run.data}")
+        held_out = episodes % int(np.clip(len(numbers) // _HELD_OUT_EPISODES, *_HOLD_OUT_EVERY)) == 1
+        self.val_rows, self.train_rows = (mask.nonzero().flatten().tolist() for mask in (held_out, ~held_out))
+        self.val_rows = self.val_rows[
+            :: math.ceil(len(self.val_rows) * self.actions[0].size / _MAX_HELD_OUT_VALUES)
+        ]
+
+    def action_settings(self) -> dict[str, Any]:
+        """The arguments of `ActionSpace.from_settings` for a new policy, to be stored in its file."""
+        columns, source = self._columns, self._source
+        max_step, absolute = columns["max_steps"].max(0), self._absolute()
+        profile = measure_profile(
+            self.states, self.actions, columns["previous"], max_step, absolute, source.state_names
+        )
+        offsets = self.actions - profile.position(self.states)[:, None]
+        low, high = np.quantile(offsets, [_OUTLIERS, 1 - _OUTLIERS], axis=(0, 1))
+        low, high = np.where(profile.is_absolute, [low.clip(max=0), high.clip(min=0)], [low, high]).tolist()
+        return {"low": low, "high": high, "grippers": list(source.grippers), "profile": asdict(profile)}
+
+    def tokenize(self, space: ActionSpace) -> tuple[Tensor, Tensor]:
+        """Two tensors of [rows, horizon * size]: each row's chunk, and the first guess at it.
+
+        As in a control stream, the guess is the previous row's chunk, shifted to this step.
+        """
+        steps, episodes, horizon = self._columns["steps"], self._columns["episodes"], self.actions.shape[1]
+        origins = space.origin(self.states)[:, None]
+        shifted = ((steps - np.roll(steps, 1))[:, None] + np.arange(horizon)).clip(0, horizon - 1)
+        previous = np.take_along_axis(np.roll(self.actions, 1, 0), shifted[..., None], 1)
+        tokens, guess = (
+            torch.from_numpy(space.encode(a, origins)).flatten(1) for a in (self.actions, previous)
+        )
+        guess[episodes != np.roll(episodes, 1)] = BINS // 2  # an episode's first step
+        return tokens, guess
+
+    def error(self, space: ActionSpace, rows: list[int], tokens: Tensor) -> float:
+        """The mean error of these rows' predicted tokens, as a share of each value's range.
+
+        It has no units, so it chooses the best weights.
+        """
+        widths = np.ptp(self.actions, axis=(0, 1))
+        return float(
+            np.mean(self._errors(rows, self._decode(space, rows, tokens)) / np.where(widths, widths, 1))
         )
 
-    def encode(self, config: PolicyConfig) -> Batch:
-        """All rows, tokenized and normalized for a policy."""
-        columns, actions = self._columns, self._columns["actions"]
-        found = self._cameras, columns["states"].shape[1], actions.shape[2]
-        if found != (expected := (list(config.cameras), len(config.state_mean), len(config.low))):
-            raise OptionError(
-                "the data has the cameras {}, {} values of state and {} of action; ".format(*found)
-                + "the policy has {}, {} and {}".format(*expected)
+    def report(self, space: ActionSpace, rows: list[int], tokens: Tensor) -> Result:
+        """The errors of these rows' predicted tokens, beside those of repeating the last recorded action."""
+        previous = self._columns["previous"][rows]
+        result: Result = {"held_out_moments": len(rows), "error": round(self.error(space, rows, tokens), 4)}
+        if (known := ~np.isnan(previous[:, 0])).any():
+            compared = np.array(rows)[known].tolist()
+            guesses = self._decode(space, rows, tokens)[known], previous[known, None]
+            own, baseline = (float(self._errors(compared, guess).mean()) for guess in guesses)
+            result |= {"chunk_error": float(f"{own:.4g}"), "baseline_chunk_error": float(f"{baseline:.4g}")}
+            result["chunk_ratio"] = round(own / baseline, 3) if baseline else None
+        if isinstance(self._source, LeRobotDataset):
+            result["held_out_episodes"] = np.unique(self._columns["episodes"][self.val_rows]).tolist()
+            result["skipped_episodes"] = self._skipped
+        return result
+
+    def _decode(self, space: ActionSpace, rows: list[int], tokens: Tensor) -> np.ndarray:
+        offsets = space.decode(tokens.cpu().numpy()).reshape(len(rows), -1, space.size)
+        return np.asarray(offsets + space.origin(self.states[rows])[:, None])
+
+    def _errors(self, rows: list[int], chunks: np.ndarray) -> np.ndarray:
+        """[size]: the mean absolute errors, over the steps before each episode's end."""
+        recorded = np.arange(self.actions.shape[1]) < self._columns["lengths"][rows, None]
+        return np.asarray(np.abs(chunks - self.actions[rows])[recorded].mean(0))
+
+    def _absolute(self) -> list[Feedback | None]:
+        """Decide which values are absolute targets, and tell the user."""
+        names, state_names = self._source.action_names, self._source.state_names
+        if self._kind == "relative":
+            return [None] * len(names)
+        absolute = find_absolute(self.states, self.actions[:, 0])
+        pairs = [
+            f"{name} by {state_names[found.i] if state_names else f'state[{found.i}]'}"
+            for name, found in zip(names, absolute, strict=True)
+            if found is not None
+        ]
+        others = [d for d, found in enumerate(absolute) if found is None]
+        if self._kind == "absolute" and (
+            joints := [names[d] for d in others if d not in self._source.grippers]
+        ):
+            raise OptionError(f"--actions is absolute, but no value of the state follows {', '.join(joints)}")
+        if pairs:
+            logger.info("These actions are absolute targets, which the state measures: %s", ", ".join(pairs))
+        if others:
+            logger.info(
+                "No value of the state follows %s. If one is an absolute target, its first move has no limit",
+                ", ".join(names[d] for d in others),
             )
-        tokens = torch.from_numpy(config.space.encode(actions.flatten(0, 1).numpy())).view(actions.shape)
-        elapsed = columns["steps"] - columns["steps"].roll(1)
-        shifted = (elapsed[:, None] + torch.arange(HORIZON)).clamp(0, HORIZON - 1)
-        guess = tokens.roll(1, 0).take_along_dim(shifted[..., None], 1)
-        guess[columns["episodes"] != columns["episodes"].roll(1)] = BINS // 2  # an episode's first step
-        words = torch.tensor([config.tokenize(text) for text in self._instructions])[columns["instructions"]]
-        states = torch.from_numpy(config.standardize(columns["states"].numpy())).float()
-        return Batch(columns["pixels"], words, states, tokens.flatten(1), guess.flatten(1))
+        return absolute
 
 
-def _open_demonstrations(run: Run) -> Demonstrations:
-    if run.data is None:
-        require_extra("sim", "training without --data", "metaworld")
-        from foretell.sim.experts import Experts
+def _open_demonstrations(run: Run, horizon: int) -> Demonstrations:
+    if run.data is not None:
+        every = math.ceil(LeRobotDataset(run.data, episodes=run.episodes).frames / _MAX_FRAMES)
+        return LeRobotDataset(run.data, every, run.episodes)
+    if run.episodes is not None or horizon > HORIZON:
+        raise OptionError(f"--episodes, and a horizon above {HORIZON}, need a dataset: give --data")
+    require_extra("sim", "training without --data", "metaworld")
+    from foretell.sim.experts import Experts
 
-        return Experts(EXPERT_EPISODES)
-    from foretell.media.lerobot import LeRobotDataset
-
-    return LeRobotDataset(run.data, every=max(math.ceil(LeRobotDataset(run.data).frames / _MAX_FRAMES), 1))
+    return Experts(EXPERT_EPISODES)
 
 
-def _read_columns(source: Demonstrations) -> Tensors:
-    columns, instructions, cameras = defaultdict[str, list[object]](list), dict[str, int](), list[str]()
-    for frame in progress(source.moments(), "Read %d frames"):
-        cameras = cameras or list(frame.images)
-        if not 1 <= len(cameras) <= MAX_CAMERAS:
-            raise InputError(f"a policy needs 1 to {MAX_CAMERAS} cameras, and the data has {len(cameras)}")
-        instruction = normalize_instruction(frame.instruction)
-        chunk = np.arange(HORIZON).clip(0, len(frame.actions) - 1)  # an episode's last action fills it up
-        columns["pixels"].append(resize_images([frame.images[camera] for camera in cameras]))
-        columns["instructions"].append(instructions.setdefault(instruction, len(instructions)))
-        columns["states"].append(frame.state.astype(np.float64))
-        columns["actions"].append(frame.actions[chunk].astype(np.float64))
-        columns["episodes"].append(frame.episode)
-        columns["steps"].append(frame.step)
-    if not columns:
-        raise InputError("the data has no frames")
-    names = np.frombuffer(json.dumps([cameras, list(instructions)]).encode(), np.uint8)
-    return {name: torch.from_numpy(np.array(rows)) for name, rows in {**columns, "names": names}.items()}
+def _read_columns(source: Demonstrations, horizon: int, preprocess: Preprocess) -> Tensors:
+    """An episode that cannot be read is left out whole."""
+    rows, cameras, skipped = list[dict[str, Any]](), list[str](), list[tuple[int, str]]()
+    episodes: Iterable[tuple[int, Iterator[Moment]]] = [(0, progress(source.moments(), "Read %d frames"))]
+    if isinstance(source, LeRobotDataset):
+        if not 1 <= (count := len(source.cameras)) <= MAX_CAMERAS:
+            raise InputError(f"a policy needs 1 to {MAX_CAMERAS} cameras, and the data has {count}")
+        episodes = progress(source.episodes(), "Read %d episodes")
+    for number, moments in episodes:
+        start, last = len(rows), None
+        try:
+            for moment in moments:
+                cameras = cameras or list(moment.images)
+                pixels = preprocess([moment.images[camera] for camera in cameras])
+                rows.append({"pixels": pixels, **_row(moment, last, horizon)})
+                last = moment
+        except InputError as error:
+            del rows[start:]
+            skipped.append((number, str(error)))
+    if not rows:
+        raise InputError("no episode can be read; episode {}: {}".format(*skipped[0]))
+    columns, instructions = defaultdict[str, list[Any]](list), dict[str, int]()
+    for row in rows:
+        row["instructions"] = instructions.setdefault(row["instructions"], len(instructions))
+        for name, value in row.items():
+            columns[name].append(value)
+    names = np.frombuffer(json.dumps([cameras, list(instructions), skipped]).encode(), np.uint8)
+    return {name: torch.from_numpy(np.array(values)) for name, values in {**columns, "names": names}.items()}
+
+
+def _row(moment: Moment, last: Moment | None, horizon: int) -> dict[str, Any]:
+    """`last` is the moment before. The largest step is that of all actions since then, and of the chunk."""
+    actions = moment.actions[:horizon].astype(np.float64)
+    before = moment.actions_since(last)
+    return {
+        "instructions": moment.instruction,
+        "states": moment.state.astype(np.float64),
+        "actions": actions.take(np.arange(horizon), 0, mode="clip"),  # an episode's last action fills it up
+        "lengths": len(actions),
+        "previous": before[-1] if len(before) else np.full(actions.shape[1], np.nan),
+        "max_steps": np.abs(np.diff(np.concatenate([before, actions]), axis=0)).max(0, initial=0),
+        "episodes": moment.episode,
+        "steps": moment.step,
+    }

@@ -1,0 +1,118 @@
+"""Training a policy on a dataset: what its file records, what is left out, and what a stopped run leaves."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from foretell import Controller, InputError, ModelOptions, Observation, OptionError
+from foretell.models.weights import Weights
+from foretell.training import loop
+from foretell.training.run import Run
+from foretell.training.vla import policy
+from foretell.training.vla.profile import find_absolute
+from foretell.vla.profile import Feedback
+from tests.lerobot import shade, write_dataset
+
+TIME = np.linspace(0, 30, 600)[:, None]
+TARGETS = np.sin(TIME * [1.0, 1.3, 0.7]) * [300, 500, 200] + 2000
+FOLLOWER = np.sin((TIME - 0.15) * [1.0, 1.3, 0.7]) * [300, 500, 200] + 2000
+SWITCH, STILL = np.sin(TIME * 0.4) > 0, np.ones_like(TIME)
+
+
+@pytest.mark.parametrize(
+    ("states", "actions", "expected"),
+    [
+        ([FOLLOWER], [TARGETS], [0, 1, 2]),
+        ([TIME, FOLLOWER[:, ::-1]], [TARGETS], [3, 2, 1]),
+        ([FOLLOWER, 905 * STILL], [TARGETS, 900 * STILL], [0, 1, 2, 3]),  # a joint that sags
+        ([FOLLOWER, SWITCH], [TARGETS, SWITCH], [0, 1, 2, None]),
+        ([FOLLOWER], [TARGETS, np.cos(5 * TIME)], [0, 1, 2, None]),  # a mobile base's speed
+        ([FOLLOWER, 0 * STILL], [TARGETS - FOLLOWER, 0 * STILL], [None] * 4),  # displacements
+        ([FOLLOWER], [2000 - FOLLOWER], [None] * 3),  # a velocity towards a fixed goal
+        ([FOLLOWER[:, :0]], [TARGETS], [None] * 3),
+    ],
+)
+def test_absolute_targets_are_found_in_the_data(states, actions, expected):
+    found = find_absolute(np.hstack(states), np.hstack(actions))
+    assert found == [None if i is None else Feedback(i) for i in expected]
+
+
+def test_a_state_in_other_units_is_converted():
+    found = find_absolute((FOLLOWER - 2048) / 652, TARGETS)
+    assert np.array(found) == pytest.approx(np.array([[i, 652, 2048] for i in range(3)]), rel=0.01)
+
+
+def position(episode, step):
+    return [1000 + 200 * episode + 10 * step, 2000 - 100 * episode - 2 * step]
+
+
+@pytest.fixture
+def run(tmp_path):
+    data = write_dataset(
+        tmp_path / "data",
+        "v2.1",
+        codec="libx264",
+        lengths=(6,) * 4,
+        names=["shoulder", "elbow"],
+        state=position,
+        action=lambda episode, step: position(episode, step + 1),
+        task=lambda *_: 0,
+    )
+    model = ModelOptions(device="cpu", threads=1)
+    return Run(data=data, output=tmp_path / "p.safetensors", work=tmp_path / "work", model=model, epochs=1)
+
+
+def test_a_policy_for_absolute_targets_beats_the_baseline_and_records_its_robot(run):
+    result = policy.train(replace(run, horizon=3, epochs=40))
+    # From steps 1 to 5 the baseline trails by 1, 2 and 3 steps of 10 and of 2, up to the episode's end.
+    assert result["baseline_chunk_error"] == pytest.approx(6 * (3 * 6 + 3 + 1) / 12)
+    assert (result["chunk_ratio"] < 0.3, result["held_out_episodes"]) == (True, [1])
+    profile = Weights.load(run.output, "policy").settings["profile"]
+    assert profile["absolute"] == [[0, 1, 0], [1, 1, 0]]
+    assert (profile["max_step"], profile["max_lag"]) == ([10, 2], [0, 0])
+    assert (profile["state_low"], profile["state_high"]) == ([1000, 1690], [1650, 2000])
+    picture = np.full((64, 64, 3), shade(2, 0), np.uint8)
+    with Controller(replace(run.model, model=str(run.output))) as trained:
+        chunk = trained.act(Observation({"front": picture}, "open the drawer", [1403, 1797]))
+    assert (len(chunk.actions), chunk.actions[0]) == (3, pytest.approx((1413, 1795), abs=2))
+
+
+def test_an_episode_that_cannot_be_read_is_named_and_left_out_each_time(run, caplog):
+    next(run.data.rglob("episode_000001.mp4")).unlink()
+    for _ in range(2):  # The second run reads the cache.
+        caplog.clear()
+        result = policy.train(replace(run, episodes="0-2"))
+        assert (result["moments"], result["held_out_episodes"], result["skipped_episodes"]) == (6, [2], [1])
+        assert (
+            "Left out episode 1: " in caplog.text and "episode_000001.mp4: the file is missing" in caplog.text
+        )
+    with pytest.raises(InputError, match=r"no episode can be read; episode 1: .*missing"):
+        policy.train(replace(run, episodes="1,"))
+
+
+def test_the_user_can_say_what_the_actions_are(run, tmp_path):
+    policy.train(replace(run, actions="relative"))
+    assert Weights.load(run.output, "policy").settings["profile"]["absolute"] == [None, None]
+    with pytest.raises(OptionError, match=r"no value of the state follows x, y, z$"):
+        policy.train(replace(run, data=write_dataset(tmp_path / "other", state=None), actions="absolute"))
+
+
+@pytest.mark.parametrize("old", [None, b"an earlier policy"])
+def test_a_stopped_run_leaves_its_best_weights_and_replaces_no_file(run, monkeypatch, old):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    best = run.output.with_suffix(".partial.safetensors") if old else run.output
+    if old:
+        run.output.write_bytes(old)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "_save_state", stop)
+        policy.train(replace(run))
+    assert Weights.load(best, "policy").about["result"]["error"] > 0
+    if old:
+        assert run.output.read_bytes() == old
+        best.unlink()
+    policy.train(run)
+    assert list(run.output.parent.glob("*.safetensors")) == [run.output]
+    assert "chunk_error" in Weights.load(run.output, "policy").about["result"]
