@@ -67,6 +67,8 @@ class Fusion:
         self._tokenizer = checkpoint.tokenizer(split_special_tokens=True)
         self._start = list(self._tokenizer.encode("").ids[:1])  # if the model has such a token
         self._newline = self._tokenizer.encode("\n", add_special_tokens=False).ids
+        config = self.model.config
+        backend.compile_kernels(config.num_heads, config.num_kv_heads, config.head_dim)
         state = self.model.reserve(64)
         self._cost = measure_cost(self.model, state)
         self.model.release(state)

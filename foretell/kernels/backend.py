@@ -17,7 +17,7 @@ from foretell.kernels.torch import (
     sampling,
     verify_tree,
 )
-from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, Subsampling
+from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, PaddedConformerBlock, Subsampling
 from foretell.kernels.torch.decoder import Decoder, DecoderLayer, DecoderStack
 from foretell.kernels.torch.linear import Activation, Linear, Norm, UnfusedLinear, int8_engine, int8_matmul
 from foretell.kernels.torch.transducer import TransducerNetworks, TransducerStep
@@ -48,6 +48,15 @@ class Backend:
         self.dtype = _DTYPES[precision]
         """The type of activations."""
         self.cache_dtype = self.dtype
+        self.pads_batches = device.type == "cuda"
+        """Whether encoders pad a batch. On a GPU, launches for each input would cost more than padding."""
+        self.uses_graphs = False
+        """Whether decoders capture CUDA graphs. Only the Triton attention can be captured."""
+
+    def compile_kernels(
+        self, heads: int, kv_heads: int, head_dim: int, cross_attention: bool = False
+    ) -> None:
+        """Compile now all that a decoder of this shape will launch. Only Triton has anything to compile."""
 
     def claim_threads(self) -> None:
         """Set torch's thread count. Call it on the thread that will run the model."""
@@ -82,7 +91,15 @@ class Backend:
 
     def conformer_block(self, block: ConformerBlock) -> PackedLayer:
         """The fastest form of a block whose layers came from `linear`."""
-        return block
+        return PaddedConformerBlock(**vars(block)) if self.pads_batches else block
+
+    def encoder_attention(
+        self, lengths: Sequence[int], key_biases: Sequence[Tensor]
+    ) -> attention.EncoderAttention:
+        """The attention of one batch, for all its layers. `lengths` counts each input's queries."""
+        if self.pads_batches and len(lengths) > 1:
+            return attention.padded_attention(lengths, key_biases, self.dtype)
+        return attention.separate_attention(self.dense_attention, lengths, key_biases)
 
     def decoder(self, layers: Sequence[DecoderLayer]) -> Decoder:
         """The fastest form of a stack whose layers came from `linear`."""

@@ -9,9 +9,11 @@ import torch
 
 from foretell.api.errors import OptionError, OverloadedError
 from foretell.kernels import Backend
+from foretell.kernels.batch import MAX_BATCH
 
 _MIN_SLACK, _SLACK_DIVISOR = 64, 8  # A cache grows by an eighth more than it needs, so that it seldom moves.
 _SHORT_DIVISOR = 32  # A sequence is short if the pool could hold this many like it.
+_FREE_MEMORY_SHARE = 0.2  # A server's four applications may all size their pools at the same moment.
 
 
 @dataclass(eq=False)
@@ -38,7 +40,7 @@ class KVPool:
             layers, 2, kv_heads, rows, head_dim, dtype=backend.cache_dtype, device=backend.device
         )
         self.layers = self.tensor.unbind()
-        self.rows = rows
+        self.rows = self._max_request = rows
         self._caches: list[KVCache] = []  # oldest first
         self._on_demand: set[KVCache] = set()
         _POOLS.add(self)
@@ -47,12 +49,32 @@ class KVPool:
     def used(self) -> int:
         return sum(cache.capacity for cache in self._caches)
 
+    def fit_free_memory(self, stream_rows: int) -> None:
+        """On a GPU, grow until a full batch of such streams fits, within a share of its free memory.
+
+        Call it after the weights are loaded, while the pool is unused. One request's limit stays the same.
+        """
+        if not self.tensor.is_cuda:
+            return
+        (layers, _, kv_heads, _, head_dim), (free, _) = (
+            self.tensor.shape,
+            torch.cuda.mem_get_info(self.tensor.device),
+        )
+        affordable = int(_FREE_MEMORY_SHARE * free) // (self.tensor.nbytes // self.rows)
+        addressable = (2**31 - 1) // (kv_heads * head_dim)  # The Triton kernels take strides as int32.
+        if (rows := min(MAX_BATCH * stream_rows, affordable, addressable)) > self.rows:
+            self.tensor = self.tensor.new_empty(layers, 2, kv_heads, rows, head_dim)
+            self.layers, self.rows = self.tensor.unbind(), rows
+            torch.cuda.empty_cache()  # Other processes may have the old tensor's memory.
+
     def reserve(self, rows: int, on_demand: bool = False) -> KVCache:
         """A cache that has all its rows from the start, or one that has none until `allocate` gives them."""
         if rows < 1:
             raise ValueError(f"cannot reserve {rows} rows")
-        if rows > self.rows:
-            raise OptionError(f"the request needs {rows} rows of KV memory, and there are only {self.rows}")
+        if rows > self._max_request:
+            raise OptionError(
+                f"the request needs {rows} rows of KV memory, and may have only {self._max_request}"
+            )
         if on_demand:
             self._on_demand.add(cache := KVCache(0, 0, limit=rows))
         elif (start := self._find_gap(rows)) is not None:

@@ -13,6 +13,7 @@ from foretell.kernels import Activation, Backend, Linear, LinearWeights, Norm, T
 from foretell.kernels.torch.decoder import DecoderLayer, DecoderShape
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.graphs import GraphedLayers
 from foretell.models.rope import RotaryEmbedding, interleave, scaled_inverse_frequencies
 from foretell.models.smoothquant import single_threaded, smooth_mlp, smooth_norm
 from foretell.models.target import Output
@@ -247,6 +248,15 @@ class Llama:
         self._decoder = backend.decoder(layers)
         heads: Sequence[Tensor | None] = head_tokens or [None]
         self.lm_heads = [linear(("lm_head", ids), partial(reader.lm_head, ids)) for ids in heads]
+        self._graphs: GraphedLayers | None = None
+
+    def prepare(self) -> None:
+        """Ready a GPU for many streams: compile the kernels, size the KV pool and capture any CUDA graphs."""
+        backend, config = self.backend, self.config
+        backend.compile_kernels(config.num_heads, config.num_kv_heads, config.head_dim)
+        self.pool.fit_free_memory(config.max_positions)
+        if backend.uses_graphs:
+            self._graphs = GraphedLayers(self._forward_layers, backend.place(self._embed_tokens[:0]))
 
     def reserve(self, rows: int, on_demand: bool = False) -> LlamaState:
         """Reserve KV rows for a prompt and its output. Rows beyond those let the last drafts branch.
@@ -294,6 +304,8 @@ class Llama:
             if state.position_embeddings is not None:
                 nodes = span.node_slice
                 x[nodes] += state.position_embeddings.index_select(0, batch.positions[nodes])
+        return (self._graphs or self._forward_layers)(x, batch)
 
+    def _forward_layers(self, x: Tensor, batch: TreeBatch) -> Output:
         freqs_cis = self._rope.freqs_cis(batch.positions)
         return Output(*self._decoder(x, freqs_cis, self.pool.tensor, batch, self.aux_layers))

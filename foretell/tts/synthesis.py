@@ -38,6 +38,7 @@ class Synthesizer:
         self.codec = codec = load_codec(model.layout, model.backend)
         self.drafter_name = KIND if draft_model else "model-free, since no trained drafter fits"
         self.frame_rate = codec.sample_rate / codec.frame_samples
+        model.decoder.prepare()
         state = model.decoder.reserve(_PROFILED_ROWS)
         self.loop = DecodeLoop(model, measure_cost(model, state))
         model.decoder.release(state)

@@ -58,6 +58,7 @@ class PolicyRunner:
     def __init__(self, policy: Policy) -> None:
         """Call on the engine's thread. It warms the kernels up, since their first calls are slow."""
         self.policy = policy
+        policy.decoder.prepare()
         self.loop = DecodeLoop(policy.decoder, FLAT_COST, _PREFILL_TOKENS)  # its drafts have a fixed size
         complete(self.generate(ChunkRequest(policy.dummy_input(), ControlOptions(), Meter(), [0] * 4)))
 

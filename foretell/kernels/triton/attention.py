@@ -16,7 +16,7 @@ from foretell.kernels.batch import TreeBatch
 from foretell.kernels.triton.checks import check_tensor
 
 _MAX_SPLITS = 32
-_MIN_SPLIT_ROWS = 128  # with fewer rows each, merging the splits costs more than splitting saves
+MIN_SPLIT_ROWS = 128  # with fewer rows each, merging the splits costs more than splitting saves
 _LOG2E = tl.constexpr(math.log2(math.e))
 _MIN_SCORE = tl.constexpr(-1e30)  # a running maximum of -inf would make NaN of a block that is all masked
 
@@ -171,7 +171,7 @@ def attention(
     block_m = min(max(triton.next_power_of_2(batch.node_bucket * group), 16), block_n)
     num_blocks = triton.cdiv(batch.node_bucket * group, block_m)
     wanted_splits = triton.cdiv(min_programs, num_blocks * kv_heads * len(batch.spans))
-    num_splits = max(min(wanted_splits, batch.prefix_bucket // _MIN_SPLIT_ROWS, _MAX_SPLITS), 1)
+    num_splits = max(min(wanted_splits, batch.prefix_bucket // MIN_SPLIT_ROWS, _MAX_SPLITS), 1)
 
     num_rows, out = batch.num_nodes * heads, q.new_empty(batch.num_nodes, heads * head_dim)
     partials, lse = out, None

@@ -11,7 +11,7 @@ from foretell.kernels.triton.checks import check_tensor
 _BLOCK_HEADS = 16
 
 
-@triton.jit(do_not_specialize=["max_path_len"])
+@triton.jit(do_not_specialize=["max_path_len", "num_heads", "num_rows"])
 def kv_compaction_kernel(
     kv_caches: tl.tensor,  # [num_heads, num_rows, HEAD_DIM], with the key and value heads of all layers
     spans: tl.tensor,  # [requests, 4]

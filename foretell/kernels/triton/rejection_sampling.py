@@ -43,7 +43,10 @@ def _sample_residual(
     return tl.min(tl.where(is_best, best_tokens, vocab_size - 1), 0), tl.sum(sums, 0)
 
 
-@triton.jit(do_not_specialize=["max_path_len"])
+@triton.jit(
+    do_not_specialize=["max_path_len", "stride", "vocab_size"],
+    do_not_specialize_on_alignment=["logits", "tokens"],
+)
 def rejection_sampling_kernel(
     logits: tl.tensor,  # [nodes, vocab_size]
     all_stats: tl.tensor,  # [nodes, NUM_STATS]
@@ -93,7 +96,10 @@ def rejection_sampling_kernel(
     finish_path(paths + request * max_path_len, path_lens + request, depth, max_path_len, BLOCK_NODES)
 
 
-@triton.jit(do_not_specialize=["max_path_len", "max_thinning_steps"])
+@triton.jit(
+    do_not_specialize=["max_path_len", "stride", "vocab_size", "max_thinning_steps"],
+    do_not_specialize_on_alignment=["logits", "tokens"],
+)
 def group_rejection_sampling_kernel(
     logits: tl.tensor,  # the arguments up to BLOCK_NODES are those of `rejection_sampling_kernel`
     all_stats: tl.tensor,

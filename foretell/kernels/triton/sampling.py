@@ -29,6 +29,7 @@ KEY, TEMPERATURE, TOP_K, TOP_P = map(tl.constexpr, range(4))
 CUTOFF, MAX_LOGIT, SUM_EXP, KEPT_SUM_EXP = map(tl.constexpr, range(4, 8))
 
 _BLOCK = 2048
+_MIN_REDUCED_BLOCKS = 256  # so that vocabularies of up to half a million share one compiled kernel
 # How many four-bit digits of an fp32 tell any two values of the type apart.
 _RADIX_DIGITS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: 8}
 
@@ -87,7 +88,7 @@ def _radix_search(
     return _rank_to_float(found)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stride", "vocab_size"], do_not_specialize_on_alignment=["logits"])
 def top_k_top_p_kernel(
     logits: tl.tensor,  # [nodes, vocab_size]
     all_stats: tl.tensor,  # [nodes, NUM_STATS]
@@ -119,7 +120,7 @@ def top_k_top_p_kernel(
     tl.store(stats + CUTOFF, cutoff)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stride", "vocab_size"], do_not_specialize_on_alignment=["logits"])
 def sample_blocks_kernel(
     logits: tl.tensor,  # [nodes, vocab_size]
     all_stats: tl.tensor,  # [nodes, NUM_STATS]
@@ -149,7 +150,9 @@ def sample_blocks_kernel(
     tl.store(partial + 4 * num_blocks, kept_sum_exp)
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize=["stride", "vocab_size", "num_blocks"], do_not_specialize_on_alignment=["logits"]
+)
 def sample_reduce_kernel(
     logits: tl.tensor,  # [nodes, vocab_size]
     all_stats: tl.tensor,  # [nodes, NUM_STATS]
@@ -202,7 +205,7 @@ def sample(logits: Tensor, batch: TreeBatch, samplings: Sequence[Sampling]) -> t
         sample_blocks_kernel[grid](logits, stats, partials, stride, vocab_size, _BLOCK, num_warps=8)
         sample_reduce_kernel[(num_nodes,)](
             *(logits, stats, partials, picks, logprobs),
-            *(stride, vocab_size, num_blocks, triton.next_power_of_2(num_blocks)),
+            *(stride, vocab_size, num_blocks, max(triton.next_power_of_2(num_blocks), _MIN_REDUCED_BLOCKS)),
             num_warps=1,
         )
     return picks, logprobs, stats

@@ -32,7 +32,10 @@ def finish_path(path: tl.tensor, length: tl.tensor, depth: tl.tensor, size: int,
     tl.store(length, depth + 1)
 
 
-@triton.jit(do_not_specialize=["max_path_len", "bins_start", "bins_stop"])
+@triton.jit(
+    do_not_specialize=["max_path_len", "stride", "bins_start", "bins_stop"],
+    do_not_specialize_on_alignment=["logits", "tokens"],
+)
 def verify_tree_kernel(
     tokens: tl.tensor,  # [nodes]
     picks: tl.tensor,  # [nodes]
