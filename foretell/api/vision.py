@@ -14,11 +14,12 @@ from foretell.api.structure import MAX_GRAMMAR_CHARACTERS, schema_text
 DEFAULT_PROMPT = "Describe this image."
 ANSWER_FORMS = ("schema", "choices", "regex", "grammar")
 """The options that fix the form of an answer. At most one may be set."""
+_NOT_EMPTY = ("(?s).+", "at least one character")
 
 Picture = Any
 """A path, a file's bytes, a Pillow image, a uint8 RGB array or a `RawFrame`."""
 Role = Literal["system", "user", "assistant"]
-Finish = Literal["end", "stop", "length", "cancelled"]
+Finish = Literal["end", "stop", "length", "repetition", "cancelled"]
 DraftVisual = Literal["gate", "full", "prune", "pool", "convolution", "resampler", "text", "attention"]
 
 
@@ -55,12 +56,22 @@ class DescribeOptions(RequestOptions):
         flag="--choice",
     )
     regex: str | None = option(
-        None, "Answer with text that this regular expression matches.", max_length=MAX_GRAMMAR_CHARACTERS
+        None,
+        "Answer with text that this regular expression matches.",
+        max_length=MAX_GRAMMAR_CHARACTERS,
+        pattern=_NOT_EMPTY,
     )
     grammar: str | None = option(
-        None, "Answer with text that this grammar allows, in Lark or GBNF.", max_length=MAX_GRAMMAR_CHARACTERS
+        None,
+        "Answer with text that this grammar allows, in Lark or GBNF.",
+        max_length=MAX_GRAMMAR_CHARACTERS,
+        pattern=_NOT_EMPTY,
     )
     instruct: bool = option(True, "Add the schema's fields, or the choices, to the question.")
+    logprobs: int | None = option(
+        None, "Give each token's log-probability, and those of so many of the likeliest tokens.", ge=0, le=20
+    )
+    stop_loops: bool = option(True, "End a greedy answer, or a JSON value, that keeps repeating itself.")
     draft: Literal["auto", "none", "model-free", "eagle", "flash"] = option(
         "auto", "Drafts change speed, not text."
     )
@@ -149,11 +160,31 @@ class Cancel:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Logprob:
+    """A token, and its log-probability at temperature 1 among the tokens that were allowed."""
+
+    token: str
+    logprob: float
+    utf8: bytes
+    """The token's bytes. They may be part of a character, which `token` cannot show."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprobs(Logprob):
+    """A token of an answer."""
+
+    top: tuple[Logprob, ...] = ()
+    """The likeliest tokens at its place, best first."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Delta:
     """More of an answer. An answer's deltas add up to its text."""
 
     text: str
     question: int = 0
+    logprobs: tuple[TokenLogprobs, ...] = ()
+    """With the option `logprobs`, those of the tokens that start in this text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +197,7 @@ class Choice:
 class Answer:
     text: str
     finish: Finish = "end"
-    """The model ended it, a stop string came, it reached `max_tokens` or the context's end, or a `Cancel`."""
+    """The model, a stop string, `max_tokens` or the context's end, a loop, or a `Cancel` ended it."""
     prompt_tokens: int
     cached_tokens: int
     """The prompt's tokens that came from the prefix cache."""
@@ -178,6 +209,8 @@ class Answer:
     """In a video, the time of the frame that it is about."""
     choices: tuple[Choice, ...] = ()
     """The options' `choices`, in their order. The probabilities add up to 1."""
+    logprobs: tuple[TokenLogprobs, ...] = ()
+    """Those of all its deltas. One of `choices` counts as one token."""
 
 
 @dataclass(frozen=True, kw_only=True)

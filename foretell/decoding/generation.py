@@ -1,5 +1,6 @@
 """What the decode loop works on: a `Generation`, or a `Prefill` that only fills the KV cache."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -50,10 +51,13 @@ class Generation:
     logit_rule: LogitRule | None = None
     rule: Rule = field(default_factory=Exact)
     stop_policy: StopPolicy = field(default_factory=StopPolicy)
+    num_top_logprobs: int = 0
 
     output: list[int] = field(default_factory=list, init=False)
     """It includes the end token, if one came."""
     logprobs: list[float] = field(default_factory=list, init=False)
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list, init=False)
+    """For each output token, the `num_top_logprobs` likeliest tokens that were allowed at its place."""
     features: list[Tensor] = field(default_factory=list, init=False)
     """For each output token, the target's features where it predicted that token."""
     finished: bool = field(default=False, init=False)
@@ -85,6 +89,14 @@ class Generation:
     def ended(self) -> bool:
         """Whether the model itself ended the output."""
         return bool(self.output) and self.output[-1] in self.end_tokens
+
+    def record_top_logprobs(self, logits: Tensor) -> None:
+        """`logits` [tokens, vocabulary] are those of the tokens that `extend` gets next."""
+        values, tokens = logits.float().log_softmax(-1).topk(min(self.num_top_logprobs, logits.shape[1]))
+        self.top_logprobs[len(self.output) :] = [
+            [(token, value) for token, value in zip(*row, strict=True) if value > -math.inf]
+            for row in zip(tokens.tolist(), values.tolist(), strict=True)
+        ]
 
     def extend(self, tokens: list[int], logprobs: list[float]) -> int:
         """Append one pass's tokens until one finishes the output, and return how many were appended."""

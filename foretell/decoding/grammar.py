@@ -7,6 +7,7 @@ generation's logit rule, and `GrammarDrafter` drafts from the same states.
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -18,8 +19,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from torch import Tensor
 
 from foretell.api.errors import ModelError, OptionError
+from foretell.decoding.closing import ClosingTokens, TokenGroups
 from foretell.decoding.draft import Draft
 from foretell.decoding.json_schema import close_objects
+from foretell.decoding.repetition import extended
 
 GrammarKind = Literal["schema", "regex", "grammar"]
 
@@ -33,8 +36,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 def trial():
     grammar, limits = sys.stdin.buffer.read().decode(), LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
-    matcher.compute_ff_bytes(), matcher.compute_bitmask()
-    sys.stdout.buffer.write(matcher.get_error().encode())
+    too_long = len(matcher.compute_ff_bytes()) > 30_000 and "it forces too long a text"
+    matcher.compute_bitmask()
+    sys.stdout.buffer.write((too_long or matcher.get_error()).encode())
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_CPU, (1, 1))
@@ -57,10 +61,17 @@ class GrammarCompiler:
         except ValueError as error:
             raise ModelError(f"llguidance cannot use this model's tokenizer: {error}") from error
 
-    def compile(self, kind: GrammarKind, text: str, prefix: str = "") -> "Grammar":
-        """`prefix` is fixed text that comes first, such as the space with which a model starts an answer."""
+    @cached_property
+    def closing(self) -> ClosingTokens:
+        return ClosingTokens(self.tokenizer)
+
+    def compile(self, kind: GrammarKind, text: str, prefix: str = "", end_loops: bool = False) -> "Grammar":
+        """`prefix` is fixed text that comes first, such as the space with which a model starts an answer.
+
+        With `end_loops`, a JSON string, number or array that loops is closed.
+        """
         matcher = LLMatcher(self.tokenizer, _definition(kind, text, prefix), log_level=0, limits=_LIMITS)
-        grammar = Grammar(kind, GrammarState(self.tokenizer, matcher))
+        grammar = Grammar(kind, matcher, self, end_loops)
         grammar.check()
         return grammar
 
@@ -70,7 +81,7 @@ def _definition(kind: GrammarKind, text: str, prefix: str) -> str:
     """The grammar in llguidance's own format, once it is known to compile.
 
     llguidance's limits miss some grammars: a long chain of rules overflows its stack, and `(a{9999}){9999}`
-    runs for minutes. So a new grammar is first tried in a process that has a small stack and one second.
+    runs for a second. So a new grammar is first tried in a process that has a small stack and one second.
     """
     try:
         if kind == "schema":
@@ -97,12 +108,69 @@ def _refusal(kind: GrammarKind, reason: str) -> OptionError:
     return OptionError(f"the {kind} cannot be used: {reason:.300}")
 
 
+class Grammar:
+    """One generation's logit rule. An end token is allowed only where the text is complete."""
+
+    def __init__(
+        self, kind: GrammarKind, matcher: LLMatcher, compiler: GrammarCompiler, end_loops: bool
+    ) -> None:
+        self.kind, self.tokenizer, self.closing = kind, compiler.tokenizer, compiler.closing
+        self.ended_loop = False
+        """Whether a string, number or array of the output was closed because it looped."""
+        closing = self.closing if end_loops and kind == "schema" else None
+        self._state, self._length = GrammarState(self.tokenizer, closing, matcher), 0
+
+    def state(self, output: Sequence[int]) -> "GrammarState":
+        """The state after `output`, which may only grow from call to call."""
+        for token in output[self._length :]:
+            self.ended_loop |= self._state.leaves_loop
+            self._state = self._state.after(token)
+        self._length = len(output)
+        return self._state
+
+    def __call__(self, logits: Tensor, output: list[int], draft: Draft) -> None:
+        # Nothing at or below a forbidden token can be accepted, so those rows have no state and no mask.
+        states: list[GrammarState | None] = [self.state(output)]
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            above = states[parent + 1]
+            states.append(above.after(token) if above and above.allows(token) else None)
+
+        masks, rows = np.zeros(logits.shape, bool), defaultdict[TokenGroups, list[int]](list)
+        for row, state in enumerate(states):
+            if state and state.forced:
+                masks[row] = True
+                masks[row, state.forced[0]] = False
+            elif state:
+                np.logical_not(state.mask, out=masks[row])
+                in_string = self.kind == "schema" and self.closing.in_string(state.mask)
+                rows[self.closing.quotes if in_string else self.closing.punctuation].append(row)
+        forbidden = torch.from_numpy(masks).to(logits.device, non_blocking=True)  # [rows, vocabulary]
+        for groups, their_rows in rows.items():
+            groups.promote(logits, forbidden, their_rows)
+        logits.masked_fill_(forbidden, -torch.inf)
+
+    def check(self, output: Sequence[int] = ()) -> None:
+        """Raise if the parser has failed. It then allows only an end token, so other streams go on."""
+        if error := self.state(output).matcher.get_error():
+            raise _refusal(self.kind, error)
+
+
 class GrammarState:
     """The parser after some tokens. Each state is computed once, whether a draft or a mask asks first."""
 
-    def __init__(self, tokenizer: LLTokenizer, matcher: LLMatcher, unread: Sequence[int] = ()) -> None:
-        """`matcher` has yet to read `unread`, and stays as it is."""
-        self.tokenizer, self._base, self._unread = tokenizer, matcher, unread
+    def __init__(
+        self,
+        tokenizer: LLTokenizer,
+        closing: ClosingTokens | None,
+        base: LLMatcher,
+        unread: Sequence[int] = (),
+        history: str = "",
+    ) -> None:
+        """`base` has yet to read `unread`, and stays as it is. With `closing`, loops are ended."""
+        self.tokenizer, self._closing = tokenizer, closing
+        self._base, self._unread, self._history = base, unread, history
+        self.leaves_loop = False
+        """Whether `mask` was narrowed to end a loop."""
         self._children: dict[int, GrammarState] = {}
 
     @cached_property
@@ -114,13 +182,18 @@ class GrammarState:
     @cached_property
     def forced(self) -> Sequence[int]:
         """The tokens that must come next."""
-        return [self.tokenizer.eos_token] if self.matcher.is_stopped() else self.matcher.compute_ff_tokens()
+        if self.matcher.is_stopped():
+            return [self.tokenizer.eos_token]
+        return self.matcher.compute_ff_tokens()
 
     @cached_property
     def mask(self) -> np.ndarray:
         """bool [vocabulary]: the tokens that may come next, where none is forced."""
         bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(bits, count=self.tokenizer.vocab_size, bitorder="little").view(bool)
+        mask = np.unpackbits(bits, count=self.tokenizer.vocab_size, bitorder="little").view(bool)
+        if self._closing and (narrowed := self._closing.leave_loop(mask, self._history)) is not None:
+            mask, self.leaves_loop = narrowed, True
+        return mask
 
     def allows(self, token: int) -> bool:
         return token == self.forced[0] if self.forced else bool(self.mask[token])
@@ -129,42 +202,9 @@ class GrammarState:
         """The state after an allowed token. Within a run of forced tokens, the parser does no work."""
         if token not in self._children:
             base, unread = (self._base, self._unread) if self.forced else (self.matcher, ())
-            child = GrammarState(self.tokenizer, base, [*unread, token])
+            history = extended(self._history, self.tokenizer.decode_str([token]))
+            child = GrammarState(self.tokenizer, self._closing, base, [*unread, token], history)
             if len(self.forced) > 1:
                 child.forced = self.forced[1:]
             self._children[token] = child
         return self._children[token]
-
-
-class Grammar:
-    """One generation's logit rule. An end token is allowed only where the text is complete."""
-
-    def __init__(self, kind: GrammarKind, start: GrammarState) -> None:
-        self._kind, self._state, self._length = kind, start, 0
-
-    def state(self, output: Sequence[int]) -> GrammarState:
-        """The state after `output`, which may only grow from call to call."""
-        for token in output[self._length :]:
-            self._state = self._state.after(token)
-        self._length = len(output)
-        return self._state
-
-    def __call__(self, logits: Tensor, output: list[int], draft: Draft) -> None:
-        # Nothing at or below a forbidden token can be accepted, so those rows have no state and no mask.
-        states: list[GrammarState | None] = [self.state(output)]
-        for token, parent in zip(draft.tokens, draft.parents, strict=True):
-            above = states[parent + 1]
-            states.append(above.after(token) if above and above.allows(token) else None)
-        forbidden = np.zeros(logits.shape, bool)  # [rows, vocabulary]
-        for row, state in zip(forbidden, states, strict=True):
-            if state and state.forced:
-                row.fill(True)
-                row[state.forced[0]] = False
-            elif state:
-                np.logical_not(state.mask, out=row)
-        logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -torch.inf)
-
-    def check(self, output: Sequence[int] = ()) -> None:
-        """Raise if the parser has failed. It then allows only an end token, so other streams go on."""
-        if error := self.state(output).matcher.get_error():
-            raise _refusal(self._kind, error)

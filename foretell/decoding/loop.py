@@ -65,6 +65,8 @@ class DecodeLoop:
         for (g, tree), padded in zip(trees.items(), paths, strict=True):
             path = [row for row in padded if row >= 0]
             nodes = [tree.start + row for row in path]
+            if g.num_top_logprobs:
+                g.record_top_logprobs(logits[nodes])
             appended = g.extend([picks[node] for node in nodes], [logprobs[node] for node in nodes])
             g.state.cache.length += appended
             if output.features is not None:

@@ -84,6 +84,7 @@ class Describer(Pipeline):
     ) -> Stream[Delta | Answer]:
         """The assistant's next turn, as it is generated. Send the whole conversation each time.
 
+        If the last message is the assistant's, it is the start of the turn, and the answer is the rest.
         Only calls with the same `cache_salt` share cached pictures and conversations.
         """
         began = time.perf_counter()
@@ -125,8 +126,12 @@ class Describer(Pipeline):
         """Check a conversation, and return each message's role and parts with the pictures decoded."""
         if not isinstance(messages, Sequence) or not all(isinstance(m, Message) for m in messages):
             raise InputError("a conversation must be a sequence of Message")
-        if not messages or messages[-1].role != "user":
-            raise InputError("a conversation must end with a message from the user")
+        roles = [message.role for message in messages[-2:]]
+        begun = roles == ["user", "assistant"] and all(isinstance(part, str) for part in messages[-1].parts)
+        if not begun and roles[-1:] != ["user"]:
+            raise InputError(
+                "a conversation must end with a message from the user, or with the start of the answer to one"
+            )
         count = sum(not isinstance(part, str) for message in messages for part in message.parts)
         max_tiles, images = self._answerer.max_tiles(options), list[ImageInput]()
 
@@ -157,13 +162,13 @@ def _submit_answer(
 
     Cancelling the returned future ends the answer with the text so far.
     """
-    deltas: list[str] = []
+    deltas: list[Delta] = []
 
-    def emit(text: str) -> None:
+    def emit(delta: Delta) -> None:
         with events.lock():  # A forward pass may still be running when its job is cancelled.
-            if text and not future.cancelled():
-                deltas.append(text)
-                events.put(Delta(text=text, question=question_id))
+            if delta.text and not future.cancelled():
+                deltas.append(replace(delta, question=question_id))
+                events.put(deltas[-1])
 
     def finish(_: object) -> None:
         with events.lock():
@@ -171,7 +176,7 @@ def _submit_answer(
                 on_done(error)
                 return
             answer = Answer(
-                text="".join(deltas),
+                text="".join(delta.text for delta in deltas),
                 finish="cancelled" if future.cancelled() else future.result(),
                 prompt_tokens=request.prompt_tokens,
                 cached_tokens=request.cached_tokens,
@@ -180,6 +185,7 @@ def _submit_answer(
                 question=question_id,
                 time=frame_time,
                 choices=request.choices,
+                logprobs=tuple(token for delta in deltas for token in delta.logprobs),
             )
             on_done(answer)
 
@@ -301,8 +307,9 @@ class _VideoWorker(StreamWorker[VisionEvent]):
             elif not self._live and entry.last_image is image and (last := entry.last_answer):
                 # The picture, question and seed are the same, so the model would give the same answer.
                 # A live stream runs the model anyway, or instant answers would come at the camera's rate.
+                meter.lossy |= {"repetition"}.intersection(last.stats.lossy)
                 if last.text:
-                    self.events.put(Delta(text=last.text, question=question.id))
+                    self.events.put(Delta(text=last.text, question=question.id, logprobs=last.logprobs))
                 answer = replace(
                     last,
                     cached_tokens=last.prompt_tokens,

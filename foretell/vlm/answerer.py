@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from foretell.api.errors import InputError, OptionError
-from foretell.api.vision import Choice, DescribeOptions, Finish
+from foretell.api.vision import Choice, Delta, DescribeOptions, Finish
 from foretell.decoding.choices import ChoiceTree
 from foretell.decoding.draft import Drafter
 from foretell.decoding.drafters.grammar import GrammarDrafter
@@ -16,21 +16,21 @@ from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.drafters.merged import MergedDrafter
 from foretell.decoding.drafters.recycling import RecyclingDrafter
 from foretell.decoding.drafters.suffix import SuffixDrafter
-from foretell.decoding.engine import AwaitRows, Decode, Job, Meter, complete
-from foretell.decoding.generation import Generation, StopPolicy
-from foretell.decoding.grammar import Grammar, GrammarCompiler
+from foretell.decoding.generation import Generation
+from foretell.decoding.grammar import Grammar
+from foretell.decoding.jobs import AwaitRows, Decode, Job, Meter, complete
 from foretell.decoding.loop import measure_cost
 from foretell.kernels import Backend, Sampling, rng
 from foretell.kernels.torch.sampling import draw
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaState
-from foretell.models.tokenizer import Tokenizer
 from foretell.models.weights import Weights
 from foretell.vlm.caches import PrefixCache
+from foretell.vlm.detokenizer import Detokenizer, Scores
 from foretell.vlm.eagle import EagleDrafter, EagleModel, FlashDrafter
 from foretell.vlm.family import ImageEmbeddings, Prompt, Turn
+from foretell.vlm.forms import Forms, Turns, choice_results
 from foretell.vlm.images import EncoderCache, ImageInput
-from foretell.vlm.instructions import format_instructions
 from foretell.vlm.model import PrefillOutput, VisionLanguageModel
 
 KV_ROWS = 16_384
@@ -47,7 +47,7 @@ _TRAINED_BUDGET = 3.0  # passes. Two early misses should not pause a drafter tha
 class AnswerRequest:
     """A conversation to answer, and then the counts and tokens of its answer."""
 
-    turns: Sequence[tuple[str, Sequence[str | ImageInput]]]
+    turns: Turns
     options: DescribeOptions
     meter: Meter
     previous_output: Sequence[int] = ()
@@ -57,6 +57,8 @@ class AnswerRequest:
 
     form: Grammar | ChoiceTree | None = field(default=None, init=False)
     """What the answer is held to. `Answerer.check` builds it, so that the engine's thread need not."""
+    prefix: str | None = field(default=None, init=False)
+    """What the output starts with and the text does not. None is any space, at either end."""
     prompt_tokens: int = field(default=0, init=False)
     cached_tokens: int = field(default=0, init=False)
     encoded_tiles: int = field(default=0, init=False)
@@ -79,12 +81,7 @@ class Answerer:
         self.context = min(decoder.config.max_positions, decoder.config.sliding_window or KV_ROWS, KV_ROWS)
         self.encoder_cache = EncoderCache(family, CACHED_TILES)
         self.prefix_cache = PrefixCache(decoder.pool, CACHED_ROWS)
-        self.grammars = GrammarCompiler(
-            checkpoint.folder / "tokenizer.json", decoder.config.vocab_size, decoder.config.end_tokens
-        )
-        opening = family.apply_chat_template([Turn("user", ["?"])])[-1]
-        self._space = " " if isinstance(opening, str) and not opening[-1].isspace() else ""
-        """What the model writes before an answer's first word, as after `Assistant:`."""
+        self.forms = Forms(model)
 
         rows = min(_MEASURED_CONTEXT + _SPARE_ROWS, self.context)
         state = decoder.reserve(rows)
@@ -100,7 +97,7 @@ class Answerer:
     def check_options(self, options: DescribeOptions) -> None:
         """Refuse options that no conversation could be answered with."""
         self._check_draft(options)
-        self._form(options, self._space)
+        self.forms.prepare([("user", [""])], options)
 
     def _check_draft(self, options: DescribeOptions) -> None:
         if self.eagle is None and (options.draft in ("eagle", "flash") or options.draft_visual != "gate"):
@@ -112,10 +109,7 @@ class Answerer:
     def check(self, request: AnswerRequest) -> None:
         """Refuse what cannot be answered, before any work. Any thread may call this."""
         self._check_draft(request.options)
-        request.form = self._form(request.options, self._space)
-        if instructions := format_instructions(request.options):
-            *earlier, (role, parts) = request.turns
-            request.turns = [*earlier, (role, [*parts, instructions])]
+        request.turns, request.prefix, request.form = self.forms.prepare(request.turns, request.options)
         advice = "shorten it, or use fewer pictures or tiles"
         characters = sum(len(part) for _, parts in request.turns for part in parts if isinstance(part, str))
         if characters > _MAX_TOKEN_CHARACTERS * self.context:
@@ -132,21 +126,8 @@ class Answerer:
         if request.images and self.max_tiles(request.options) < self.model.family.max_tiles:
             request.meter.lossy.add("tiles")
 
-    def _form(self, options: DescribeOptions, prefix: str) -> Grammar | ChoiceTree | None:
-        if options.choices:
-            closing = (self._encode(mark)[-1] for mark in ".!\n")
-            endings = {*self.model.decoder.config.end_tokens, *closing}
-            return ChoiceTree([self._encode(prefix + choice) for choice in options.choices], endings)
-        for kind in ("schema", "regex", "grammar"):
-            if (text := getattr(options, kind)) is not None:
-                return self.grammars.compile(kind, text, prefix)
-        return None
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self.model.tokenizer.encode(text, add_special_tokens=False).ids)
-
-    def answer(self, request: AnswerRequest, on_text: Callable[[str], None]) -> Job[Finish]:
-        """`on_text` gets each pass's new text."""
+    def answer(self, request: AnswerRequest, on_delta: Callable[[Delta], None]) -> Job[Finish]:
+        """`on_delta` gets each pass's new text."""
         for image in request.images:
             request.encoded_tiles += yield from image.encode()
         prompt, decoder = self._tokenize(request, ImageInput.embeddings), self.model.decoder
@@ -157,7 +138,7 @@ class Answerer:
         state = decoder.reserve(rows, on_demand=True)
         try:
             yield AwaitRows(decoder.pool, state.cache, len(prompt.tokens))  # for the prefix cache to fill
-            return (yield from self._generate(request, prompt, state, on_text))
+            return (yield from self._generate(request, prompt, state, on_delta))
         finally:
             decoder.release(state)
 
@@ -172,7 +153,7 @@ class Answerer:
         return self.model.tokenize(turns)
 
     def _generate(
-        self, request: AnswerRequest, prompt: Prompt, state: LlamaState, on_text: Callable[[str], None]
+        self, request: AnswerRequest, prompt: Prompt, state: LlamaState, on_delta: Callable[[Delta], None]
     ) -> Job[Finish]:
         options, salt = request.options, request.cache_salt
         cached_features = self.prefix_cache.restore(prompt, state.cache, salt)
@@ -181,11 +162,11 @@ class Answerer:
         features = torch.cat([*cached_features, features])
         if isinstance(grammar := request.form, ChoiceTree):
             self.prefix_cache.store(prompt.keys[:-1], state.cache, features, salt)
-            on_text((yield from self._choose(request, grammar, prompt, state)))
+            on_delta((yield from self._choose(request, grammar, prompt, state)))
             return "end"
 
-        prefix = None if grammar is None else self._space
-        detokenizer = Detokenizer(self.model.tokenizer, options.stop, on_text, prefix)
+        stop_loops = options.stop_loops and not options.temperature and grammar is None
+        detokenizer = Detokenizer(self.model.tokenizer, options.stop, on_delta, request.prefix, stop_loops)
         generation = Generation(
             state=state,
             prompt=prompt.tokens,
@@ -194,7 +175,10 @@ class Answerer:
             sampling=_sampling(options),
             logit_rule=grammar,
             stop_policy=detokenizer,
+            num_top_logprobs=options.logprobs or 0,
         )
+        if options.logprobs is not None:
+            detokenizer.scores = Scores(generation.logprobs, generation.top_logprobs, self.forms.token_bytes)
         request.output, began = generation.output, time.perf_counter()
         self._attach_drafter(generation, request, prompt, PrefillOutput(features, attention))
         request.meter.decode_seconds += time.perf_counter() - began
@@ -208,21 +192,25 @@ class Answerer:
         detokenizer.flush(final=True)
         features = torch.cat([features, torch.stack(generation.features)])
         self.prefix_cache.store([*prompt.keys, *generation.output][:-1], state.cache, features, salt)
+        if detokenizer.looped or (grammar is not None and grammar.ended_loop):
+            request.meter.lossy.add("repetition")
+        if detokenizer.looped:
+            return "repetition"
         return "stop" if detokenizer.stopped else "end" if generation.ended else "length"
 
     def _choose(
         self, request: AnswerRequest, tree: ChoiceTree, prompt: Prompt, state: LlamaState
-    ) -> Job[str]:
+    ) -> Job[Delta]:
         """The likeliest of the choices, or with a temperature, a sample of them."""
-        options, meter = request.options, request.meter
+        options, meter, began = request.options, request.meter, request.meter.seconds
         logprobs = yield from tree.score(self.model.loop, state, prompt.tokens)
         index = int(logprobs.argmax())
         if options.temperature:
             index, _ = draw(logprobs[None], _sampling(options), rng.position_key(options.seed, 0))
-        probs = zip(options.choices, logprobs.exp().tolist(), strict=True)
-        request.choices = tuple(Choice(text=text, probability=prob) for text, prob in probs)
         meter.tokens, meter.passes = tree.lengths[index], len(tree.passes)
-        return options.choices[index]
+        meter.decode_seconds = meter.seconds - began
+        request.choices, delta = choice_results(options, logprobs.tolist(), index)
+        return delta
 
     def _attach_drafter(
         self, generation: Generation, request: AnswerRequest, prompt: Prompt, prefill: PrefillOutput
@@ -246,47 +234,3 @@ class Answerer:
 
 def _sampling(options: DescribeOptions) -> Sampling:
     return Sampling(options.temperature, options.seed, options.top_k, options.top_p)
-
-
-class Detokenizer(StopPolicy):
-    """Streams the output's text, and stops at a stop string.
-
-    It never retracts, so it holds back half characters, trailing space and what may start a stop string.
-    """
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        stops: Sequence[str],
-        on_text: Callable[[str], None],
-        prefix: str | None = None,
-    ) -> None:
-        """With a `prefix`, only that is dropped, and not all the space at either end."""
-        self._prefix = prefix
-        self._decode, self._stops, self._on_text = tokenizer.decode_stream(), stops, on_text
-        self._held = ""
-        self._begun = self.stopped = False
-
-    def stop_at_token(self, output: list[int]) -> bool:
-        self._held += self._decode(output[-1]) or ""
-        if not self._begun and self._prefix is not None:
-            self._held, self._begun = self._held.removeprefix(self._prefix), bool(self._held)
-        elif not self._begun:
-            self._held = self._held.lstrip()
-            self._begun = bool(self._held)
-        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-            self._held, self.stopped = self._held[: min(found)], True
-        return self.stopped
-
-    def stop_after_pass(self, output: list[int]) -> bool:
-        self.flush()
-        return False
-
-    def flush(self, final: bool = False) -> None:
-        """Send the text that can no longer change."""
-        held = self._held
-        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
-        settled = held[: None if final else next(starts, None)]
-        settled = settled.rstrip() if self._prefix is None else settled
-        self._held = held[len(settled) :]
-        self._on_text(settled)

@@ -73,6 +73,12 @@ class Family(Protocol):
         """The conversation, up to where the assistant's next answer starts."""
 
 
+def answer_space(family: Family) -> str:
+    """What the model writes before an answer's first word: a space after `Assistant:`, or else nothing."""
+    opening = family.apply_chat_template([Turn("user", ["?"])])[-1]
+    return " " if isinstance(opening, str) and not opening[-1].isspace() else ""
+
+
 @dataclass(frozen=True, eq=False)
 class Prompt:
     """A conversation as the decoder's input."""
@@ -87,9 +93,17 @@ class Prompt:
 
     @classmethod
     def tokenize(cls, turns: Sequence[Turn], family: Family, tokenizer: Tokenizer) -> "Prompt":
-        """The tokenizer must be set to treat the names of special tokens as text."""
+        """The tokenizer must be set to treat the names of special tokens as text.
+
+        A last turn of the assistant's is the start of its answer, and is left open.
+        """
         prompt = cls([], {}, [], [0])
-        for kind, run in groupby(family.apply_chat_template(turns), type):
+        if turns[-1].role == "assistant":
+            begun = "".join(map(str, turns[-1].parts))
+            template = [*family.apply_chat_template(turns[:-1]), answer_space(family) + begun]
+        else:
+            template = family.apply_chat_template(turns)
+        for kind, run in groupby(template, type):
             # Neighbouring strings are tokenised as one, as a rendered template would be.
             for part in ["".join(map(str, run))] if issubclass(kind, str) else run:
                 if isinstance(part, TilePlaceholder):

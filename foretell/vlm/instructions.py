@@ -1,6 +1,8 @@
 """What the model is told about the form of its answer. A mask alone gives valid text, but not right text."""
 
 import json
+import re
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,32 +12,44 @@ _MAX_CHARACTERS = 4000
 """Longer instructions would crowd out the pictures."""
 _MAX_LISTED = 50
 """More values than these are not listed."""
+_MAX_DEPTH = 8
 
 
 def format_instructions(options: DescribeOptions) -> str:
-    """Text to follow the user's last message. It is empty if there is nothing to tell."""
-    text = ""
+    """Text to follow the user's last message. It is empty if there is nothing to tell.
+
+    It is a sentence. Given a list of `key: description`, a small model copies the descriptions as values.
+    """
     if options.instruct and 1 < len(options.choices) <= _MAX_LISTED:
-        text = f"\nAnswer with one of: {', '.join(options.choices)}."
+        text = f"Answer with one of: {', '.join(options.choices)}."
     elif options.instruct and isinstance(options.schema, str):
         schema = json.loads(options.schema)
-        fields = "".join(_fields(schema, schema, "", set()))
-        text = f"\nAnswer in JSON{' with these fields:' if fields else '.'}{fields}"
-    return text if len(text) <= _MAX_CHARACTERS else text[:_MAX_CHARACTERS].rpartition("\n")[0]
+        text = f"Answer in JSON {_keys(schema, schema, set(), 0)}".rstrip() + "."
+    else:
+        return ""
+    return "\n" + textwrap.shorten(text, _MAX_CHARACTERS, placeholder=" ...")
 
 
-def _fields(node: Any, root: dict[str, Any], indent: str, seen: set[int]) -> Iterator[str]:
-    """A line for each field, with its description and its values. An object is described only once."""
-    for part in _parts(node, root, seen):
+def _keys(node: Any, root: dict[str, Any], seen: set[int], depth: int) -> str:
+    """An object's keys, each with its description, its values and its own keys. No object is told twice."""
+    keys = []
+    for part in _parts(node, root, seen) if depth < _MAX_DEPTH else ():
         properties = part.get("properties")
         for name, field in properties.items() if isinstance(properties, dict) else ():
-            parts = list(_parts(field, root, set()))
-            notes = [each["description"] for each in parts if isinstance(each.get("description"), str)][:1]
-            values = [v for each in parts if isinstance(each.get("enum"), list) for v in each["enum"]]
-            if 1 < len(values) <= _MAX_LISTED:
-                notes.append(f"({', '.join(map(str, values))})")
-            yield f"\n{indent}- {name}{':' * bool(notes)} {' '.join(' '.join(notes).split())}".rstrip()
-            yield from _fields(field, root, indent + "  ", seen)
+            notes = "; ".join(filter(None, [*_notes(field, root), _keys(field, root, seen, depth + 1)]))
+            keys.append(f"{name} ({notes})" if notes else name)
+            if sum(map(len, keys)) > _MAX_CHARACTERS:
+                return f"with the keys {', '.join(keys)}"
+    return f"with the keys {', '.join(keys)}" if keys else ""
+
+
+def _notes(field: Any, root: dict[str, Any]) -> Iterator[str]:
+    parts = list(_parts(field, root, set()))
+    if text := next((each["description"] for each in parts if isinstance(each.get("description"), str)), ""):
+        yield re.sub(r"^[A-Z](?=[a-z]*\s)", lambda first: first[0].lower(), text.strip().removesuffix("."))
+    values = [value for each in parts if isinstance(each.get("enum"), list) for value in each["enum"]]
+    if 1 < len(values) <= _MAX_LISTED:
+        yield f"one of: {', '.join(map(str, values))}"
 
 
 def _parts(node: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:

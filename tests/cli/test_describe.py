@@ -11,7 +11,7 @@ import av
 import pytest
 
 import foretell
-from foretell import Delta, DescribeOptions, Frame, ModelError, ModelOptions, Question, Refused
+from foretell import Choice, Delta, DescribeOptions, Frame, ModelError, ModelOptions, Question, Refused
 from foretell.media.picture import load_picture
 from tests.answers import answer, encoded, noise
 
@@ -117,10 +117,7 @@ def test_json_goes_on_after_bad_inputs(invoke):
     picture, video = lines[1], lines[3]
     assert set(picture) == {"file", "text", "finish", "stats"}
     assert set(picture["stats"]) == {"tokens", "passes", "decode_seconds", "seconds", "lossy"}
-    assert video["text"] == "A cat. A cat. A cat."
-    assert video["segments"] == [
-        {"start": s, "end": e, "text": "A cat."} for s, e in ((0, 2), (2, 4), (4, 5))
-    ]
+    assert (video["text"], video["segments"]) == ("A cat.", [{"start": 0, "end": 5, "text": "A cat."}])
     assert video["stats"]["tokens"] == 9
     assert picture["stats"]["seconds"] > 1 and video["stats"]["seconds"] > 3  # the fake's, and reading
 
@@ -160,8 +157,7 @@ def test_with_several_inputs_every_line_is_named(invoke, fake):
     assert invoke("describe", "b", "clip.png", "--every", 4).stdout.splitlines() == [
         "b: One",
         "b: two",
-        "clip.png: [0:00.0 - 0:04.0] One two",
-        "clip.png: [0:04.0 - 0:05.0] One two",
+        "clip.png: [0:00.0 - 0:05.0] One two",
     ]
 
 
@@ -193,11 +189,8 @@ def test_a_caption_that_is_cut_keeps_its_full_stop(invoke, fake):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        ("srt", "1\n00:00:00,000 --> 00:00:03,000\nA cat.\n\n2\n00:00:03,000 --> 00:00:05,000\nA cat.\n\n"),
-        (
-            "vtt",
-            "WEBVTT\n\n00:00:00.000 --> 00:00:03.000\nA cat.\n\n00:00:03.000 --> 00:00:05.000\nA cat.\n\n",
-        ),
+        ("srt", "1\n00:00:00,000 --> 00:00:05,000\nA cat.\n\n"),
+        ("vtt", "WEBVTT\n\n00:00:00.000 --> 00:00:05.000\nA cat.\n\n"),
     ],
 )
 def test_subtitles_are_for_video(invoke, kind, expected):
@@ -213,6 +206,46 @@ def test_captions_before_a_fault_are_kept(invoke, kind):
     result = invoke("describe", "cut", "--format", kind)
     assert (result.returncode, "A cat." in result.stdout, "truncated" in result.stderr) == (1, True, True)
     assert kind != "json" or {"segments", "error"} <= set(objects(result)[0])
+
+
+def test_equal_answers_in_a_row_are_one_segment(invoke, fake):
+    def answers():
+        for yes in (0.1, 0.3, 0.9, 0.7, 0.4):
+            choices = Choice(text="yes", probability=yes), Choice(text="no", probability=1 - yes)
+            yield [answer("yes" if yes > 0.5 else "no", choices=choices)]
+
+    flags = "describe", "clip.png", "--every", 1, "--prompt", "Open?", "--choice", "yes", "--choice", "no"
+    fake._write = answers().__next__
+    assert invoke(*flags).stdout == "[0:00.0 - 0:02.0] no\n[0:02.0 - 0:04.0] yes\n[0:04.0 - 0:05.0] no\n"
+    fake._write = answers().__next__
+    segments = objects(invoke(*flags, "--format", "json"))[0]["segments"]
+    assert [segment["choices"]["yes"] for segment in segments] == pytest.approx([0.2, 0.8, 0.4])
+    fake._write = iter([answer(text)] for text in ("Yes.", "yes", "No.", "No.", "No.")).__next__
+    assert invoke(*flags[:6]).stdout == "[0:00.0 - 0:02.0] Yes.\n[0:02.0 - 0:05.0] No.\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_is_read_as_editors_save_it(invoke, fake, encoding):
+    schema = {"type": "object", "properties": {"café": {"type": "string"}}}
+    Path("s.json").write_text(json.dumps(schema, indent=2, ensure_ascii=False), encoding, newline="\r\n")
+    invoke("describe", "clip.png", "--schema", "s.json")
+    assert fake.asked[0][1] == DescribeOptions(schema=schema)  # A caption's full stop would cut the JSON.
+
+
+def test_a_changed_schema_makes_new_results_and_is_never_overwritten(invoke, fake):
+    for kind, asked in ("string", 1), ("string", 1), ("integer", 2):
+        Path("s.json").write_text(json.dumps({"type": kind}))
+        invoke("describe", "b", "--schema", "s.json", "-o", "out/")
+        assert len(fake.asked) == asked
+    result = invoke("describe", "b", "--schema", "s.json", "-o", "s.json", "--overwrite")
+    assert (result.returncode, Path("s.json").read_text()) == (2, '{"type": "integer"}')
+
+
+@pytest.mark.parametrize("name", ["b", "clip.png"])
+def test_an_answer_that_is_cut_short_gets_a_warning(invoke, fake, name):
+    fake.finish = "length"
+    result = invoke("describe", name, "--prompt", "Why?")
+    assert re.search(f"warning: {name}: .*cut short after 3 tokens", result.stderr)
 
 
 def test_a_refused_frame_fails_its_video(invoke, fake):
@@ -246,6 +279,9 @@ def test_standard_input_may_be_either(invoke, monkeypatch, name, start):
         (["b", "--every", "nan"], "--every"),
         (["b", "--max-tokens", "0"], "--max-tokens"),
         (["b", "--keep-visual", "0"], "--keep-visual"),
+        (["b", "--schema", "absent.json"], "--schema takes a file, and cannot read absent.json"),
+        (["b", "--schema", "b"], "b is not"),
+        (["b", "--regex", "a", "--choice", "a"], "cannot be used together"),
         (["b", "--prompt", "\udcff"], "not valid Unicode"),
         (["b", "--draft", "hybrid"], "'hybrid' is not a file.*eagle"),
         (["b", "--server", "127.0.0.1:1", "--model", "m"], "--model cannot be used with --server"),

@@ -1,10 +1,14 @@
 """No drafter, batch or earlier use of the pool changes a stream's tokens."""
 
+import json
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from foretell.decoding.drafters.grammar import GrammarDrafter
 from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.drafters.jacobi import JacobiDrafter
 from foretell.decoding.drafters.merged import MergedDrafter
@@ -14,6 +18,7 @@ from foretell.decoding.drafters.suffix import SuffixDrafter
 from foretell.decoding.generation import StopPolicy
 from foretell.decoding.loop import PREFILL_TOKENS, DecodeLoop
 from foretell.kernels import Sampling
+from tests.decoding.grammars import END, SCHEMA, tiny_compiler
 from tests.decoding.helpers import (
     CPU_LIKE,
     FREE,
@@ -138,6 +143,27 @@ def test_a_logit_rule_sees_each_node_s_own_history(model):
     drafted, passes = decode(model, prompt, 60, logit_rule=never_repeat, drafter=drafter)
     assert_same(model, drafted, plain)
     assert passes < plain_passes / 1.5
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("seed", range(3))
+def test_no_draft_changes_the_text_under_a_grammar(model, tmp_path, sampling, seed):
+    compiler, prompt = tiny_compiler(tmp_path), random_prompt(seed, 5)
+
+    def run(make_drafter):
+        grammar = compiler.compile("schema", json.dumps(SCHEMA), " ", end_loops=True)
+        options = {"sampling": sampling, "end_tokens": [END], "logit_rule": grammar}
+        return decode(model, prompt, 120, drafter=make_drafter(grammar), **options)
+
+    plain, plain_passes = run(lambda grammar: None)
+    assert plain.ended
+    assert_same(
+        model, run(lambda grammar: RandomTrees(plain.tokens, seed))[0], plain
+    )  # with forbidden tokens
+    for inner in (None, RandomTrees(plain.tokens, seed), RecyclingDrafter()):
+        drafted, passes = run(partial(GrammarDrafter, prompt_length=len(prompt), inner=inner))
+        assert_same(model, drafted, plain)
+        assert passes < plain_passes / 1.5
 
 
 @pytest.mark.parametrize("way", ["end token", "stop policy"])

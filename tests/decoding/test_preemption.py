@@ -83,7 +83,7 @@ def test_long_answers_do_not_hold_up_a_short_one(describer):
     def job(max_tokens):
         options, pieces = DescribeOptions(max_tokens=max_tokens, draft="none"), []
         requests.append(answerer.AnswerRequest([("user", ["Why?"])], options, answerer.Meter()))
-        yield from describer._answerer.answer(requests[-1], pieces.append)
+        yield from describer._answerer.answer(requests[-1], lambda delta: pieces.append(delta.text))
         return [len(request.output) for request in requests]
 
     requests = []

@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from foretell.decoding.jobs import complete
 from foretell.models.tokenizer import Tokenizer
-from foretell.vlm.answerer import Detokenizer
+from foretell.vlm.detokenizer import Detokenizer
 from foretell.vlm.images import ImageInput, keep_diverse
 
 BYTES = tokenizers.Tokenizer(
@@ -28,7 +28,7 @@ ALPHABET = "ab é猫\n"
 )
 def test_the_pieces_add_up_to_the_text_before_the_first_stop_string(text, stops, random):
     pieces = []
-    detokenizer = Detokenizer(Tokenizer(BYTES), stops, pieces.append)
+    detokenizer = Detokenizer(Tokenizer(BYTES), stops, lambda delta: pieces.append(delta.text))
     for token in BYTES.encode(text).ids:
         if detokenizer.stop_at_token([token]):
             break

@@ -65,6 +65,8 @@ class _FinishEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Finish.ValueTy
     """It reached `max_tokens`, or the end of the model's context."""
     FINISH_CANCELLED: _Finish.ValueType  # 4
     """Its question was cancelled."""
+    FINISH_REPETITION: _Finish.ValueType  # 5
+    """It kept repeating itself."""
 
 class Finish(_Finish, metaclass=_FinishEnumTypeWrapper):
     """Why an answer ended."""
@@ -79,6 +81,8 @@ FINISH_LENGTH: Finish.ValueType  # 3
 """It reached `max_tokens`, or the end of the model's context."""
 FINISH_CANCELLED: Finish.ValueType  # 4
 """Its question was cancelled."""
+FINISH_REPETITION: Finish.ValueType  # 5
+"""It kept repeating itself."""
 Global___Finish: _TypeAlias = Finish  # noqa: Y015
 
 @_typing.final
@@ -103,6 +107,8 @@ class DescribeOptions(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     INSTRUCT_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    STOP_LOOPS_FIELD_NUMBER: _builtins.int
     EXPLICIT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens in an answer. The default is 256."""
@@ -142,6 +148,10 @@ class DescribeOptions(_message.Message):
     """A grammar of the answer, in Lark or GBNF."""
     instruct: _builtins.bool
     """If true (the default), the schema's fields or the choices are added to the user's last message."""
+    logprobs: _builtins.int
+    """If set, give each token's log-probability, and those of so many of the likeliest tokens: 0 to 20."""
+    stop_loops: _builtins.bool
+    """If true (the default), a greedy answer or a JSON value that keeps repeating itself is ended."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The answer ends before the first of these. At most 16, of up to 256 characters each."""
@@ -175,11 +185,13 @@ class DescribeOptions(_message.Message):
         regex: _builtins.str | None = ...,
         grammar: _builtins.str | None = ...,
         instruct: _builtins.bool | None = ...,
+        logprobs: _builtins.int | None = ...,
+        stop_loops: _builtins.bool | None = ...,
         explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_stop_loops", b"_stop_loops", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "stop_loops", b"stop_loops", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "choices", b"choices", "draft", b"draft", "draft_visual", b"draft_visual", "explicit", b"explicit", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "max_tokens", b"max_tokens", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_stop_loops", b"_stop_loops", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "choices", b"choices", "draft", b"draft", "draft_visual", b"draft_visual", "explicit", b"explicit", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "stop", b"stop", "stop_loops", b"stop_loops", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
@@ -187,6 +199,8 @@ class DescribeOptions(_message.Message):
     _WhichOneofArgType__instruct: _TypeAlias = _typing.Literal["_instruct", b"_instruct"]  # noqa: Y015
     _WhichOneofReturnType__keep_visual: _TypeAlias = _typing.Literal["keep_visual"]  # noqa: Y015
     _WhichOneofArgType__keep_visual: _TypeAlias = _typing.Literal["_keep_visual", b"_keep_visual"]  # noqa: Y015
+    _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
+    _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__min_change: _TypeAlias = _typing.Literal["min_change"]  # noqa: Y015
@@ -197,6 +211,8 @@ class DescribeOptions(_message.Message):
     _WhichOneofArgType__schema: _TypeAlias = _typing.Literal["_schema", b"_schema"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__stop_loops: _TypeAlias = _typing.Literal["stop_loops"]  # noqa: Y015
+    _WhichOneofArgType__stop_loops: _TypeAlias = _typing.Literal["_stop_loops", b"_stop_loops"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__tiles: _TypeAlias = _typing.Literal["tiles"]  # noqa: Y015
@@ -212,6 +228,8 @@ class DescribeOptions(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_visual) -> _WhichOneofReturnType__keep_visual | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_change) -> _WhichOneofReturnType__min_change | None: ...
@@ -221,6 +239,8 @@ class DescribeOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__schema) -> _WhichOneofReturnType__schema | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_loops) -> _WhichOneofReturnType__stop_loops | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
     @_typing.overload
@@ -300,7 +320,7 @@ class ChatRequest(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
-        """In order."""
+        """In order. If the last is the assistant's, it is the start of the answer, and the rest is written."""
 
     @_builtins.property
     def options(self) -> Global___DescribeOptions:
@@ -321,6 +341,72 @@ class ChatRequest(_message.Message):
 Global___ChatRequest: _TypeAlias = ChatRequest  # noqa: Y015
 
 @_typing.final
+class Logprob(_message.Message):
+    """A token that could have come."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    LOGPROB_FIELD_NUMBER: _builtins.int
+    UTF8_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    """Its text."""
+    logprob: _builtins.float
+    """At temperature 1, among the tokens that were allowed."""
+    utf8: _builtins.bytes
+    """Its bytes. They may be part of a character, which `token` cannot show."""
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+        logprob: _builtins.float = ...,
+        utf8: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token", b"token", "utf8", b"utf8"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Logprob: _TypeAlias = Logprob  # noqa: Y015
+
+@_typing.final
+class TokenLogprobs(_message.Message):
+    """A token of an answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    LOGPROB_FIELD_NUMBER: _builtins.int
+    UTF8_FIELD_NUMBER: _builtins.int
+    TOP_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    """Its text."""
+    logprob: _builtins.float
+    """At temperature 1, among the tokens that were allowed."""
+    utf8: _builtins.bytes
+    """Its bytes. They may be part of a character, which `token` cannot show."""
+    @_builtins.property
+    def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]:
+        """The likeliest tokens at its place, best first."""
+
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+        logprob: _builtins.float = ...,
+        utf8: _builtins.bytes = ...,
+        top: _abc.Iterable[Global___Logprob] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token", b"token", "top", b"top", "utf8", b"utf8"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenLogprobs: _TypeAlias = TokenLogprobs  # noqa: Y015
+
+@_typing.final
 class Delta(_message.Message):
     """More of an answer. An answer's deltas add up to its text."""
 
@@ -328,19 +414,25 @@ class Delta(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     QUESTION_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """What follows the previous delta of this answer."""
     question: _builtins.int
     """In a video, the question's `id`."""
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
+        """With the option `logprobs`, those of the tokens that start in this text."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         question: _builtins.int = ...,
+        logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["question", b"question", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "question", b"question", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -387,6 +479,7 @@ class Answer(_message.Message):
     QUESTION_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """All of it."""
     finish: Global___Finish.ValueType
@@ -409,6 +502,10 @@ class Answer(_message.Message):
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """The options' `choices`, in their order."""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
+        """Those of all its deltas. One of `choices` counts as one token."""
+
     def __init__(
         self,
         *,
@@ -421,10 +518,11 @@ class Answer(_message.Message):
         question: _builtins.int = ...,
         time: _builtins.float = ...,
         choices: _abc.Iterable[Global___Choice] | None = ...,
+        logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choices", b"choices", "encoded_tiles", b"encoded_tiles", "finish", b"finish", "prompt_tokens", b"prompt_tokens", "question", b"question", "stats", b"stats", "text", b"text", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choices", b"choices", "encoded_tiles", b"encoded_tiles", "finish", b"finish", "logprobs", b"logprobs", "prompt_tokens", b"prompt_tokens", "question", b"question", "stats", b"stats", "text", b"text", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,21 +11,20 @@ from typing import Any, Self
 
 import foretell
 from foretell import Answer, Delta, DescribeOptions, Frame, Message, Question, Refused, VideoInput
-from foretell.api import interrupt
 from foretell.api.errors import ForetellError, InputError, OptionError
-from foretell.api.events import Stats, add_seconds
+from foretell.api.events import add_seconds
 from foretell.api.modalities import VLM
 from foretell.api.options import MAX_PROMPT_CHARACTERS
 from foretell.api.schema import REQUIRED, Option, option
 from foretell.api.structure import schema_text
 from foretell.api.vision import ANSWER_FORMS, DEFAULT_PROMPT
-from foretell.cli import files
+from foretell.cli import files, terminal
+from foretell.cli.answers import Timeline, answer_fields, cut_short
 from foretell.cli.batch import BatchCommand, Task
 from foretell.cli.destination import SUBTITLES
 from foretell.cli.folders import PICTURES, VIDEO
 from foretell.cli.output import Output
 from foretell.cli.results import Format
-from foretell.media.cues import caption_cues
 from foretell.media.picture import MAX_FILE_BYTES, load_picture
 from foretell.media.reader import open_path, read_chunks
 from foretell.media.video import is_video, read_frames
@@ -51,6 +50,7 @@ class DescribeCommand(BatchCommand["foretell.Describer"]):
     together: bool = option(False, "Ask once, about all the pictures.")
     every: float = option(2.0, "The time between a video's captions.", gt=0, metavar="SECONDS")
     options: DescribeOptions
+    option_files: tuple[str, ...] = ()
 
     @classmethod
     def flags(cls) -> dict[str, Option]:
@@ -61,7 +61,7 @@ class DescribeCommand(BatchCommand["foretell.Describer"]):
     def from_flags(cls, given: dict[str, Any]) -> Self:
         paths = {name: given[name] for name in _FILE_OPTIONS if name in given}
         command = super().from_flags(given | {name: _read_option(name, path) for name, path in paths.items()})
-        return replace(command, given=command.given | paths)
+        return replace(command, option_files=tuple(paths.values()))
 
     @property
     def _several(self) -> bool:
@@ -72,16 +72,16 @@ class DescribeCommand(BatchCommand["foretell.Describer"]):
         return SUBTITLES.issuperset(self.destination.formats)
 
     def run(self) -> int:
-        also_read = [self.given[name] for name in _FILE_OPTIONS if name in self.given]
         if self.together:
             return self.run_tasks(
-                [self.find_in_folders("pictures", PICTURES, lambda name: load_picture(Path(name)))], also_read
+                [self.find_in_folders("pictures", PICTURES, lambda name: load_picture(Path(name)))],
+                self.option_files,
             )
         what, suffixes = ("videos", VIDEO) if self._needs_video else ("pictures or videos", PICTURES | VIDEO)
         # With a server, no model is waiting to be loaded, and the server checks each input itself.
         return self.run_tasks(
             [[each] for each in self.find_in_folders(what, suffixes, self.probe)],
-            also_read,
+            self.option_files,
             probe=not self.server,
         )
 
@@ -144,16 +144,16 @@ class DescribeCommand(BatchCommand["foretell.Describer"]):
                     output.write_text(event.text)
                 elif isinstance(event, Answer):
                     stats = asdict(add_seconds(event, open_seconds).stats)
-                    output.fields |= {"text": event.text, "finish": event.finish, "stats": stats}
-                    output.write_text("" if event.text else "\n")  # Even an empty answer has its line.
+                    output.fields |= answer_fields(event) | {"finish": event.finish, "stats": stats}
+                    output.write_text("" if event.text.endswith("\n") else "\n")  # even if it is empty
+                    _warn(output, cut_short(event))
 
     def _caption(self, video: Path | bytes, output: Output, open_seconds: float) -> None:
         # Small models run on when asked for one sentence, so a caption that nothing else limits is cut.
         one_sentence = not self.given.keys() & {"prompt", "max_tokens", "stop", *ANSWER_FORMS}
         options = replace(self.options, max_tokens=64, stop=(". ", ".\n")) if one_sentence else self.options
         pending: dict[float, tuple[float, float]] = {}  # by a frame's time: its end, and its decoding time
-        segments: list[dict[str, object]] = []
-        text, stats = "", Stats()
+        timeline = Timeline(output, self.subtitles, exact=bool(self.given.keys() & ANSWER_FORMS))
 
         def inputs() -> Iterator[VideoInput]:
             yield Question(self.given.get("prompt", _CAPTION_PROMPT), repeat=True)
@@ -164,20 +164,23 @@ class DescribeCommand(BatchCommand["foretell.Describer"]):
                     yield Frame(frame.picture, frame.seconds)
                     started = time.perf_counter()
 
-        with self.engine.watch(inputs(), options, live=False) as events:
+        with self.engine.watch(inputs(), options, live=False) as events, timeline.flushed():
             for event in events:
                 if isinstance(event, Refused):
                     raise InputError(f"at {event.time:g} s: {event.error}")
                 if isinstance(event, Answer):
-                    caption = event.text + "." * (one_sentence and event.finish == "stop")
-                    start, (end, decode_seconds) = event.time, pending.pop(event.time)
-                    line = " ".join(caption.split())
-                    text, stats = f"{text} {line}".strip(), stats + add_seconds(event, decode_seconds).stats
-                    with interrupt.deferred():
-                        segments.append({"start": start, "end": end, "text": caption})
-                        output.fields |= {"text": text, "segments": segments, "stats": asdict(stats)}
-                    output.write_text(f"[{_clock(start)} - {_clock(end)}] {line}\n")
-                    output.write_cues(caption_cues(caption, start, end, self.subtitles))
+                    end, decode_seconds = pending.pop(event.time)
+                    if one_sentence and event.finish == "stop":
+                        event = replace(event, text=event.text + ".")
+                    timeline.add(add_seconds(event, decode_seconds), end)
+                    if not one_sentence and (problem := cut_short(event)):
+                        _warn(output, f"at {event.time:g} s, {problem}")
+
+
+def _warn(output: Output, problem: str) -> None:
+    if problem:
+        name = output.fields.get("file") or ", ".join(output.fields["files"])
+        terminal.say(terminal.plain(f"warning: {name}: {problem}"))
 
 
 def _read(name: str) -> Path | bytes:
@@ -205,8 +208,3 @@ def _read_option(name: str, path: str) -> str:
         raise OptionError(f"--{name} takes a file, and cannot read {path:.200}: {error.strerror}") from error
     except UnicodeDecodeError:
         raise OptionError(f"{path} is not UTF-8; save the file as UTF-8") from None
-
-
-def _clock(seconds: float) -> str:
-    minutes, tenths = divmod(round(seconds * 10), 600)
-    return f"{minutes}:{tenths / 10:04.1f}"

@@ -14,8 +14,11 @@ _FEW_TOKENS = 64
 _MAX_SECONDS = 0.005
 """Of parsing for one draft, so that a grammar whose masks are slow does not hold up a batch."""
 
-_Node = tuple[GrammarState, int | None]
-"""A state, and the node of the other drafter's tree that has the same path, if any has."""
+# Rough probabilities in JSON text. Such guesses are often wrong, but a few more nodes cost a pass little.
+_STRING_ENDS, _NUMBER_ENDS, _DIGIT_FOLLOWS = 0.2, 0.5, 0.7
+
+_Node = tuple[GrammarState, int, int | None]
+"""A state, the token that led to it, and the other drafter's node of the same path, if it has one."""
 
 
 class GrammarDrafter:
@@ -23,6 +26,8 @@ class GrammarDrafter:
 
     def __init__(self, grammar: Grammar, prompt_length: int, inner: Drafter | None = None) -> None:
         self._grammar, self._prompt_length, self._inner = grammar, prompt_length, inner
+        self._digits, self._number_ends = self._tokens(*"0123456789"), self._tokens(",", "}", "},", "]")
+        self._string_ends = self._tokens('",', '"}', '"},', '"]')
 
     def propose(self, tokens: Sequence[int], limit: int) -> Draft:
         guesses = self._inner.propose(tokens, limit) if self._inner else Draft()
@@ -32,30 +37,50 @@ class GrammarDrafter:
         deadline = time.thread_time() + _MAX_SECONDS
 
         def expand(node: _Node) -> list[tuple[int, float, _Node]]:
-            state, guessed = node[0], children[node[1]]
+            state, guessed = node[0], children[node[2]]
             if time.thread_time() > deadline:
                 return []
-            probs = _probs(state, {token: guesses.accept_probs[at] for token, at in guessed.items()})
+            probs = self._probs(
+                state, node[1], {token: guesses.accept_probs[at] for token, at in guessed.items()}
+            )
             # The pass that accepts the last token of the text gives the end token too.
-            ends = state.tokenizer.eos_tokens
-            return [(t, prob, (state.after(t), guessed.get(t))) for t, prob in probs.items() if t not in ends]
+            ends = self._grammar.tokenizer.eos_tokens
+            return [
+                (t, prob, (state.after(t), t, guessed.get(t))) for t, prob in probs.items() if t not in ends
+            ]
 
-        return grow_tree((self._grammar.state(tokens[self._prompt_length :]), ROOT), expand, limit)
+        return grow_tree(
+            (self._grammar.state(tokens[self._prompt_length :]), tokens[-1], ROOT), expand, limit
+        )
 
     def observe(self, verdict: Verdict) -> None:
         if self._inner:
             self._inner.observe(verdict)
 
+    def _probs(self, state: GrammarState, last: int, guesses: dict[int, float]) -> dict[int, float]:
+        """The acceptance probability of each token that is worth drafting after the token `last`."""
+        if state.forced:
+            return {state.forced[0]: 1.0}
+        probs = {token: prob for token, prob in guesses.items() if state.mask[token]}
 
-def _probs(state: GrammarState, guesses: dict[int, float]) -> dict[int, float]:
-    """The acceptance probability of each token that is worth drafting in this state."""
-    if state.forced:
-        return {state.forced[0]: 1.0}
-    probs = {token: prob for token, prob in guesses.items() if state.mask[token]}
-    if np.count_nonzero(state.mask) <= _FEW_TOKENS and (likely := _likely_tokens(state)):
-        share = 0.9 * max(1 - sum(probs.values()), 0) / len(likely)
-        probs |= {token: probs.get(token, 0) + share for token in likely}
-    return probs
+        def share_out(tokens: list[int], share: float) -> None:
+            """Give the allowed ones a share of the probability that is left."""
+            allowed, left = [token for token in tokens if state.mask[token]], max(1 - sum(probs.values()), 0)
+            probs.update({token: probs.get(token, 0) + share * left / len(allowed) for token in allowed})
+
+        if np.count_nonzero(state.mask) <= _FEW_TOKENS:
+            share_out(self._number_ends if last in self._digits else [], _NUMBER_ENDS)
+            share_out(_likely_tokens(state), 0.9)
+        elif self._grammar.kind == "schema":
+            share_out(self._string_ends, _STRING_ENDS)
+            share_out(self._digits if last in self._digits else [], _DIGIT_FOLLOWS)
+        return probs
+
+    def _tokens(self, *texts: str) -> list[int]:
+        """Those of the texts that are one token."""
+        return [
+            tokens[0] for tokens in map(self._grammar.tokenizer.greedy_tokenize, texts) if len(tokens) == 1
+        ]
 
 
 def _likely_tokens(state: GrammarState) -> list[int]:

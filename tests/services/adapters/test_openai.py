@@ -2,9 +2,11 @@
 
 import base64
 import json
+from typing import Literal
 
 import numpy as np
 import openai
+import pydantic
 import pytest
 import soxr
 from openai.types.audio import TranscriptionVerbose
@@ -27,6 +29,7 @@ IMAGE = {
     "image_url": {"url": f"data:image/png;base64,{base64.b64encode(PICTURE).decode()}"},
 }
 MESSAGES = [{"role": "user", "content": [IMAGE, {"type": "text", "text": "What is it?"}]}]
+TOOLS = [{"type": "function", "function": {"name": "get_current_timestamp", "parameters": {}}}]
 TEXT = "The door is open. Seven."
 
 
@@ -146,6 +149,66 @@ def test_a_reply_can_be_sent_back_as_a_turn(api, own):
     )
 
 
+class Sight(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    name: str | None = pydantic.Field(None, max_length=5)
+
+
+def test_parse_gives_the_model_whole_and_streamed_and_the_reply_can_be_sent_back(api):
+    fields = {"model": "m", "messages": MESSAGES, "response_format": Sight}
+    reply = api.chat.completions.parse(**fields).choices[0].message
+    assert isinstance(reply.parsed, Sight)
+    with api.chat.completions.stream(**fields) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == reply.parsed
+    later = [*MESSAGES, reply, {"role": "user", "content": "Again."}]
+    assert api.chat.completions.parse(**fields | {"messages": later}).choices[0].message.parsed
+    with pytest.raises(openai.LengthFinishReasonError):
+        api.chat.completions.parse(**fields, max_tokens=5)
+    anything = api.chat.completions.create(
+        **fields | {"response_format": {"type": "json_object"}}, max_tokens=9
+    )
+    assert anything.choices[0].message.content.startswith("{")
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ({"json": {"const": {"a": None}}}, '{"a": null}'),
+        ({"json": '{"const": 1}'}, "1"),
+        ({"regex": "a{3}"}, "aaa"),
+        ({"grammar": 'root ::= "b" "c"'}, "bc"),
+        ({"choice": ["only"]}, "only"),
+    ],
+)
+def test_vllm_s_structured_outputs(api, form, expected):
+    reply = api.chat.completions.create(model="m", messages=MESSAGES, extra_body={"structured_outputs": form})
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == (expected, "stop")
+    assert choice.to_dict().get("probabilities") == ({"only": 1} if "choice" in form else None)
+
+
+def test_logprobs_are_the_same_whole_and_streamed(api, own):
+    expected = own.describe(PICTURE, "What is it?", DescribeOptions(max_tokens=9, logprobs=2)).logprobs
+    fields = {"model": "m", "messages": MESSAGES, "max_tokens": 9, "logprobs": True, "top_logprobs": 2}
+    whole = ChatCompletion.model_validate(api.chat.completions.create(**fields).to_dict()).choices[0].logprobs
+    chunks = [chunk.choices[0].logprobs for chunk in api.chat.completions.create(**fields, stream=True)]
+    for tokens in (whole.content, [token for chunk in chunks if chunk for token in chunk.content]):
+        assert [(bytes(t.bytes), t.logprob, len(t.top_logprobs)) for t in tokens] == [
+            (t.utf8, pytest.approx(t.logprob, abs=1e-3), 2) for t in expected
+        ]
+
+
+def test_tools_and_names_change_nothing_and_a_begun_answer_is_continued(api, own):
+    turns = [Message("user", (PICTURE, "What is it?")), Message("assistant", "It is")]
+    *_, expected = own.chat(turns, DescribeOptions(max_tokens=6))
+    messages = [MESSAGES[0] | {"name": "ada"}, {"role": "assistant", "content": "It is"}]
+    reply = api.chat.completions.create(model="m", messages=messages, tools=TOOLS, max_tokens=6)
+    assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (
+        expected.text,
+        expected.prompt_tokens,
+    )
+
+
 def linked(url):
     return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
 
@@ -155,8 +218,19 @@ def linked(url):
     [
         ({"n": 2}, "n: "),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        (
+            {"extra_body": {"structured_outputs": {"json": {"type": "str"}}}, "stream": True},
+            "Invalid type: str",
+        ),
+        (
+            {"extra_body": {"structured_outputs": {"json": "{"}}},
+            "structured_outputs.json is not a JSON schema",
+        ),
+        ({"extra_body": {"structured_outputs": {"regex": "a", "choice": ["a"]}}}, "together"),
+        ({"extra_body": {"continue_final_message": True}}, "continue_final_message"),
+        ({"top_logprobs": 2}, "top_logprobs"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": []}, "messages"),

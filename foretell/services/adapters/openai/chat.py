@@ -13,14 +13,16 @@ from pydantic import BeforeValidator, Field
 
 from foretell.api.defaults import RequestDefaults
 from foretell.api.errors import InputError
-from foretell.api.vision import Answer, Delta, DescribeOptions, Message, answer_of
+from foretell.api.structure import schema_text
+from foretell.api.vision import Answer, Delta, DescribeOptions, Logprob, Message, answer_of
 from foretell.client.stream import AsyncRemoteStream
-from foretell.services.adapters.errors import Fields
+from foretell.services.adapters.errors import FieldError, Fields
 from foretell.services.adapters.models import models_of
 from foretell.services.adapters.transport import EVENTS, JSON, Reply, event, loads
 
 router = APIRouter()
 
+_ANY_OBJECT = '{"type": "object"}'
 _TILES = {"auto": None, "low": 1, "high": 4}
 
 
@@ -64,6 +66,9 @@ class _Message(Fields):
     ]
     annotations: _Empty = None
     tool_calls: _Empty = None
+    name: Any = None  # The chat templates have no place for it.
+    parsed: Any = None  # `.parse()` adds it to a reply, which a client may send back.
+    prefix: Any = None  # Some clients mark a begun answer so.
 
 
 class _Streaming(Fields):
@@ -71,8 +76,40 @@ class _Streaming(Fields):
     include_obfuscation: bool = False
 
 
+class _JsonSchema(Fields):
+    schema_: str = Field(_ANY_OBJECT, alias="schema")
+    name: Any = None
+    description: Any = None
+    strict: Any = None
+
+
 class _Format(Fields):
-    type: Literal["text"]
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+    def options(self) -> dict[str, Any]:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise FieldError("response_format.json_schema", 'it goes with the type "json_schema"')
+        if self.type == "text":
+            return {"schema": None, "choices": (), "regex": None, "grammar": None}
+        return {"schema": self.json_schema.schema_ if self.json_schema else _ANY_OBJECT}
+
+
+class _StructuredOutputs(Fields):
+    """vLLM's extension."""
+
+    schema_: str | None = Field(None, alias="json")
+    choices: list[str] | None = Field(None, alias="choice", min_length=1)
+    regex: str | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    # JSON has neither of these anyway, unless its schema asks.
+    disable_any_whitespace: Any = None
+    disable_additional_properties: Any = None
+
+    def options(self) -> dict[str, Any]:
+        schema = self.schema_ or (_ANY_OBJECT if self.json_object else None)
+        return self.given("choices", "regex", "grammar") | ({"schema": schema} if schema else {})
 
 
 class _Body(Fields):
@@ -87,16 +124,20 @@ class _Body(Fields):
     stop: str | tuple[str, ...] = ()
     stream: bool = False
     stream_options: _Streaming = _Streaming()
+    response_format: _Format | None = None
+    structured_outputs: _StructuredOutputs = _StructuredOutputs.model_validate({})
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
 
     # Allowed only at the values that change nothing.
     n: Literal[1] = 1
     frequency_penalty: _Empty = None
     presence_penalty: _Empty = None
-    logprobs: _Empty = None
     logit_bias: _Empty = None
-    tools: _Empty = None
+    tools: list[Any] = Field(default_factory=list)  # The model may leave them unused, and always does.
     tool_choice: Literal["none", "auto"] = "none"
-    response_format: _Format | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     modalities: list[Literal["text"]] | None = None
 
     # Book-keeping, which has no bearing on the answer.
@@ -109,6 +150,10 @@ class _Body(Fields):
     parallel_tool_calls: Any = None
 
     def conversation(self) -> list[Message]:
+        begun = self.messages[-1].role == "assistant"
+        for name, value in {"continue_final_message": begun, "add_generation_prompt": not begun}.items():
+            if getattr(self, name) not in (None, value):
+                raise FieldError(name, "a last message is continued if, and only if, it is the assistant's")
         return [
             Message(
                 "system" if message.role == "developer" else message.role,
@@ -128,13 +173,34 @@ class _Body(Fields):
             given["tiles"] = tiles
         if isinstance(self.stop, str):
             given["stop"] = (self.stop,)
-        return DescribeOptions(**given)
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("top_logprobs", "it needs logprobs to be true")
+        if self.logprobs:
+            given["logprobs"] = self.top_logprobs
+        structured, formatted = self.structured_outputs.options(), self.response_format
+        if structured and formatted and formatted.type != "text":
+            raise FieldError("structured_outputs", "it cannot be used together with response_format")
+        return DescribeOptions(**given | (formatted.options() if formatted else {}) | structured)
+
+
+def _with_schemas_as_text(body: Any) -> Any:
+    """Elsewhere in a request a null counts as left out, but in a schema it is a value."""
+    for *path, key in ("response_format", "json_schema", "schema"), ("structured_outputs", "json"):
+        holder = body
+        for name in path:
+            holder = holder.get(name) if isinstance(holder, dict) else None
+        if isinstance(holder, dict) and holder.get(key) is not None:
+            holder[key] = schema_text(holder[key], ".".join([*path, key]))
+    return body
 
 
 @router.post("/v1/chat/completions")
 async def completions(request: Request) -> Reply:
     models = models_of(request)
-    model, body = (await models.about("vlm")).model, _Body.parse(loads(await request.body()))
+    model, body = (
+        (await models.about("vlm")).model,
+        _Body.parse(_with_schemas_as_text(loads(await request.body()))),
+    )
     events = models.client("vlm", request).chat(body.conversation(), body.options(models.defaults("vlm")))
     head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
     if body.stream:
@@ -148,6 +214,7 @@ async def _whole(
     async with events:
         answer = answer_of([item async for item in events])
     choice = _choice(answer, message={"role": "assistant", "content": answer.text, "refusal": None})
+    choice["logprobs"] = _logprobs(answer)
     fields = {"choices": [choice], "usage": _usage(answer), "stats": asdict(answer.stats)}
     yield json.dumps({**head, "object": "chat.completion", **fields})
 
@@ -159,7 +226,8 @@ async def _streamed(
     async with events:
         async for item in events:
             if isinstance(item, Delta):
-                yield event({**head, "choices": [_choice(None, delta={**role, "content": item.text})]})
+                choice = _choice(None, delta={**role, "content": item.text})
+                yield event({**head, "choices": [choice | {"logprobs": _logprobs(item)}]})
                 role = {}
             else:
                 yield event({**head, "choices": [_choice(item, delta=role)], "stats": asdict(item.stats)})
@@ -169,8 +237,22 @@ async def _streamed(
 
 
 def _choice(answer: Answer | None, **content: object) -> dict[str, Any]:
-    reason = answer and ("length" if answer.finish == "length" else "stop")
-    return {"index": 0, **content, "logprobs": None, "finish_reason": reason}
+    choice = {"index": 0, **content, "logprobs": None, "finish_reason": None}
+    if answer is not None:
+        choice["finish_reason"] = "length" if answer.finish in ("length", "repetition") else "stop"
+        if "repetition" in answer.stats.lossy:
+            choice["stop_reason"] = "repetition"
+        if answer.choices:
+            choice["probabilities"] = {each.text: each.probability for each in answer.choices}
+    return choice
+
+
+def _logprobs(item: Delta | Answer) -> dict[str, Any] | None:
+    def fields(each: Logprob) -> dict[str, Any]:
+        return {"token": each.token, "logprob": each.logprob, "bytes": list(each.utf8)}
+
+    content = [fields(token) | {"top_logprobs": [*map(fields, token.top)]} for token in item.logprobs]
+    return {"content": content, "refusal": None} if content else None
 
 
 def _usage(answer: Answer) -> dict[str, Any]:
