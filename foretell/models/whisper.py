@@ -13,6 +13,7 @@ from foretell.api.errors import ModelError
 from foretell.kernels import Backend, LinearWeights, Norm, TreeBatch
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
+from foretell.models.graphs import GraphedLayers
 from foretell.models.layers import Loader, TransformerBlock, conv1d, im2col
 from foretell.models.target import Output
 from foretell.models.weight_cache import cached_linear
@@ -21,6 +22,7 @@ MAX_SOURCE_POSITIONS = 1500
 """The encoder's 30 s window, at two mel frames a position."""
 
 _MULTILINGUAL_VOCAB = 51865
+_TURBO_SHAPE = (128, 32, 4)  # mel bins, encoder layers and decoder layers
 # On a CPU a larger batch is no faster, and would make urgent work wait longer for a layer to end.
 _BATCH_POSITIONS = {"cpu": 800, "cuda": 24_000}
 
@@ -35,6 +37,8 @@ class WhisperConfig:
     decoder_layers: int
     decoder_heads: int
     max_target_positions: int
+    is_turbo: bool
+    """Whether it has the name or the shape of whisper-large-v3-turbo."""
     alignment_heads: tuple[tuple[int, int], ...]
     """(layer, head) of each cross-attention head that tracks the position in the audio."""
     suppress_tokens: tuple[int, ...]
@@ -68,6 +72,8 @@ class WhisperConfig:
                 decoder_layers=layers,
                 decoder_heads=heads,
                 max_target_positions=config["max_target_positions"],
+                is_turbo="large-v3-turbo" in name.lower()
+                or (config["num_mel_bins"], config["encoder_layers"], layers) == _TURBO_SHAPE,
                 alignment_heads=tuple(sorted(aligned)),
                 suppress_tokens=tuple(config.get("suppress_tokens") or ()),
                 begin_suppress_tokens=tuple(config.get("begin_suppress_tokens") or ()),
@@ -116,7 +122,7 @@ class EncoderOutput(NamedTuple):
 
 
 class WhisperEncoder:
-    """An `Encoder` for the engine. A batch's rows are packed with no padding, and attend by input."""
+    """An `Encoder` for the engine. A batch's rows are packed, and only a GPU's attention pads them."""
 
     def __init__(self, checkpoint: Checkpoint, config: WhisperConfig, backend: Backend) -> None:
         self.backend, loader = backend, Loader(checkpoint, backend, "model.encoder.")
@@ -133,30 +139,29 @@ class WhisperEncoder:
     def encode(self, inputs: Sequence[EncoderInput]) -> Generator[None, None, list[EncoderOutput]]:
         x, device = torch.cat([self._embed(input) for input in inputs]), self.backend.device
         lengths = [len(input.window.positions) for input in inputs]
-        biases = [
-            pad(i.window.key_bias, (len(i.past_kv[0]) if i.past_kv else 0, 0)).to(device) for i in inputs
-        ]
+        biases = [pad(i.window.key_bias, (len(i.past_kv[0]) if i.past_kv else 0, 0)) for i in inputs]
+        attend = self.backend.encoder_attention(
+            lengths, [bias.to(device, non_blocking=True) for bias in biases]
+        )
         kvs: list[list[Tensor]] = [[] for _ in inputs]
         for layer, block in enumerate(self._blocks):
             if layer:
                 yield
-            packed, attended = block.qkv_proj(x).view(len(x), 3, block.num_heads, -1), []
-            for input, qkv, key_bias, kept in zip(
-                inputs, torch.split(packed, lengths), biases, kvs, strict=True
-            ):
-                kv = qkv[:, 1:]
+            packed = block.qkv_proj(x).view(len(x), 3, block.num_heads, -1)
+            layer_kvs = [*packed[:, 1:].split_with_sizes(lengths)]
+            for index, input in enumerate(inputs):
                 if input.past_kv:
-                    kept.append(kv := torch.cat([input.past_kv[layer], kv]))
-                attended.append(self.backend.dense_attention(qkv[:, 0], kv[:, 0], kv[:, 1], key_bias))
-            x = block.mlp(block.out_proj(torch.cat(attended) if attended[1:] else attended[0], x))
+                    layer_kvs[index] = torch.cat([input.past_kv[layer], layer_kvs[index]])
+                    kvs[index].append(layer_kvs[index])
+            x = block.mlp(block.out_proj(attend(packed[:, 0], layer_kvs), x))
         return [*map(EncoderOutput, torch.split(x, lengths), kvs)]
 
     def _embed(self, input: EncoderInput) -> Tensor:
         x, window, device = self.backend.place(input.mel), input.window, self.backend.device
         for conv, stride in ((self._conv1, 1), (self._conv2, 2)):
             x = conv(im2col(pad(x, (0, 0, 1, 1)).contiguous(), 3, stride))
-        x = x.index_select(0, window.sources.to(device))
-        return x.add_(self._embed_positions.index_select(0, window.positions.to(device)))
+        x = x.index_select(0, window.sources.to(device, non_blocking=True))
+        return x.add_(self._embed_positions.index_select(0, window.positions.to(device, non_blocking=True)))
 
 
 @dataclass(eq=False)
@@ -208,6 +213,17 @@ class WhisperDecoder:
         ]
         self._alignment_heads = config.alignment_heads
         self._alignment_layers = sorted({layer for layer, _ in config.alignment_heads})
+        self._graphs: GraphedLayers | None = None
+
+    def prepare(self) -> None:
+        """Ready a GPU for many streams: compile the kernels, size the KV pool and capture any CUDA graphs."""
+        backend, (text_rows, d_model) = self.backend, self._embed_positions.shape
+        heads = self._num_heads
+        backend.compile_kernels(heads, heads, d_model // heads, cross_attention=True)
+        self.pool.fit_free_memory(MAX_SOURCE_POSITIONS + text_rows)
+        self._key_bias = self._key_bias.new_zeros(self.pool.rows)
+        if backend.uses_graphs:
+            self._graphs = GraphedLayers(self._forward_layers, self._embed_positions, num_batches=2)
 
     def _load_embeddings(self, checkpoint: Checkpoint, config: WhisperConfig, end_token: int) -> None:
         backend, embeddings = self.backend, checkpoint["model.decoder.embed_tokens.weight"]
@@ -260,11 +276,14 @@ class WhisperDecoder:
 
     def forward(self, states: Sequence[WhisperState], tokens: Tensor, batch: TreeBatch) -> Output:
         """The features are the cross-attention queries, [nodes, layers with alignment heads, heads, dim]."""
-        backend, queries = self.backend, []
         starts, lengths = [s.cross_kv.start for s in states], [s.cross_kv.length for s in states]
         cross_batch = TreeBatch(batch.trees, starts, lengths, batch.device)
         x = self._embed_positions.index_select(0, batch.positions)  # [nodes, d_model]
         x += self._embed_tokens.index_select(0, tokens)
+        return (self._graphs or self._forward_layers)(x, batch, cross_batch)
+
+    def _forward_layers(self, x: Tensor, batch: TreeBatch, cross_batch: TreeBatch) -> Output:
+        backend, queries = self.backend, []
         for layer, kv_cache in zip(self._layers, self.pool.layers, strict=True):
             x = layer.block.self_attention(x, partial(backend.tree_attention, kv_cache=kv_cache, batch=batch))
             q = layer.cross_q_proj(x).view(batch.num_nodes, self._num_heads, -1)

@@ -101,6 +101,18 @@ def test_an_english_only_model_refuses_other_languages(tmp_path):
             transcriber.transcribe(samples(), TranscribeOptions(task="translate"))
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("whisper-large-v3-turbo", {}), ("copy", {"mel_bins": 128, "encoder_layers": 32, "decoder_layers": 4})],
+)
+def test_turbo_refuses_to_translate(tmp_path, name, shape):
+    write_tiny_whisper(tmp_path / name, **shape)
+    whisper = Whisper(Checkpoint(str(tmp_path / name)), select_backend("cpu", "fp32"))
+    whisper.resolve_options(TranscribeOptions())
+    with pytest.raises(OptionError, match="whisper-large-v3-turbo was not trained to translate"):
+        whisper.resolve_options(TranscribeOptions(task="translate"))
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

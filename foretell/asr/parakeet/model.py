@@ -20,7 +20,7 @@ from foretell.asr.parakeet.tokenizer import ParakeetTokenizer, WordGraph
 from foretell.asr.recognizer import UtteranceContext
 from foretell.asr.segmenter import Utterance
 from foretell.decoding.encoding import encode
-from foretell.decoding.jobs import Job, Meter
+from foretell.decoding.jobs import Job, Meter, complete
 from foretell.kernels import Backend, Linear
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.conformer import MAX_FRAMES, FastConformer
@@ -71,6 +71,8 @@ class Parakeet:
         features = FeatureExtractor(checkpoint, conformer.num_mel_bins)
         self._encoder = _Encoder(features, conformer, self.head.projector, _BATCH_FRAMES[backend.device.type])
         self.frame_seconds = features.hop_length * conformer.subsampling_factor / SAMPLE_RATE
+        if backend.device.type == "cuda":  # CUDA loads each kernel at its first launch.
+            complete(self.greedy(complete(self.encode(np.zeros(SAMPLE_RATE, np.float32))), Meter()))
 
     def resolve_options(self, options: TranscribeOptions, fusion: Fusion | None = None) -> SearchOptions:
         """It reads the beam, the hot words and the time for fusion. The prompt goes only to `fusion`."""

@@ -36,7 +36,7 @@ from foretell.models.whisper import (
 
 MAX_BEAM = 12  # with the longest prompt and the full window, more would not fit the KV pool
 
-_KV_ROWS = {"cpu": 8_192, "cuda": 32_768}  # a 10 s utterance holds about 1,000
+_KV_ROWS = 8_192  # A 10 s utterance holds about 1,000. A GPU gets more.
 _DEFAULT_BEAM = 4  # when hot words or a language model need a search
 _LETTER_BONUS = 0.7  # nats for each letter of a hot word
 _DRAFT_CREDIT = 4.0  # passes that drafts may waste before drafting pauses; Whisper's are known to pay
@@ -87,16 +87,14 @@ class Whisper:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self.config = config = WhisperConfig.from_checkpoint(checkpoint)
         self.tokenizer = WhisperTokenizer(checkpoint, config.is_multilingual)
-        self.decoder = WhisperDecoder(
-            checkpoint, config, backend, self.tokenizer.eot, _KV_ROWS[backend.device.type]
-        )
+        self.decoder = WhisperDecoder(checkpoint, config, backend, self.tokenizer.eot, _KV_ROWS)
         self.encoder = WhisperEncoder(checkpoint, config, backend)
+        self.decoder.prepare()
         self.fast_decoder: FastDecoder | None = None
         self.draft_model: Whisper | None = None
         """A smaller Whisper that drafts for this one."""
-        self._suppressed_first = [
-            token for token in config.begin_suppress_tokens if token <= self.tokenizer.eot
-        ]
+        suppressed = [token for token in config.begin_suppress_tokens if token <= self.tokenizer.eot]
+        self._suppressed_first = torch.tensor(suppressed, dtype=torch.int64, device=backend.device)
 
         # Measure the cost of a pass on an utterance of typical length, so that drafts can be sized by it.
         window = fitted_window(7 * SAMPLE_RATE)
@@ -123,6 +121,11 @@ class Whisper:
             raise OptionError("hot words need a beam of 2 or more")
         if request.task == "translate" and not self.tokenizer.multilingual:
             raise OptionError("this model is English-only and cannot translate")
+        if request.task == "translate" and self.config.is_turbo:
+            raise OptionError(
+                "whisper-large-v3-turbo was not trained to translate, and would write the spoken language; "
+                "use another Whisper, such as openai/whisper-large-v3"
+            )
 
         # A full stop keeps Whisper from continuing the prompt's last word. A prompt that is all in lower case
         # gets none, because it asks for text with no punctuation.
@@ -216,4 +219,4 @@ class Whisper:
     def suppress_blank(self, logits: Tensor, output: list[int], draft: Draft) -> None:
         """A logit rule: the text may not start with a bare space or with the end token."""
         if not output:
-            logits[0, self._suppressed_first] = -torch.inf
+            logits[0].index_fill_(0, self._suppressed_first, -torch.inf)
