@@ -9,7 +9,7 @@ BUF := .tools/node_modules/.bin/buf
 RELEASED := proto/released.binpb
 PEERS := tests/services/adapters/peers/requirements
 
-.PHONY: install peers test test-install lint lint-proto lint-deploy demo docs proto release-proto bench bench-page lock
+.PHONY: install peers test test-install test-gpu lint lint-proto lint-deploy demo docs proto release-proto bench bench-page lock
 
 install: $(VENV)/.has-dev peers
 
@@ -22,6 +22,10 @@ test: install
 # Installs with no lock, at the newest and the lowest versions. It downloads several gigabytes.
 test-install: $(VENV)/.has-dev
 	$(BIN)/python -m pytest tests/packaging -m fresh_install -o faulthandler_timeout=1800 $(ARGS)
+
+# Installs and downloads nothing. docs/gpu.md lists the few packages that it needs.
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -1,12 +1,10 @@
-"""Run the GPU tests, then time each Triton kernel. It uses random weights and downloads nothing."""
+"""Time each Triton kernel. It uses random weights and downloads nothing."""
 
 import argparse
 import os
-import subprocess
 import sys
 import timeit
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -16,7 +14,7 @@ from foretell.kernels import Backend
 
 SDPA_SPEEDUP, STEP_SHARE = 2.0, 0.05
 NO_GPU = (
-    "torch sees no CUDA GPU, so the GPU tests did not run and there is no GPU figure. "
+    "torch sees no CUDA GPU, so there is no GPU figure. "
     "--smoke runs this benchmark's code under Triton's interpreter."
 )
 
@@ -67,6 +65,25 @@ def report(p: Pass, bandwidth: float) -> None:
         )
 
 
+def time_kernels(smoke: bool, precision: Precision | None = None) -> None:
+    os.environ["TRITON_INTERPRET"] = "1" if smoke else "0"  # Triton reads it when it is imported
+    from foretell.kernels.triton.backend import TritonBackend
+
+    if smoke:
+        device, model, precision = torch.device("cpu"), SMOKE, precision or "fp32"
+        print("Smoke run. These are times of a Python interpreter on a CPU, and say nothing about a GPU.")
+    else:
+        device, model, precision = torch.device("cuda", 0), SEVEN_B, precision or "bf16"
+        print(f"{torch.cuda.get_device_name(device)}, {precision}, the shape of a 7B model")
+
+    torch.manual_seed(0)
+    backends = TritonBackend(device, precision, 1), Backend(device, precision, 1)
+    bandwidth = copy_bandwidth(device)
+    print(f"A plain copy moves {bandwidth / 1e9:.0f} GB/s. Unless named, the baseline is the torch path.")
+    for shape in model.passes:
+        report(Pass(model, *backends, *shape), bandwidth)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
     parser.add_argument(
@@ -78,27 +95,7 @@ def main() -> None:
     options = parser.parse_args()
     if not options.smoke and not torch.cuda.is_available():
         sys.exit(NO_GPU)
-
-    os.environ["TRITON_INTERPRET"] = "1" if options.smoke else "0"  # Triton reads it when it is imported
-    from foretell.kernels.triton.backend import TritonBackend
-
-    precision: Precision
-    if options.smoke:
-        device, model, precision = torch.device("cpu"), SMOKE, options.precision or "fp32"
-        print("Smoke run. These are times of a Python interpreter on a CPU, and say nothing about a GPU.")
-    else:
-        tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/kernels"]
-        if subprocess.run(tests, cwd=Path(__file__).parents[2]).returncode:
-            sys.exit("The GPU tests failed, so nothing was timed.")
-        device, model, precision = torch.device("cuda", 0), SEVEN_B, options.precision or "bf16"
-        print(f"{torch.cuda.get_device_name(device)}, {precision}, the shape of a 7B model")
-
-    torch.manual_seed(0)
-    backends = TritonBackend(device, precision, 1), Backend(device, precision, 1)
-    bandwidth = copy_bandwidth(device)
-    print(f"A plain copy moves {bandwidth / 1e9:.0f} GB/s. Unless named, the baseline is the torch path.")
-    for shape in model.passes:
-        report(Pass(model, *backends, *shape), bandwidth)
+    time_kernels(options.smoke, options.precision)
 
 
 if __name__ == "__main__":

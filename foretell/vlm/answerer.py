@@ -78,6 +78,7 @@ class Answerer:
         self.model = model = VisionLanguageModel(checkpoint, backend, KV_ROWS)
         decoder, family, trained = model.decoder, model.family, weights()
         self.eagle = None if trained is None else EagleModel(trained, checkpoint, decoder)
+        decoder.prepare()
         self.context = min(decoder.config.max_positions, decoder.config.sliding_window or KV_ROWS, KV_ROWS)
         self.encoder_cache = EncoderCache(family, CACHED_TILES)
         self.prefix_cache = PrefixCache(decoder.pool, CACHED_ROWS)

@@ -13,9 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from foretell.kernels import Sampling
-from foretell.kernels.triton import kv_compaction, rejection_sampling, sampling, verify_tree
+from foretell.kernels.triton import sampling, warmup
 from foretell.kernels.triton.attention import attention
-from tests.kernels.cases import CPU, Attention, chain, group_table, make_batch
+from tests.kernels.cases import Attention, chain, make_batch
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -31,15 +31,8 @@ def launch_everything():
         attention(q, (k, v), cache, small, None, min_programs=100)
         attention(q, None, cache, small, torch.zeros(cache.shape[2]), min_programs=100)
 
-    batch, samplings = make_batch([chain(4)]), [Sampling(1.0, top_k=5)]
-    logits, tokens = torch.zeros(4, 51865, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.int32)
-    sampling.pick_tokens(logits.float(), batch, samplings)
-    paths = verify_tree.accept_exact(tokens, tokens, batch)
-    arguments = logits, tokens, batch, samplings
-    verify_tree.accept_tolerance(*arguments, tokens, range(256))
-    rejection_sampling.accept_rejection(*arguments, {0: logits[0].float()})
-    rejection_sampling.accept_rejection(*arguments, {}, group_table([], logits.shape[1], CPU))
-    kv_compaction.compact(torch.zeros(2, 2, 4, 64, 128, dtype=torch.bfloat16), batch, paths)
+    warmup.compile_acceptance(torch.empty(0, dtype=torch.bfloat16), head_dim=128)
+    sampling.pick_tokens(torch.zeros(4, 51865), make_batch([chain(4)]), [Sampling(1.0, top_k=5)])
 
 
 def main():

@@ -6,6 +6,7 @@ TRITON_INTERPRET=1 runs the interpreter's tier instead.
 
 import os
 import sys
+import warnings
 
 import pytest
 import torch
@@ -74,6 +75,23 @@ def backend(request):
 def fast_backend(request):
     """For tests of thousands of samples. The interpreter is too slow, so it is compared with torch."""
     return make_backend(request.param)
+
+
+@pytest.fixture(params=["simulated", TRITON[1]])
+def cuda(request):
+    """A CUDA device for the test. Its value is a function that counts the host's waits for it so far."""
+    make_backend("gpu" if request.param == "gpu" else "interpreter")  # skips a tier that cannot run
+    if request.param == "simulated":
+        from benchmarks.gpu.simulator import simulate_cuda
+
+        with simulate_cuda() as simulator:
+            yield lambda: len(simulator.waits)
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        yield lambda: sum("called a synchronizing CUDA" in str(warning.message) for warning in caught)
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.fixture

@@ -1,5 +1,3 @@
-import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,15 +15,6 @@ def test_without_a_gpu_it_says_so_and_gives_no_figure(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="no CUDA GPU"):
         main()
     assert not capsys.readouterr().out
-
-
-def test_the_smoke_run_times_every_kernel_and_judges_no_target():
-    pytest.importorskip("triton", reason="Triton is not installed on this platform")
-    command = [sys.executable, "-m", "benchmarks.kernels", "--smoke"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert all(f"\n{kernel.__name__}: " in result.stdout for kernel in KERNELS)
-    assert re.findall(r"Target .*: (.*)", result.stdout) == ["not judged without a GPU"] * 4
 
 
 @pytest.mark.parametrize("name", [kernel.__name__ for kernel in KERNELS])
