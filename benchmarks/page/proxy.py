@@ -29,15 +29,20 @@ class Proxy(Closeable):
         """While this is set, each new connection is closed at once."""
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def drop(self) -> None:
-        """Cut the open connections."""
+    def drop(self, at_server: bool = True) -> None:
+        """Cut the open connections. Without `at_server`, only their clients find out."""
+        if not at_server:
+            self.stall()
         for pipe in self._pipes.copy():
-            self._cut(pipe)
+            if at_server:
+                self._cut(pipe)
+            elif pipe.to_server:
+                _close(pipe.source)
 
-    def stall(self, only_to_server: bool = False) -> None:
+    def stall(self, to_server: bool = True, to_client: bool = True) -> None:
         """The open connections pass nothing more, not even their closing. New ones work."""
         for pipe in self._pipes.copy():
-            pipe.stalled |= pipe.to_server or not only_to_server
+            pipe.stalled |= to_server if pipe.to_server else to_client
 
     def close(self) -> None:
         _close(self._listener)

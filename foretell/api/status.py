@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from grpc import StatusCode
@@ -13,7 +14,7 @@ KIND_KEY = "foretell-error"
 """The trailer that names the kind of error, since two kinds share a status code."""
 
 # Details travel percent-encoded in a trailer, and clients refuse trailers above 8 KiB.
-_MAX_DETAILS = 500
+_MAX_ENCODED_BYTES = 6000
 
 _KINDS: dict[str, tuple[type[ForetellError], StatusCode]] = {
     "option": (errors.OptionError, StatusCode.INVALID_ARGUMENT),
@@ -39,7 +40,7 @@ class Status:
         """Only the messages of Foretell's own errors are fit for clients; a bug's stays on the server."""
         if not isinstance(error, ForetellError):
             return cls(StatusCode.INTERNAL, "the server failed unexpectedly; its log has the cause")
-        details = str(error)[:_MAX_DETAILS].encode(errors="replace").decode()
+        details = _fitted(str(error))
         for kind, (error_type, code) in _KINDS.items():
             if isinstance(error, error_type):
                 return cls(code, details, kind)
@@ -66,3 +67,11 @@ class Status:
         if self.code is StatusCode.RESOURCE_EXHAUSTED:
             return OverloadedError(self.details)
         return ForetellError(f"{self.details} ({self.code.name} from {address})")
+
+
+def _fitted(message: str) -> str:
+    """The message, or as much of it as a trailer holds and then an ellipsis."""
+    text = message[: _MAX_ENCODED_BYTES + 1].encode(errors="replace").decode()
+    sizes = accumulate(1 if " " <= c <= "~" and c != "%" else 3 * len(c.encode()) for c in text)
+    kept = sum(size <= _MAX_ENCODED_BYTES for size in sizes)
+    return text if kept == len(text) else text[:kept] + "\u2026"

@@ -33,6 +33,9 @@ OPEN_KEY = "foretell-open"
 NAME_KEY = "foretell-name"
 """The request header that names a speech stream, so that overlays can follow it."""
 
+STREAM_ID_KEY = "foretell-stream-id"
+"""The same in each call of one named stream, so that a call that resumes it may take over its name."""
+
 # What the `oneof` of a stream's message can hold. Each member is named after its class.
 _STREAMED = Event | Progress | VisionEvent | Chunk | SpeakEvent | Flush | Interrupt | Question | Cancel
 _MEMBERS = {cls: re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower() for cls in get_args(_STREAMED)}

@@ -114,5 +114,9 @@ class Recognizer(Protocol):
     fusion: Fusion | None
     """The language model that rescores its hypotheses. It is set after loading."""
 
+    @property
+    def languages(self) -> Sequence[str]:
+        """The codes that a request may choose among. Empty if the checkpoint does not say."""
+
     def open(self, options: TranscribeOptions, live: bool) -> RecognitionSession:
         """Start a session, on any thread. Raise `OptionError` for what this model cannot do."""

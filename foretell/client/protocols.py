@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
@@ -139,7 +140,7 @@ class TranscribeProtocol(StreamProtocol[Event]):
         super().__init__()
         if name is not None:
             check_stream_name(name)
-            self.metadata = ((wire.NAME_KEY, name),)
+            self.metadata = ((wire.NAME_KEY, name), (wire.STREAM_ID_KEY, secrets.token_hex(16)))
         if not 0 <= start_sample < 2**63:
             raise OptionError(f"start_sample must be a position in the audio, not {start_sample}")
         self._config = speech_pb2.StreamConfig(

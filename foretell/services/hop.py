@@ -47,6 +47,8 @@ class About:
     stopping: bool = False
     reports: Sequence[Report] = ()
     """Those that no front door has been given yet."""
+    languages: Sequence[str] = ()
+    """Those that a recognizer can be told to use."""
 
 
 def request_id(offered: str | None) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from typing import get_args
+from urllib.parse import quote
 
 import pytest
 from grpc import StatusCode
@@ -223,6 +224,13 @@ def test_an_event_of_a_newer_version_is_skipped(message_type):
 def test_errors_round_trip(cls):
     error = Status.from_error(cls("why")).to_error("host:1")
     assert (type(error), str(error)) == (cls, "why")
+
+
+def test_a_long_message_is_whole_unless_a_trailer_cannot_hold_it():
+    assert Status.from_error(ft.InputError("word " * 1000)).details == "word " * 1000
+    for character in "a%\u00e9\U0001f600\n":
+        details = Status.from_error(ft.InputError(character * 10_000)).details
+        assert details.endswith(character + "\u2026") and 5900 < len(quote(details)) < 6100
 
 
 def test_a_bug_tells_the_client_nothing():

@@ -34,6 +34,8 @@ _MIN_FAINT_CONFIDENCE, _MIN_BRIEF_CONFIDENCE = 0.9, 0.7  # below these, such an 
 
 
 class CtcRecognizer:
+    languages: tuple[str, ...] = ()
+
     def __init__(self, checkpoint: Checkpoint, backend: Backend, head: Weights | None) -> None:
         self.model = Wav2Vec2(checkpoint, backend)
         self.tokenizer = CtcTokenizer(checkpoint, self.model.vocab_size)

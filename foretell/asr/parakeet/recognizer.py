@@ -24,6 +24,10 @@ class ParakeetRecognizer:
     parakeet: Parakeet
     fusion: Fusion | None = None
 
+    @property
+    def languages(self) -> tuple[str, ...]:
+        return self.parakeet.languages
+
     def open(self, options: TranscribeOptions, live: bool) -> "_Session":
         parakeet, search = self.parakeet, self.parakeet.resolve_options(options, self.fusion)
         if options.task == "translate":

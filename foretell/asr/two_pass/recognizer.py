@@ -54,6 +54,10 @@ class TwoPassRecognizer:
     def __post_init__(self) -> None:
         self.lexicon = Lexicon(self.parakeet.languages)
 
+    @property
+    def languages(self) -> tuple[str, ...]:
+        return tuple(self.whisper.tokenizer.language_tokens)
+
     def open(self, options: TranscribeOptions, live: bool) -> RecognitionSession:
         whisper = WhisperRecognizer(self.whisper, self.fusion)
         allowed = self.whisper.tokenizer.resolve_languages(options.languages)

@@ -26,6 +26,10 @@ class WhisperRecognizer:
     whisper: Whisper
     fusion: Fusion | None = None
 
+    @property
+    def languages(self) -> tuple[str, ...]:
+        return tuple(self.whisper.tokenizer.language_tokens)
+
     def open(self, options: TranscribeOptions, live: bool) -> "_Session":
         fusion = self.fusion if options.fusion_seconds and options.beam != 1 else None
         resolved = self.whisper.resolve_options(options, has_fusion=fusion is not None)

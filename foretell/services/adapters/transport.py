@@ -6,12 +6,14 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
+from starlette.datastructures import FormData, UploadFile
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
-from foretell.api.errors import ForetellError, InputError
-from foretell.services.adapters.errors import describe
+from foretell.api.errors import ForetellError, InputError, UnavailableError
+from foretell.services.adapters.errors import FieldError, describe
 
 JSON, EVENTS = "application/json", "text/event-stream"
 MAX_VALUES = 50_000
@@ -34,6 +36,17 @@ def loads(text: str | bytes, **options: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError("the request must be a JSON object")
     return value
+
+
+async def uploaded(request: Request, **limits: int) -> tuple[FormData, UploadFile]:
+    """A multipart form, and its `file`, which the caller closes. `limits` are those of `Request.form`."""
+    try:
+        form = await request.form(max_files=1, **limits)
+    except OSError as error:
+        raise UnavailableError(f"the server cannot store the upload: {error.strerror}") from None
+    if not isinstance(upload := form.get("file"), UploadFile):
+        raise FieldError("file", "send the audio as a file in a multipart form")
+    return form, upload
 
 
 def event(fields: dict[str, Any]) -> str:

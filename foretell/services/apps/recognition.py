@@ -23,6 +23,7 @@ class Recognition(Servicer):
 
         self._transcriber = foretell.Transcriber(application.model)
         super().__init__(application, self._transcriber)
+        self.languages = self._transcriber._recognizer.languages
         options, scaling = self.defaults.apply(TranscribeOptions()), application.scaling
         self._capacity = Capacity.measure(self._transcriber, options, application.limits.delay_seconds)
         cap = scaling.max_streams or scaling.max_calls or MAX_OPEN_CALLS

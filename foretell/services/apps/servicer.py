@@ -44,6 +44,7 @@ class Servicer(grpc.GenericRpcHandler):
     services: ClassVar[Iterable[Any]]
     """The protobuf descriptors of the services that it implements."""
     cameras: Sequence[str] = ()
+    languages: Sequence[str] = ()
 
     def __init__(self, application: Application, pipeline: Any) -> None:
         self.application, self.pipeline, self.gauge = application, pipeline, pipeline._engine.gauge
@@ -148,7 +149,9 @@ class Servicer(grpc.GenericRpcHandler):
                 reports.append(self._reports.popleft())
         room = min(admission.limit() - len(admission.held()) for admission in self.admissions)
         name = self.application.name
-        about = hop.About(name, self.model, self.cameras, self.kv_rows(), room, self._stopping, reports)
+        about = hop.About(
+            name, self.model, self.cameras, self.kv_rows(), room, self._stopping, reports, self.languages
+        )
         return json.dumps(vars(about)).encode()
 
 

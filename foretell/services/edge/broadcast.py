@@ -2,42 +2,101 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
 
 from foretell.api import wire
+from foretell.api.errors import OptionError
 from foretell.api.events import Final, Partial
 from foretell.api.v1 import speech_pb2 as pb
 
 METHOD = f"/{wire.SPEECH_SERVICE}/StreamTranscribe"
 
 _UNREAD = 64  # a follower that is further behind loses the oldest
+_HANDOVER_SECONDS = 1.0  # a cancelled call takes a moment to end, and its client may have opened the next
+
+
+class NameInUseError(OptionError):
+    """Another stream that is open has the name."""
+
+
+@dataclass
+class _Publisher:
+    stream_id: str
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass
+class _Audience:
+    queues: set[asyncio.Queue[Partial | Final]] = field(default_factory=set)
+    stream_id: str = ""
+    final_ends: dict[int, float] = field(default_factory=dict)
+    """By channel, where that stream's last final ended. It may repeat earlier results after it resumes."""
+
+    def show(self, stream_id: str, event: Partial | Final) -> None:
+        if stream_id != self.stream_id:
+            self.stream_id, self.final_ends = stream_id, {}
+        if (event.start + event.end) / 2 < self.final_ends.get(event.channel, 0):
+            return
+        if isinstance(event, Final) and event.interrupted:  # A resumed stream will say it again.
+            span = {"start": event.start, "end": event.end}
+            event = Partial(settled="", tentative=event.text, channel=event.channel, **span)
+        elif isinstance(event, Final):
+            self.final_ends[event.channel] = event.end
+        for queue in self.queues:
+            if queue.full():
+                queue.get_nowait()
+            queue.put_nowait(event)
 
 
 class Broadcast:
     """Each tenant has its own names, so nobody follows or writes into the stream of another API key."""
 
     def __init__(self) -> None:
-        self._followers: dict[tuple[str, str], set[asyncio.Queue[Partial | Final]]] = {}
+        self._publishers: dict[tuple[str, str], _Publisher] = {}
+        self._audiences: dict[tuple[str, str], _Audience] = {}
 
-    def publish(self, tenant: str, name: str, reply: bytes) -> None:
-        if (tenant, name) in self._followers:
-            event = wire.decode_oneof(pb.StreamTranscribeResponse.FromString(reply))
-            if isinstance(event, Final) and event.interrupted:  # A resumed stream will say it again.
-                span = {"start": event.start, "end": event.end}
-                event = Partial(settled="", tentative=event.text, channel=event.channel, **span)
-            if isinstance(event, Partial | Final):
-                for queue in self._followers[tenant, name]:
-                    if queue.full():
-                        queue.get_nowait()
-                    queue.put_nowait(event)
+    @contextlib.asynccontextmanager
+    async def publishing(
+        self, tenant: str, name: str, stream_id: str
+    ) -> AsyncIterator[Callable[[bytes | Partial | Final], None]]:
+        """Hold a name, and give the function that publishes an event, or a reply's bytes, under it.
+
+        A name has one stream at a time. A call with the same `stream_id` resumes that stream, and so takes
+        the name from the broken call, which the server may not yet know to be broken.
+        """
+        key, publisher = (tenant, name), _Publisher(stream_id)
+        try:
+            async with asyncio.timeout(_HANDOVER_SECONDS):
+                while (holder := self._publishers.get(key)) and holder.stream_id != stream_id:
+                    await holder.ended.wait()
+        except TimeoutError:
+            raise NameInUseError(
+                f"another stream is named {name!r}; stop it, or choose another name"
+            ) from None
+
+        def publish(reply: bytes | Partial | Final) -> None:
+            if key in self._audiences and self._publishers.get(key) is publisher:
+                if isinstance(reply, bytes):
+                    reply = wire.decode_oneof(pb.StreamTranscribeResponse.FromString(reply))
+                if isinstance(reply, Partial | Final):
+                    self._audiences[key].show(stream_id, reply)
+
+        self._publishers[key] = publisher
+        try:
+            yield publish
+        finally:
+            if self._publishers.get(key) is publisher:
+                del self._publishers[key]
+            publisher.ended.set()
 
     @contextlib.contextmanager
     def following(self, tenant: str, name: str) -> Iterator[asyncio.Queue[Partial | Final]]:
-        queue = asyncio.Queue[Partial | Final](_UNREAD)
-        self._followers.setdefault((tenant, name), set()).add(queue)
+        queues = self._audiences.setdefault((tenant, name), _Audience()).queues
+        queues.add(queue := asyncio.Queue[Partial | Final](_UNREAD))
         try:
             yield queue
         finally:
-            self._followers[tenant, name].remove(queue)
-            if not self._followers[tenant, name]:
-                del self._followers[tenant, name]
+            queues.remove(queue)
+            if not queues:
+                del self._audiences[tenant, name]

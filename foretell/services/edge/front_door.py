@@ -3,8 +3,10 @@
 import asyncio
 import importlib
 import logging
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from grpc_reflection.v1alpha import reflection
 
 from foretell.api.errors import AuthenticationError, ForetellError, UnavailableError
 from foretell.api.status import Status
-from foretell.api.wire import NAME_KEY
+from foretell.api.wire import NAME_KEY, STREAM_ID_KEY
 from foretell.services import access, hop
 from foretell.services.config import LOOPBACK, ServerOptions, join_address
 from foretell.services.edge import broadcast
@@ -99,16 +101,14 @@ class FrontDoor(grpc.aio.ServerInterceptor):
         return grpc.stream_unary_rpc_method_handler(serve)
 
     async def _serve(self, route: Route, headers: Mapping[str, str], requests: object, context: Any) -> Any:
-        request_id, tap = hop.request_id(headers.get(hop.ID_KEY)), None
-        if NAME_KEY in headers and route.path == broadcast.METHOD:
-            tenant = access.tenant_of(self._digests, access.key_of(headers))
-            tap = partial(self.broadcast.publish, tenant, headers[NAME_KEY])
+        request_id = hop.request_id(headers.get(hop.ID_KEY))
         passed = {hop.ID_KEY: request_id, "authorization": access.key_of(headers) if self._digests else ""}
-        relay = Relay(context, route, passed, self._options.limits.idle_seconds, tap)
         status, began = Status(grpc.StatusCode.CANCELLED, ""), time.monotonic()
         try:
-            with self.metrics.streams.labels(route.application).track_inprogress():
-                status = await relay.run()
+            async with self._tap(route, headers) as tap:
+                relay = Relay(context, route, passed, self._options.limits.idle_seconds, tap)
+                with self.metrics.streams.labels(route.application).track_inprogress():
+                    status = await relay.run()
         except ForetellError as error:
             status = Status.from_error(error)
         except grpc.aio.InternalError:  # A write fails only when the client has gone.
@@ -122,6 +122,16 @@ class FrontDoor(grpc.aio.ServerInterceptor):
         if status.code is not grpc.StatusCode.OK:
             await _abort(status, ((hop.ID_KEY, request_id),), requests, context)
         return relay.reply
+
+    def _tap(
+        self, route: Route, headers: Mapping[str, str]
+    ) -> AbstractAsyncContextManager[Callable[[bytes], None] | None]:
+        """What shows a named stream's replies to its followers."""
+        if NAME_KEY not in headers or route.path != broadcast.METHOD:
+            return nullcontext()
+        tenant = access.tenant_of(self._digests, access.key_of(headers))
+        stream_id = headers.get(STREAM_ID_KEY) or secrets.token_hex(16)
+        return self.broadcast.publishing(tenant, headers[NAME_KEY], stream_id)
 
 
 async def _abort(status: Status, trailers: Sequence[tuple[str, str]], _: object, context: Any) -> None:

@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 _PROBES = ("/healthz", "/livez")
 _PAGES = ("/", "/overlay")
-_UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations", "/captions/decode")
+_PASSED = {"websocket": "/overlay", "http": "/overlay/check"}  # what an overlay's pass opens
 _KEY_PROTOCOL = "openai-insecure-api-key."
 _AT_ONCE = 8  # bodies of the largest size, in memory; and as many uploads, on disk
 
@@ -39,6 +40,7 @@ class Guard:
         connection = HTTPConnection(scope)
         connection.state.request_id = name = request_id(connection.headers.get(ID_KEY))
         connection.state.key, connection.state.last_sent = _key(connection), 0.0
+        connection.state.limits = self._limits
 
         async def labelled(message: Message) -> None:
             if message["type"].endswith(("response.start", "accept")):
@@ -94,7 +96,7 @@ class Guard:
 
     def _authenticate(self, connection: HTTPConnection) -> str:
         """The caller's tenant, from an overlay's pass or else from its key."""
-        if connection.scope["type"] == "websocket" and connection.scope["path"] == "/overlay":
+        if connection.scope["path"] == _PASSED[connection.scope["type"]]:
             stream, given = (connection.query_params.get(name, "") for name in ("stream", "pass"))
             if tenant := access.tenant_of_pass(self._digests, stream, given):
                 return tenant

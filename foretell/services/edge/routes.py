@@ -13,7 +13,7 @@ from foretell.services.adapters import errors, robots
 from foretell.services.adapters.models import Models
 from foretell.services.adapters.openai import catalogue, chat, realtime, speech, transcriptions
 from foretell.services.edge.front_door import FrontDoor
-from foretell.services.page import captions, files
+from foretell.services.page import captions, files, overlay, recordings
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,8 @@ def create(models: Models, front_door: FrontDoor) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(openapi_url=None)
     app.state.models, app.state.broadcast = models, front_door.broadcast
-    for module in (captions, catalogue, chat, files, realtime, robots, speech, transcriptions):
+    page = (captions, files, overlay, recordings)
+    for module in (*page, catalogue, chat, realtime, robots, speech, transcriptions):
         app.include_router(module.router)
 
     async def refuse(request: Request, error: Exception) -> Response:

@@ -1,105 +1,109 @@
-"""The WebSockets behind the page's captions and the overlay. They are private to the page."""
+"""The WebSocket that captions the page's audio. It is private to the page.
 
-from collections.abc import AsyncIterator
-from dataclasses import asdict
-from functools import partial
+The page resumes as the gRPC clients do. It keeps its audio, and after a break opens a new socket at the end
+of its last final. So the server keeps nothing of a broken stream, and may restart.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request, WebSocket
 from pydantic import Field
 
-from foretell.api.events import Done, Event, Final, Partial
-from foretell.api.options import AudioFormat, Encoding, TranscribeOptions, check_stream_name
-from foretell.media.cues import CueBuilder, SubtitleOptions
-from foretell.media.subtitles import SubtitleWriter
-from foretell.services import access
+from foretell.api.errors import IdleError
+from foretell.api.events import CONTEXT_FINALS, Final, Partial, Progress, Stats
+from foretell.api.options import AudioFormat, TranscribeOptions, check_stream_name
+from foretell.client.protocols import TranscribeProtocol
+from foretell.client.stream import AsyncRemoteStream
 from foretell.services.adapters.errors import Fields
 from foretell.services.adapters.models import models_of
-from foretell.services.adapters.transport import accepted, first_to_end, loads, receive
-from foretell.services.edge.broadcast import Broadcast
+from foretell.services.adapters.transport import loads, receive
+from foretell.services.edge.broadcast import NameInUseError
+from foretell.services.page import sockets
 
 router = APIRouter()
 
+_STALL_SECONDS = 5.0  # The page sends audio all the time, silence included, until it ends the stream.
+
+
+class _Earlier(Fields):
+    text: str
+    language: str
+    start: float
+    end: float
+    confidence: float
+
 
 class _Config(Fields):
-    encoding: Encoding = "container"
-    sample_rate: int = AudioFormat.sample_rate
-    start: float = Field(0.0, ge=0, le=1e9)
-    """Seconds. A recording that carries on starts where the last one ended."""
+    start_sample: int = 0
+    live: bool = True
     language: str = ""
     name: str = ""
-    max_line_width: int = SubtitleOptions.max_line_width
-    max_line_count: int = SubtitleOptions.max_line_count
+    stream_id: str = Field("", max_length=64)
+    earlier: list[_Earlier] = Field([], max_length=CONTEXT_FINALS)
 
 
-async def _report(socket: WebSocket, error: dict[str, Any]) -> None:
-    await socket.send_json({"type": "error", "message": error["message"]})
+class _Protocol(TranscribeProtocol):
+    """The page does the resuming, so it gives the earlier finals, and is given `Progress`."""
+
+    def __init__(self, options: TranscribeOptions, live: bool, start: int, earlier: Sequence[Final]) -> None:
+        super().__init__(AudioFormat(encoding="s16le"), options, live, start)
+        self._earlier[0].extend(earlier)
+
+    def receive(self, reply: Any) -> Any:
+        event = super().receive(reply)
+        return Progress(reply.progress.time) if reply.HasField("progress") else event
 
 
-def _message(event: Event) -> dict[str, Any]:
-    return {"type": type(event).__name__.lower(), **asdict(event)}
+@router.get("/captions/languages")
+async def languages(request: Request) -> Sequence[str]:
+    return (await models_of(request).about("asr")).languages
 
 
 @router.websocket("/captions")
 async def captions(socket: WebSocket) -> None:
-    """The config as text, audio as binary messages, and any text to end it.
+    """The config as text, 16-bit samples at 16 kHz as binary messages, and any text to end them."""
+    await sockets.serve(socket, _caption(socket))
 
-    A final brings the SRT `cues` that it settles, and `pending` ones, which stand if no more arrives.
-    """
+
+async def _caption(socket: WebSocket) -> None:
+    connection = replace(models_of(socket).client("asr", socket)._connection, resume_seconds=0)
+    config = _Config.parse(loads(await _receive(socket)))
+    options = TranscribeOptions(words=True)
+    if config.language:
+        options = TranscribeOptions(words=True, languages=(config.language,))
+    earlier = [Final(**dict(final), segments=(), words=(), stats=Stats()) for final in config.earlier]
+    protocol = _Protocol(options, config.live, config.start_sample, earlier)
 
     async def audio() -> AsyncIterator[bytes]:
-        while isinstance(data := await receive(socket), bytes):
+        while isinstance(data := await _receive(socket), bytes):
             yield data
 
-    async with accepted(socket, partial(_report, socket)):
-        client, config = models_of(socket).client("asr", socket), _Config.parse(loads(await receive(socket)))
-        languages = tuple(config.language.replace(",", " ").split())
-        builder = CueBuilder(SubtitleOptions.from_values(config.model_dump()), start=config.start)
-        srt = SubtitleWriter("srt").cue
-        async with client.stream(
-            audio(),
-            AudioFormat(encoding=config.encoding, sample_rate=config.sample_rate),
-            TranscribeOptions(words=True, languages=languages)
-            if languages
-            else TranscribeOptions(words=True),
-            start_sample=round(config.start * config.sample_rate),
-            name=config.name or None,
-        ) as events:
-            await socket.send_json({"type": "ready"})
-            async for event in events:
-                if isinstance(event, Final):
-                    cues = {
-                        "cues": [*map(srt, builder.add(event))],
-                        "pending": [*map(srt, builder.preview())],
-                    }
-                    await socket.send_json(_message(event) | cues)
-                elif isinstance(event, Done):
-                    await socket.send_json(
-                        _message(event) | {"cues": [*map(srt, builder.flush(event.duration))]}
-                    )
-                elif isinstance(event, Partial):
-                    await socket.send_json(_message(event))
+    async with contextlib.AsyncExitStack() as stack:
+        publish = None
+        if config.name:
+            check_stream_name(config.name)
+            # Captions matter more than their overlay, so they go on without a name that is in use.
+            with contextlib.suppress(NameInUseError):
+                name = socket.app.state.broadcast.publishing(
+                    socket.state.tenant, config.name, config.stream_id
+                )
+                publish = await stack.enter_async_context(name)
+        events = await stack.enter_async_context(AsyncRemoteStream(connection, protocol, audio()))
+        await socket.send_json({"type": "ready", "name_in_use": bool(config.name) and publish is None})
+        async for event in events:
+            if publish and isinstance(event, Partial | Final):
+                publish(event)
+            await sockets.send_event(socket, event)
 
 
-@router.get("/overlay/link")
-async def link(request: Request) -> dict[str, str]:
-    check_stream_name(name := request.query_params.get("stream", ""))
-    tenant = request.state.tenant
-    return {"url": f"overlay?stream={name}" + (f"&pass={access.pass_for(tenant, name)}" if tenant else "")}
-
-
-@router.websocket("/overlay")
-async def overlay(socket: WebSocket) -> None:
-    """It ends if the follower sends anything."""
-    broadcast: Broadcast = socket.app.state.broadcast
-
-    async def forward(name: str) -> None:
-        with broadcast.following(socket.state.tenant, name) as events:
-            await socket.send_json({"type": "ready"})
-            while True:
-                await socket.send_json(_message(await events.get()))
-
-    async with accepted(socket, partial(_report, socket)):
-        models_of(socket).client("asr", socket)
-        check_stream_name(name := socket.query_params.get("stream", ""))
-        await first_to_end(forward(name), receive(socket))
+async def _receive(socket: WebSocket) -> str | bytes:
+    """A socket that has stalled on its way here ends, which frees its name and its share of the model."""
+    try:
+        async with asyncio.timeout(_STALL_SECONDS):
+            return await receive(socket)
+    except TimeoutError:
+        raise IdleError(f"the page sent nothing for {_STALL_SECONDS:g} s") from None

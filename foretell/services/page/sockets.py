@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import WebSocket
@@ -27,3 +28,8 @@ async def serve(socket: WebSocket, work: Coroutine[Any, Any, None]) -> None:
 
     async with accepted(socket, report):
         await first_to_end(work, beat())
+
+
+async def send_event(socket: WebSocket, event: Any) -> None:
+    """A dataclass, with its name in lower case as `type`."""
+    await socket.send_json({"type": type(event).__name__.lower(), **asdict(event)})

@@ -8,8 +8,10 @@ import pytest
 from benchmarks.page import browsers, tones
 from benchmarks.page.proxy import Proxy
 from benchmarks.page.server import LocalServer
-from foretell.services.config import ServerOptions
+from foretell.services.config import Access, ServerOptions
 from tests.services.harness import need_programs
+
+KEY = "/second+key/for+the/tests0A="
 
 
 @pytest.fixture(scope="session", params=browsers.PROGRAMS)
@@ -22,6 +24,14 @@ def browser(request):
 @pytest.fixture(scope="module")
 def server():
     with LocalServer(ServerOptions(applications={"asr": tones.__name__})) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server_with_key(tmp_path_factory):
+    (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(KEY)
+    options = ServerOptions(applications={"asr": tones.__name__}, access=Access(api_keys_file=str(keys)))
+    with LocalServer(options) as server:
         yield server
 
 

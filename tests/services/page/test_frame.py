@@ -5,19 +5,12 @@ from dataclasses import replace
 import pytest
 from selenium.webdriver import Keys
 
-from benchmarks.page import tones
-from benchmarks.page.server import LocalServer
-from foretell.services.config import Access, ServerOptions
-
-KEY = "/second+key/for+the/tests0A="
+from tests.services.page.conftest import KEY
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(KEY)
-    options = ServerOptions(applications={"asr": tones.__name__}, access=Access(api_keys_file=str(keys)))
-    with LocalServer(options) as server:
-        yield server
+def server(server_with_key):
+    return server_with_key
 
 
 def enter(page):

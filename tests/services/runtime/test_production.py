@@ -251,7 +251,7 @@ def test_draining_sends_the_finals_and_then_a_retryable_status(server, client, c
         impatient.stream(iter(audio.get, None), PCM) as events,
         connect(address, ssl=trust(certificate), proxy=None, **access) as page,
     ):
-        page.send('{"encoding": "s16le"}')
+        page.send("{}")
         for put in (audio.put, page.send):
             put(pcm(end=2.0))
         until(events, Partial)

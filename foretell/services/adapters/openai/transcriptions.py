@@ -14,7 +14,6 @@ from fastapi import APIRouter, Request
 from pydantic import Field, field_validator
 from starlette.datastructures import UploadFile
 
-from foretell.api.errors import UnavailableError
 from foretell.api.events import Done, Event, Final, Segment, Transcript, join_segments
 from foretell.api.options import MAX_TRACK, AudioFormat, HotWord, Task, TranscribeOptions
 from foretell.client.client import AsyncClient
@@ -23,7 +22,7 @@ from foretell.media.source import open_audio
 from foretell.media.subtitles import format_subtitles
 from foretell.services.adapters.errors import FieldError, Fields
 from foretell.services.adapters.models import models_of
-from foretell.services.adapters.transport import EVENTS, JSON, Reply, event
+from foretell.services.adapters.transport import EVENTS, JSON, Reply, event, uploaded
 
 router = APIRouter()
 
@@ -80,13 +79,8 @@ async def translations(request: Request) -> Reply:
 
 async def _reply(request: Request, task: Task) -> Reply:
     client = models_of(request).client("asr", request)
-    try:
-        parts = await request.form(max_files=1, max_fields=_MAX_FIELDS, max_part_size=_MAX_FIELD_BYTES)
-    except OSError as error:
-        raise UnavailableError(f"the server cannot store the upload: {error.strerror}") from None
+    parts, upload = await uploaded(request, max_fields=_MAX_FIELDS, max_part_size=_MAX_FIELD_BYTES)
     with contextlib.ExitStack() as stack:
-        if not isinstance(upload := parts.get("file"), UploadFile):
-            raise FieldError("file", "send the audio as a file in a multipart form")
         stack.callback(upload.file.close)
         fields: dict[str, Any] = {}
         for key, value in parts.multi_items():

@@ -1,164 +1,221 @@
-import { closeDevice, openDevice } from "../shared/devices.js";
-import { $ } from "../shared/dom.js";
-import { Panel } from "../shared/panel.js";
-import { connect, request } from "../shared/server.js";
+// The Captions section: its buttons and its status.
+//
+// Sound goes into a Recording, from the microphone or a file, whether or not the server can be reached.
+// A Captioner works through it, and a Transcript shows the lines.
 
-const LOST = "The connection to the server is lost.";
+import { $, setText } from "../shared/dom.js";
+import { explain } from "../shared/errors.js";
+import { Panel } from "../shared/panel.js";
+import { setting } from "../shared/settings.js";
+import { retrying } from "../shared/socket.js";
+import { Captioner } from "./captioner.js";
+import { decode } from "./decode.js";
+import { showEarlier } from "./earlier.js";
+import * as library from "./library.js";
+import { capture } from "./microphone.js";
+import { loadLanguages, setNameInUse, showLink, streamOptions } from "./options.js";
+import { RATE } from "./recording.js";
+import { save } from "./save.js";
+import { Transcript, clock } from "./transcript.js";
 
 export const panel = new Panel("asr");
 
-const PIECE_BYTES = 1 << 16;
-const KEPT_TIMES = 1200; // frames whose time of sending is remembered
+const RELOAD_MS = 60_000; // A page that comes back within this time opens the microphone again.
+const LONGEST_PAUSE_MS = 3_600_000; // After a longer one, the microphone starts new captions.
+const DELAYS = { partial: "behind the speaker", final: "to finish a line" };
+const UNSTORED = {
+  sound: "The browser's storage is full, so not every line can be heard. The text is kept.",
+  text: "The browser cannot store these captions. Save them before you leave or reload this page.",
+};
 
-let signal;
-let cues = [];
-let heard = 0; // seconds: the microphone's next recording carries on from here
-let stop = null; // ends the audio that is being sent
+const transcript = new Transcript(panel);
+const listeningTo = setting("listening", { shared: false }); // the id of the recording, until Stop
 
-function showPartial({ settled = "", tentative = "" } = {}) {
-  $("settled").textContent = settled;
-  $("tentative").textContent = tentative;
+let recording, captioner;
+let replacedId = null; // the recording that was on the page before this one
+let input = null; // { kind, controller } while the microphone is on or a file is being read
+let run = null; // { began, from, lastFrame, delays, stats, warnings } of the present captioning, for its figures
+
+function render() {
+  const working = input !== null || (captioner.running && recording.state.file !== null);
+  const hasWords = recording.lines.length > 0 || recording.partial !== null;
+  panel.section.classList.toggle("has-content", recording.end > 0);
+  setText($("listen-label"), working ? "Stop" : "Start microphone");
+  $("listen").classList.toggle("busy", working);
+  $("listen").disabled = !working && !panel.model;
+  $("recording").disabled = input !== null || !panel.model;
+  $("clear").disabled = input !== null || !recording.end;
+  $("earlier-list").inert = input !== null;
+  $("undo").hidden = input !== null || replacedId === null;
+  $("resume").hidden = captioner.running || !recording.pendingTake;
+  $("progress").hidden = !working || input?.kind === "microphone";
+  if (input === null && recording.end) $("progress").value = recording.state.captioned / recording.end;
+  for (const button of $("save").querySelectorAll("button")) button.disabled = !hasWords;
+  setText($("storage-error"), UNSTORED[recording.unstored] ?? "");
 }
 
-function addLine(text) {
-  if (text) $("finals").append(Object.assign(document.createElement("p"), { textContent: text, dir: "auto" }));
+function show(next) {
+  captioner?.stop();
+  replacedId = recording?.end ? recording.state.id : null;
+  recording = next;
+  recording.onStorage = render;
+  captioner = new Captioner(recording, { settings: streamOptions, onEvent, onBreak, onEnd });
+  panel.section.classList.toggle("has-content", recording.end > 0);
+  transcript.show(recording);
+  panel.say("");
+  panel.measure({});
+  for (const id of ["save-status", "save-error"]) setText($(id), "");
+  if (recording.pendingTake) caption();
+  render();
+  listEarlier();
 }
 
-function setBusy(busy) {
-  $("listen").textContent = busy ? "Stop" : "Start microphone";
-  for (const id of ["recording", "language", "name", "line-width", "line-count"]) $(id).disabled = busy;
-  $("clear").disabled = busy || !$("finals").hasChildNodes();
+function listEarlier() {
+  const onOpen = (id) => reopen(id).then(() => $("earlier").firstElementChild.focus());
+  const onDelete = (id) =>
+    panel.attempt(async () => {
+      await library.remove(id);
+      if (id === replacedId) replacedId = null;
+      panel.say("Deleted.");
+      render();
+      await listEarlier();
+      ($("earlier").hidden ? $("listen") : $("earlier").firstElementChild).focus();
+    });
+  return showEarlier({ onOpen, onDelete });
 }
 
-// Resolves when the stream is done. `feed` is called once it is open; `sentAt` gives when some audio left.
-function caption(config, feed, sentAt = () => undefined) {
-  const socket = connect("captions");
-  const [box, delays] = [$("captions"), {}];
-  let stats;
-  let settled = cues.length; // the server may still replace the cues after these
-  return new Promise((resolve, reject) => {
-    signal.onabort = () => reject(new Error("Stopped before the end."));
-    const names = { language: $("language").value, name: $("name").value.trim() };
-    const size = { max_line_width: $("line-width").value || null, max_line_count: $("line-count").value || null };
-    socket.onopen = () => socket.send(JSON.stringify({ ...config, ...names, ...size }));
-    socket.onclose = () => reject(new Error(`${LOST} The captions so far are kept.`));
-    socket.onmessage = ({ data }) => {
-      const event = JSON.parse(data);
-      const following = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
-      if (event.cues) {
-        cues = [...cues.slice(0, settled), ...event.cues, ...(event.pending ?? [])];
-        settled += event.cues.length;
-        $("download").disabled = !cues.length;
-      }
-      if (event.type === "ready") feed(socket).catch(reject);
-      else if (event.type === "error") reject(new Error(event.message));
-      else if (event.type === "done") resolve(event);
-      else if (event.type === "partial") showPartial(event);
-      else if (event.type === "final") {
-        showPartial();
-        addLine(event.text);
-        [heard, stats] = [event.end, event.stats];
-      }
-      const sent = event.end && sentAt(event.end);
-      if (sent) delays[event.type === "final" ? "Latency of finals" : "Latency"] = performance.now() - sent;
-      panel.measure(delays, stats);
-      if (following) box.scrollTop = box.scrollHeight;
-    };
-  }).finally(() => {
-    signal.onabort = socket.onmessage = null;
-    addLine($("settled").textContent + $("tentative").textContent);
-    showPartial();
-    socket.close();
-  });
+const reopen = (id) => panel.attempt(async () => show(await library.open(id)));
+
+function caption(warnings = []) {
+  run = { began: performance.now(), from: recording.state.captioned, delays: {}, warnings };
+  captioner.start();
+  render();
 }
 
-async function listen() {
-  const audio = { channelCount: 1, echoCancellation: false, noiseSuppression: false };
-  const context = new AudioContext();
-  let device;
-  try {
-    device = await openDevice("microphone", { audio });
-    await context.audioWorklet.addModule("page/captions/worklet.js");
-    const node = new AudioWorkletNode(context, "microphone", { channelCount: 1, channelCountMode: "explicit" });
-    const sent = [];
-    let position = heard;
-    const config = { encoding: "s16le", sample_rate: context.sampleRate, start: heard };
-    const feed = async (socket) => {
-      node.port.onmessage = ({ data }) => {
-        socket.send(data ?? "end");
-        if (!data) return node.port.close();
-        position += data.length / context.sampleRate;
-        if (sent.push([position, performance.now()]) > KEPT_TIMES) sent.shift();
-      };
-      context.createMediaStreamSource(device).connect(node).connect(context.destination);
-      stop = () => node.port.postMessage("stop");
-      device.getAudioTracks()[0].onended = stop;
-      panel.say("Listening…");
-    };
-    heard = (await caption(config, feed, (end) => sent.find(([time]) => time >= end - 0.001)?.[1])).duration;
-    panel.say("Stopped.");
-  } finally {
-    closeDevice(device);
-    await context.close();
-  }
-}
-
-async function upload(file) {
-  const began = performance.now();
-  const { duration, stats } = await caption({}, async (socket) => {
-    stop = () => panel.abort();
-    for (let at = 0; at < file.size && socket.readyState === WebSocket.OPEN; ) {
-      if (socket.bufferedAmount > 4 * PIECE_BYTES) await new Promise((resolve) => setTimeout(resolve, 50));
-      else socket.send(await file.slice(at, (at += PIECE_BYTES)).arrayBuffer());
+function onEvent(event, lines) {
+  const { file } = recording.state;
+  if (event.type === "ready") {
+    if (event.name_in_use) setNameInUse(true);
+    panel.say(file !== null ? `Captioning ${file}…` : recording.openTake ? "Listening…" : "Captioning the last words…");
+  } else if (event.type === "partial" || event.type === "final") {
+    const { tokens = 0, passes = 0 } = run.stats ?? {};
+    if (event.stats) run.stats = { tokens: tokens + event.stats.tokens, passes: passes + event.stats.passes };
+    if (file !== null) measureFile();
+    else {
+      // By the recording's own samples, since a sound card's clock drifts from the system's.
+      const delay = performance.now() - run.lastFrame + 1000 * (recording.end / RATE - event.end);
+      if (recording.openTake && run.lastFrame) run.delays[DELAYS[event.type]] = delay;
+      panel.measure(run.delays, run.stats);
     }
-    if (socket.readyState === WebSocket.OPEN) socket.send("end");
-  });
-  heard = duration;
-  panel.measure({ [`${duration.toFixed(1)} s of audio in`]: performance.now() - began }, stats);
-  panel.say(cues.length ? `Finished ${file.name}.` : `There is no speech in ${file.name}.`);
-}
-
-async function busy(work, text) {
-  stop = () => {};
-  setBusy(true);
-  panel.say(text);
-  await panel.run((given) => work((signal = given)));
-  stop = null;
-  setBusy(false);
-}
-
-function clear() {
-  [cues, heard] = [[], 0];
-  $("finals").replaceChildren();
-  $("download").disabled = $("clear").disabled = true;
-}
-
-$("listen").addEventListener("click", () => (stop ? stop() : busy(listen, "Opening the microphone…")));
-$("clear").addEventListener("click", clear);
-
-// A file's subtitles start at zero, so they cannot follow earlier ones.
-panel.onFile($("recording"), (file) => {
-  if (cues.length && !confirm("Replace the captions so far?")) return;
-  clear();
-  busy(() => upload(file), `Transcribing ${file.name}…`);
-});
-
-$("download").addEventListener("click", () => {
-  const text = cues.map((cue, index) => cue.replace(/^\d+/, index + 1)).join("");
-  const href = URL.createObjectURL(new Blob([text], { type: "application/x-subrip" }));
-  Object.assign(document.createElement("a"), { href, download: "captions.srt" }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
-});
-
-$("name").addEventListener("input", async () => {
-  const stream = $("name").value.trim();
-  try {
-    const link = stream && (await (await request(`overlay/link?${new URLSearchParams({ stream })}`)).json());
-    if (stream !== $("name").value.trim()) return;
-    Object.assign($("overlay"), { href: link.url ?? "", hidden: !link });
-    panel.say("");
-  } catch (error) {
-    $("overlay").hidden = true;
-    panel.fail(error.message);
   }
+  transcript.update(lines);
+  render();
+}
+
+function measureFile() {
+  const audio = clock((recording.state.captioned - run.from) / RATE);
+  panel.measure({ [`for ${audio} of audio`]: performance.now() - run.began }, run.stats);
+}
+
+function onBreak(error) {
+  const kept = input ? "Still recording: the captions will catch up." : "The rest will be captioned when it is back.";
+  panel.fail(`${explain(error)} Trying again. ${kept}`);
+}
+
+function onEnd(error) {
+  const { file } = recording.state;
+  const outcome = file === null ? "Stopped." : `${recording.lines.length ? "Finished" : "There is no speech in"} ${file}.`;
+  if (file !== null) measureFile();
+  if (error) panel.fail(`${explain(error)} The sound is kept.`);
+  else if (run.warnings.length) panel.fail(`${outcome} ${explain(new Error(run.warnings.join("; ")))}`);
+  else panel.say(outcome);
+  render();
+}
+
+// Runs `work` with a signal that Stop aborts.
+async function take(kind, status, work) {
+  input = { kind, controller: new AbortController() };
+  setNameInUse(false);
+  panel.say(status);
+  render();
+  await panel.attempt(() => work(input.controller.signal));
+  input = null;
+  render();
+}
+
+const listen = () =>
+  take("microphone", "Opening the microphone…", async (signal) => {
+    let started = false;
+    const onFrame = (frame) => {
+      recording.addFrame(frame);
+      if (!started) caption();
+      started = true;
+      run.lastFrame = performance.now();
+      captioner.wake();
+      const peak = frame.samples.reduce((most, sample) => Math.max(most, sample), 0);
+      $("level").style.setProperty("--level", Math.sqrt(peak / 32768).toFixed(1));
+    };
+    // A file's times start at zero, so the microphone cannot go on from one.
+    if (recording.end && recording.ageOf(recording.end) > LONGEST_PAUSE_MS) show(await library.create());
+    listeningTo.set(recording.state.id);
+    try {
+      await capture(onFrame, signal);
+      panel.say(captioner.running ? "Captioning the last words…" : "Stopped.");
+    } catch (error) {
+      if (started) run.warnings.push(error.message); // so that it is still shown after the last words
+      throw error;
+    } finally {
+      recording.openTake = null;
+      captioner.wake();
+    }
+  });
+
+// The captions on the page stay until the file has proved to be audio.
+const read = (file) =>
+  take("file", `Reading ${file.name}…`, async (signal) => {
+    const onProgress = (share) => (share < 1 ? ($("progress").value = share) : $("progress").removeAttribute("value"));
+    onProgress(0);
+    const onError = (error) => panel.fail(`${explain(error)} Trying again.`);
+    const { sound, warnings } = await retrying(() => decode(file, onProgress, signal), onError);
+    show(await library.create());
+    recording.addFile(file.name, sound);
+    caption(warnings);
+  });
+
+function stop() {
+  listeningTo.set("");
+  input?.controller.abort();
+  if (recording.state.file !== null) captioner.stop();
+  if (input?.kind !== "microphone") panel.say("Stopped.");
+  render();
+}
+
+$("listen").addEventListener("click", () => ($("listen").matches(".busy") ? stop() : listen()));
+$("resume").addEventListener("click", () => {
+  caption();
+  $("listen").focus();
 });
+$("clear").addEventListener("click", async () => {
+  show(await library.create());
+  panel.say("Cleared. The captions are under Earlier captions.");
+  $("undo").focus();
+});
+$("undo").addEventListener("click", () => reopen(replacedId).then(() => $("listen").focus()));
+$("save").addEventListener("click", async ({ target }) => {
+  if (!target.matches("button")) return;
+  const report = (status, error = "") => (setText($("save-status"), status), setText($("save-error"), error));
+  report("Saving…");
+  await save(recording, target.value).then(report, (error) => report("", explain(error, panel.section)));
+});
+const applyOptions = () => (captioner.running || recording.openTake) && caption(run.warnings);
+for (const id of ["language", "name"]) $(id).addEventListener("change", applyOptions);
+panel.onFile($("recording"), read);
+panel.onModel = (model) => {
+  render();
+  if (model) panel.attempt(async () => (await Promise.all([loadLanguages(), showLink()]))[0] && applyOptions());
+};
+addEventListener("focus", listEarlier); // Another tab may have changed them.
+addEventListener("beforeunload", (event) => library.hasUnstoredText() && event.preventDefault());
+
+show(await library.restore());
+if (listeningTo.get() === recording.state.id && recording.ageOf(recording.end) < RELOAD_MS) listen();

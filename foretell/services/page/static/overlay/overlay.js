@@ -1,20 +1,21 @@
 // Follows the stream that the URL names. It sends nothing.
 
-import { connect } from "../shared/server.js";
+import { $, setText, sleep } from "../shared/dom.js";
+import { LostError } from "../shared/errors.js";
+import { converse } from "../shared/socket.js";
 
 const RETRY_MS = 1000;
 const KEPT = 40; // finals
 
-const $ = (id) => document.getElementById(id);
 const query = new URLSearchParams(location.search);
-const number = (name, usual) => (Number(query.get(name)) > 0 ? Number(query.get(name)) : usual);
+const number = (name) => (Number(query.get(name)) > 0 ? Number(query.get(name)) : null);
 
 let finals = [];
 let timer;
 
 function show({ settled = "", tentative = "" } = {}) {
-  $("settled").textContent = [...finals, settled].join(" ").trimStart();
-  $("tentative").textContent = tentative;
+  setText($("settled"), [...finals, settled].join(" ").trimStart());
+  setText($("tentative"), tentative);
 }
 
 function clear() {
@@ -22,21 +23,31 @@ function clear() {
   show();
 }
 
-// A lost connection is not announced, since the audience would see it.
-function follow() {
-  const socket = connect(`overlay?${query}`);
-  socket.onclose = () => setTimeout(follow, RETRY_MS);
-  socket.onmessage = ({ data }) => {
-    const event = JSON.parse(data);
-    $("problem").textContent = event.type === "error" ? event.message : "";
-    document.body.dataset.state = event.type;
-    if (event.type !== "partial" && event.type !== "final") return;
-    if (event.text) finals = [...finals.slice(-KEPT), event.text];
-    show(event);
-    clearTimeout(timer);
-    timer = setTimeout(clear, 1000 * number("clear", 5));
-  };
+function onMessage(event) {
+  if (event.type === "heartbeat") return;
+  setText($("problem"), "");
+  document.body.dataset.state = event.type;
+  if (event.type === "ready") return;
+  if (event.text) finals = [...finals.slice(-KEPT), event.text];
+  show(event);
+  clearTimeout(timer);
+  timer = setTimeout(clear, 1000 * (number("clear") ?? 5));
 }
 
-$("window").style.setProperty("--lines", Math.ceil(number("lines", 2)));
-follow();
+// A lost connection is not announced, since the audience would see it and it mends itself.
+function problemOf(error) {
+  if (error instanceof LostError || ["unavailable", "rate_limit_exceeded"].includes(error.code)) return "";
+  if (error.code !== "invalid_api_key") return `These captions cannot be shown: ${error.message}.`;
+  const fault = query.has("pass") ? "The pass in this link is not valid." : "This link has no pass.";
+  return `${fault} Ask for a new link from the page that sends the captions.`;
+}
+
+if (number("lines")) document.body.style.setProperty("--lines", Math.ceil(number("lines")));
+if (number("size")) document.body.style.setProperty("--scale", number("size") / 100);
+for (;;) {
+  await converse(`overlay?${query}`, { onMessage, probe: `overlay/check?${query}` }).catch((error) => {
+    document.body.dataset.state = "error";
+    setText($("problem"), problemOf(error));
+  });
+  await sleep(RETRY_MS);
+}

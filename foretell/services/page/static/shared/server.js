@@ -50,8 +50,3 @@ export async function* events(path, body, signal) {
     }
   }
 }
-
-export function connect(path) {
-  const key = apiKey.get() ? [`openai-insecure-api-key.${encodeURIComponent(apiKey.get())}`] : [];
-  return new WebSocket(new URL(path, location.href).href.replace("http", "ws"), ["foretell", ...key]);
-}

@@ -8,14 +8,17 @@ const STALL_MS = 4000; // The server sends a heartbeat every second.
 const FIRST_RETRY_MS = 100;
 const LONGEST_RETRY_MS = 1000;
 
+let lastOpened = true;
+
 // Opens a socket, and calls `onOpen(socket)` and then `onMessage(message, socket)` for each message, heartbeats
 // included. It resolves when the server closes the socket after its work, and otherwise throws as `request` does.
 //
-// `probe` is fetched first. A browser hides why a socket was refused, and Firefox waits up to a minute before it
-// opens one to a server that has refused several.
+// After a socket that did not open, `probe` is fetched before the next. A browser hides why a socket was refused,
+// and Firefox waits up to a minute before it opens one to a server that has refused several.
 export async function converse(path, { onOpen, onMessage, signal, probe = "v1/models" }) {
-  await getJson(probe, signal);
+  if (!lastOpened) await getJson(probe, signal);
   signal?.throwIfAborted();
+  lastOpened = false;
   // A browser cannot set a socket's headers, so the key goes as a subprotocol, which cannot hold / or =.
   const key = apiKey.get() ? [`openai-insecure-api-key.${encodeURIComponent(apiKey.get())}`] : [];
   const socket = new WebSocket(new URL(path, location.href).href.replace("http", "ws"), ["foretell", ...key]);
@@ -36,7 +39,10 @@ export async function converse(path, { onOpen, onMessage, signal, probe = "v1/mo
       };
       heard();
       signal?.addEventListener("abort", (abort = () => reject(signal.reason)));
-      socket.onopen = guarded(() => onOpen?.(socket));
+      socket.onopen = guarded(() => {
+        lastOpened = true;
+        return onOpen?.(socket);
+      });
       socket.onclose = ({ code }) => (code === 1000 ? resolve() : reject(new LostError()));
       socket.onmessage = guarded(({ data }) => {
         const message = JSON.parse(data);

@@ -1,0 +1,72 @@
+// The recordings in this browser. One tab at a time has each, so that two never write into the same one.
+
+import { setting } from "../shared/settings.js";
+import { Recording } from "./recording.js";
+import * as store from "./store.js";
+
+const LOCK_MS = 1000; // After a reload, the page before takes a moment to let go.
+
+const currentId = setting("recording");
+const held = new Map(); // By id, { recording, release }: the current one, and those that are not yet stored.
+
+// Resolves to a function that releases the lock. A page on plain HTTP has no locks, but no microphone either.
+function lock(id) {
+  if (!navigator.locks) return () => {};
+  return new Promise((resolve, reject) => {
+    const hold = () => new Promise((release) => resolve(release));
+    const refuse = () => reject(new Error("Those captions are open in another tab."));
+    navigator.locks.request(id, { signal: AbortSignal.timeout(LOCK_MS) }, hold).catch(refuse);
+  });
+}
+
+function release(id) {
+  held.get(id)?.release();
+  held.delete(id);
+}
+
+// Makes a recording the tab's current one, and lets the last one go once it is stored.
+function makeCurrent(recording) {
+  const last = held.get(currentId.get())?.recording;
+  currentId.set(recording.state.id);
+  last?.stored.then(() => last.state.id !== currentId.get() && release(last.state.id));
+  return recording;
+}
+
+export async function create() {
+  const recording = Recording.create();
+  held.set(recording.state.id, { recording, release: await lock(recording.state.id) });
+  return makeCurrent(recording);
+}
+
+export async function open(id) {
+  if (!held.has(id)) {
+    const release = await lock(id);
+    const [state, lines] = await store.load(id).catch(() => []);
+    if (!state) {
+      release();
+      throw new Error("Those captions are no longer in this browser.");
+    }
+    held.set(id, { recording: new Recording(state, lines), release });
+  }
+  return makeCurrent(held.get(id).recording);
+}
+
+// What the tab had before a reload. A new tab gets what the last one had, unless that tab is still open.
+export const restore = () => (currentId.get() ? open(currentId.get()).catch(create) : create());
+
+export async function remove(id) {
+  if (!held.has(id)) held.set(id, { release: await lock(id) });
+  held.get(id).recording?.discard();
+  await store.remove(id).finally(() => release(id));
+}
+
+// The states of all but the current recording, the newest first.
+export async function others() {
+  const unstored = [...held.values()].flatMap(({ recording }) => recording?.state ?? []);
+  const states = new Map([...(await store.list().catch(() => [])), ...unstored].map((state) => [state.id, state]));
+  return [...states.values()]
+    .filter(({ id, takes }) => id !== currentId.get() && takes.length)
+    .sort((a, b) => b.created - a.created);
+}
+
+export const hasUnstoredText = () => [...held.values()].some(({ recording }) => recording?.unstored === "text");
