@@ -32,7 +32,7 @@ def _recall(photos: Sequence[Photo], texts: Sequence[str]) -> intervals.Counts:
 def _top_tokens(describer: Describer, photo: Photo, text: str) -> torch.Tensor:
     """The model's top token at each position of `text`, with teacher forcing."""
     answerer = describer._answerer
-    model, image = answerer.model, answerer.encoder_cache.load(photo.path, 1, None)
+    model, image = answerer.model, next(answerer.encoder_cache.load(photo.path, 1, None))
 
     def job() -> Job[torch.Tensor]:
         yield from image.encode()

@@ -20,7 +20,7 @@ AUDIO = _suffixes(
     "aac ac3 aif aiff al amr au caf flac g722 g729 gsm m4a m4b mka mp2 mp3 oga ogg opus sln ul wav wma"
 )
 VIDEO = _suffixes("3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mxf ogv webm wmv")
-PICTURES = _suffixes("avif bmp gif heic jpeg jpg png tif tiff webp")
+PICTURES = _suffixes("avif bmp gif heic heif hif jpeg jpg png tif tiff webp")
 RAW_AUDIO = _suffixes("al alaw f32le mulaw pcm raw s16le sln ul ulaw")
 MEDIA = AUDIO | VIDEO | PICTURES | RAW_AUDIO
 _TEXT = _suffixes("csv json jsonl md partial srt tsv txt vtt")

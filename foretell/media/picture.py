@@ -1,4 +1,4 @@
-"""Turns a picture, in whatever form a user has it, into upright 8-bit RGB."""
+"""Turns a picture, in whatever form a user has it, into upright 8-bit sRGB."""
 
 import contextlib
 import io
@@ -7,13 +7,17 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFilter, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
-from foretell.api.errors import InputError
+from foretell.api.errors import ForetellError, InputError
+from foretell.api.extras import require_extra
+from foretell.media.colour import to_srgb
 from foretell.media.reader import error_prefix, open_path, read_chunks
 
 MAX_PIXELS = 120_000_000
@@ -22,8 +26,13 @@ MAX_SIDE = 65_535
 """JPEG's own limit. Each row has a cost of its own, so a long thin picture is slow for its area."""
 MAX_FILE_BYTES = 1 << 29
 """Room for `MAX_PIXELS` of uncompressed RGBA."""
+MAX_PAGES = 128
+"""Of a TIFF, previews included. Each page has the limits of a picture."""
 
-_FORMATS = ("JPEG", "PNG", "WebP", "GIF", "BMP", "TIFF")
+_FORMATS = ("JPEG", "PNG", "WebP", "GIF", "BMP", "TIFF", "AVIF")
+_HEIC_BRANDS = re.compile(rb"(?:....)*?(?:hei[cxms]|hev[cxms])", re.DOTALL)
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_NOT_A_PAGE = 0b101  # The bits of a TIFF's NewSubfileType for a preview and for a mask.
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -79,11 +88,12 @@ def copy_if_mutable(picture: Any) -> Any:
     return bytes(picture) if isinstance(picture, bytearray | memoryview) else picture
 
 
-def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
+def load_picture(source: PictureSource, name: str | None = None, page: int = 0) -> Image.Image:
     """A new upright RGB image. It has no metadata, so loading it again changes nothing.
 
     An array is uint8 grey [h, w], grey and alpha [h, w, 2], RGB [h, w, 3] or RGBA [h, w, 4]. A fault raises
-    `InputError`, which starts with `name`, or else names the path.
+    `InputError`, which starts with `name`, or else names the path. For a file, `page` is one of
+    `find_pages`.
     """
     if isinstance(source, str | os.PathLike):
         name, source = name or os.fspath(source), _read_path(source, name)
@@ -94,7 +104,7 @@ def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
         if isinstance(source, np.ndarray):
             return _to_rgb(_from_array(source))
         if isinstance(source, bytes | bytearray | memoryview):
-            return _decode(_checked_bytes(source))
+            return _decode(_checked_bytes(source), page)
         if isinstance(source, Image.Image):
             with _pillow_errors():
                 check_size(*source.size)
@@ -103,6 +113,26 @@ def load_picture(source: PictureSource, name: str | None = None) -> Image.Image:
             "a picture must be a path, bytes, a Pillow image, an array or a RawFrame, "
             f"not {type(source).__name__}"
         )
+
+
+def find_pages(content: bytes | RawFrame, name: str | None = None) -> list[int]:
+    """Each `page` of a TIFF for `load_picture`, without decoding any. Any other picture has only page 0."""
+    if isinstance(content, RawFrame) or not content.startswith(_TIFF_STARTS):
+        return [0]
+    with error_prefix(name), _pillow_errors():
+        image, pages = cast(TiffImageFile, Image.open(io.BytesIO(content), formats=["TIFF"])), []
+        for page in count():
+            try:
+                with contextlib.suppress(SyntaxError):  # A mask's kind of pixels, or a fault for loading.
+                    image.seek(page)
+            except EOFError:
+                break
+            if page == MAX_PAGES:
+                raise InputError(f"the TIFF is too large: the limit is {MAX_PAGES} pages")
+            if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _NOT_A_PAGE:
+                check_size(*image.size, f"TIFF's page {len(pages) + 1}" if pages else "picture")
+                pages.append(page)
+        return pages or [0]
 
 
 def encode_picture(source: PictureSource) -> bytes | RawFrame:
@@ -146,8 +176,8 @@ def check_size(width: int, height: int, what: str = "picture") -> None:
         )
 
 
-def _check_length(count: int) -> None:
-    if count > MAX_FILE_BYTES:
+def _check_length(size: int) -> None:
+    if size > MAX_FILE_BYTES:
         raise InputError(f"the picture is too large: the limit for its file is {MAX_FILE_BYTES:,} bytes")
 
 
@@ -188,7 +218,7 @@ def _pillow_errors() -> Iterator[None]:
     filters.insert(0, _IGNORE_PILLOW)
     try:
         yield
-    except InputError:
+    except ForetellError:
         raise
     except Image.DecompressionBombError as error:
         limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
@@ -198,7 +228,7 @@ def _pillow_errors() -> Iterator[None]:
     except UnidentifiedImageError as error:
         raise InputError(
             "the input is not a picture in a known format, or its header is truncated or corrupt; use "
-            f"{', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} (HEIC, AVIF, SVG and PDF are not supported)"
+            f"{', '.join(_FORMATS)} or HEIC (SVG and PDF are not supported)"
         ) from error
     except Exception as error:  # Pillow's parsers raise a dozen kinds on bad bytes.
         raise InputError("the picture is truncated or corrupt: it cannot be decoded") from error
@@ -207,16 +237,29 @@ def _pillow_errors() -> Iterator[None]:
             filters.remove(_IGNORE_PILLOW)
 
 
-def _decode(data: bytes) -> Image.Image:
+def _decode(data: bytes, page: int) -> Image.Image:
     if not data:
         raise InputError("the picture is empty: it has no bytes")
     with _pillow_errors():
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = _open(data)
+        if page:
+            image.info.pop("icc_profile", None)  # Pillow keeps the first page's, if this one has none.
+            image.seek(page)
         check_size(*image.size)
         if image.format == "PNG":
             image.verify()  # Decoding skips the checksums of the pixels. This call uses the image up.
             return _normalised(_open_png(data))
         return _normalised(image)
+
+
+def _open(data: bytes) -> Image.Image:
+    """Reads the header. HEIC has no Pillow plugin registered, as that would affect the whole process."""
+    if data[4:8] != b"ftyp" or not _HEIC_BRANDS.match(data[8 : min(int.from_bytes(data[:4]), 256)]):
+        return Image.open(io.BytesIO(data), formats=_FORMATS)
+    require_extra("server", "decoding HEIC", "pillow_heif")
+    from pillow_heif import HeifImageFile
+
+    return HeifImageFile(io.BytesIO(data))
 
 
 def _open_png(data: bytes) -> Image.Image:
@@ -242,7 +285,7 @@ def _normalised(image: Image.Image) -> Image.Image:
     transpose = None
     with contextlib.suppress(Exception):  # Damaged metadata is common, and the pixels are still good.
         transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    picture = _to_rgb(image)
+    picture = to_srgb(_to_rgb(image), image)
     picture.info = {}
     return picture if transpose is None else picture.transpose(transpose)
 

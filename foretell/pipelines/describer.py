@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -133,20 +133,25 @@ class Describer(Pipeline):
                 "a conversation must end with a message from the user, or with the start of the answer to one"
             )
         count = sum(not isinstance(part, str) for message in messages for part in message.parts)
-        max_tiles, images = self._answerer.max_tiles(options), list[ImageInput]()
+        max_tiles, pictures, tiles = self._answerer.max_tiles(options), 0, 0
 
-        def load_image(picture: Picture) -> ImageInput:
-            name = f"picture {len(images) + 1}" if count > 1 else None
-            name = os.fspath(picture) if isinstance(picture, os.PathLike) else name
-            images.append(self._answerer.encoder_cache.load(picture, max_tiles, name, cache_salt))
-            if sum(image.num_tiles for image in images) > MAX_TILES:
-                raise InputError(f"the pictures make over {MAX_TILES} tiles; use fewer pictures or tiles")
-            return images[-1]
+        def load(parts: Iterable[str | Picture]) -> Iterator[str | ImageInput]:
+            nonlocal pictures, tiles
+            for part in parts:
+                if isinstance(part, str):
+                    yield part
+                    continue
+                pictures += 1
+                name = f"picture {pictures}" if count > 1 else None
+                name = os.fspath(part) if isinstance(part, os.PathLike) else name
+                for page in self._answerer.encoder_cache.load(part, max_tiles, name, cache_salt):
+                    if (tiles := tiles + page.num_tiles) > MAX_TILES:
+                        raise InputError(
+                            f"the pictures make over {MAX_TILES} tiles; use fewer pictures, pages or tiles"
+                        )
+                    yield page
 
-        return [
-            (m.role, [part if isinstance(part, str) else load_image(part) for part in m.parts])
-            for m in messages
-        ]
+        return [(message.role, [*load(message.parts)]) for message in messages]
 
 
 def _submit_answer(

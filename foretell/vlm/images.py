@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import torch
 from cachetools import LRUCache
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from foretell.api.vision import Picture
-from foretell.media.picture import RawFrame, Thumbnail, encode_picture, load_picture
+from foretell.media.picture import RawFrame, Thumbnail, encode_picture, find_pages, load_picture
 from foretell.media.reader import error_prefix
 from foretell.vlm.family import Family, ImageEmbeddings, TiledImage
 
@@ -78,15 +78,19 @@ class EncoderCache:
         self.decode_slots = threading.Semaphore(_MAX_DECODED)
         """Hold one while a decoded picture is in memory."""
 
-    def load(self, source: Picture, max_tiles: int, name: str | None, cache_salt: str = "") -> ImageInput:
-        """`name` is for error messages."""
+    def load(
+        self, source: Picture, max_tiles: int, name: str | None, cache_salt: str = ""
+    ) -> Iterator[ImageInput]:
+        """The picture, or each page of a TIFF. `name` is for error messages."""
         with error_prefix(None if isinstance(source, os.PathLike) else name):  # a path's errors have its name
             content = encode_picture(source)
         key = _cache_key(content, max_tiles, cache_salt)
-        if (image := self.get(key)) is not None:
-            return image
-        with self.decode_slots:
-            return self.add(key, load_picture(content, name), max_tiles)
+        for page in find_pages(content, name):
+            page_key = key + b"%d" % page if page else key
+            if (image := self.get(page_key)) is None:
+                with self.decode_slots:
+                    image = self.add(page_key, load_picture(content, name, page), max_tiles)
+            yield image
 
     def get(self, key: bytes) -> ImageInput | None:
         with self._lock:

@@ -14,12 +14,13 @@ from PIL import Image, ImageDraw, ImageFile
 from foretell.api.errors import InputError
 from foretell.media import picture
 from foretell.media.picture import MAX_PIXELS, RawFrame, encode_picture, load_picture
+from tests.pictures import heic
 from tests.writing import least_contrast, writing
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 # What each EXIF orientation asks of a viewer.
 UPRIGHT = {
     1: lambda a: a,
@@ -133,7 +134,7 @@ def test_an_ordinary_picture_has_pillows_pixels_from_any_source(kind, tmp_path):
         assert np.array_equal(loaded(encode_picture(source)), expected)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "MPO", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "MPO", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", UPRIGHT)
 def test_exif_orientation_is_applied_once(kind, orientation):
     options = {"save_all": True, "append_images": [Image.new("RGB", (4, 4))]} if kind == "MPO" else {}
@@ -312,8 +313,8 @@ def test_a_bad_raw_frame_names_its_field(fields, match):
     [
         (b"", "empty"),
         (b"This is text", "not a picture"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
-        (b"\0\0\0\x1cftypavif\0\0\0\0avifmif1", "AVIF"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "truncated or corrupt"),
+        (b"\0\0\0\x1cftypavif\0\0\0\0avifmif1", "truncated or corrupt"),
         (b"%PDF-1.7", "PDF"),
         (b"%!PS-Adobe-3.0 EPSF-3.0", "not a picture"),
         (b'<?xml version="1.0"?>\n<svg xmlns="">', "SVG"),
@@ -360,6 +361,8 @@ def claiming(kind, width, height):
     data = bytearray(saved(PIXELS, kind))
     if kind == "JPEG":
         struct.pack_into(">HH", data, data.index(b"\xff\xc0") + 5, height, width)
+    elif kind == "AVIF":
+        struct.pack_into(">II", data, data.index(b"ispe") + 8, width, height)
     elif kind == "TIFF":
         struct.pack_into("<I", data, 18, width)
         struct.pack_into("<I", data, 30, height)
@@ -422,6 +425,7 @@ SEEDS = [
     saved(PIXELS, "TIFF", compression="tiff_lzw"),
     saved(PIXELS[..., 0].astype(np.float32), "TIFF"),
     png(2, 1, 16, 2, bytes(13), bytes(6)),
+    heic(Image.fromarray(PIXELS)),
 ]
 
 

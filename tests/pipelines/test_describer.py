@@ -20,6 +20,7 @@ from foretell import (
 from foretell.vlm import answerer
 from foretell.vlm.caches import PrefixCache
 from foretell.vlm.images import EncoderCache
+from tests.pictures import heic, tiff
 from tests.tiny_vlm import picture
 
 SHORT = DescribeOptions(max_tokens=24)
@@ -42,6 +43,15 @@ def test_every_form_of_a_picture_gets_the_same_answer_and_another_picture_does_n
     assert len({describer.describe(form, options=SHORT).text for form in forms}) == 1
     others = (picture(1), RawFrame(pixels.tobytes(), 120, 90, "bgr"), RawFrame(pixels.tobytes(), 90, 120))
     assert len({describer.describe(form, options=SHORT).text for form in (pixels, *others)}) == 4
+
+
+def test_a_tiff_is_its_pages_in_order_and_a_heic_its_pixels(describer):
+    pages = [Image.fromarray(picture(seed)) for seed in range(3)]
+    expected = describer.describe(pages, options=SHORT)
+    first, again = (describer.describe(tiff(*pages), options=SHORT) for _ in range(2))
+    assert (first.text, first.prompt_tokens) == (expected.text, expected.prompt_tokens)
+    assert (again.text, again.encoded_tiles) == (expected.text, 0)
+    assert describer.describe([heic(pages[0]), tiff(*pages[1:])], options=SHORT).text == expected.text
 
 
 def test_deltas_add_up_to_the_answer(describer):

@@ -84,7 +84,9 @@ class Picture(_message.Message):
     ENCODED_FIELD_NUMBER: _builtins.int
     RAW_FIELD_NUMBER: _builtins.int
     encoded: _builtins.bytes
-    """The bytes of a JPEG, PNG, WebP, GIF, BMP or TIFF file."""
+    """The bytes of a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file. In a chat, each page of a
+    TIFF counts as a picture.
+    """
     @_builtins.property
     def raw(self) -> Global___RawFrame:
         """Uncompressed pixels."""
