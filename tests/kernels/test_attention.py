@@ -58,8 +58,9 @@ def compare_backends(triton_backend, torch_backend, case):
 
 
 @settings(max_examples=20)
-@given(forests(40), PREFIXES, HEADS, st.sampled_from([64, 128]), SEEDS)
+@given(forests(40), PREFIXES, HEADS, st.sampled_from([64, 128, 96, 6]), SEEDS)
 @example([random_tree(131), chain(70)], [0, 257], (4, 2), 64, 0)
+@example([random_tree(9), chain(3)], [0, 37], (4, 2), 74, 0)
 def test_each_node_sees_its_prefix_and_its_path(cpu_backend, trees, prefixes, heads, size, seed):
     batch = make_batch(trees, prefixes[: len(trees)])
     case = Attention.random(batch, *heads, size, cache_dtype=cpu_backend.cache_dtype, seed=seed)
@@ -184,7 +185,10 @@ def dense_oracle(q, k, v):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.double()).flatten(1).float()
 
 
-@pytest.mark.parametrize(("length", "heads", "size"), [(1, 1, 64), (7, 2, 64), (65, 3, 128), (333, 2, 64)])
+@pytest.mark.parametrize(
+    ("length", "heads", "size"),
+    [(1, 1, 64), (7, 2, 64), (65, 3, 128), (333, 2, 64), (150, 3, 72), (40, 2, 10)],
+)
 def test_dense_attention_matches_the_definition(cpu_backend, length, heads, size):
     torch.manual_seed(length)
     q, k, v = (torch.randn(length, 3, heads, size) * 1.5).unbind(1)

@@ -26,7 +26,7 @@ class NativeDecoder:
     def __init__(self, library: ctypes.CDLL, threads: int, layers: Sequence[DecoderLayer]) -> None:
         self._kernel, self._threads, self._layers = library.decoder, threads, layers
         heads, kv_heads, head_dim, eps = shape = layers[0].shape
-        require(head_dim % 64 == 0, f"a head size divisible by 64, not {head_dim}")
+        require(head_dim % 2 == 0, f"an even head size, not {head_dim}")
         if heads % kv_heads or any(layer.shape != shape for layer in layers):
             raise ValueError("the layers must have the same heads, in whole groups for each KV head")
         self._size = size = getattr(layers[0].o_proj, "out_features", 0)

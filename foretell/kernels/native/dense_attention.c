@@ -13,7 +13,8 @@
 typedef struct {
     const float *q, *k, *v; /* [rows or length][stride], with contiguous heads */
     const float *bias;      /* [padded], in base 2; minus infinity past `length` */
-    long q_stride, kv_stride, rows, length, padded, heads, dim, blocks;
+    long q_stride, kv_stride, rows, length, padded, heads, blocks;
+    long head_dim, dim; /* dim is head_dim in whole panels. The copies below are padded with zeros. */
     int32_t *keys;   /* [heads][padded / PANEL][dim / 2][PANEL] pairs of neighbouring dimensions */
     int32_t *values; /* [heads][dim / PANEL][padded / 2][PANEL] pairs of positions that are LANES apart */
     float *scales;   /* [heads][dim + 1]: one for each dimension of the values, then one for the keys */
@@ -28,7 +29,8 @@ INLINE float operand_max(long dim) { return floorf(sqrtf(2.1e9f / dim)); }
 static void pack_head(const void *context, long head) {
     const AttentionArgs *args = context;
     long dim = args->dim, padded = args->padded, stride = args->kv_stride, last = args->length - 1;
-    const float *k = args->k + head * dim, *v = args->v + head * dim;
+    long size = args->head_dim;
+    const float *k = args->k + head * size, *v = args->v + head * size;
     int32_t *keys = args->keys + head * padded * dim / 2, *values = args->values + head * padded * dim / 2;
     float *scales = args->scales + head * (dim + 1), inverses[dim];
 
@@ -37,22 +39,22 @@ static void pack_head(const void *context, long head) {
     for (long j = 0; j <= last; j++)
         for (long d = 0; d < dim; d += LANES) {
             __builtin_prefetch(k + (j + 8) * stride + d), __builtin_prefetch(v + (j + 8) * stride + d);
-            key_absmax = vmax(key_absmax, vabs(load(k + j * stride + d)));
-            store(scales + d, vmax(load(scales + d), vabs(load(v + j * stride + d))));
+            key_absmax = vmax(key_absmax, vabs(load_head(k + j * stride, d, size)));
+            store(scales + d, vmax(load(scales + d), vabs(load_head(v + j * stride, d, size))));
         }
     for (long d = 0; d < dim; d++) scales[d] /= VALUE_MAX, inverses[d] = 1 / scales[d];
-    scales[dim] = max_lanes(key_absmax) / operand_max(dim);
+    scales[dim] = max_lanes(key_absmax) / operand_max(size);
 
     float inverse = 1 / scales[dim];
     for (long j = 0; j < padded; j++) { /* the padding repeats the last position, and the bias hides it */
         long at = MIN(j, last) * stride, partner = MIN(j + LANES, last) * stride;
         int32_t pairs[dim / 2], *column = keys + j / PANEL * dim / 2 * PANEL + j % PANEL;
         for (long d = 0; d < dim; d += LANES)
-            store_shorts((int16_t *)pairs + d, to_int(load(k + at + d) * inverse));
+            store_shorts((int16_t *)pairs + d, to_int(load_head(k + at, d, size) * inverse));
         UNROLL for (long d = 0; d < dim / 2; d++) column[d * PANEL] = pairs[d];
         for (long d = 0, pair = j / (2 * LANES) * LANES + j % LANES; !(j & LANES) && d < dim; d += LANES) {
-            vi low = to_int(load(v + at + d) * load(inverses + d));
-            vi high = to_int(load(v + partner + d) * load(inverses + d));
+            vi low = to_int(load_head(v + at, d, size) * load(inverses + d));
+            vi high = to_int(load_head(v + partner, d, size) * load(inverses + d));
             vi both = (low & 0xffff) | (high << 16);
             memcpy(values + (d / PANEL * padded / 2 + pair) * PANEL + d % PANEL, &both, sizeof both);
         }
@@ -81,7 +83,7 @@ typedef struct {
 /* Adds the keys [first, first + width) of one head to the `sums`, [TILE_ROWS][dim], of a tile of queries. */
 INLINE void attend_chunk(const AttentionArgs *args, long head, long first, long width, const int16_t *q,
                          Query *queries, float *sums) {
-    long dim = args->dim, padded = args->padded;
+    long dim = args->dim, pairs = args->head_dim / 2, padded = args->padded;
     const char *keys = (char *)args->keys + (head * padded + first) * dim * 2;
     const char *values = (char *)args->values + (head * padded * dim + first * PANEL) * 2;
     vf scores[TILE_ROWS][CHUNK / LANES], maxes[TILE_ROWS], old_factors[TILE_ROWS], new_factors[TILE_ROWS];
@@ -89,7 +91,7 @@ INLINE void attend_chunk(const AttentionArgs *args, long head, long first, long 
 
     UNROLL for (int r = 0; r < TILE_ROWS; r++) maxes[r] = splat(-1e30f);
     for (long j = 0; j < width; j += PANEL) {
-        matmul_tile(TILE_ROWS, 0, (char *)q, dim * 2, keys + j * dim * 2, dim / 2, NULL, 0, products);
+        matmul_tile(TILE_ROWS, 0, (char *)q, dim * 2, keys + j * dim * 2, pairs, NULL, 0, products);
         UNROLL for (int r = 0; r < TILE_ROWS; r++) UNROLL for (int v = 0; v < TILE_VECS; v++) {
             vf score = fmadd(to_float(products[r * TILE_VECS + v]), splat(queries[r].score_scale),
                              load(queries[r].bias + first + j + v * LANES));
@@ -152,22 +154,23 @@ static void attend_block(const void *context, long task) {
     const AttentionArgs *args = context;
     long head = task / args->blocks, dim = args->dim, first = task % args->blocks * BLOCK_ROWS;
     long rows = MIN(BLOCK_ROWS, args->rows - first), length = CEIL_DIV(args->length, 2 * LANES) * 2 * LANES;
+    long size = args->head_dim;
     const float *scales = args->scales + head * (dim + 1);
     float sums[BLOCK_ROWS * dim] __attribute__((aligned(64)));
     int16_t quantized[BLOCK_ROWS * dim] __attribute__((aligned(64)));
     Query queries[BLOCK_ROWS];
 
     for (long r = 0; r < CEIL_DIV(rows, TILE_ROWS) * TILE_ROWS; r++) { /* a short tile repeats its last row */
-        const float *q = args->q + (first + MIN(r, rows - 1)) * args->q_stride + head * dim;
+        const float *q = args->q + (first + MIN(r, rows - 1)) * args->q_stride + head * size;
         vf absmax = splat(1e-20f);
         for (long d = 0; d < dim; d += LANES) {
             __builtin_prefetch(q + 8 * args->q_stride + d);
-            absmax = vmax(absmax, vabs(load(q + d))), store(sums + r * dim + d, splat(0));
+            absmax = vmax(absmax, vabs(load_head(q, d, size))), store(sums + r * dim + d, splat(0));
         }
-        float scale = max_lanes(absmax) / operand_max(dim), inverse = 1 / scale;
+        float scale = max_lanes(absmax) / operand_max(size), inverse = 1 / scale;
         for (long d = 0; d < dim; d += LANES)
-            store_shorts(quantized + r * dim + d, to_int(load(q + d) * inverse));
-        queries[r] = (Query){splat(0), -1e30f, scale * scales[dim] * LOG2E / sqrtf(dim), args->bias};
+            store_shorts(quantized + r * dim + d, to_int(load_head(q, d, size) * inverse));
+        queries[r] = (Query){splat(0), -1e30f, scale * scales[dim] * LOG2E / sqrtf(size), args->bias};
     }
     long pitch = args->padded + 2 * PANEL + LANES;
     float *scores = args->positions ? scratch(BLOCK_ROWS * pitch * sizeof(float)) : NULL;
@@ -180,21 +183,23 @@ static void attend_block(const void *context, long task) {
     for (long r = 0; r < rows; r++) {
         float inverse = 1 / sum_lanes(queries[r].total);
         for (long d = 0; d < dim; d += LANES)
-            store(args->out + ((first + r) * args->heads + head) * dim + d,
-                  load(sums + r * dim + d) * load(scales + d) * inverse);
+            store_head(args->out + ((first + r) * args->heads + head) * size, d, size,
+                       load(sums + r * dim + d) * load(scales + d) * inverse);
     }
     free(scores);
 }
 
 static void attend(const float *q, long q_stride, long rows, const float *k, const float *v, long kv_stride,
-                   long length, long heads, long dim, const float *key_bias,
+                   long length, long heads, long head_dim, const float *key_bias,
                    const RelativePositions *positions, float *out, int threads) {
+    long dim = CEIL_DIV(head_dim, PANEL) * PANEL;
     long padded = CEIL_DIV(length, PANEL) * PANEL, packed = heads * padded * dim / 2;
     int32_t *keys = scratch((2 * packed + padded + heads * (dim + 1)) * 4);
     float *bias = (float *)(keys + 2 * packed);
     for (long j = 0; j < padded; j++) bias[j] = j >= length ? -INFINITY : key_bias ? key_bias[j] * LOG2E : 0;
-    AttentionArgs args = {q, k, v, bias, q_stride, kv_stride, rows, length, padded, heads, dim,
-                          CEIL_DIV(rows, BLOCK_ROWS), keys, keys + packed, bias + padded, out, positions};
+    AttentionArgs args = {q, k, v, bias, q_stride, kv_stride, rows, length, padded, heads,
+                          CEIL_DIV(rows, BLOCK_ROWS), head_dim, dim, keys, keys + packed, bias + padded, out,
+                          positions};
     parallel_for(pack_head, &args, heads, threads);
     parallel_for(attend_block, &args, heads * args.blocks, threads);
     free(keys);

@@ -30,9 +30,9 @@ INLINE void score_block(int rows, const float **q, const uint16_t *keys, long di
             }
             vf key[TILE_VECS];
             UNROLL for (int j = 0; j < TILE_VECS; j++)
-                key[j] = load_half(keys + MIN(part * TILE_VECS + j, valid - 1) * dim + d);
+                key[j] = load_half_head(keys + MIN(part * TILE_VECS + j, valid - 1) * dim, d, dim);
             UNROLL for (int r = 0; r < rows; r++) {
-                vf query = load(q[r] + d);
+                vf query = load_head(q[r], d, dim);
                 UNROLL for (int j = 0; j < TILE_VECS; j++) sums[r][j] = fmadd(query, key[j], sums[r][j]);
             }
         }
@@ -72,12 +72,13 @@ INLINE void weighted_mean(int rows, const float *weights, const float *totals, l
             UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = splat(0);
         for (long j = 0; j < length; j++) {
             vf value[TILE_VECS];
-            UNROLL for (int v = 0; v < TILE_VECS; v++) value[v] = load_half(values + j * dim + d + v * LANES);
+            UNROLL for (int v = 0; v < TILE_VECS; v++)
+                value[v] = load_half_head(values + j * dim, d + v * LANES, dim);
             UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < TILE_VECS; v++)
                 sums[r][v] = fmadd(splat(weights[r * pitch + j]), value[v], sums[r][v]);
         }
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < TILE_VECS; v++) store(out[r] + d + v * LANES, sums[r][v] / totals[r]);
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < TILE_VECS; v++)
+            store_head(out[r], d + v * LANES, dim, sums[r][v] / totals[r]);
     }
 }
 
@@ -88,9 +89,9 @@ static void store_kv(const TreeAttention *args, const int32_t *span) {
         uint16_t *values = keys + args->kv_heads * args->capacity * dim;
         for (long node = 0; node < span[1] - args->skipped; node++)
             for (long d = 0; d < dim; d += LANES) {
-                long from = (span[0] + node) * args->kv_stride + head * dim + d;
-                store_half(keys + node * dim + d, load(args->k + from));
-                store_half(values + node * dim + d, load(args->v + from));
+                long from = (span[0] + node) * args->kv_stride + head * dim;
+                store_half_head(keys + node * dim, d, dim, load_head(args->k + from, d, dim));
+                store_half_head(values + node * dim, d, dim, load_head(args->v + from, d, dim));
             }
     }
 }
