@@ -7,7 +7,7 @@ runs on CUDA, and `native/` is C for x86 CPUs.
 from foretell.kernels.backend import Backend
 from foretell.kernels.batch import Accepted, Paths, TreeBatch
 from foretell.kernels.selection import select_backend
-from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm
+from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm, Rounding
 from foretell.kernels.torch.rejection_sampling import GroupTable
 from foretell.kernels.torch.sampling import Sampling
 
@@ -20,6 +20,7 @@ __all__ = [
     "LinearWeights",
     "Norm",
     "Paths",
+    "Rounding",
     "Sampling",
     "TreeBatch",
     "select_backend",

@@ -19,7 +19,15 @@ from foretell.kernels.torch import (
 )
 from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, PaddedConformerBlock, Subsampling
 from foretell.kernels.torch.decoder import Decoder, DecoderLayer, DecoderStack
-from foretell.kernels.torch.linear import Activation, Linear, Norm, UnfusedLinear, int8_engine, int8_matmul
+from foretell.kernels.torch.linear import (
+    Activation,
+    Linear,
+    Norm,
+    Rounding,
+    UnfusedLinear,
+    int8_engine,
+    int8_matmul,
+)
 from foretell.kernels.torch.transducer import TransducerNetworks, TransducerStep
 
 _DTYPES = {"int8": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,6 +80,7 @@ class Backend:
         bias: Tensor | None = None,
         norm: Norm | None = None,
         activation: Activation | None = None,
+        rounding: Rounding | None = None,
     ) -> Linear:
         """Build a layer from a CPU weight of [out_features, in_features], of any float type."""
         if self.precision == "int8":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from foretell.kernels import Activation, Backend, Linear, LinearWeights, Norm
+from foretell.kernels import Activation, Backend, Linear, LinearWeights, Norm, Rounding
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.weight_cache import cached_linear
 
@@ -43,7 +43,13 @@ class Loader:
         """A layer norm on the back end's device, to call by itself."""
         return self.norm(name).to(self.backend.device, self.backend.dtype)
 
-    def linear(self, *names: str, norm: Norm | None = None, activation: Activation | None = None) -> Linear:
+    def linear(
+        self,
+        *names: str,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        rounding: Rounding | None = None,
+    ) -> Linear:
         """Several projections of one input, fused. A key projection may have no bias, as in Whisper."""
 
         def read() -> LinearWeights:
@@ -54,9 +60,9 @@ class Loader:
                 else self[f"{name}.bias"]
                 for name, weight in zip(names, weights, strict=True)
             ]
-            return LinearWeights(torch.cat(weights), torch.cat(biases), norm, activation)
+            return LinearWeights(torch.cat(weights), torch.cat(biases), norm, activation, rounding)
 
-        return self.cached_linear((names, norm, activation), read)
+        return self.cached_linear((names, norm, activation, rounding), read)
 
     def cached_linear(self, key: object, read: Callable[[], LinearWeights]) -> Linear:
         """A layer whose weights `read` derives from the checkpoint, unless the weight cache has them."""

@@ -1,6 +1,6 @@
 """The Llama family's decoder: Llama, SmolLM2, Qwen2 and Qwen3, alone or in a multimodal checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError, OptionError
-from foretell.kernels import Activation, Backend, Linear, LinearWeights, Norm, TreeBatch
+from foretell.kernels import Activation, Backend, Linear, LinearWeights, Norm, Rounding, TreeBatch
+from foretell.kernels.native.rounding import single_threaded
 from foretell.kernels.torch.decoder import DecoderLayer, DecoderShape
 from foretell.models.cache import KVCache, KVPool
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.graphs import GraphedLayers
 from foretell.models.rope import RotaryEmbedding, interleave, scaled_inverse_frequencies
-from foretell.models.smoothquant import single_threaded, smooth_mlp, smooth_norm
+from foretell.models.smoothquant import smooth_mlp, smooth_norm
 from foretell.models.target import Output
 from foretell.models.weight_cache import cached_linear
 
@@ -24,6 +25,13 @@ MODEL_TYPES = ("llama", "qwen2", "qwen3")
 _PREFIXES = ("model.", "model.text_model.", "model.language_model.", "language_model.model.")
 _LM_HEAD_KEYS = ("lm_head.weight", "language_model.lm_head.weight")
 _CALIBRATION_TOKENS = 32
+_LLAMA_DEFAULTS = {
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 2048,
+}
+"""Those of transformers, which leaves them out of a `text_config`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +62,8 @@ class LlamaConfig:
             raise ModelError(
                 f"the decoder of {name} has model_type {model_type!r}; supported are {supported}"
             )
+        if model_type == "llama" and "text_config" in checkpoint.config:
+            config = _LLAMA_DEFAULTS | config
         if quantization := checkpoint.config.get("quantization_config") or config.get("quantization_config"):
             method = quantization.get("quant_method", "an unnamed method")
             raise ModelError(f"{name} is quantised with {method}; use the checkpoint that it was made from")
@@ -152,14 +162,36 @@ def _decoder_layer(
     return DecoderLayer(shape, qkv, out, gate_up, down, None if qk_norm is None else backend.place(qk_norm))
 
 
+class _RecordedLinear:
+    """A layer that keeps its last input."""
+
+    def __init__(self, backend: Backend, weights: LinearWeights) -> None:
+        self._weights, self._linear = weights, backend.linear(*weights)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        self._x = x
+        return self._linear(x, residual)
+
+    def with_samples(self) -> LinearWeights:
+        """The layer with block scales, to be rounded for that input."""
+        x, norm = self._x, self._weights.norm
+        samples = x if norm is None else norm.to(x.device, x.dtype)(x)
+        return self._weights._replace(rounding=Rounding(block_scales=True, samples=samples))
+
+
 class _Calibrator:
     """Runs a few tokens through each layer in fp32 as it is loaded, to find SmoothQuant's scales."""
 
-    def __init__(self, config: LlamaConfig, embeddings: Tensor) -> None:
-        device, length = embeddings.device, _CALIBRATION_TOKENS
-        self._config, self._backend = config, Backend(device, "fp32", 1)
+    def __init__(self, config: LlamaConfig, embeddings: Tensor, tokens: Sequence[int]) -> None:
+        """Given `tokens`, it also sets each layer's `Rounding`."""
+        self._precise = bool(tokens)
         # Tokenizers number the common tokens first.
-        self._x = embeddings[(300 + 977 * torch.arange(length)) % min(config.vocab_size, 3000)].float()
+        tokens = tokens or [
+            (300 + 977 * i) % min(config.vocab_size, 3000) for i in range(_CALIBRATION_TOKENS)
+        ]
+        device, length = embeddings.device, len(tokens)
+        self._config, self._backend = config, Backend(device, "fp32", 1)
+        self._x = embeddings[list(tokens)].float()
         self._batch = TreeBatch([range(-1, length - 1)], [0], [0], device)
         self._freqs_cis = config.rotary_embedding(length, device).freqs_cis(self._batch.positions)
         self._kv_cache = torch.empty(2, config.num_kv_heads, length, config.head_dim)
@@ -167,13 +199,17 @@ class _Calibrator:
     @single_threaded()
     def smooth_layer(self, weights: _LayerWeights, qk_norm: Tensor | None) -> _LayerWeights:
         """Call it for each layer in order."""
-        linears = [self._backend.linear(*linear) for linear in weights]
+        if self._precise:  # smoothing would otherwise round them to the checkpoint's type again
+            weights = _LayerWeights(*(each._replace(weight=each.weight.float()) for each in weights))
+        linears = [_RecordedLinear(self._backend, linear) for linear in weights]
         layer, x = _decoder_layer(linears, qk_norm, self._config, self._backend), self._x
         attended, _ = layer.attend(
             self._backend.tree_attention, x, self._freqs_cis, self._kv_cache, self._batch
         )
         gated = layer.gate_up_proj(attended)
         self._x = layer.down_proj(gated, attended)
+        if self._precise:
+            weights = _LayerWeights(*(linear.with_samples() for linear in linears))
         gate_up, down = smooth_mlp(smooth_norm(weights.gate_up_proj, attended), weights.down_proj, gated)
         return weights._replace(
             qkv_proj=smooth_norm(weights.qkv_proj, x), gate_up_proj=gate_up, down_proj=down
@@ -181,6 +217,8 @@ class _Calibrator:
 
     @single_threaded()
     def smooth_lm_head(self, lm_head: LinearWeights) -> LinearWeights:
+        if self._precise:
+            lm_head = lm_head._replace(weight=lm_head.weight.float(), rounding=Rounding(rescore=True))
         return smooth_norm(lm_head, self._x)
 
 
@@ -225,9 +263,18 @@ class Llama:
     """A `Target` for the decode loop."""
 
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, kv_rows: int, head_tokens: Sequence[Tensor] = ()
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        kv_rows: int,
+        head_tokens: Sequence[Tensor] = (),
+        calibration: Sequence[int] = (),
     ) -> None:
-        """`head_tokens` lists the tokens of each of `lm_heads`. By default, one head has all tokens."""
+        """`head_tokens` lists the tokens of each of `lm_heads`. By default, one head has all tokens.
+
+        `calibration` is a typical sequence of tokens. With it, int8 layers get block scales and are rounded
+        for those tokens, and the top logits are rescored. That is a little slower, and far closer to fp32.
+        """
         self.config = config = LlamaConfig.from_checkpoint(checkpoint)
         self.aux_layers: Sequence[int] = ()
         """The layers whose hidden states are a pass's `features`, as [nodes, aux_layers, hidden_size]."""
@@ -236,9 +283,14 @@ class Llama:
         self._rope = config.rotary_embedding(min(config.max_positions, kv_rows), backend.device)
         # Left in the checkpoint's type, so that on a CPU only the rows that are looked up take memory.
         self._embed_tokens = checkpoint[f"{config.prefix}embed_tokens.weight"].to(backend.device)
-        calibrator = _Calibrator(config, self._embed_tokens) if backend.precision == "int8" else None
+        calibrator = (
+            _Calibrator(config, self._embed_tokens, calibration) if backend.precision == "int8" else None
+        )
         reader = _WeightReader(checkpoint, config, calibrator)
-        linear = partial(cached_linear, checkpoint, backend)
+
+        def linear(key: object, read: Callable[[], LinearWeights]) -> Linear:
+            return cached_linear(checkpoint, backend, (key, *calibration), read)
+
         layers = []
         for index in range(config.num_layers):
             parts = enumerate(_LayerWeights._fields)

@@ -5,9 +5,6 @@ weights. Smoothing divides such a channel and multiplies its weights, which leav
 in the paper, the scales come from root mean squares, and from a few tokens at load rather than a corpus.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -22,7 +19,7 @@ def smooth_norm(layer: LinearWeights, x: Tensor) -> LinearWeights:
     assert layer.norm is not None and layer.norm.bias is None
     norm = layer.norm.to(x.device, x.dtype)
     scales = _scales(layer.weight, norm(x))
-    return layer._replace(weight=layer.weight * scales, norm=Norm(norm.weight / scales, None, norm.eps))
+    return _scale_inputs(layer, scales)._replace(norm=Norm(norm.weight / scales, None, norm.eps))
 
 
 def smooth_mlp(gate_up: LinearWeights, down: LinearWeights, x: Tensor) -> tuple[LinearWeights, LinearWeights]:
@@ -31,18 +28,14 @@ def smooth_mlp(gate_up: LinearWeights, down: LinearWeights, x: Tensor) -> tuple[
     divisors = torch.cat([torch.ones_like(scales), scales])
     bias = None if gate_up.bias is None else gate_up.bias / divisors
     gate_up = gate_up._replace(weight=gate_up.weight / divisors[:, None], bias=bias)
-    return gate_up, down._replace(weight=down.weight * scales)
+    return gate_up, _scale_inputs(down, scales)
 
 
-@contextmanager
-def single_threaded() -> Iterator[None]:
-    """Calibration runs on one thread, so that the last bits of the scales do not depend on `threads`."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+def _scale_inputs(layer: LinearWeights, scales: Tensor) -> LinearWeights:
+    """The layer for inputs that were divided by `scales`."""
+    if (rounding := layer.rounding) is not None and rounding.samples is not None:
+        rounding = rounding._replace(samples=rounding.samples / scales)
+    return layer._replace(weight=layer.weight * scales, rounding=rounding)
 
 
 def _scales(weight: Tensor, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.kernels import Activation, Backend, Linear
+from foretell.kernels import Activation, Backend, Linear, Rounding
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.layers import Loader, TransformerBlock
 
@@ -26,7 +26,10 @@ class _PatchEmbedding:
         self._bias = self._place(positions.float() + loader[f"{conv}.bias"])
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        patches = pixels.view(self.grid_size, self.patch_size, self.grid_size, -1).transpose(1, 2)
+        side = self.grid_size * self.patch_size  # a convolution leaves out the rest, such as 6 pixels of 384
+        patches = (
+            pixels[:side, :side].view(self.grid_size, self.patch_size, self.grid_size, -1).transpose(1, 2)
+        )
         return torch.addmm(self._bias, self._place(patches.reshape(self.grid_size**2, -1)), self._weight)
 
 
@@ -42,17 +45,23 @@ class Siglip:
         positions = loader["embeddings.position_embedding.weight"]
         self._embed = _PatchEmbedding(loader, "embeddings.patch_embedding", positions)
         self.grid_size = self._embed.grid_size
-        self.image_size = self.grid_size * self._embed.patch_size
-        layers = (loader.submodule(f"encoder.layers.{i}") for i in range(config.get("num_hidden_layers", 12)))
+        self.image_size: int = config.get("image_size", 224)
+        if self.image_size // self._embed.patch_size != self.grid_size:
+            raise ModelError(
+                f"the positions of {checkpoint.name} do not fit its image_size of {self.image_size}"
+            )
+        depth = config.get("num_hidden_layers", 12)
+        layers = [loader.submodule(f"encoder.layers.{i}") for i in range(depth)]
         self._blocks = [
             TransformerBlock(
                 config.get("num_attention_heads", 16),
                 layer.linear(*(f"self_attn.{x}_proj" for x in "qkv"), norm=layer.norm("layer_norm1")),
                 layer.linear("self_attn.out_proj"),
                 layer.linear("mlp.fc1", norm=layer.norm("layer_norm2"), activation=_ACTIVATIONS[activation]),
-                layer.linear("mlp.fc2"),
+                # Block scales add 15% to a layer's time here. These two lose the most without them.
+                layer.linear("mlp.fc2", rounding=Rounding(block_scales=index in (0, depth - 1))),
             )
-            for layer in layers
+            for index, layer in enumerate(layers)
         ]
         self._attention, self._norm = backend.dense_attention, loader.device_norm("post_layernorm")
 
@@ -94,8 +103,7 @@ class TimmVit:
             )
             for layer in (loader.submodule(f"blocks.{i}") for i in range(depth - 1))
         ]
-        # The C kernel needs a head size that is divisible by 64.
-        self._attention = Backend.dense_attention if head_dim % 64 else backend.dense_attention
+        self._attention = backend.dense_attention
 
     def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
         """Normalised [image_size, image_size, 3] to [patches, hidden_size]. It yields before each block."""

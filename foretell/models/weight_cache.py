@@ -23,6 +23,7 @@ from foretell.api.errors import OptionError
 from foretell.kernels import Backend, Linear, LinearWeights, Norm
 from foretell.kernels.native.backend import NativeBackend
 from foretell.kernels.native.linear import pack_linear
+from foretell.kernels.native.rounding import quantize_blocks
 from foretell.kernels.torch.linear import quantize_weight
 from foretell.media.output import write_atomically
 from foretell.models.checkpoint import Checkpoint
@@ -37,7 +38,7 @@ MAX_CACHE_BYTES = 8 << 30
 MAX_UNUSED_SECONDS = 30 * 24 * 3600
 MIN_FREE_BYTES = 1 << 30  # the cache never takes the last of a disk
 
-_PACKING_CODE = (pack_linear, quantize_weight, smooth_mlp, interleave)
+_PACKING_CODE = (pack_linear, quantize_weight, quantize_blocks, smooth_mlp, interleave)
 
 
 def cached_linear(

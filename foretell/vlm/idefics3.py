@@ -9,9 +9,10 @@ from PIL.Image import Image, Resampling
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.kernels import Backend
+from foretell.kernels import Backend, LinearWeights, Rounding
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.vit import Siglip
+from foretell.models.weight_cache import cached_linear
 from foretell.vlm.family import ImageEmbeddings, SpecialToken, TemplatePart, TiledImage, TilePlaceholder, Turn
 
 _FAKE_TOKEN = SpecialToken("<fake_token_around_image>")
@@ -23,7 +24,11 @@ class Idefics3:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self._encoder = Siglip(checkpoint, "model.vision_model.", checkpoint.config["vision_config"], backend)
         self._scale_factor: int = checkpoint.config.get("scale_factor", 2)
-        self._connector = backend.linear(checkpoint["model.connector.modality_projection.proj.weight"])
+        connector = LinearWeights(
+            checkpoint["model.connector.modality_projection.proj.weight"],
+            rounding=Rounding(block_scales=True),
+        )
+        self._connector = cached_linear(checkpoint, backend, "connector", lambda: connector)
         processor = checkpoint.json("preprocessor_config.json")
         if processor["max_image_size"]["longest_edge"] != self._encoder.image_size:
             raise ModelError(f"the processor and vision tower of {checkpoint.name} differ in tile size")

@@ -14,6 +14,7 @@ from foretell.decoding.sizing import FLAT_COST
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama, LlamaState
+from foretell.vlm.calibration import CONVERSATION
 from foretell.vlm.family import Family, Prompt, Turn
 from foretell.vlm.idefics3 import Idefics3
 
@@ -44,11 +45,11 @@ class VisionLanguageModel:
         except KeyError as error:
             raise ModelError(f"the configuration of {checkpoint.name} lacks {error}") from error
         self.checkpoint, self.backend = checkpoint, backend
-        self.decoder = Llama(checkpoint, backend, kv_rows)
+        self.tokenizer = checkpoint.tokenizer(split_special_tokens=True)
+        self.decoder = Llama(checkpoint, backend, kv_rows, calibration=self.tokenize(CONVERSATION).tokens)
         layers = self.decoder.config.num_layers
         self.decoder.aux_layers = sorted({(layers - 1) // 2, (layers - 1) * 3 // 4, layers - 1})
         self.loop = DecodeLoop(self.decoder, FLAT_COST)
-        self.tokenizer = checkpoint.tokenizer(split_special_tokens=True)
 
     def tokenize(self, turns: Sequence[Turn]) -> Prompt:
         return Prompt.tokenize(turns, self.family, self.tokenizer)

@@ -3,9 +3,10 @@ import itertools
 import pytest
 import torch
 
-from foretell.kernels import Backend, Norm
+from foretell.kernels import Backend, Norm, Rounding
 from foretell.kernels.native.backend import NativeBackend
 from foretell.kernels.native.build import load_library
+from foretell.kernels.native.rounding import quantize_blocks
 from foretell.kernels.torch.linear import hadamard_transform
 
 CPU = torch.device("cpu")
@@ -115,3 +116,52 @@ def test_the_fused_gelu_matches_torch_s(architecture, form):
 def test_input_that_c_would_misread_is_refused(x):
     with pytest.raises(ValueError, match="fp32 rows"):
         NativeBackend(load_library(), 1).linear(torch.zeros(8, 64))(x)
+
+
+@pytest.fixture(params=["native", "haswell"])
+def native(request):
+    return NativeBackend(load_library(request.param), threads=3)
+
+
+BLOCKS = Rounding(block_scales=True)
+
+
+@pytest.mark.parametrize(("norm", "activation"), [(None, None), ("rms", "swiglu"), ("layer", "gelu")])
+def test_block_scales_are_closer_to_fp32_and_keep_rows_apart(native, norm, activation):
+    weights = (*layer(500, 202, norm), activation)
+    x = torch.randn(151, 500) * torch.logspace(0, 1, 500)
+    residual = torch.randn_like(expected := EXACT.linear(*weights)(x))
+    linear = native.linear(*weights, BLOCKS)
+    actual = linear(x, residual)
+    assert (actual - residual - expected).norm() < 0.8 * (native.linear(*weights)(x) - expected).norm()
+    alone = [linear(row[None], added[None]) for row, added in zip(x, residual, strict=True)]
+    assert torch.equal(actual, torch.cat(alone))
+
+
+def test_block_scales_take_the_largest_products_and_zeros(native):
+    signs = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1], [0, 0]]).repeat(1, 64)
+    x = signs @ hadamard_transform(torch.eye(128)).T
+    torch.testing.assert_close(native.linear(x, rounding=BLOCKS)(x), x @ x.T, atol=0.01 * 128 * 64, rtol=0)
+
+
+def test_weights_are_rounded_for_inputs_like_the_samples():
+    weight, _, _ = layer(512, 64, None)
+    samples, x = (torch.randn(80, 6) @ torch.randn(6, 512) + 0.3 * torch.randn(80, 512)).split(40)
+
+    def loss(samples):
+        integers, blocks, rows = quantize_blocks(weight, samples)
+        rounded = integers.float() * blocks.repeat_interleave(64, 1) * rows[:, None]
+        return (hadamard_transform(x) @ rounded.T - x @ weight.T).norm()
+
+    assert loss(samples) < 0.5 * loss(None)
+
+
+@pytest.mark.parametrize("outputs", [30, 1003])
+def test_rescoring_makes_the_top_logits_those_of_fp32(native, outputs):
+    weight, bias, norm = layer(100, outputs, "rms")
+    weights, x = (4 * weight, bias, norm), torch.randn(150, 100)
+    expected, plain = EXACT.linear(*weights)(x), native.linear(*weights)(x)
+    actual = native.linear(*weights, rounding=Rounding(rescore=True))(x)
+    below = expected.amax(1, keepdim=True) - expected
+    assert (actual - expected)[below < 2.5].abs().max() < 0.006 < 0.06 < (plain - expected).abs().max()
+    assert torch.equal(actual[below > 3.5], plain[below > 3.5])

@@ -7,17 +7,16 @@ from ctypes import c_int32, c_long, c_uint32, c_void_p
 import torch
 from torch import Tensor
 
-from foretell.api.errors import ModelError
 from foretell.kernels import rng
 from foretell.kernels.backend import Backend
 from foretell.kernels.batch import Accepted, Paths, TreeBatch
-from foretell.kernels.native.conformer import NativeConformerBlock, NativeSubsampling
+from foretell.kernels.native.conformer import NativeConformerBlock, NativeSubsampling, require
 from foretell.kernels.native.decoder import NativeDecoder, check_cache
 from foretell.kernels.native.linear import NativeLinear, check_rows, layer_address, pack_linear
 from foretell.kernels.native.transducer import NativeTransducerStep
 from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, Subsampling
 from foretell.kernels.torch.decoder import Decoder, DecoderLayer
-from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm
+from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm, Rounding
 from foretell.kernels.torch.recurrent_draft import CodebookHeads, RecurrentDrafter
 from foretell.kernels.torch.rejection_sampling import DraftProbs, GroupTable, check_arguments
 from foretell.kernels.torch.sampling import Sampling
@@ -42,8 +41,9 @@ class NativeBackend(Backend):
         bias: Tensor | None = None,
         norm: Norm | None = None,
         activation: Activation | None = None,
+        rounding: Rounding | None = None,
     ) -> Linear:
-        return self.packed_linear(self.pack_linear(LinearWeights(weight, bias, norm, activation)))
+        return self.packed_linear(self.pack_linear(LinearWeights(weight, bias, norm, activation, rounding)))
 
     def pack_linear(self, weights: LinearWeights) -> Tensor:
         """A layer as bytes, which any back end of the same `name` can run."""
@@ -270,10 +270,7 @@ def _check_logits(logits: Tensor) -> None:
 
 def _node_stride(x: Tensor) -> int:
     (_, heads, head_dim), (node_stride, head_stride, dim_stride) = x.shape, x.stride()
-    if head_dim % 64:
-        raise ModelError(
-            f"the C kernels need a head size divisible by 64, not {head_dim}; set FORETELL_KERNELS=torch"
-        )
+    require(head_dim % 2 == 0, f"an even head size, not {head_dim}")
     if x.dtype is not torch.float32 or dim_stride != 1 or (heads > 1 and head_stride != head_dim):
         raise ValueError("expected fp32 [nodes, heads, head_dim] with each node's heads contiguous")
     return node_stride

@@ -1,15 +1,15 @@
 /* A whole int8 layer in one call: norm, rotation, quantisation, matmul, bias, activation and residual.
  * Each output row depends on its own input row alone, bit for bit, whatever the batch or thread count. */
 #include "acc16.h"
+#include "block_scales.h"
 #include "simd.h"
 
-#define HADAMARD_SIZE 64
 #define HADAMARD_SIGNS 0x6A09E667F3BCC908ULL /* as in torch/linear.py */
-#define BLOCK_VECS (HADAMARD_SIZE / LANES)
 #define SLAB_ROWS 144             /* Rows are quantised and multiplied a slab at a time. */
 #define SLAB_BYTES (400 << 10)    /* A slab must stay in L2 while the weights stream past it. */
 #define ACC16_ROWS 19             /* With fewer, bounding the weights costs more than acc16 saves. */
 #define TASK_PRODUCTS (64L << 20) /* These hide a task's start, whose weights were not prefetched. */
+#define RESCORE_MARGIN 3.0f       /* A token further below the best has under 5% of its probability. */
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
 enum { NO_ACTIVATION, GELU, SWIGLU, GELU_TANH }; /* in the order of `Activation` */
@@ -20,6 +20,8 @@ struct Layer {
     const float *bias;     /* [panels * PANEL] */
     const int32_t *offset; /* [panels * PANEL]: what the activations' zero point adds to each sum */
     const float *gamma, *beta; /* [depth], zero past `inputs` */
+    const uint8_t *block_scales; /* [panels][depth / BLOCK_SIZE][PANEL], which multiply `scale`; or NULL */
+    const uint16_t *half_weight; /* [outputs][depth] in fp16 and not rotated, for rescoring; or NULL */
     long inputs, outputs, depth, panels, norm, activation; /* depth: inputs, rounded up to whole blocks */
     double eps;
 };
@@ -53,11 +55,16 @@ INLINE void hadamard_transform(vf *v) {
         }
 }
 
-/* Normalises and rotates one row, writes it as unsigned bytes, and returns its scale. Prefetches `next`. */
-static float quantize_row(const Layer *layer, const float *x, const float *next, uint8_t *out) {
+/* An input row of `depth` values, and its norm's statistics. */
+typedef struct {
+    const float *x, *gamma, *beta; /* gamma is NULL if the layer has no norm */
+    float mean, inverse;
+} Input;
+
+/* If `x` needs padding, it is copied to `row`. */
+INLINE Input read_input(const Layer *layer, const float *x, float *row) {
     long inputs = layer->inputs, depth = layer->depth, norm = layer->norm;
-    const float *gamma = layer->gamma, *beta = layer->beta;
-    float row[depth] __attribute__((aligned(64))), mean = 0, inverse = 1;
+    float mean = 0, inverse = 1;
     if (inputs < depth) {
         x = memcpy(row, x, inputs * sizeof(float));
         memset(row + inputs, 0, (depth - inputs) * sizeof(float));
@@ -65,20 +72,35 @@ static float quantize_row(const Layer *layer, const float *x, const float *next,
     if (norm == LAYER_NORM) mean = sum_row(x, depth, 0, 0) / inputs;
     for (long i = inputs; i < depth; i++) row[i] = mean; /* so that the padding adds no variance */
     if (norm != NO_NORM) inverse = 1 / sqrtf(sum_row(x, depth, mean, 1) / inputs + (float)layer->eps);
+    return (Input){x, norm == NO_NORM ? NULL : layer->gamma, layer->beta, mean, inverse};
+}
 
+INLINE vf load_normalized(Input in, long at) {
+    vf x = load(in.x + at);
+    return in.gamma ? fmadd((x - in.mean) * in.inverse, load(in.gamma + at), load(in.beta + at)) : x;
+}
+
+/* Normalises and rotates one row, and writes it as bytes. Prefetches `next`. It returns the scale of unsigned
+ * bytes or, given `blocks`, fills those with the scales of signed ones. */
+INLINE float quantize_row(const Layer *layer, const float *x, const float *next, uint8_t *out,
+                          BlockScale *blocks) {
+    long depth = layer->depth;
+    float row[depth] __attribute__((aligned(64)));
+    Input input = read_input(layer, x, row);
     vf absmax[BLOCK_VECS] = {0};
-    for (long block = 0; block < depth; block += HADAMARD_SIZE) {
+    for (long block = 0; block < depth; block += BLOCK_SIZE) {
         vf v[BLOCK_VECS];
         UNROLL for (int i = 0; i < BLOCK_VECS; i++) {
             long at = block + i * LANES;
             __builtin_prefetch(next + at);
-            v[i] = load(x + at);
-            if (norm != NO_NORM) v[i] = fmadd((v[i] - mean) * inverse, load(gamma + at), load(beta + at));
+            v[i] = load_normalized(input, at);
         }
         hadamard_transform(v);
-        UNROLL for (int i = 0; i < BLOCK_VECS; i++)
+        if (blocks) blocks[block / BLOCK_SIZE] = quantize_block(v, out + block);
+        else UNROLL for (int i = 0; i < BLOCK_VECS; i++)
             store(row + block + i * LANES, v[i]), absmax[i % 4] = vmax(absmax[i % 4], vabs(v[i]));
     }
+    if (blocks) return 1;
     float largest = max_lanes(vmax(vmax(absmax[0], absmax[1]), vmax(absmax[2], absmax[3])));
     float scale = fmaxf(largest, 1e-20f) / INT8_MAX, step = 1 / scale;
     for (long i = 0; i < depth; i += LANES) store_bytes(out + i, to_int(load(row + i) * step) + ZERO_POINT);
@@ -99,7 +121,8 @@ INLINE vf gelu_tanh(vf x) {
     return mul_sigmoid(x, x * fmadd(splat(7.1354816e-2f * LOG2E), x * x, splat(1.5957691f * LOG2E)));
 }
 
-/* Dequantises a tile, and applies the bias, activation and residual. A `whole` panel has no padding. */
+/* Dequantises a tile, and applies the bias, activation and residual. A `whole` panel has no padding.
+ * Without the rows' `scales`, the sums are the floats of `matmul_tile_blocks`. */
 INLINE void epilogue(const Layer *layer, long activation, int whole, long panel, int rows, const vi *sums,
                      const float *scales, const float *residual, float *out) {
     long outputs = layer->outputs, vecs = activation == SWIGLU ? TILE_VECS / 2 : TILE_VECS;
@@ -110,9 +133,10 @@ INLINE void epilogue(const Layer *layer, long activation, int whole, long panel,
         offset[v] = load_int(layer->offset + col), scale[v] = load(layer->scale + col);
         bias[v] = load(layer->bias + col);
     }
-    for (long r = 0; r < rows; r++) {
+    for (long r = 0; r < rows; r++, sums += TILE_VECS) {
         UNROLL for (int v = 0; v < TILE_VECS; v++)
-            y[v] = fmadd(to_float(sums[r * TILE_VECS + v] - offset[v]), scale[v] * scales[r], bias[v]);
+            y[v] = scales ? fmadd(to_float(sums[v] - offset[v]), scale[v] * scales[r], bias[v])
+                          : fmadd((vf)sums[v], scale[v], bias[v]);
         if (activation == GELU) {
             UNROLL for (int v = 0; v < TILE_VECS; v++) y[v] = gelu(y[v]);
         } else if (activation == GELU_TANH) {
@@ -141,6 +165,7 @@ typedef struct {
     uint8_t *bytes; /* [rows][pitch] */
     float *scales;  /* [rows] */
     int32_t *norms; /* [tiles][depth / CHUNK] for acc16, or NULL */
+    BlockScale *blocks; /* [rows][depth / BLOCK_SIZE], or NULL */
 } Slab;
 
 static void quantize_tile(const void *context, long tile) {
@@ -151,7 +176,8 @@ static void quantize_tile(const void *context, long tile) {
     for (long row = slab->rows * tile / slab->tiles; row < end; row++) {
         uint8_t *bytes = slab->bytes + row * slab->pitch;
         const float *x = slab->x + row * slab->stride;
-        slab->scales[row] = quantize_row(slab->layer, x, x + slab->stride, bytes);
+        BlockScale *blocks = slab->blocks ? slab->blocks + row * depth / BLOCK_SIZE : NULL;
+        slab->scales[row] = quantize_row(slab->layer, x, x + slab->stride, bytes, blocks);
         if (norms) bound_activations(bytes, depth, norms);
     }
 }
@@ -178,7 +204,14 @@ static void multiply_panel(const Slab *slab, long panel, int first, int last) {
                 if (residual) __builtin_prefetch(residual + r * outputs + col, 0, 2);
             }
         vi sums[TILE_ROWS * TILE_VECS];
-        if (acc16) {
+        if (slab->blocks) {
+            long blocks = depth / BLOCK_SIZE;
+            WITH_CONSTANT(ROWS, count, TILE_ROWS,
+                          matmul_tile_blocks(ROWS, x, pitch, slab->blocks + row * blocks, weight,
+                                             layer->block_scales + panel * blocks * PANEL, blocks, prefetch,
+                                             step, (vf *)sums));
+            scales = NULL;
+        } else if (acc16) {
             const int32_t *norms = slab->norms + tile * depth / CHUNK;
             for (int i = 0; i < TILE_ROWS * TILE_VECS; i++) /* which the epilogue subtracts again */
                 sums[i] = load_int(layer->offset + panel * PANEL + i % TILE_VECS * LANES);
@@ -203,13 +236,40 @@ static void multiply_share(const void *context, long task) {
         multiply_panel(slab, panel, MAX(first - panel * tiles, 0), MIN(last - panel * tiles, tiles));
 }
 
+/* Computes one row's largest outputs again, from its unrounded input and the fp16 weights. */
+static void rescore_row(const void *context, long index) {
+    const Slab *slab = context;
+    const Layer *layer = slab->layer;
+    long depth = layer->depth, outputs = layer->outputs, groups = outputs / BLOCK_SIZE;
+    float row[depth] __attribute__((aligned(64))), maxes[groups + 1], *out = slab->out + index * outputs;
+    Input input = read_input(layer, slab->x + index * slab->stride, row);
+    for (long i = 0; i < depth; i += LANES) store(row + i, load_normalized(input, i));
+
+    float best = -INFINITY;
+    for (long i = groups * BLOCK_SIZE; i < outputs; i++) best = MAX(best, out[i]);
+    maxes[groups] = best;
+    for (long group = 0; group < groups; group++)
+        maxes[group] = max_row(out + group * BLOCK_SIZE, BLOCK_SIZE), best = MAX(best, maxes[group]);
+    for (long group = 0; group <= groups; group++) {
+        if (maxes[group] < best - RESCORE_MARGIN) continue;
+        for (long i = group * BLOCK_SIZE; i < MIN((group + 1) * BLOCK_SIZE, outputs); i++) {
+            if (out[i] < best - RESCORE_MARGIN) continue;
+            vf sum = {0};
+            for (long d = 0; d < depth; d += LANES)
+                sum = fmadd(load(row + d), load_half(layer->half_weight + i * depth + d), sum);
+            out[i] = sum_lanes(sum) + layer->bias[i];
+        }
+    }
+}
+
 /* x: [rows][stride]; residual (or NULL) and out: [rows][outputs]. */
 void linear(const Layer *layer, const float *x, long stride, long rows, const float *residual, float *out,
             int threads) {
     if (!rows) return;
     long depth = layer->depth, pitch = depth | 64; /* an odd number of lines, so rows share no cache set */
     long slabs = CEIL_DIV(rows, MIN(SLAB_ROWS, CEIL_DIV(SLAB_BYTES, depth))), most = CEIL_DIV(rows, slabs);
-    uint8_t *bytes = scratch(most * pitch + CEIL_DIV(most, TILE_ROWS) * depth / CHUNK * sizeof(int32_t));
+    uint8_t *bytes = scratch(most * (pitch + depth / BLOCK_SIZE * sizeof(BlockScale)));
+    void *spare = bytes + most * pitch; /* for the rows' block scales, or else for acc16's norms */
     float scales[most];
     for (long i = 0; i < slabs; i++) {
         long row = rows * i / slabs, count = rows * (i + 1) / slabs - row, at = row * layer->outputs;
@@ -217,9 +277,11 @@ void linear(const Layer *layer, const float *x, long stride, long rows, const fl
         long tasks = threads > 1 ? threads * CEIL_DIV(products, threads * TASK_PRODUCTS) : 1;
         Slab slab = {layer, x + row * stride, residual ? residual + at : NULL, out + at, stride, count, tiles,
                      MIN(tasks, layer->panels * tiles), pitch, bytes, scales,
-                     count < ACC16_ROWS ? NULL : (int32_t *)(bytes + most * pitch)};
+                     count < ACC16_ROWS || layer->block_scales ? NULL : spare,
+                     layer->block_scales ? spare : NULL};
         parallel_for(quantize_tile, &slab, tiles, threads);
         parallel_for(multiply_share, &slab, slab.tasks, threads);
+        if (layer->half_weight && !residual) parallel_for(rescore_row, &slab, count, threads);
     }
     free(bytes);
 }

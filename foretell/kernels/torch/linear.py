@@ -43,6 +43,17 @@ class Norm:
         return Norm(self.weight.to(device, dtype), bias, self.eps)
 
 
+class Rounding(NamedTuple):
+    """How a layer spends a little time to lose less in int8. Only the C kernels act on it."""
+
+    block_scales: bool = False
+    """Each 64 weights, and each 64 activations, have their own scale."""
+    samples: Tensor | None = None
+    """With block scales, typical inputs of the matmul, [samples, in_features], to round the weights for."""
+    rescore: bool = False
+    """For a head, with no activation or residual: each row's top logits are computed again in fp32."""
+
+
 class LinearWeights(NamedTuple):
     """The arguments of `Backend.linear`."""
 
@@ -50,6 +61,7 @@ class LinearWeights(NamedTuple):
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: Activation | None = None
+    rounding: Rounding | None = None
 
 
 class Linear(Protocol):

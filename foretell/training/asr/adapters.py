@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foretell.api.errors import InputError
-from foretell.kernels import Activation, Backend, Linear, Norm
+from foretell.kernels import Activation, Backend, Linear, Norm, Rounding
 from foretell.kernels.torch.linear import UnfusedLinear
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.wav2vec2 import Adapters, BlockConfig, EncoderLayer, Wav2Vec2
@@ -49,6 +49,7 @@ class _DifferentiableBackend(Backend):
         bias: Tensor | None = None,
         norm: Norm | None = None,
         activation: Activation | None = None,
+        rounding: Rounding | None = None,
     ) -> Linear:
         layers = self._backend.linear(weight, bias), self._backend.linear(weight.T.contiguous())
         apply: Callable[..., Tensor] = _FrozenLinear.apply

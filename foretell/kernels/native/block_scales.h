@@ -1,0 +1,84 @@
+/* The int8 microkernel for layers in which every 64 inputs have their own scales, as in llama.cpp's Q8_0.
+ *
+ * Here the weights are the unsigned bytes, and the activations the signed ones. The zero point's share of a
+ * sum then depends on the activations alone, so it need not be stored for every block of weights. */
+#pragma once
+#include "simd.h"
+
+#define BLOCK_SIZE 64
+#define BLOCK_VECS (BLOCK_SIZE / LANES)
+
+/* Integer sums start from the bits of this float. Below 2^22 they then are floats, with no conversion. */
+#define FLOAT_BIAS 0x1.8p23f
+
+/* One block of one row of activations. A sum `s`, read as a float, stands for `s * scale + shift`. */
+typedef struct {
+    float scale, shift;
+} BlockScale;
+
+INLINE vf load_unsigned_bytes(const uint8_t *p) {
+#if LANES == 16
+    return to_float((vi)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)p)));
+#else
+    return to_float((vi)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)p)));
+#endif
+}
+
+/* Writes a block as signed bytes. Without VNNI, no pair sums to more than 128, so no product saturates. */
+INLINE BlockScale quantize_block(const vf *v, uint8_t *out) {
+    vf absmax = splat(1e-20f), sum = {0};
+    UNROLL for (int i = 0; i < BLOCK_VECS; i++) {
+        absmax = vmax(absmax, vabs(v[i]));
+        if (!HAS_VNNI) absmax = vmax(absmax, vabs(v[i] + permute(v[i], IOTA ^ 1)));
+    }
+    float scale = max_lanes(absmax) * (1.0f / INT8_MAX), step = 1 / scale;
+    UNROLL for (int i = 0; i < BLOCK_VECS; i++) {
+        vi rounded = to_int(v[i] * step);
+        store_bytes(out + i * LANES, rounded & 0xff), sum += to_float(rounded);
+    }
+    return (BlockScale){scale, -(FLOAT_BIAS + ZERO_POINT * sum_lanes(sum)) * scale};
+}
+
+/* As `matmul_tile` on bytes, with fp32 results. a_scales: [rows][blocks]; b_scales: [blocks][PANEL]. */
+INLINE void matmul_tile_blocks(int rows, const char *a, long stride, const BlockScale *a_scales,
+                               const char *b, const uint8_t *b_scales, long blocks, const char *prefetch,
+                               int prefetch_step, vf *out) {
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < TILE_VECS; v++)
+        out[r * TILE_VECS + v] = splat(0);
+    for (long block = 0; block < blocks; block++, b_scales += PANEL) {
+        vi sums[TILE_ROWS][TILE_VECS];
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi)splat(FLOAT_BIAS);
+        __builtin_prefetch(b_scales + blocks * PANEL, 0, LOCALITY);
+        _Pragma("GCC unroll 2") for (int step = 0; step < BLOCK_SIZE / 4; step++) {
+            vi columns[TILE_VECS];
+            UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load_int(b + v * sizeof(vi));
+            __builtin_prefetch(prefetch, 0, LOCALITY);
+            if (prefetch_step > 64) {
+                UNROLL for (int line = 1; line < PANEL / 16; line++)
+                    __builtin_prefetch(prefetch + line * 64, 0, LOCALITY);
+            }
+            UNROLL for (int r = 0; r < rows; r++) {
+                vi row = splat_group(a + r * stride);
+                UNROLL for (int v = 0; v < TILE_VECS; v++) {
+                    vi sum = dot_bytes(sums[r][v], columns[v], row);
+                    __asm__("" : "+v"(sum)); /* as in `matmul_tile` */
+                    sums[r][v] = sum;
+                }
+            }
+            a += 4, b += PANEL * 4, prefetch += prefetch_step;
+        }
+        vf column_scales[TILE_VECS];
+        UNROLL for (int v = 0; v < TILE_VECS; v++)
+            column_scales[v] = load_unsigned_bytes(b_scales + v * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vf scale = splat(a_scales[r * blocks + block].scale);
+            vf shift = splat(a_scales[r * blocks + block].shift);
+            UNROLL for (int v = 0; v < TILE_VECS; v++) {
+                vf *total = out + r * TILE_VECS + v;
+                *total = fmadd(fmadd((vf)sums[r][v], scale, shift), column_scales[v], *total);
+            }
+        }
+        __asm__("" ::: "memory"); /* `out` must stay in memory, as the integer sums need the registers */
+    }
+}
