@@ -8,6 +8,8 @@ import sys
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
+from PIL import Image
 
 import foretell
 from foretell import Chunk, ControlOptions, Stats
@@ -95,6 +97,18 @@ def test_episodes_are_a_count_or_a_list(invoke, client, tmp_path, selection, exp
     assert [line["episode"] for line in lines(result)] == [*expected, None]
 
 
+def test_the_plot_has_each_chunk_at_its_frame_over_the_recording(invoke, client, tmp_path, monkeypatch):
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
+    data, plot = write_dataset(tmp_path / "data", names=["$x^$", "y", "z", "w"]), tmp_path / "plot.PNG"
+    result = invoke("replay", data, *REMOTE, "--episodes", "1-2", "--every", 3, "--plot", plot)
+    assert (result.returncode, Image.open(plot).format) == (0, "PNG")
+    panel = figures[0].axes[0]
+    recorded, predicted = ([line.tolist() for line in each.get_segments()] for each in panel.collections)
+    assert (panel.get_title("left"), recorded[1]) == ("$x^$", [[4, 0], [5, 0.5], [6, 1]])
+    assert predicted == [[[0, 0.25], [1, 1.25]], [[3, 1.75]], [[4, 0.25], [5, 1.25]]]
+
+
 def test_flags_become_control_options(invoke, client, tmp_path):
     options = {"draft": "jacobi", "horizon": 4, "norm_key": "arm", "crop": 0.9, "gripper_values": (-1, 1)}
     options |= {"max_action": (0.5,), "max_change": (0.1, 0.2), "early_exit": 2, "tolerance": (1, 2)}
@@ -131,6 +145,7 @@ def test_the_others_go_on_after_a_refused_or_broken_episode(invoke, client, tmp_
         ("--camera front=top", r"no camera 'top'; it has \['front'\]"),
         ("--camera front=", "POLICY_NAME=DATASET_NAME"),
         ("--camera front --camera front", "twice"),
+        ("--plot plot.txt", "must end in .png"),
         ("--every 0", "--every"),
         ("--episodes 0", "--episodes"),
         ("--episodes 1..2", "a list such as 0-19,25"),

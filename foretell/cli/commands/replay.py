@@ -19,6 +19,7 @@ from foretell.api.schema import REQUIRED, option
 from foretell.cli import files, terminal
 from foretell.cli.command import ModelCommand
 from foretell.cli.output import ReportFormat, json_line, write
+from foretell.cli.plot import ActionPlot, Trace
 from foretell.client.loop import SupportsControl
 from foretell.media.demonstrations import EPISODES_PATTERN, Moment
 from foretell.media.lerobot import LeRobotDataset
@@ -48,13 +49,15 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
         metavar="[POLICY_NAME=]DATASET_NAME",
     )
     instruction: str | None = option(None, "The task to send.", unset="the recorded one")
+    plot: Path | None = option(None, "Draw the chunks over the recorded actions: `.png`, `.svg` or `.pdf`.")
     options: ControlOptions
 
     def run(self) -> int:
         cameras = _parse_cameras(self.camera)
         require_extra("sim", "`foretell replay`", "pyarrow")
         dataset = LeRobotDataset(Path(self.dataset), self.every, self.episodes)
-        files.protect_inputs(files.model_files(self.model))
+        plot = None if self.plot is None else ActionPlot(self.plot, dataset.action_names)
+        files.protect_inputs(files.model_files(self.model), self.plot)
         if not (cameras := cameras or {name: name for name in dataset.cameras}):
             raise InputError(f"{self.dataset}: the dataset has no camera")
         if len(cameras) > MAX_CAMERAS:
@@ -68,7 +71,7 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
         for number, moments in episodes:
             score = _Score(dataset, action_range)
             try:
-                self._replay(policy, moments, cameras, score)
+                trace = self._replay(policy, moments, cameras, score)
             except InputError as error:  # The episode counts for nothing in the total.
                 status, message = 1, files.report_failure(f"episode {number}", error)
                 if self.format == "json":
@@ -76,15 +79,19 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
             else:
                 total.merge(score)
                 scored += 1
+                if plot:
+                    plot.traces.append(trace)
                 self._print(score, f"episode {number}", episode=number)
         if scored:
             self._print(total, f"in all, {scored} episode{'s' * (scored > 1)}", episode=None, episodes=scored)
+            if plot:
+                plot.save()
         return status
 
     def _replay(
         self, policy: "_Lockstep", moments: Iterator[Moment], cameras: Mapping[str, str], score: "_Score"
-    ) -> None:
-        last = None
+    ) -> Trace:
+        last, chunks = None, dict[int, np.ndarray]()
         for moment in moments:
             observation = Observation(
                 {name: moment.images[source] for name, source in cameras.items()},
@@ -94,8 +101,12 @@ class ReplayCommand(ModelCommand["foretell.Controller"]):
                 step=moment.step,
             )
             before = moment.actions_since(last)
-            score.add(policy.act(observation), moment.actions, before[-1] if len(before) else None)
+            score.add(chunk := policy.act(observation), moment.actions, before[-1] if len(before) else None)
+            chunks[moment.step] = np.array(chunk.actions[: len(moment.actions)])
+            if last is None:
+                trace = Trace(moment.episode, moment.actions, chunks)
             last = moment
+        return trace
 
     def _print(self, score: "_Score", title: str, **fields: int | None) -> None:
         write(json_line(fields | score.fields()) if self.format == "json" else score.table(title))
