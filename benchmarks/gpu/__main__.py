@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, chdir, contextmanager
 from functools import partial
-from importlib import metadata
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TextIO
@@ -71,7 +71,7 @@ def describe_machine() -> None:
     import torch
 
     for module, wheel in WHEELS.items():
-        print(f"{wheel} {metadata.version(wheel) if find_spec(module) else 'is MISSING'}")
+        print(f"{wheel} {import_module(module).__version__ if find_spec(module) else 'is MISSING'}")
     if not torch.cuda.is_available():
         sys.exit("torch sees no CUDA GPU, so nothing ran. --smoke runs this code on a simulated one.")
     print(f"{torch.cuda.get_device_name()}, with {torch.cuda.mem_get_info()[0] / 2**30:.1f} GiB free")

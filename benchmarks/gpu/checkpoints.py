@@ -93,7 +93,7 @@ def write_whisper(tiny: bool) -> None:
     """whisper-base. Its text ends after a sentence's worth of tokens."""
     from foretell.asr.hybrid.decoder import KIND, SHIPPED
 
-    (layers, heads, inner, length), width, end = (1, 2, 64, 8) if tiny else (6, 8, 2048, 36), 512, 50_257
+    (layers, heads, inner, length), width, end = (1, 4, 64, 8) if tiny else (6, 8, 2048, 36), 512, 50_257
     block = _attention("self_attn", width) | {"fc1": (inner, width), "fc2": (width, inner)}
     block |= {"self_attn_layer_norm": (width,), "final_layer_norm": (width,)}
     cross = _attention("encoder_attn", width) | {"encoder_attn_layer_norm": (width,)}

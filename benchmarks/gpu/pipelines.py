@@ -92,7 +92,7 @@ def describe(describer: Any, request: Request) -> int:
         **({} if request.varied else {"tiles": 1}),
         **({"temperature": 1.0, "top_k": 20, "draft": "model-free"} if request.is_odd else {}),
     )
-    picture = request.picture(256 if request.tiny else 1024)
+    picture = request.picture(256 if request.tiny else 1024 if request.varied else 512)
     return int(describer.describe(picture, "Why?", options).stats.tokens)
 
 
@@ -169,6 +169,8 @@ def time_streams(name: str, tiny: bool) -> None:
     for graphs in (True,) if tiny else (False, True):
         os.environ["FORETELL_CUDA_GRAPHS"], seed = str(int(graphs)), 0
         with PIPELINES[name][0]() as pipeline:
+            if not tiny:  # The first request also warms up the host's side.
+                _together(name, pipeline, [Request(seed, tiny, False)])
             for streams in STREAMS[:1] if tiny else STREAMS:
                 requests = [Request(seed := seed + 1, tiny, False) for _ in range(streams)]
                 began = time.perf_counter()

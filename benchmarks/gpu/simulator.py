@@ -94,7 +94,10 @@ class Simulator(TorchFunctionMode):
             if not _on_device(args[0]) and any(map(_on_device, _tensors(index))):
                 raise RuntimeError("the indices of a CPU tensor must be on the CPU")
             masked = any(tensor.dtype is torch.bool for tensor in _tensors(index))
-            if host or masked or any(isinstance(part, list) for part in index):
+            listed = any(isinstance(part, list) for part in index)
+            # One number is copied into one element. Into more, it is filled by a kernel.
+            copied = name == "__setitem__" and not _tensors(args[2]) and not args[0][args[1]].ndim
+            if host or masked or listed or copied:
                 self._wait(name)
         elif name == "copy_":
             if host:

@@ -80,7 +80,7 @@ class Synthesizer:
             if len(output) < min_tokens:
                 for row in range(len(logits)):
                     if len(output) + len(draft.path(row - 1)) < min_tokens:
-                        logits[row, STOP] = -torch.inf
+                        logits[row, STOP].fill_(-torch.inf)  # An assignment would wait for a GPU.
 
         sampling = Sampling(options.temperature or layout.temperature, seed, layout.top_k)
         drafter, rule = self._choose_drafter(options, sampling)

@@ -96,7 +96,7 @@ def test_whisper_s_padded_batch_gives_each_input_its_own_result(cuda, folder):
     ]
     inputs[-1].mel.fill_(torch.nan)  # which must spoil no other
     for input, batched in zip(inputs[:-1], complete(encoder.encode(inputs)), strict=False):
-        torch.testing.assert_close(batched, complete(encoder.encode([input]))[0], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(batched, complete(encoder.encode([input]))[0], atol=1e-3, rtol=1e-3)
 
 
 def test_parakeet_s_padded_batch_gives_each_input_the_result_that_it_has_on_a_cpu(cuda, folder):

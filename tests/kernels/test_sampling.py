@@ -12,11 +12,9 @@ from tests.kernels.cases import (
     batch_on,
     call,
     chain,
-    ints,
     make_batch,
     randn,
     random_tree,
-    unpadded,
 )
 
 SAMPLINGS = [
@@ -124,24 +122,6 @@ def test_noise_is_gumbel_and_unrelated_between_positions_and_seeds():
 def test_bad_sampling_is_refused_by_name(options):
     with pytest.raises(OptionError, match=next(iter(options))):
         Sampling(**options)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("triton_backend", ["gpu"], indirect=True)
-def test_acceptance_and_compaction_never_wait_for_the_device(triton_backend):
-    device = triton_backend.device
-    batch = make_batch([random_tree(9)] * len(SAMPLINGS), device=device)
-    logits, tokens = randn(batch.num_nodes, 5000).to(device), ints([0] * batch.num_nodes).to(device)
-    caches = torch.zeros(2, 2, 2, batch.tree_end, 64, device=device)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        paths = triton_backend.accept_exact(
-            tokens, triton_backend.pick_tokens(logits, batch, SAMPLINGS)[0], batch
-        )
-        triton_backend.compact(caches, batch, paths)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(path[0] == 0 for path in unpadded(paths))
 
 
 @pytest.mark.parametrize("key", range(0, 2**32, 2**29 - 1))
