@@ -196,6 +196,7 @@ def write_smolvlm(tiny: bool) -> None:
     special = ["<|im_start|>", "<fake_token_around_image>", "<image>", "<global-img>", "<end_of_utterance>"]
     special += [f"<row_{row}_col_{column}>" for row, column in product(range(1, 5), repeat=2)]
     vision = {"num_hidden_layers": layers, "num_attention_heads": width // 64, "hidden_size": width}
+    vision |= {"image_size": side, "patch_size": 16}
     _save(
         VLM.default_model,
         _random(shapes, torch.bfloat16),
