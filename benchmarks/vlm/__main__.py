@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.vlm import compression, quality, speed, video
+from benchmarks.vlm import compression, quality, speed, structured, video
 from benchmarks.vlm.corpus import PROMPTS, read_photos, spread
 from benchmarks.vlm.peers import Transformers, llama_cpp
 from foretell import DescribeOptions, Describer, ModelOptions
 from foretell.api.modalities import VLM
 
-SUITES = ("speed", "video", "compression", "curve", "precision")
+SUITES = ("speed", "json", "video", "compression", "curve", "precision")
 
 
 def _parse() -> argparse.Namespace:
@@ -24,6 +24,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, default=os.environ.get("FORETELL_DATA"), help="or FORETELL_DATA")
     parser.add_argument("--pictures", type=int, help="this many of images-eval instead of all")
     parser.add_argument("--few", type=int, default=12, help="pictures for the peers and the other drafters")
+    parser.add_argument("--receipts", type=Path, help="the data folder of ICDAR-2019-SROIE")
     parser.add_argument("--tokens", type=int, default=96, help="the most in an answer")
     parser.add_argument("--tiles", type=int, default=5, help="for `compression` and `curve`")
     parser.add_argument(
@@ -59,6 +60,9 @@ def main() -> None:
                     peer(photos[0].path, "Hello", 3)
                 describer.describe(photos[0].path, options=replace(options, max_tokens=3))
                 speed.compare(describer, photos, options, peers, arguments.few)
+        if "json" in suites:
+            receipts = sorted(arguments.receipts.glob("img/*.jpg"))[501:] if arguments.receipts else []
+            structured.compare(describer, [photo.path for photo in photos], spread(receipts, arguments.few))
         if "video" in suites:
             video.drafting(describer, videos, replace(options, max_tokens=speed.LONG))
             video.reuse(describer, videos, options)

@@ -14,6 +14,7 @@ from foretell.api.structure import MAX_GRAMMAR_CHARACTERS, schema_text
 DEFAULT_PROMPT = "Describe this image."
 ANSWER_FORMS = ("schema", "choices", "regex", "grammar")
 """The options that fix the form of an answer. At most one may be set."""
+_STRUCTURED_TOKENS = 2048
 _NOT_EMPTY = ("(?s).+", "at least one character")
 
 Picture = Any
@@ -27,7 +28,13 @@ DraftVisual = Literal["gate", "full", "prune", "pool", "convolution", "resampler
 class DescribeOptions(RequestOptions):
     """How to answer a question about pictures."""
 
-    max_tokens: int = option(256, "The most tokens in an answer.", ge=1, le=2**20)
+    max_tokens: int = option(
+        256,
+        "The most tokens in an answer.",
+        unset=f"256, or {_STRUCTURED_TOKENS} with a schema or a grammar",
+        ge=1,
+        le=2**20,
+    )
     tiles: int | None = option(
         None,
         "The most tiles that a picture is cut into. More see finer detail, and take longer.",
@@ -93,6 +100,12 @@ class DescribeOptions(RequestOptions):
             raise OptionError(f"{forms[0]} and {forms[1]} cannot be used together")
         if self.temperature != 0:
             check_range("a temperature other than 0", self.temperature, 1e-6, 100)
+
+    @property
+    def token_limit(self) -> int:
+        """`max_tokens`. Its default is higher under a schema or a grammar, where a cut answer is useless."""
+        structured = self.schema is not None or self.grammar is not None
+        return _STRUCTURED_TOKENS if structured and "max_tokens" not in self.explicit else self.max_tokens
 
 
 @dataclass(frozen=True)

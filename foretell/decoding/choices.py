@@ -4,8 +4,9 @@ It is the probability that a model which may write nothing else writes that answ
 the model's probabilities are normalised over the branches. So they add up to 1, and length is no handicap.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ _END = -1
 
 
 class ChoiceTree:
-    def __init__(self, answers: Sequence[Sequence[int]], endings: Collection[int]) -> None:
+    def __init__(self, answers: Sequence[Sequence[int]], endings: Sequence[int]) -> None:
         """`answers` are distinct. Where one is the start of another, any of `endings` counts as its end."""
         self._endings, self._tree = endings, Draft()
         self._branches: dict[int, dict[int, int]] = {ROOT: {}}  # by parent and token, the child
@@ -78,6 +79,8 @@ class ChoiceTree:
         return torch.tensor(sums, dtype=torch.float64)
 
     def _branch_logprobs(self, branches: dict[int, int], logits: Tensor) -> dict[int, float]:
-        ending = logits[[token for token in self._endings if token not in branches]].logsumexp(0)
-        scores = torch.stack([ending if token == _END else logits[token] for token in branches])
+        tokens = [token for token in branches if token != _END]
+        scores = logits[[*branches]]
+        if _END in branches:
+            scores[[*branches].index(_END)] = logits[np.setdiff1d(self._endings, tokens)].logsumexp(0)
         return dict(zip(branches.values(), scores.double().log_softmax(0).tolist(), strict=True))

@@ -1,9 +1,10 @@
-"""Lets a model end a value, even if the token that it would end it with is forbidden.
+"""Lets a model end or start a value, even if the token that it would do that with is forbidden.
 
 At the last string of an object, a model may want `",` where the grammar needs `"}`. A plain mask then picks
 the likeliest token that is left, which is often more text, and the string runs on. The same happens to a
-number under `\\d+` when the model wants a full stop. So tokens that end a value in the same way form a group,
-and the best allowed token of a group gets the logit of the best forbidden one, if that is higher.
+number under `\\d+` when the model wants a full stop, and `[` gets `]` when it wants a line break. So tokens
+that do one job form a group, and the best allowed token of a group gets the probability of the forbidden
+ones too.
 """
 
 import contextlib
@@ -23,26 +24,30 @@ class TokenGroups:
     def __init__(self, keys: dict[int, bytes]) -> None:
         """Tokens with equal keys are one group."""
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys.values()))}
-        self._table = torch.tensor([[*keys], [numbers[key] for key in keys.values()]])  # tokens, and groups
+        self._tokens, self._groups = np.array([*keys]), np.array([numbers[key] for key in keys.values()])
         self._count = len(numbers)
 
-    def promote(self, logits: Tensor, forbidden: Tensor, rows: list[int]) -> None:
-        """Change these rows in place. A maximum is exact, so no row depends on the shape of its tree."""
-        tokens, groups = self._table.to(logits.device, non_blocking=True)
-        index = upload(rows, logits.device)[:, None], tokens
-        values, banned = logits[index], forbidden[index]  # [rows, tokens]
-        groups = groups.expand_as(values)
+    def promote(self, logits: Tensor, masks: dict[int, np.ndarray]) -> None:
+        """Change the rows that have these masks, in place. In fp64, rounding does not show in the result."""
+        device = logits.device
+        index = upload([*masks], device)[:, None], upload(self._tokens, device)
+        allowed = upload([mask[self._tokens] for mask in masks.values()], device).bool()
+        values = logits[index].double()  # [rows, tokens]
+        groups = upload(self._groups, device).long().expand_as(values)
 
-        def group_maxima(values: Tensor) -> Tensor:
-            lowest = values.new_full((len(rows), self._count), -torch.inf)
-            return lowest.scatter_reduce_(1, groups, values, "amax").gather(1, groups)
+        def by_group(values: Tensor, reduce: str) -> Tensor:
+            result = values.new_zeros(len(masks), self._count)
+            return result.scatter_reduce_(1, groups, values, reduce).gather(1, groups)
 
-        is_best_allowed = values == group_maxima(values.masked_fill(banned, -torch.inf))
-        logits[index] = torch.where(is_best_allowed, group_maxima(values), values)
+        top = values.amax(1, keepdim=True)
+        weights = (values - top).exp_()
+        is_best = allowed & (weights == by_group(weights * allowed, "amax"))
+        promoted = (weights + by_group(weights * ~allowed, "sum")).log_() + top
+        logits[index] = torch.where(is_best, promoted, values).to(logits.dtype)
 
 
 class ClosingTokens:
-    """A vocabulary's tokens that end a string, a number or an array."""
+    """A vocabulary's tokens that end a word, a string, a number or an array."""
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
         texts = [tokenizer.decode_bytes([token]) for token in range(tokenizer.vocab_size)]
@@ -58,21 +63,32 @@ class ClosingTokens:
         starts = {token: text for token, text in enumerate(texts) if text in unclosed}
         self.quotes = TokenGroups(quotes | starts | ends)
         """For a JSON string, grouped by what comes before the quote."""
+        values = matching(rb'\s*(?:[\["{]*|-|\d|true|false|null)\Z')
+        self.openings = TokenGroups(dict.fromkeys(values, b""))
+        """For just after an opening bracket, where a model wants a line break, and then a first item."""
         self.punctuation = TokenGroups(dict.fromkeys(matching(rb"[.,;!}\]\n]\W*$"), b"") | ends)
         """For everywhere else."""
+        self.word_ends = sorted({*matching(rb"[^0-9A-Za-z\x80-\xff]"), *ends})
+        """Those that do not go on with a word or a number."""
         self._quote = matching(rb'"\Z')
+        self._space = matching(rb" \Z")
         self._string_ends, self._number_ends = matching(rb'"'), matching(rb"[,}\]]")
         self._commas, self._joined_commas = matching(rb","), matching(rb'[^"]*"[}\]]*,|[}\]]+,')
 
-    def in_string(self, mask: np.ndarray) -> bool:
-        """Whether a JSON string may end here."""
+    def json_groups(self, mask: np.ndarray, history: str) -> TokenGroups:
+        """The groups for the place in JSON text that has this mask."""
+        if history.endswith(("[", "{")) and not mask[self._space].any():
+            return self.openings
+        return self.quotes if self._in_string(mask) else self.punctuation
+
+    def _in_string(self, mask: np.ndarray) -> bool:
         return bool(mask[self._quote].any())
 
     def leave_loop(self, mask: np.ndarray, history: str) -> np.ndarray | None:
         """If JSON text is looping, a narrower mask, which ends the string, number, array or object."""
         if not (unit := repetition.loop_in(history, repetition.json_limit)):
             return None
-        narrowed, in_string = np.zeros_like(mask), self.in_string(mask)
+        narrowed, in_string = np.zeros_like(mask), self._in_string(mask)
         if unit.isdigit() or (in_string and '"' not in unit):
             narrowed[self._string_ends if in_string else self._number_ends] = True
         else:  # Each comma becomes a token of its own, which is forbidden after a whole copy of the items.

@@ -135,24 +135,32 @@ class Grammar:
             above = states[parent + 1]
             states.append(above.after(token) if above and above.allows(token) else None)
 
-        masks, rows = np.zeros(logits.shape, bool), defaultdict[TokenGroups, list[int]](list)
+        masks = defaultdict[TokenGroups, dict[int, np.ndarray]](dict)  # by row
         for row, state in enumerate(states):
+            if state and not state.forced:
+                groups = self.closing.punctuation
+                if self.kind == "schema":
+                    groups = self.closing.json_groups(state.mask, state.history)
+                masks[groups][row] = state.mask
+        for groups, their_masks in masks.items():
+            groups.promote(logits, their_masks)
+        for values, state in zip(logits, states, strict=True):
             if state and state.forced:
-                masks[row] = True
-                masks[row, state.forced[0]] = False
+                values.fill_(-torch.inf)[state.forced[0]].fill_(0)
             elif state:
-                np.logical_not(state.mask, out=masks[row])
-                in_string = self.kind == "schema" and self.closing.in_string(state.mask)
-                rows[self.closing.quotes if in_string else self.closing.punctuation].append(row)
-        forbidden = torch.from_numpy(masks).to(logits.device, non_blocking=True)  # [rows, vocabulary]
-        for groups, their_rows in rows.items():
-            groups.promote(logits, forbidden, their_rows)
-        logits.masked_fill_(forbidden, -torch.inf)
+                values.add_(_bias(np.packbits(state.mask).tobytes(), len(values), logits.device))
 
     def check(self, output: Sequence[int] = ()) -> None:
         """Raise if the parser has failed. It then allows only an end token, so other streams go on."""
         if error := self.state(output).matcher.get_error():
             raise _refusal(self.kind, error)
+
+
+@lru_cache(64)
+def _bias(mask: bytes, size: int, device: torch.device) -> Tensor:
+    """0 for the allowed tokens and -inf for the others. Most nodes share a few masks, such as a string's."""
+    allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=size)
+    return torch.from_numpy(np.array([-np.inf, 0], np.float32).take(allowed)).to(device, non_blocking=True)
 
 
 class GrammarState:
@@ -168,7 +176,7 @@ class GrammarState:
     ) -> None:
         """`base` has yet to read `unread`, and stays as it is. With `closing`, loops are ended."""
         self.tokenizer, self._closing = tokenizer, closing
-        self._base, self._unread, self._history = base, unread, history
+        self._base, self._unread, self.history = base, unread, history
         self.leaves_loop = False
         """Whether `mask` was narrowed to end a loop."""
         self._children: dict[int, GrammarState] = {}
@@ -191,7 +199,7 @@ class GrammarState:
         """bool [vocabulary]: the tokens that may come next, where none is forced."""
         bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
         mask = np.unpackbits(bits, count=self.tokenizer.vocab_size, bitorder="little").view(bool)
-        if self._closing and (narrowed := self._closing.leave_loop(mask, self._history)) is not None:
+        if self._closing and (narrowed := self._closing.leave_loop(mask, self.history)) is not None:
             mask, self.leaves_loop = narrowed, True
         return mask
 
@@ -202,7 +210,7 @@ class GrammarState:
         """The state after an allowed token. Within a run of forced tokens, the parser does no work."""
         if token not in self._children:
             base, unread = (self._base, self._unread) if self.forced else (self.matcher, ())
-            history = extended(self._history, self.tokenizer.decode_str([token]))
+            history = extended(self.history, self.tokenizer.decode_str([token]))
             child = GrammarState(self.tokenizer, self._closing, base, [*unread, token], history)
             if len(self.forced) > 1:
                 child.forced = self.forced[1:]

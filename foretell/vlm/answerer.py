@@ -133,7 +133,7 @@ class Answerer:
             request.encoded_tiles += yield from image.encode()
         prompt, decoder = self._tokenize(request, ImageInput.embeddings), self.model.decoder
         most = (
-            request.form.rows_needed if isinstance(request.form, ChoiceTree) else request.options.max_tokens
+            request.form.rows_needed if isinstance(request.form, ChoiceTree) else request.options.token_limit
         )
         rows = min(len(prompt.tokens) + most + _SPARE_ROWS, self.context)
         state = decoder.reserve(rows, on_demand=True)
@@ -171,7 +171,7 @@ class Answerer:
         generation = Generation(
             state=state,
             prompt=prompt.tokens,
-            max_tokens=min(options.max_tokens, self.context - len(prompt.tokens)),
+            max_tokens=min(options.token_limit, self.context - len(prompt.tokens)),
             end_tokens=self.model.decoder.config.end_tokens,
             sampling=_sampling(options),
             logit_rule=grammar,

@@ -25,7 +25,6 @@ class Forms:
         self._grammars = GrammarCompiler(
             model.checkpoint.folder / "tokenizer.json", config.vocab_size, config.end_tokens
         )
-        self._endings = {*config.end_tokens, *(self._encode(mark)[-1] for mark in ".!\n")}
 
     def prepare(
         self, turns: Turns, options: DescribeOptions
@@ -53,7 +52,8 @@ class Forms:
 
     def _form(self, options: DescribeOptions, prefix: str) -> Grammar | ChoiceTree | None:
         if options.choices:
-            return ChoiceTree([self._encode(prefix + choice) for choice in options.choices], self._endings)
+            answers = [self._encode(prefix + choice) for choice in options.choices]
+            return ChoiceTree(answers, self._grammars.closing.word_ends)
         for kind in ("schema", "regex", "grammar"):
             if text := getattr(options, kind):
                 return self._grammars.compile(

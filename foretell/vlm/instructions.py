@@ -20,7 +20,9 @@ def format_instructions(options: DescribeOptions) -> str:
 
     It is a sentence. Given a list of `key: description`, a small model copies the descriptions as values.
     """
-    if options.instruct and 1 < len(options.choices) <= _MAX_LISTED:
+    # A question implies yes, no or a number by itself, and listing those made the answers worse.
+    implied = all(each.lower() in ("yes", "no") or each.isdigit() for each in options.choices)
+    if options.instruct and not implied and 1 < len(options.choices) <= _MAX_LISTED:
         text = f"Answer with one of: {', '.join(options.choices)}."
     elif options.instruct and isinstance(options.schema, str):
         schema = json.loads(options.schema)

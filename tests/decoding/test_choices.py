@@ -11,7 +11,7 @@ from foretell.decoding.jobs import complete
 from foretell.decoding.loop import DecodeLoop, verify
 from tests.decoding.helpers import FREE, random_prompt, tiny_model
 
-ENDINGS = {90, 91}
+ENDINGS = [90, 91]
 PROMPT = random_prompt(0, 6)
 
 

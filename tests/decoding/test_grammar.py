@@ -32,14 +32,14 @@ def one_field(schema):
 
 
 def follow(compiler, grammar, wish, limit=1000):
-    """Greedy text from a model that wants to write `wish`, and failing that a zero."""
+    """Greedy text from a model that wants to write `wish`, and failing that a zero, or else a bracket."""
     tokenizer, output = compiler.tokenizer, []
-    (zero,) = tokenizer.tokenize_str("0")
+    zero, bracket = tokenizer.tokenize_str("0]")
     while END not in output and len(output) < limit:
         logits = torch.zeros(1, VOCABULARY)
-        logits[0, zero] = 1
+        logits[0, [zero, bracket]] = torch.tensor([5.0, 1.0])
         if wish.startswith(text := tokenizer.decode_str(output)):
-            logits[0, [*tokenizer.tokenize_str(wish[len(text) :]), END][0]] = 2
+            logits[0, [*tokenizer.tokenize_str(wish[len(text) :]), END][0]] = 10
         grammar(logits, output, Draft())
         output.append(int(logits.argmax()))
     grammar.check(output[:-1])
@@ -96,6 +96,7 @@ def test_forced_tokens_take_no_pass_of_their_own(model, compiler):
         ("schema", one_field({"type": "string"}), '{"a": "cat', '{"a": "cat"}'),
         ("schema", one_field({"type": "integer"}), '{"a": 12, "b": 1}', '{"a": 12}'),
         ("regex", r"\d+", "12.", "12"),
+        ("schema", one_field({"type": "array", "items": {"const": "b"}}), '{"a": [ "b"]}', '{"a": ["b"]}'),
     ],
 )
 def test_a_value_ends_where_the_model_would_end_it_in_another_way(compiler, kind, text, wish, expected):

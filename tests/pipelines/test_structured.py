@@ -51,7 +51,8 @@ def test_the_model_is_told_the_fields_and_the_choices():
         "\nAnswer in JSON with the keys pet (the animal; with the keys kind (one of: cat, dog),"
         " name (what it is called)), tidy."
     )
-    assert format_instructions(DescribeOptions(choices=("yes", "no"))).endswith("yes, no.")
+    assert format_instructions(DescribeOptions(choices=("red", "tan"))).endswith("red, tan.")
+    assert format_instructions(DescribeOptions(choices=("Yes", "No"))) == ""
     assert format_instructions(DescribeOptions(schema=Home, instruct=False)) == ""
     tree = {"type": "object", "properties": {"children": {"type": "array", "items": {"$ref": "#"}}}}
     assert format_instructions(DescribeOptions(schema=tree)).count("children") == 1
@@ -60,6 +61,12 @@ def test_the_model_is_told_the_fields_and_the_choices():
 def test_json_that_is_cut_short_says_so(describer):
     assert (answer := chat(describer, schema=Home, max_tokens=8)).finish == "length"
     assert answer.text == '{"pet":'
+
+
+def test_the_default_limit_leaves_room_for_long_json(describer):
+    schema = {"const": "word " * 60}
+    assert json.loads(chat(describer, schema=schema).text) == schema["const"]
+    assert chat(describer, schema=schema, max_tokens=256).finish == "length"
 
 
 def test_space_that_a_regex_asks_for_is_kept(describer):

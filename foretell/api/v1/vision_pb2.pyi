@@ -111,7 +111,7 @@ class DescribeOptions(_message.Message):
     STOP_LOOPS_FIELD_NUMBER: _builtins.int
     EXPLICIT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """The most tokens in an answer. The default is 256."""
+    """The most tokens in an answer. The default is 256, or 2048 with a `schema` or a `grammar`."""
     tiles: _builtins.int
     """The most tiles that a picture is cut into, from 1 to 64. Unset is 1 on a CPU, and the model's
     own number on CUDA.

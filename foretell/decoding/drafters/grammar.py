@@ -14,8 +14,8 @@ _FEW_TOKENS = 64
 _MAX_SECONDS = 0.005
 """Of parsing for one draft, so that a grammar whose masks are slow does not hold up a batch."""
 
-# Rough probabilities in JSON text. Such guesses are often wrong, but a few more nodes cost a pass little.
-_STRING_ENDS, _NUMBER_ENDS, _DIGIT_FOLLOWS = 0.2, 0.5, 0.7
+# Rough probabilities that a JSON value ends at its next token. A right guess brings the next key with it.
+_STRING_ENDS, _NUMBER_ENDS = 0.2, 0.5
 
 _Node = tuple[GrammarState, int, int | None]
 """A state, the token that led to it, and the other drafter's node of the same path, if it has one."""
@@ -73,7 +73,6 @@ class GrammarDrafter:
             share_out(_likely_tokens(state), 0.9)
         elif self._grammar.kind == "schema":
             share_out(self._string_ends, _STRING_ENDS)
-            share_out(self._digits if last in self._digits else [], _DIGIT_FOLLOWS)
         return probs
 
     def _tokens(self, *texts: str) -> list[int]:
