@@ -19,6 +19,7 @@ from foretell.kernels.torch import (
 )
 from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, PaddedConformerBlock, Subsampling
 from foretell.kernels.torch.decoder import Decoder, DecoderLayer, DecoderStack
+from foretell.kernels.torch.eagle import EagleLayer, EagleStep
 from foretell.kernels.torch.linear import (
     Activation,
     Linear,
@@ -113,6 +114,10 @@ class Backend:
     def decoder(self, layers: Sequence[DecoderLayer]) -> Decoder:
         """The fastest form of a stack whose layers came from `linear`."""
         return DecoderStack(layers, self.tree_attention)
+
+    def eagle_step(self, layer: EagleLayer) -> EagleStep:
+        """The fastest form of a drafter whose layers came from `linear`."""
+        return layer
 
     def accept_groups(
         self,

@@ -112,7 +112,7 @@ def test_a_drafter_for_other_weights_is_refused_and_so_is_a_damaged_one(trained,
 @torch.no_grad()
 def test_drafting_computes_what_training_did_at_every_depth(tiny, operator, monkeypatch):
     monkeypatch.setattr(trainer, "matmul_dtype", lambda device: torch.float32)
-    for name, value in {"_MIN_DRAFT": 0, "_MIN_EXPAND": 0, "_MIN_FRONTIER": 0, "_MAX_DEPTH": 4}.items():
+    for name, value in {"_MIN_DRAFT": 1e-6, "_MIN_EXPAND": 0, "_MIN_STEP": 0, "_MAX_STEPS": 4}.items():
         monkeypatch.setattr(eagle, name, value)
     torch.manual_seed(0)
     checkpoint = Checkpoint(tiny)

@@ -12,10 +12,12 @@ from foretell.kernels.backend import Backend
 from foretell.kernels.batch import Accepted, Paths, TreeBatch
 from foretell.kernels.native.conformer import NativeConformerBlock, NativeSubsampling, require
 from foretell.kernels.native.decoder import NativeDecoder, check_cache
+from foretell.kernels.native.eagle import NativeEagleStep
 from foretell.kernels.native.linear import NativeLinear, check_rows, layer_address, pack_linear
 from foretell.kernels.native.transducer import NativeTransducerStep
 from foretell.kernels.torch.conformer import ConformerBlock, PackedLayer, Subsampling
 from foretell.kernels.torch.decoder import Decoder, DecoderLayer
+from foretell.kernels.torch.eagle import EagleLayer, EagleStep
 from foretell.kernels.torch.linear import Activation, Linear, LinearWeights, Norm, Rounding
 from foretell.kernels.torch.recurrent_draft import CodebookHeads, RecurrentDrafter
 from foretell.kernels.torch.rejection_sampling import DraftProbs, GroupTable, check_arguments
@@ -63,6 +65,9 @@ class NativeBackend(Backend):
 
     def decoder(self, layers: Sequence[DecoderLayer]) -> Decoder:
         return NativeDecoder(self._library, self.threads, layers)
+
+    def eagle_step(self, layer: EagleLayer) -> EagleStep:
+        return NativeEagleStep(self._library, self.threads, layer)
 
     def tree_attention(self, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, batch: TreeBatch) -> Tensor:
         stride, shape = _node_stride(k), (batch.num_nodes, kv_cache.shape[1], kv_cache.shape[3])

@@ -41,6 +41,7 @@ _SIGNATURES = {
     "linear": "ppllppi",
     "tree_attention": "plpplpllllplpppi",
     "decoder": "pplpplplpplpppi",
+    "eagle_step": "ppplplllppplpppi",
     "dense_attention": "pllppllllppi",
     "subsample": "ppllpi",
     "conformer_block": "ppplpi",

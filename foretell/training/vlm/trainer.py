@@ -68,7 +68,7 @@ class EagleTrainer(nn.Module):
         embeddings = rms_norm(checkpoint[f"{target.prefix}embed_tokens.weight"].float())
         self.embeddings = nn.Buffer(embeddings, persistent=False)
         self.set_vocabulary(checkpoint, vocabulary)
-        self._rope = config.rope(_MAX_POSITIONS, torch.device("cpu"))
+        self._freqs_cis = config.freqs_cis(_MAX_POSITIONS)
 
     def set_vocabulary(self, checkpoint: Checkpoint, vocabulary: Tensor) -> None:
         """Choose the tokens that it can draft. `draft_ids` gives each token's index among them, or -1."""
@@ -165,9 +165,10 @@ class EagleTrainer(nn.Module):
             branch_kv = [*((keys[kept], values[kept]) for keys, values in branch_kv), (k, v)]
 
     def _project_qkv(self, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-        qkv = torch.view_as_complex(self.qkv(rms_norm(x)).float().view(len(x), -1, 2))
-        rotated = torch.view_as_real(qkv * self._rope.freqs_cis(positions).to(x.device))
-        return rotated.view(len(x), 3, self.config.heads, HEAD_SIZE).unbind(1)
+        qkv = self.qkv(rms_norm(x)).float().view(len(x), 3, self.config.heads, HEAD_SIZE)
+        pairs = torch.view_as_complex(qkv[:, :2].unflatten(3, (-1, 2)))
+        rotated = torch.view_as_real(pairs * self._freqs_cis[positions, None, None].to(x.device))
+        return *rotated.flatten(3).unbind(1), qkv[:, 2]
 
     def _predict(self, states: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
         hidden = self.guess[ahead](rms_norm(states))
