@@ -36,6 +36,8 @@ class Run:
     seed: int = 0
     credit: str = ""
     """Whose data it is, to be stored with the weights."""
+    init: str | None = None
+    """For `eagle`: a file to go on training. None is the shipped drafter, if that fits the model."""
     minutes: float | None = None
     """The longest that a robot's recipe may train. Only those recipes read this and the following."""
     episodes: str | None = None

@@ -1,6 +1,7 @@
 """The trained drafter and its recipe, on a tiny model."""
 
-from dataclasses import asdict
+import gzip
+from dataclasses import asdict, replace
 from typing import get_args
 
 import pytest
@@ -15,9 +16,9 @@ from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.weights import Weights
 from foretell.training.run import Run
-from foretell.training.vlm import dataset, trainer
+from foretell.training.vlm import answers, trainer
 from foretell.training.vlm import eagle as recipe
-from foretell.training.vlm.dataset import TrainingExample
+from foretell.training.vlm.dataset import Dataset, TrainingExample
 from foretell.vlm import eagle
 from foretell.vlm.compressor import OPERATORS
 from foretell.vlm.eagle import EagleConfig, EagleModel
@@ -43,11 +44,12 @@ def trained(tiny, tmp_path_factory):
         output=data.parent / "out",
         work=data.parent / "work",
         model=model,
-        epochs=40,
+        epochs=24,
         credit="Ours",
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dataset, "_MAX_TOKENS", (24,))
+        patch.setattr(answers, "_MAX_TOKENS", (24,))
+        patch.setattr(answers, "_WITH_SCHEMAS", 0)
         return run, recipe.train(run)
 
 
@@ -62,14 +64,53 @@ def describer(tiny, trained):
 
 def test_a_drafter_is_trained_from_pictures_alone_and_a_second_run_finds_it_done(trained, monkeypatch):
     run, result = trained
-    assert (result["pictures"], result["tokens"], result["held_out_tokens"]) == (4, 4 * 7 * 24, 7 * 24)
+    assert (result["pictures"], result["tokens"], result["held_out_tokens"]) == (4, 4 * 12 * 24, 12 * 24)
     assert result["among_four_guesses"] > 2 * 4 / 27  # twice what chance gives, among 27 tokens
     weights = Weights.load(run.output, "eagle")
     assert weights.about["data"] == "Ours"
-    monkeypatch.setattr(dataset, "_prefill_questions", pytest.fail)
+    assert len(gzip.compress(run.output.read_bytes())) < 0.85 * run.output.stat().st_size
+    monkeypatch.setattr(answers._Asker, "_encode", pytest.fail)
     monkeypatch.setattr(trainer.EagleTrainer, "loss", pytest.fail)
     assert recipe.train(run) == result
     torch.testing.assert_close(Weights.load(run.output, "eagle").tensors, weights.tensors)
+
+
+def test_training_goes_on_from_a_drafter_that_is_given(trained, tmp_path):
+    run, result = trained
+    fresh = replace(run, output=tmp_path / "out", epochs=1)
+    continued = recipe.train(replace(fresh, init=str(run.output)))
+    assert continued["among_four_guesses"] > result["among_four_guesses"] - 0.05
+    assert continued["among_four_guesses"] > recipe.train(fresh)["among_four_guesses"]
+
+
+def test_documents_are_asked_for_json_and_every_answer_has_the_model_s_own_features(
+    tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(answers, "_MAX_TOKENS", (12,))
+    (page := tmp_path / "documents" / "page.png").parent.mkdir()
+    Image.fromarray(picture(0, 300, 120)).save(page)
+    model = VisionLanguageModel(Checkpoint(tiny), select_backend("cpu", "fp32", 1), 4096)
+    prefill, prompts = model.prefill, {}
+
+    def spy(state, prompt):
+        prompts[tuple(prompt.tokens)] = prompt
+        return prefill(state, prompt)
+
+    monkeypatch.setattr(model, "prefill", spy)
+    (recorded,) = answers.generate_answers(model, [page], tmp_path / "cache")
+    assert model.decoder.pool.used == 0
+    texts = [model.tokenizer.decode(answer["tokens"].tolist()) for answer in recorded]
+    assert [text.count("User:") for text in texts] == [1] * 6 + [2] * 2
+    assert sum(text.rpartition("Assistant:")[2].startswith(' {"') for text in texts) == 4
+
+    # The last is a follow-up, most of whose rows are stored with the first answer.
+    example = Dataset([recorded], model.family.image_token.id(model.tokenizer), torch.device("cpu"))[7]
+    prompt = prompts[tuple(recorded[7]["tokens"][:-12].tolist())]
+    assert recorded[7]["shared"] > len(recorded[0]["tokens"]) - 12
+    whole = replace(prompt, tokens=recorded[7]["tokens"].tolist())
+    features, _ = complete(prefill(model.decoder.reserve(1000), whole))
+    expected = torch.nn.functional.rms_norm(features, [128]).flatten(1)
+    torch.testing.assert_close(example.features, expected, atol=0.05, rtol=0)
 
 
 def test_a_folder_with_too_few_pictures_is_refused(tiny, tmp_path):

@@ -32,6 +32,7 @@ RECIPES = {
 # The options that only some recipes have.
 _ONLY_FOR = {
     "lail": ("label-context",),
+    "init": ("eagle",),
     "minutes": ("policy", "ceed"),
     "episodes": ("policy", "ceed"),
     "horizon": ("policy",),
@@ -77,6 +78,13 @@ class TrainCommand(Command):
         metavar="LANGUAGE_MODEL",
         is_path=True,
     )
+    init: str | None = option(
+        None,
+        "For `eagle`: a drafter to go on training.",
+        unset="the shipped one, if it fits the model",
+        metavar="FILE",
+        is_path=True,
+    )
     model: ModelOptions
 
     @classmethod
@@ -107,7 +115,7 @@ class TrainCommand(Command):
 
     def _check_files(self, work: Path) -> None:
         """A place that cannot take the weights must be found before training."""
-        models = [*files.model_files(self.model), *([self.lail] if self.lail else [])]
+        models = [*files.model_files(self.model), *filter(None, [self.lail, self.init])]
         files.protect_inputs(models, self.output)
         files.check_distinct(self.output, (path for model in models for path in Path(model).rglob("*")))
         if self.data is not None:  # The weights of an earlier run may lie among the data, and are none of it.

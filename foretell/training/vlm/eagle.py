@@ -11,33 +11,37 @@ from torch import Tensor
 from foretell.api.errors import OptionError
 from foretell.api.modalities import VLM
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.weights import fingerprint
+from foretell.models.weights import fingerprint, fitting_weights
 from foretell.training.data import find_inputs
 from foretell.training.loop import Hyperparameters, fit
 from foretell.training.metrics import accuracy
 from foretell.training.run import Result, Run
-from foretell.training.vlm.dataset import KV_ROWS, Dataset, TrainingExample, generate_answers
+from foretell.training.vlm.answers import KV_ROWS, generate_answers
+from foretell.training.vlm.dataset import Dataset, TrainingExample
 from foretell.training.vlm.trainer import EagleTrainer
 from foretell.vlm.compressor import GATED, OPERATORS, gate_input
-from foretell.vlm.eagle import KIND, EagleConfig
+from foretell.vlm.eagle import KIND, SHIPPED, EagleConfig
 from foretell.vlm.model import VisionLanguageModel
 
 logger = logging.getLogger(__name__)
 
 HPARAMS = Hyperparameters(epochs=2, batch_size=28, lr=3e-3, weight_decay=0.1)
-_VAL_SHARE, _MAX_VAL_IMAGES = 0.015, 60
+FINE_TUNING = HPARAMS._replace(epochs=1, lr=1e-3)
+_VAL_SHARE, _MAX_VAL_IMAGES = 0.05, 20
 _TRAIN_VOCAB, _DRAFT_VOCAB = 4096, 8192  # the head is the target's, so it can draft untrained tokens too
 _STATISTICS_ANSWERS = 200
 _GATE_STEPS, _GATE_LR = 300, 0.02
 _GATE_L2 = 1e-2  # leaves only the preferences that many inputs share
+_LEVELS = 38  # on each side of zero, of int8's 127. The file then compresses to 5.5 bits a weight.
 _ROW_COST = 1e-4  # in nats, for each visual row that the drafter must attend to
 
 
 def train(run: Run) -> Result:
     sources = find_inputs(run.folder, "pictures")
     checkpoint, backend = Checkpoint(run.model.model or VLM.default_model), run.backend()
+    start = fitting_weights(checkpoint, KIND, SHIPPED, run.init)
     model, model_id = VisionLanguageModel(checkpoint, backend, KV_ROWS), fingerprint(checkpoint)
-    images = generate_answers(model, sources, run.work / f"{KIND}-1-{model_id}")
+    images = generate_answers(model, sources, run.work / f"{KIND}-2-{model_id}")
     target, image_token = model.decoder.config, model.family.image_token.id(model.tokenizer)
     del model  # Training needs its memory.
     if len(images) < 2:
@@ -48,18 +52,28 @@ def train(run: Run) -> Result:
 
     torch.set_num_threads(backend.threads)
     torch.manual_seed(run.seed)
-    config, ranked = EagleConfig.for_target(target.hidden_size), dataset.ranked_tokens(target.vocab_size)
-    mean, std = dataset.feature_statistics(_STATISTICS_ANSWERS)
+    ranked = dataset.ranked_tokens(target.vocab_size, start.tensors["vocabulary"] if start else None)
+    if start is None:
+        config, hparams = EagleConfig.for_target(target.hidden_size), HPARAMS
+        mean, std = dataset.feature_statistics(_STATISTICS_ANSWERS)
+    else:
+        logger.info("Starting from the drafter in %s", run.init or SHIPPED)
+        config, hparams = EagleConfig(**start.settings), FINE_TUNING
+        mean, std = start.tensors["mean"], start.tensors["deviation"]
     trainer = EagleTrainer(config, checkpoint, ranked[:_TRAIN_VOCAB], mean, std).to(backend.device)
-    batches = run.batches(range(len(dataset)), HPARAMS)
+    if start is not None:
+        trainer.load_state_dict(start.tensors | {"vocabulary": trainer.vocabulary})
+    batches = run.batches(range(len(dataset)), hparams)
 
     def loss_fn(step: int) -> Tensor:
         examples = [dataset[index] for index in batches[step]]
         return trainer.loss(examples, random.Random(step).choices(OPERATORS, k=len(examples)))
 
-    state_path = run.state_path(KIND, model_id, config, len(dataset), dataset.num_tokens, ranked.tolist())
-    fit(trainer, loss_fn, len(batches), HPARAMS, run.seed, state_path, trainer.muon_params())
+    data = len(dataset), dataset.num_tokens, ranked.tolist()
+    state_path = run.state_path(KIND, model_id, config, *data, start and start.about)
+    fit(trainer, loss_fn, len(batches), hparams, run.seed, state_path, trainer.muon_params())
 
+    _round_weights(trainer)
     trainer.set_vocabulary(checkpoint, ranked[:_DRAFT_VOCAB])
     examples = [val_set[index] for index in range(len(val_set))]
     _fit_gate(trainer, examples)
@@ -73,6 +87,13 @@ def train(run: Run) -> Result:
     }
     run.save(KIND, model_id, asdict(config), trainer.state_dict(), model=checkpoint.name, result=result)
     return result
+
+
+@torch.no_grad()
+def _round_weights(trainer: EagleTrainer) -> None:
+    for weight in (*trainer.muon_params(), *(head.get_parameter("weight") for head in trainer.guess[1:])):
+        steps = weight.abs().amax(1, keepdim=True).clamp_min(1e-20) / _LEVELS
+        weight.div_(steps).round_().mul_(steps)
 
 
 def _fit_gate(trainer: EagleTrainer, examples: Sequence[TrainingExample]) -> None:
