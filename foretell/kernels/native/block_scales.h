@@ -39,13 +39,12 @@ INLINE BlockScale quantize_block(const vf *v, uint8_t *out) {
     return (BlockScale){scale, -(FLOAT_BIAS + ZERO_POINT * sum_lanes(sum)) * scale};
 }
 
-/* As `matmul_tile` on bytes, with fp32 results. a_scales: [rows][blocks]; b_scales: [blocks][PANEL]. */
+/* As `matmul_tile` on bytes, but it adds the products of `count` blocks to fp32 totals.
+ * a_scales: [rows][blocks]; b_scales: [blocks][PANEL]. All pointers are at the first block to add. */
 INLINE void matmul_tile_blocks(int rows, const char *a, long stride, const BlockScale *a_scales,
-                               const char *b, const uint8_t *b_scales, long blocks, const char *prefetch,
-                               int prefetch_step, vf *out) {
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < TILE_VECS; v++)
-        out[r * TILE_VECS + v] = splat(0);
-    for (long block = 0; block < blocks; block++, b_scales += PANEL) {
+                               const char *b, const uint8_t *b_scales, long blocks, long count,
+                               const char *prefetch, int prefetch_step, vf *out) {
+    for (long block = 0; block < count; block++, b_scales += PANEL) {
         vi sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi)splat(FLOAT_BIAS);

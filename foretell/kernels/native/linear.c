@@ -9,6 +9,9 @@
 #define SLAB_BYTES (400 << 10)    /* A slab must stay in L2 while the weights stream past it. */
 #define ACC16_ROWS 19             /* With fewer, bounding the weights costs more than acc16 saves. */
 #define TASK_PRODUCTS (64L << 20) /* These hide a task's start, whose weights were not prefetched. */
+#define STREAM_TILES 4            /* Up to so many tiles take turns at the weights, */
+#define STREAM_BLOCKS 3           /* so many blocks at a time, */
+#define STREAM_AHEAD 12288        /* and prefetch so many bytes ahead. */
 #define RESCORE_MARGIN 3.0f       /* A token further below the best has under 5% of its probability. */
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
@@ -182,36 +185,42 @@ static void quantize_tile(const void *context, long tile) {
     }
 }
 
+/* No hardware prefetcher follows a walk down columns. */
+INLINE void prefetch_outputs(const Slab *slab, long panel, long row, int count) {
+    long outputs = slab->layer->outputs, width = slab->layer->activation == SWIGLU ? PANEL / 2 : PANEL;
+    for (long r = row; r < row + count; r++)
+        for (long col = panel * width; col < (panel + 1) * width; col += 16) {
+            __builtin_prefetch(slab->out + r * outputs + col, 0, 2);
+            if (slab->residual) __builtin_prefetch(slab->residual + r * outputs + col, 0, 2);
+        }
+}
+
+INLINE void store_tile(const Slab *slab, long panel, long row, int count, const vi *sums,
+                       const float *scales) {
+    const Layer *layer = slab->layer;
+    const float *residual = slab->residual ? slab->residual + row * layer->outputs : NULL;
+    float *out = slab->out + row * layer->outputs;
+    if (layer->activation == NO_ACTIVATION && (panel + 1) * PANEL <= layer->outputs)
+        epilogue(layer, NO_ACTIVATION, 1, panel, count, sums, scales, residual, out);
+    else epilogue(layer, layer->activation, 0, panel, count, sums, scales, residual, out);
+}
+
 /* Tiles [first, last) of one panel. Together they prefetch the next panel, each its own part. */
 static void multiply_panel(const Slab *slab, long panel, int first, int last) {
     const Layer *layer = slab->layer;
-    long depth = layer->depth, pitch = slab->pitch, outputs = layer->outputs;
+    long depth = layer->depth, pitch = slab->pitch;
     int rows = slab->rows, tiles = slab->tiles, step = CEIL_DIV(PANEL * 4, last - first);
     const char *weight = layer->weight + panel * PANEL * depth;
     const char *prefetch = weight + (tiles == 1 ? 4096 : PANEL * depth);
     int acc16 = !HAS_VNNI && slab->norms;
     WeightChunk chunks[acc16 ? depth / CHUNK : 1];
     if (acc16) bound_weights(weight, depth, chunks);
-    long width = layer->activation == SWIGLU ? PANEL / 2 : PANEL;
     for (int tile = first; tile < last; tile++, prefetch += step * (depth / 4)) {
         int row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
         const char *x = (char *)slab->bytes + row * pitch;
-        const float *residual = slab->residual ? slab->residual + row * outputs : NULL;
-        float *scales = slab->scales + row, *out = slab->out + row * outputs;
-        for (int r = 0; r < count; r++) /* no hardware prefetcher follows a walk down columns */
-            for (long col = panel * width; col < (panel + 1) * width; col += 16) {
-                __builtin_prefetch(out + r * outputs + col, 0, 2);
-                if (residual) __builtin_prefetch(residual + r * outputs + col, 0, 2);
-            }
+        prefetch_outputs(slab, panel, row, count);
         vi sums[TILE_ROWS * TILE_VECS];
-        if (slab->blocks) {
-            long blocks = depth / BLOCK_SIZE;
-            WITH_CONSTANT(ROWS, count, TILE_ROWS,
-                          matmul_tile_blocks(ROWS, x, pitch, slab->blocks + row * blocks, weight,
-                                             layer->block_scales + panel * blocks * PANEL, blocks, prefetch,
-                                             step, (vf *)sums));
-            scales = NULL;
-        } else if (acc16) {
+        if (acc16) {
             const int32_t *norms = slab->norms + tile * depth / CHUNK;
             for (int i = 0; i < TILE_ROWS * TILE_VECS; i++) /* which the epilogue subtracts again */
                 sums[i] = load_int(layer->offset + panel * PANEL + i % TILE_VECS * LANES);
@@ -221,9 +230,38 @@ static void multiply_panel(const Slab *slab, long panel, int first, int last) {
             WITH_CONSTANT(ROWS, count, TILE_ROWS,
                           matmul_tile(ROWS, 1, x, pitch, weight, depth / 4, prefetch, step, sums));
         }
-        if (layer->activation == NO_ACTIVATION && (panel + 1) * PANEL <= outputs)
-            epilogue(layer, NO_ACTIVATION, 1, panel, count, sums, scales, residual, out);
-        else epilogue(layer, layer->activation, 0, panel, count, sums, scales, residual, out);
+        store_tile(slab, panel, row, count, sums, slab->scales + row);
+    }
+}
+
+/* The same under block scales, where the totals are in memory anyway. A few tiles, as of a draft tree, take
+ * turns at a few blocks of weights. Those then reach L1 only once, and stream in as they do for one row. */
+static void multiply_panel_blocks(const Slab *slab, long panel, int first, int last) {
+    const Layer *layer = slab->layer;
+    long depth = layer->depth, blocks = depth / BLOCK_SIZE, pitch = slab->pitch;
+    int rows = slab->rows, tiles = slab->tiles, step = CEIL_DIV(PANEL * 4, last - first);
+    int streams = tiles <= STREAM_TILES, together = streams ? last - first : 1;
+    long turn = streams ? STREAM_BLOCKS : blocks, ahead = streams ? STREAM_AHEAD : PANEL * depth;
+    const char *weight = layer->weight + panel * PANEL * depth;
+    for (int group = first; group < last; group += together) {
+        int first_row = rows * group / tiles, all = rows * (group + together) / tiles - first_row;
+        vf totals[STREAM_TILES * TILE_ROWS * TILE_VECS];
+        memset(totals, 0, all * TILE_VECS * sizeof(vf));
+        prefetch_outputs(slab, panel, first_row, all);
+        for (long block = 0; block < blocks; block += turn)
+            for (int tile = group; tile < group + together; tile++) {
+                int row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
+                long length = MIN(turn, blocks - block);
+                const char *b = weight + block * BLOCK_SIZE * PANEL;
+                const char *prefetch = b + ahead + (tile - first) * step * length * (BLOCK_SIZE / 4);
+                const char *a = (char *)slab->bytes + row * pitch + block * BLOCK_SIZE;
+                const uint8_t *b_scales = layer->block_scales + (panel * blocks + block) * PANEL;
+                vf *out = totals + (row - first_row) * TILE_VECS;
+                WITH_CONSTANT(ROWS, count, TILE_ROWS,
+                              matmul_tile_blocks(ROWS, a, pitch, slab->blocks + row * blocks + block, b,
+                                                 b_scales, blocks, length, prefetch, step, out));
+            }
+        store_tile(slab, panel, first_row, all, (vi *)totals, NULL);
     }
 }
 
@@ -232,8 +270,9 @@ static void multiply_share(const void *context, long task) {
     const Slab *slab = context;
     long tiles = slab->tiles, units = slab->layer->panels * tiles;
     long first = units * task / slab->tasks, last = units * (task + 1) / slab->tasks;
+    void (*multiply)(const Slab *, long, int, int) = slab->blocks ? multiply_panel_blocks : multiply_panel;
     for (long panel = first / tiles; panel * tiles < last; panel++)
-        multiply_panel(slab, panel, MAX(first - panel * tiles, 0), MIN(last - panel * tiles, tiles));
+        multiply(slab, panel, MAX(first - panel * tiles, 0), MIN(last - panel * tiles, tiles));
 }
 
 /* Computes one row's largest outputs again, from its unrounded input and the fp16 weights. */
