@@ -136,6 +136,8 @@ def test_block_scales_are_closer_to_fp32_and_keep_rows_apart(native, norm, activ
     assert (actual - residual - expected).norm() < 0.8 * (native.linear(*weights)(x) - expected).norm()
     alone = [linear(row[None], added[None]) for row, added in zip(x, residual, strict=True)]
     assert torch.equal(actual, torch.cat(alone))
+    for rows in (7, 13, 24):  # whose tiles take turns at the weights
+        assert torch.equal(linear(x[:rows], residual[:rows]), actual[:rows])
 
 
 def test_block_scales_take_the_largest_products_and_zeros(native):

@@ -50,6 +50,7 @@ def trained(tiny, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(answers, "_MAX_TOKENS", (24,))
         patch.setattr(answers, "_WITH_SCHEMAS", 0)
+        patch.setattr(answers, "_REPEAT", 24)
         return run, recipe.train(run)
 
 
@@ -103,10 +104,10 @@ def test_documents_are_asked_for_json_and_every_answer_has_the_model_s_own_featu
     assert [text.count("User:") for text in texts] == [1] * 6 + [2] * 2
     assert sum(text.rpartition("Assistant:")[2].startswith(' {"') for text in texts) == 4
 
-    # The last is a follow-up, most of whose rows are stored with the first answer.
+    # The last is a follow-up, whose first turn is stored with the first answer.
     example = Dataset([recorded], model.family.image_token.id(model.tokenizer), torch.device("cpu"))[7]
     prompt = prompts[tuple(recorded[7]["tokens"][:-12].tolist())]
-    assert recorded[7]["shared"] > len(recorded[0]["tokens"]) - 12
+    assert recorded[7]["shared"] > recorded[1]["shared"] > 0
     whole = replace(prompt, tokens=recorded[7]["tokens"].tolist())
     features, _ = complete(prefill(model.decoder.reserve(1000), whole))
     expected = torch.nn.functional.rms_norm(features, [128]).flatten(1)

@@ -19,7 +19,7 @@ from foretell.api.vision import DescribeOptions
 from foretell.decoding.draft import Draft
 from foretell.decoding.drafters.recycling import top_tokens
 from foretell.decoding.engine import Engine
-from foretell.decoding.generation import Generation
+from foretell.decoding.generation import Generation, StopPolicy
 from foretell.decoding.grammar import GrammarCompiler
 from foretell.decoding.jobs import AwaitJobs, Decode, Job, when_free
 from foretell.media.picture import load_picture
@@ -49,6 +49,7 @@ _TILED, _WITH_SCHEMAS, _MULTI_IMAGE = 0.025, 0.125, 0.06  # shares of the photog
 _TILED_DOCUMENTS = 0.3  # Of the others, one square is read, which is as sharp and costs one tile.
 _MAX_TILES = 5
 _MAX_TOKENS = (112, 112, 112, 144, 144, 288)
+_REPEAT = 20  # An answer ends once it repeats so many tokens: a loop teaches nothing more.
 _TEMPERATURES = (0.0, 0.0, 0.5, 0.7)  # greedy answers about one image repeat each other
 
 
@@ -76,7 +77,7 @@ def _is_document(source: Path) -> bool:
     return DOCUMENTS in source.parts[-2:-1]
 
 
-class _Answer:
+class _Answer(StopPolicy):
     """One answer that is being generated. As its own logit rule, it samples and records the top logits."""
 
     def __init__(self, generation: Generation, prefill: PrefillOutput, shared: int, rng: Random) -> None:
@@ -85,6 +86,7 @@ class _Answer:
         self._rng, self._temperature = rng, rng.choice(_TEMPERATURES)
         self._tokens, self._logits = list[Tensor](), list[Tensor]()
         self._grammar, generation.logit_rule = generation.logit_rule, self
+        self._runs, generation.stop_policy = set[tuple[int, ...]](), self
 
     def __call__(self, logits: Tensor, output: list[int], draft: Draft) -> None:
         if self._grammar is not None:
@@ -96,6 +98,11 @@ class _Answer:
             weights = (self._logits[-1] / self._temperature).exp().tolist()
             logits[0, self._rng.choices(tokens.tolist(), weights)[0]] = values[0] + 1
 
+    def stop_at_token(self, output: list[int]) -> bool:
+        repeats = (run := tuple(output[-_REPEAT:])) in self._runs
+        self._runs.add(run)
+        return repeats
+
     def to_tensors(self) -> Tensors:
         features = torch.cat([self._prefill.features, torch.stack(self.generation.features)]).float()
         # Each column gets a scale, since a few are far larger than the rest.
@@ -106,7 +113,6 @@ class _Answer:
             "features": columns.T,
             "scales": scales.T,
             "attention": self._prefill.attention,
-            "temperature": torch.tensor(self._temperature),
             "likeliest": torch.stack(self._tokens).int(),
             "logits": torch.stack(self._logits).half(),
         }
