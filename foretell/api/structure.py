@@ -15,6 +15,8 @@ def schema_text(schema: Any, name: str = "schema") -> str:
     """Compact JSON, from a JSON schema as text, as a mapping or as a pydantic model's class."""
     try:
         if isinstance(schema, str | bytes):
+            if len(schema) > 10 * MAX_GRAMMAR_CHARACTERS:  # even with its indentation
+                raise ValueError(f"it is too large; the limit is {MAX_GRAMMAR_CHARACTERS} characters")
             schema = json.loads(schema)
         elif hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()

@@ -10,6 +10,7 @@ ones too.
 import contextlib
 import json
 import re
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -66,12 +67,20 @@ class ClosingTokens:
         values = matching(rb'\s*(?:[\["{]*|-|\d|true|false|null)\Z')
         self.openings = TokenGroups(dict.fromkeys(values, b""))
         """For just after an opening bracket, where a model wants a line break, and then a first item."""
-        self.punctuation = TokenGroups(dict.fromkeys(matching(rb"[.,;!}\]\n]\W*$"), b"") | ends)
+        ids = {text: token for token, text in enumerate(texts)}
+        self._quoted = {
+            ids[text]: ids[text + b'"']
+            for text, empty in {b" ": b" ", b"[": b"[]", b" [": b" []", b"{": b"{}", b" {": b" {}"}.items()
+            if ids.keys() >= {text, text + b'"', empty}
+        }
+        """For a token that may come before a quote, the one that has the quote too."""
+        pairs = {token: texts[pair[0]] for pair in self._quoted.items() for token in pair}
+        self.punctuation = TokenGroups(dict.fromkeys(matching(rb"[.,;!}\]\n]\W*$"), b"") | ends | pairs)
         """For everywhere else."""
         self.word_ends = sorted({*matching(rb"[^0-9A-Za-z\x80-\xff]"), *ends})
         """Those that do not go on with a word or a number."""
-        self._quote = matching(rb'"\Z')
-        self._space = matching(rb" \Z")
+        self._quote, self._space = matching(rb'"\Z'), matching(rb" \Z")
+        self._unquoted = np.array([not text.startswith((b'"', b"]", b"}")) for text in texts])
         self._string_ends, self._number_ends = matching(rb'"'), matching(rb"[,}\]]")
         self._commas, self._joined_commas = matching(rb","), matching(rb'[^"]*"[}\]]*,|[}\]]+,')
 
@@ -84,19 +93,28 @@ class ClosingTokens:
     def _in_string(self, mask: np.ndarray) -> bool:
         return bool(mask[self._quote].any())
 
-    def leave_loop(self, mask: np.ndarray, history: str) -> np.ndarray | None:
-        """If JSON text is looping, a narrower mask, which ends the string, number, array or object."""
+    def join_quotes(self, mask: np.ndarray, mask_after: Callable[[int], np.ndarray]) -> None:
+        """Forbid `[` where a string must follow and `["` is allowed. A quote alone reads as a closing one."""
+        if 2 * np.count_nonzero(mask) < len(mask):  # not within a string
+            for token, quoted in self._quoted.items():
+                if mask[token] and mask[quoted] and not (mask_after(token) & self._unquoted).any():
+                    mask[token] = False
+
+    def leave_loop(self, mask: np.ndarray, history: str) -> bool:
+        """If JSON text is looping, narrow the mask. Returns whether it now forces the loop's end."""
         if not (unit := repetition.loop_in(history, repetition.json_limit)):
-            return None
+            return False
         narrowed, in_string = np.zeros_like(mask), self._in_string(mask)
-        if unit.isdigit() or (in_string and '"' not in unit):
+        if ends := unit.isdigit() or (in_string and '"' not in unit.replace('\\"', "")):
             narrowed[self._string_ends if in_string else self._number_ends] = True
         else:  # Each comma becomes a token of its own, which is forbidden after a whole copy of the items.
-            narrowed[:] = True
+            narrowed[:], ends = True, _is_items(unit)
             narrowed[self._joined_commas] = False
-            narrowed[self._commas] = not _is_items(unit)
-        narrowed &= mask
-        return narrowed if narrowed.any() and not np.array_equal(narrowed, mask) else None
+            narrowed[self._commas] = not ends
+        if not (narrowed & mask).any():  # The schema asks for more.
+            return False
+        mask &= narrowed
+        return ends
 
 
 def _is_items(text: str) -> bool:

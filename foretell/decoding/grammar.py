@@ -88,7 +88,7 @@ def _definition(kind: GrammarKind, text: str, prefix: str) -> str:
             inner = LLMatcher.grammar_from_json_schema(close_objects(json.loads(text)), _JSON_STYLE)
         else:
             inner = grammar_from(kind, text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise _refusal(kind, str(error)) from None
     answer = {"lark_grammar": inner} if kind == "grammar" else json.loads(inner)["grammars"][0]
     start = {"lark_grammar": f"start: {json.dumps(prefix) if prefix else ''} @answer"}
@@ -117,8 +117,8 @@ class Grammar:
         self.kind, self.tokenizer, self.closing = kind, compiler.tokenizer, compiler.closing
         self.ended_loop = False
         """Whether a string, number or array of the output was closed because it looped."""
-        closing = self.closing if end_loops and kind == "schema" else None
-        self._state, self._length = GrammarState(self.tokenizer, closing, matcher), 0
+        json_tokens = self.closing if kind == "schema" else None
+        self._state, self._length = GrammarState(self.tokenizer, json_tokens, end_loops, matcher), 0
 
     def state(self, output: Sequence[int]) -> "GrammarState":
         """The state after `output`, which may only grow from call to call."""
@@ -169,13 +169,14 @@ class GrammarState:
     def __init__(
         self,
         tokenizer: LLTokenizer,
-        closing: ClosingTokens | None,
+        json_tokens: ClosingTokens | None,
+        end_loops: bool,
         base: LLMatcher,
         unread: Sequence[int] = (),
         history: str = "",
     ) -> None:
-        """`base` has yet to read `unread`, and stays as it is. With `closing`, loops are ended."""
-        self.tokenizer, self._closing = tokenizer, closing
+        """`base` has yet to read `unread`, and stays as it is. Only JSON has `json_tokens`."""
+        self.tokenizer, self._json, self._end_loops = tokenizer, json_tokens, end_loops
         self._base, self._unread, self.history = base, unread, history
         self.leaves_loop = False
         """Whether `mask` was narrowed to end a loop."""
@@ -197,11 +198,18 @@ class GrammarState:
     @cached_property
     def mask(self) -> np.ndarray:
         """bool [vocabulary]: the tokens that may come next, where none is forced."""
-        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
-        mask = np.unpackbits(bits, count=self.tokenizer.vocab_size, bitorder="little").view(bool)
-        if self._closing and (narrowed := self._closing.leave_loop(mask, self.history)) is not None:
-            mask, self.leaves_loop = narrowed, True
+        mask = self._parser_mask()
+        if self._json:
+            self._json.join_quotes(mask, self._parser_mask)
+            self.leaves_loop = self._end_loops and self._json.leave_loop(mask, self.history)
         return mask
+
+    def _parser_mask(self, next_token: int | None = None) -> np.ndarray:
+        matcher = self.matcher
+        if next_token is not None:
+            (matcher := matcher.deep_copy()).consume_token(next_token)
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=self.tokenizer.vocab_size, bitorder="little").view(bool)
 
     def allows(self, token: int) -> bool:
         return token == self.forced[0] if self.forced else bool(self.mask[token])
@@ -211,7 +219,7 @@ class GrammarState:
         if token not in self._children:
             base, unread = (self._base, self._unread) if self.forced else (self.matcher, ())
             history = extended(self.history, self.tokenizer.decode_str([token]))
-            child = GrammarState(self.tokenizer, self._closing, base, [*unread, token], history)
+            child = GrammarState(self.tokenizer, self._json, self._end_loops, base, [*unread, token], history)
             if len(self.forced) > 1:
                 child.forced = self.forced[1:]
             self._children[token] = child

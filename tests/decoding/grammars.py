@@ -22,6 +22,7 @@ SCHEMA = {
 
 def tiny_compiler(folder):
     merges = [('"', ","), ('"', ":"), ('"', "}"), ('"', "]"), ("Ġ", '"'), ("{", '"'), ("}", ","), (".", '",')]
+    merges += [("Ġ", "["), ("Ġ[", '"'), ("Ġ[", "]")]
     merges += [(first, second) for first in "acdnot" for second in "aeiost"]
     symbols = [*'Ġ{}[]",:.-|', *string.digits, *string.ascii_lowercase]
     names = [*symbols, *map("".join, merges)]

@@ -59,7 +59,10 @@ def follow(compiler, grammar, wish, limit=1000):
 def test_whatever_is_sampled_is_valid(model, compiler, kind, text, is_valid):
     texts = set()
     for seed in range(6):
-        options = {"logit_rule": compiler.compile(kind, text), "sampling": Sampling(5.0, seed)}
+        options = {
+            "logit_rule": compiler.compile(kind, text),
+            "sampling": Sampling(5.0, seed, seed % 2 * 20, 1 - seed % 3 / 20),
+        }
         output = decode(model, random_prompt(seed, 4), 120, end_tokens=[END], **options)[0].output
         assert output[-1] == END
         texts.add(compiler.tokenizer.decode_str(output[:-1]))
@@ -127,6 +130,15 @@ def test_equal_items_are_no_loop(compiler, value):
     assert (follow(compiler, grammar, wish), grammar.ended_loop) == (wish, False)
 
 
+@pytest.mark.parametrize(
+    ("items", "alone"), [({"type": "string"}, False), ({"type": ["string", "null"]}, True)]
+)
+def test_a_bracket_takes_the_quote_that_must_follow_it(compiler, items, alone):
+    tokenize = compiler.tokenizer.tokenize_str
+    state = compiler.compile("schema", one_field({"type": "array", "items": items})).state(tokenize('{"a":'))
+    assert [state.allows(*tokenize(text)) for text in (" [", ' ["', " []")] == [alone, True, True]
+
+
 def test_only_objects_that_list_all_their_keys_are_closed():
     listed = {"type": "object", "properties": {"a": {"const": {"properties": {"b": {}}}}}}
     assert close_objects(json.loads(json.dumps(listed))) == listed | {"additionalProperties": False}
@@ -146,6 +158,7 @@ def test_only_objects_that_list_all_their_keys_are_closed():
         ("schema", '{"type": "str"}', "Invalid type: str"),
         ("schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
         ("schema", '{"type": "integer", "minimum": 3, "maximum": 1}', "minimum"),
+        ("schema", '{"items": ' * 600 + "{}" + "}" * 600, "recursion"),
         ("regex", "(a", "unclosed group"),
         ("regex", "(a{9999}){9999}", "too l"),
         ("grammar", "start: missing", "missing"),
@@ -155,7 +168,7 @@ def test_only_objects_that_list_all_their_keys_are_closed():
             "too",
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_grammar_is_refused_by_name(compiler, kind, text, cause):
     with pytest.raises(OptionError, match=f"the {kind} cannot be used: .*{cause}"):

@@ -37,21 +37,18 @@ class GrammarDrafter:
         deadline = time.thread_time() + _MAX_SECONDS
 
         def expand(node: _Node) -> list[tuple[int, float, _Node]]:
-            state, guessed = node[0], children[node[2]]
+            state, last, below = *node[:2], children[node[2]]
             if time.thread_time() > deadline:
                 return []
-            probs = self._probs(
-                state, node[1], {token: guesses.accept_probs[at] for token, at in guessed.items()}
-            )
-            # The pass that accepts the last token of the text gives the end token too.
-            ends = self._grammar.tokenizer.eos_tokens
+            probs = self._probs(state, last, {token: guesses.accept_probs[at] for token, at in below.items()})
             return [
-                (t, prob, (state.after(t), t, guessed.get(t))) for t, prob in probs.items() if t not in ends
+                (token, prob, (state.after(token), token, below.get(token)))
+                for token, prob in probs.items()
+                if token not in state.tokenizer.eos_tokens  # The pass gives that after the last node anyway.
             ]
 
-        return grow_tree(
-            (self._grammar.state(tokens[self._prompt_length :]), tokens[-1], ROOT), expand, limit
-        )
+        root = self._grammar.state(tokens[self._prompt_length :])
+        return grow_tree((root, tokens[-1], ROOT), expand, limit)
 
     def observe(self, verdict: Verdict) -> None:
         if self._inner:
@@ -85,11 +82,11 @@ class GrammarDrafter:
 def _likely_tokens(state: GrammarState) -> list[int]:
     """The whole words among a few allowed tokens, such as `true` and `false` but not `tr`.
 
-    If there are none, it is the token for the forced bytes alone, such as the quote that opens a string.
+    If there are none, it is the token for the forced bytes alone or with a quote, which opens a value.
     """
     tokenizer = state.tokenizer
     texts = {token: tokenizer.decode_bytes([token]) for token in np.flatnonzero(state.mask).tolist()}
     words = {token: text for token, text in texts.items() if text.strip().isalnum()}
     whole = [t for t, text in words.items() if sum(other.startswith(text) for other in words.values()) == 1]
     forced_bytes = state.matcher.compute_ff_bytes()
-    return whole or [token for token, text in texts.items() if text == forced_bytes]
+    return whole or [token for token, text in texts.items() if text in (forced_bytes, forced_bytes + b'"')]
