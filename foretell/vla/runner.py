@@ -22,6 +22,7 @@ from foretell.models.weights import Weights
 from foretell.vla.openvla.policy import load_openvla
 from foretell.vla.policy import BINS, Encoding, Policy
 from foretell.vla.small import KIND, SmallPolicy, policy_file
+from foretell.vla.smolvlm import SmolVLMPolicy, is_adapter
 
 _PREFILL_TOKENS = 512  # an observation is prefilled in one pass, since its robot can do nothing before that
 _RANK_FLOOR = 0.01  # of the largest singular value
@@ -29,9 +30,10 @@ _NOT_FINITE = "the policy's output is not finite; state or images may be far out
 
 
 def load_policy(name: str, backend: Backend) -> Policy:
-    if (path := policy_file(name)) is not None:
-        return SmallPolicy(name, Weights.load(path, KIND), backend)
-    return load_openvla(name, backend)
+    if (path := policy_file(name)) is None:
+        return load_openvla(name, backend)
+    weights = Weights.load(path, KIND)
+    return (SmolVLMPolicy if is_adapter(weights) else SmallPolicy)(name, weights, backend)
 
 
 class ChunkRequest(NamedTuple):

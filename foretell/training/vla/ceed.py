@@ -16,13 +16,17 @@ from foretell.models.weights import Weights
 from foretell.training.data import digest
 from foretell.training.loop import Hyperparameters, Validation, autocast, fit
 from foretell.training.run import Result, Run
-from foretell.training.vla.dataset import Dataset
-from foretell.training.vla.policy import QUICK_PASSES, encode, evaluate, jacobi_trajectories
+from foretell.training.vla.learner import QUICK_PASSES, Learner
+from foretell.training.vla.policy import SmallLearner
+from foretell.training.vla.smolvlm import AdapterLearner
 from foretell.vla.policy import BINS
-from foretell.vla.small import KIND, load_network, policy_file, resize_images
+from foretell.vla.small import KIND, policy_file
+from foretell.vla.smolvlm import is_adapter
 
 HPARAMS = Hyperparameters(epochs=2, batch_size=64, lr=3e-4)
-_MAX_TOKENS = 320_000  # in the chunks whose trajectories are recorded: 10,000 chunks of 32
+ADAPTER_HPARAMS = Hyperparameters(epochs=1, batch_size=8, lr=3e-4)
+# The tokens of the chunks whose trajectories are recorded: 10,000 chunks of 32, or 1,000 for an adapter.
+_MAX_TOKENS, _ADAPTER_MAX_TOKENS = 320_000, 32_000
 _NEXT_TOKEN_WEIGHT = 0.2  # the paper's omega
 _MAX_TEACHER_ERROR = 12.0  # the paper's delta, in bins
 
@@ -33,28 +37,34 @@ def train(run: Run) -> Result:
         raise OptionError(
             f"ceed distils a shipped policy or a file from `foretell train policy`, not {name!r}"
         )
-    device, teacher = run.backend("fp32").device, Weights.load(path, KIND)
-    config, network = load_network(name, teacher)
-    network.to(device).senses.requires_grad_(False)
-    dataset = Dataset(run, config.horizon, resize_images)
-    data = encode(dataset, config)
-    teacher_result = evaluate(network, config, dataset, data)
-    held_out_fixed_points = jacobi_trajectories(network, data, dataset.val_rows)[1][:, -1]
+    student: Learner
+    if is_adapter(teacher := Weights.load(path, KIND)):
+        student, hparams, max_tokens = (
+            AdapterLearner.load(run, name, teacher),
+            ADAPTER_HPARAMS,
+            _ADAPTER_MAX_TOKENS,
+        )
+    else:
+        student, hparams, max_tokens = SmallLearner.load(run, name, teacher), HPARAMS, _MAX_TOKENS
+    student.model.get_submodule("senses").requires_grad_(False)
+    device, rows = student.device, student.dataset.train_rows
+    teacher_result, held_out_fixed_points = student.evaluate(), student.held_out_chunks()
 
-    rows = dataset.train_rows[:: math.ceil(len(dataset.train_rows) * len(network.slots) / _MAX_TOKENS)]
-    prompts, iterates, passes = jacobi_trajectories(network, data, rows)
+    rows = rows[:: math.ceil(len(rows) * student.tokens.shape[1] / max_tokens)]
+    predict = student.predictor(rows)
+    iterates, passes = student.jacobi_trajectories(predict, rows)
     fixed_points = iterates[:, -1].long()
-    labels = mixed_labels(fixed_points, data.tokens[rows])
-    batches = run.batches(range(len(rows)), HPARAMS)
+    labels = mixed_labels(fixed_points, student.tokens[rows])
+    batches = run.batches(range(len(rows)), hparams)
 
     def loss_fn(step: int) -> Tensor:
-        batch = batches[step]
+        batch = torch.tensor(batches[step])
         iterate = iterates[batch, (torch.rand(len(batch)) * passes[batch]).long()].long()
-        prompt, label = prompts[batch].to(device), labels[batch].to(device)
+        label = labels[batch].to(device)
         with autocast(device):
-            from_iterate, from_label = network(prompt, iterate.to(device)), network(prompt, label)
+            from_iterate, from_label = predict(batch, iterate.to(device)), predict(batch, label)
             with torch.no_grad():
-                from_fixed_point = network(prompt, fixed_points[batch].to(device))
+                from_fixed_point = predict(batch, fixed_points[batch].to(device))
         log_q, log_p = (logits.flatten(0, 1).log_softmax(1) for logits in (from_iterate, from_fixed_point))
         consistency = functional.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
         next_token = functional.cross_entropy(from_label.flatten(0, 1), label.flatten())
@@ -62,26 +72,26 @@ def train(run: Run) -> Result:
 
     def distance_from_teacher() -> float:
         """That of an early exit from the teacher's fixed point, as a share of the bins."""
-        early = jacobi_trajectories(network, data, dataset.val_rows, QUICK_PASSES)[1][:, -1]
-        return (early.float() - held_out_fixed_points).abs().mean().item() / BINS
+        return (
+            student.held_out_chunks(QUICK_PASSES).float() - held_out_fixed_points
+        ).abs().mean().item() / BINS
 
     def save_best(error: float) -> None:
-        result = {"distance_from_teacher": round(error, 4)}
-        run.save_best(KIND, "", teacher.settings, network.state_dict(), model=name, result=result)
+        student.save_best(model=name, result={"distance_from_teacher": round(error, 4)})
 
     fit(
-        network,
+        student.model,
         loss_fn,
         len(batches),
-        HPARAMS,
+        hparams,
         run.seed,
-        run.state_path("ceed", dataset.identity, digest(path)),
-        list(network.blocks.parameters()),
+        run.state_path("ceed", student.dataset.identity, digest(path)),
+        student.decoder_params(),
         minutes=run.minutes,
         validation=Validation(distance_from_teacher, save_best),
     )
-    result = {"moments": len(rows), **evaluate(network, config, dataset, data), "teacher": teacher_result}
-    run.save(KIND, "", teacher.settings, network.state_dict(), model=name, result=result)
+    result = {"moments": len(rows), **student.evaluate(), "teacher": teacher_result}
+    student.save(model=name, result=result)
     return result
 
 

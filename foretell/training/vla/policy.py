@@ -1,88 +1,55 @@
-"""`foretell train policy`: a small policy, trained from scratch on demonstrations, and its evaluation."""
+"""`foretell train policy`: a small policy, trained from scratch. With `--model`, see `smolvlm.py`."""
 
 import logging
-from dataclasses import asdict
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
-from foretell.api.errors import OptionError
-from foretell.training.loop import Hyperparameters, Validation, autocast, fit
+from foretell.models.weights import Weights
+from foretell.training.loop import Hyperparameters, autocast, fit
 from foretell.training.run import Result, Run
+from foretell.training.vla import smolvlm
 from foretell.training.vla.dataset import HORIZON, Dataset
-from foretell.vla.policy import BINS
-from foretell.vla.small import KIND, PolicyConfig, PolicyNetwork, normalize_instruction, resize_images
+from foretell.training.vla.learner import EVAL_BATCH_SIZE, MAX_CHUNK_TOKENS, Learner, Predict, robot_settings
+from foretell.vla.small import (
+    KIND,
+    PolicyConfig,
+    PolicyNetwork,
+    load_network,
+    normalize_instruction,
+    resize_images,
+)
 
 logger = logging.getLogger(__name__)
 
 HPARAMS = Hyperparameters(epochs=10, batch_size=64, lr=4e-3, weight_decay=0.05)
-QUICK_PASSES = 2  # of Jacobi iteration, when held-out error is measured during training
 _MIN_STEPS = 2000  # so that a small dataset gets more epochs
-_MAX_BATCH_TOKENS = 2048  # so that longer chunks come in smaller batches, and a step takes as long
-_ABSOLUTE_TOKEN_NOISE = 1.0
-_DISTANCE_WEIGHT = 0.2  # for each bin
-_TOKEN_NOISE = 0.6  # the share of input action tokens that are replaced by another row's
-_LABEL_SIGMAS = (2.0, 16.0)  # in bins. Label smoothing teaches it that near bins are near actions.
 _PRUNE_EVERY = 8  # steps, of which one drops some visual tokens, as `keep_visual` does
 _BRIGHTNESS_JITTER = 0.1
-_EVAL_BATCH_SIZE = 128
-
-
-class Batch(NamedTuple):
-    pixels: Tensor
-    words: Tensor
-    states: Tensor
-    tokens: Tensor
-    """[rows, horizon * action size]: the demonstrated action chunk."""
-    initial_guess: Tensor
-    """Like `tokens`. Jacobi iteration starts from it."""
-
-    def select(self, rows: Tensor | list[int], device: torch.device) -> "Batch":
-        return Batch(*(column[rows].to(device) for column in self))
 
 
 def train(run: Run) -> Result:
     if run.model.model is not None:
-        raise OptionError("a policy is trained from nothing, so it takes no model")
+        return smolvlm.train(run, run.model.model)
     device, dataset = run.backend("fp32").device, Dataset(run, run.horizon or HORIZON, resize_images)
-    config, rows = _new_config(dataset), dataset.train_rows
-    data = encode(dataset, config)
+    instructions = sorted(set(map(normalize_instruction, dataset.instructions)))
+    config, rows = PolicyConfig(instructions=instructions, **robot_settings(dataset)), dataset.train_rows
     logger.info("Training on %d frames", len(rows))
     torch.manual_seed(run.seed)
-    network, labels = PolicyNetwork(config).to(device), _smoothed_labels().to(device)
-    hparams = HPARAMS._replace(batch_size=min(HPARAMS.batch_size, _MAX_BATCH_TOKENS // len(network.slots)))
+    learner = SmallLearner(run, dataset, config, network := PolicyNetwork(config), device)
+    # Longer chunks come in smaller batches, so that a step takes as long.
+    hparams = HPARAMS._replace(batch_size=min(HPARAMS.batch_size, MAX_CHUNK_TOKENS // len(network.slots)))
     epochs = max(HPARAMS.epochs, _MIN_STEPS * hparams.batch_size // len(rows))
     batches = run.batches(rows, hparams._replace(epochs=epochs))
-    absolute = torch.from_numpy(config.space.profile.is_absolute).repeat(config.horizon).to(device)
-    noise = torch.where(absolute, _ABSOLUTE_TOKEN_NOISE, _TOKEN_NOISE)
-    bins = torch.arange(BINS, device=device)
 
     def loss_fn(step: int) -> Tensor:
-        batch = data.select(batches[step], device)
+        tokens = learner.tokens[batches[step]].to(device)
         with autocast(device):
-            prompt = _augmented_prompt(network, batch, prune=step % _PRUNE_EVERY == 0)
-            # A policy that can copy its last action ignores the camera. VLA-0 masks its actions likewise.
-            noisy = torch.rand_like(batch.tokens, dtype=torch.float32) < noise
-            logits = network(prompt, torch.where(noisy, batch.tokens.roll(1, 0), batch.tokens))
-        loss = functional.cross_entropy(logits.flatten(0, 1), labels[batch.tokens.flatten()])
-        if absolute.any():
-            # The likeliest move of an arm is none. The expected distance is least at the median move instead.
-            distances = (logits.softmax(2) * (bins - batch.tokens[..., None]).abs()).sum(2)
-            loss = loss + _DISTANCE_WEIGHT * (distances * absolute).mean()
-        return loss
-
-    def held_out_error() -> float:
-        _, iterates, _ = jacobi_trajectories(network, data, dataset.val_rows, QUICK_PASSES)
-        return dataset.error(config.space, dataset.val_rows, iterates[:, -1])
-
-    def save_best(error: float) -> None:
-        run.save_best(KIND, "", asdict(config), network.state_dict(), result={"error": round(error, 4)})
+            prompt = learner.augmented_prompt(batches[step], prune=step % _PRUNE_EVERY == 0)
+            logits = network(prompt, learner.add_noise(tokens))
+        return learner.loss(logits, tokens)
 
     convolutions = [param for param in network.senses.convolutions.parameters() if param.dim() > 1]
-    muon_params = [*network.blocks.parameters(), *convolutions, network.senses.project.weight]
     fit(
         network,
         loss_fn,
@@ -90,94 +57,51 @@ def train(run: Run) -> Result:
         hparams,
         run.seed,
         run.state_path(KIND, dataset.identity, config),
-        muon_params,
+        [*learner.decoder_params(), *convolutions, network.senses.project.weight],
         minutes=run.minutes,
-        validation=Validation(held_out_error, save_best),
+        validation=learner.validation(),
     )
-    result = {"moments": len(rows), **evaluate(network, config, dataset, data)}
-    run.save(KIND, "", asdict(config), network.state_dict(), result=result)
+    result = {"moments": len(rows), **learner.evaluate()}
+    learner.save(result=result)
     return result
 
 
-def _new_config(dataset: Dataset) -> PolicyConfig:
-    """The configuration of a new policy for this data, with the statistics that normalize it."""
-    (_, horizon, size), deviation = dataset.actions.shape, dataset.states.std(0)
-    if horizon * size > _MAX_BATCH_TOKENS:
-        raise OptionError(
-            f"with actions of {size} values, the horizon is at most {_MAX_BATCH_TOKENS // size}"
-        )
-    return PolicyConfig(
-        cameras=dataset.cameras,
-        instructions=sorted(set(map(normalize_instruction, dataset.instructions))),
-        state_mean=dataset.states.mean(0).tolist(),
-        state_deviation=np.where(deviation > 1e-6, deviation, 1).tolist(),
-        horizon=horizon,
-        **dataset.action_settings(),
-    )
+class SmallLearner(Learner):
+    model: PolicyNetwork
 
+    def __init__(
+        self, run: Run, dataset: Dataset, config: PolicyConfig, network: PolicyNetwork, device: torch.device
+    ) -> None:
+        super().__init__(run, dataset, config, device)
+        self.model = network.to(device)
+        words = torch.tensor([config.tokenize(text) for text in dataset.instructions])
+        states = torch.from_numpy(config.standardize(dataset.states)).float()
+        self._inputs = dataset.pixels, words[dataset.instruction_ids], states
 
-def encode(dataset: Dataset, config: PolicyConfig) -> Batch:
-    """All rows, tokenized and normalized for a small policy."""
-    found = dataset.cameras, dataset.states.shape[1], dataset.actions.shape[2]
-    if found != (expected := (list(config.cameras), len(config.state_mean), len(config.low))):
-        raise OptionError(
-            "the data has the cameras {}, {} values of state and {} of action; ".format(*found)
-            + "the policy has {}, {} and {}".format(*expected)
-        )
-    words = torch.tensor([config.tokenize(text) for text in dataset.instructions])[dataset.instruction_ids]
-    states = torch.from_numpy(config.standardize(dataset.states)).float()
-    return Batch(dataset.pixels, words, states, *dataset.tokenize(config.space))
+    @classmethod
+    def load(cls, run: Run, name: str, weights: Weights) -> "SmallLearner":
+        device, (config, network) = run.backend("fp32").device, load_network(name, weights)
+        return cls(run, Dataset(run, config.horizon, resize_images), config, network, device)
 
+    def _select(self, rows: Tensor | list[int]) -> list[Tensor]:
+        return [column[rows].to(self.device) for column in self._inputs]
 
-def _smoothed_labels() -> Tensor:
-    """[BINS, BINS]: for each bin, the mean of its one-hot label and of Gaussians around it."""
-    distances = (torch.arange(BINS) - torch.arange(BINS)[:, None]).float()
-    gaussians = [(-0.5 * (distances / sigma) ** 2).softmax(1) for sigma in _LABEL_SIGMAS]
-    return torch.stack([torch.eye(BINS), *gaussians]).mean(0)
+    def augmented_prompt(self, rows: list[int], *, prune: bool) -> Tensor:
+        pixels, words, states = self._select(rows)
+        gains = 1 + _BRIGHTNESS_JITTER * (2 * torch.rand(len(rows), 1, 1, 1, 1) - 1)
+        words, visual, state = self.model.senses(pixels * gains.to(self.device), words, states)
+        if prune:
+            count = visual.shape[1]
+            visual = visual[
+                :, torch.randperm(count)[: int(torch.randint(count // 3, count, ()))].sort().values
+            ]
+        return torch.cat([words, visual, state], 1)
 
+    @torch.no_grad()
+    def predictor(self, rows: list[int]) -> Predict:
+        batches = torch.tensor(rows).split(EVAL_BATCH_SIZE)
+        prompts = torch.cat([torch.cat(self.model.senses(*self._select(batch)), 1) for batch in batches])
+        return lambda indices, tokens: self.model(prompts[indices], tokens)
 
-def _augmented_prompt(network: PolicyNetwork, batch: Batch, *, prune: bool) -> Tensor:
-    gains = 1 + _BRIGHTNESS_JITTER * (2 * torch.rand(len(batch.pixels), 1, 1, 1, 1) - 1)
-    pixels = batch.pixels * gains.to(batch.pixels.device)
-    words, visual, state = network.senses(pixels, batch.words, batch.states)
-    if prune:
-        count = visual.shape[1]
-        visual = visual[:, torch.randperm(count)[: int(torch.randint(count // 3, count, ()))].sort().values]
-    return torch.cat([words, visual, state], 1)
-
-
-@torch.no_grad()
-def jacobi_trajectories(
-    network: PolicyNetwork, data: Batch, rows: list[int], max_passes: int | None = None
-) -> tuple[Tensor, ...]:
-    """Run batched Jacobi iteration to the fixed point, and return three tensors.
-
-    - The prompts: [rows, length, width].
-    - The iterates: uint8 [rows, 1 + passes, tokens], from the initial guess. The fixed point fills the rest.
-    - The passes that changed the iterate: [rows]. Decoding needs one more, to see that it has converged.
-    """
-    device, length, parts = network.slots.device, max_passes or data.tokens.shape[1], []
-    for start in range(0, len(rows), _EVAL_BATCH_SIZE):
-        batch = data.select(rows[start : start + _EVAL_BATCH_SIZE], device)
-        prompts = torch.cat(network.senses(batch.pixels, batch.words, batch.states), 1)
-        iterates = batch.initial_guess.to(torch.uint8)[:, None].repeat(1, length + 1, 1)
-        active, passes = torch.arange(len(prompts), device=device), torch.zeros_like(batch.tokens[:, 0])
-        for step in range(length):
-            before = iterates[active, step].long()
-            after = network(prompts[active], before).argmax(2)
-            iterates[active, step + 1 :] = after.to(torch.uint8)[:, None]
-            if not len(active := active[(after != before).any(1)]):
-                break
-            passes[active] += 1
-        parts.append((prompts.cpu(), iterates.cpu(), passes.cpu()))
-    return tuple(map(torch.cat, zip(*parts, strict=True)))
-
-
-def evaluate(network: PolicyNetwork, config: PolicyConfig, dataset: Dataset, data: Batch) -> Result:
-    rows = dataset.val_rows
-    _, iterates, passes = jacobi_trajectories(network, data, rows)
-    early = dataset.error(config.space, rows, iterates[:, min(2, iterates.shape[1] - 1)])
-    return dataset.report(config.space, rows, iterates[:, -1]) | {
-        "error_after_two_passes": round(early, 4),
-        "passes": round(passes.float().mean().item() + 1, 2),
-    }
+    def decoder_params(self) -> list[nn.Parameter]:
+        return list(self.model.blocks.parameters())
