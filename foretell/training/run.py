@@ -43,6 +43,8 @@ class Run:
     episodes: str | None = None
     horizon: int | None = None
     actions: Literal["auto", "absolute", "relative"] = "auto"
+    layers: int | None = None
+    image_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.data is not None and not self.data.is_dir():

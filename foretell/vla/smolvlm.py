@@ -119,7 +119,7 @@ class Tower:
         def load(key: str) -> Tensor:
             if not key.endswith("position_embedding.weight"):
                 return base[key]
-            square = base[key].float().T.unflatten(1, (round(len(base[key]) ** 0.5), -1))
+            square = torch.unflatten(base[key].float().T, 1, (round(len(base[key]) ** 0.5), -1))
             return functional.interpolate(square[None], grid, mode="bilinear", antialias=True)[0].flatten(1).T
 
         resampled = InMemoryCheckpoint(base.name, base.config, base.names(), load, base)
@@ -172,7 +172,10 @@ class ObservationEncoder(nn.Module):
 
     def forward(self, reduced: Tensor, states: Tensor) -> Tensor:
         """[batch, cells + 1, width]: a token for each cell, and one that sums up the cells and the state."""
-        cells = torch.einsum("bci,coi->bco", reduced, self.cells.unflatten(0, (-1, _CELL_WIDTH))) * _CELL_GAIN
+        cells = (
+            torch.einsum("bci,coi->bco", reduced, self.cells.view(reduced.shape[1], _CELL_WIDTH, -1))
+            * _CELL_GAIN
+        )
         summary = self.summary(torch.cat([cells.mean(1), _STATE_GAIN * states], 1))
         return _INPUT_SCALE * rms_norm(torch.cat([self.project(cells), summary[:, None]], 1))
 
@@ -303,7 +306,7 @@ def _merge(name: str, config: AdapterConfig, backbone: Backbone, adapter: Adapte
         (norm, parts), prefix = PROJECTIONS[projection], f"layers.{layer}."
         merged = backbone.projection(layer, projection).addmm_(lora.b.T, lora.a, alpha=lora.gain)
         sizes = [len(base[f"{llama.prefix}{prefix}{part}.weight"]) for part in parts]
-        weights = dict(zip(parts, merged.split(sizes), strict=True)) | ({norm: ones} if norm else {})
+        weights = dict(zip(parts, torch.split(merged, sizes), strict=True)) | ({norm: ones} if norm else {})
         tensors |= {f"model.{prefix}{part}.weight": weight for part, weight in weights.items()}
     text_config = base.config["text_config"] | {"num_hidden_layers": config.layers, "eos_token_id": None}
     return InMemoryCheckpoint(name, text_config, tensors, tensors.__getitem__)

@@ -125,6 +125,12 @@ def test_what_cannot_be_trained_is_refused(run, tmp_path):
         policy.train(replace(run, model=replace(run.model, model=str(tmp_path / "llama"))))
     with pytest.raises(OptionError, match="a policy already"):
         policy.train(replace(run, model=replace(run.model, model="metaworld")))
+    with pytest.raises(OptionError, match="--layers is at most"):
+        policy.train(replace(run, layers=40))
+    with pytest.raises(OptionError, match="--image-size must be a multiple of 32"):
+        policy.train(replace(run, image_size=100))
+    with pytest.raises(OptionError, match="need --model"):
+        policy.train(replace(run, model=ModelOptions(), layers=2))
 
 
 def test_the_benchmarks_wordings_are_not_trainings():

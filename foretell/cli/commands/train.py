@@ -37,6 +37,8 @@ _ONLY_FOR = {
     "episodes": ("policy", "ceed"),
     "horizon": ("policy",),
     "actions": ("policy",),
+    "layers": ("policy",),
+    "image_size": ("policy",),
 }
 
 
@@ -70,6 +72,10 @@ class TrainCommand(Command):
     actions: Literal["auto", "absolute", "relative"] = option(
         "auto", "For `policy`: whether actions are targets that the state measures. `auto` asks the data."
     )
+    layers: int | None = option(None, "For `policy --model`: the decoder's layers to keep.", unset="6", ge=1)
+    image_size: int | None = option(
+        None, "For `policy --model`: the pixels along a picture's edge.", unset="128", ge=1, le=256
+    )
     seed: int = option(0, "Seeds the initial weights and the order of the data.")
     credit: str = option("", "Whose data it is, to be stored with the weights.")
     lail: str | None = option(
@@ -91,19 +97,26 @@ class TrainCommand(Command):
     def flags(cls) -> dict[str, Option]:
         flags, shared = flags_of(cls), ModelOptions.declared()
         flags["recipe"] = replace(flags["recipe"], type=Literal[*RECIPES])
-        model = replace(shared["model"], help="The frozen model to train for.", unset="the recipe's")
+        model = replace(
+            shared["model"],
+            help="The frozen model to train for. For `policy`, a SmolVLM to build on.",
+            unset="the recipe's",
+        )
         return flags | {"model": model, "device": shared["device"], "threads": shared["threads"]}
 
     def run(self) -> int:
         """Print the recipe's measured result."""
         for name, recipes in _ONLY_FOR.items():
             if name in self.given and self.recipe not in recipes:
-                raise OptionError(f"--{name} applies to {' and '.join(recipes)}, not to {self.recipe}")
+                raise OptionError(
+                    f"--{name.replace('_', '-')} applies to {' and '.join(recipes)}, not to {self.recipe}"
+                )
         require_server_extra("`foretell train`")
         from foretell.training.run import Run
 
         shared = {each.name: self.given[each.name] for each in fields(Run) if each.name in self.given}
-        run = Run(**shared | {"data": self.data, "model": self.model})
+        shared.update(data=self.data, model=self.model)
+        run = Run(**shared)
         logging.getLogger("foretell").setLevel(logging.INFO)
         self._check_files(run.work)
         notice = f"Stopped. Run the same command again to resume from the work in {run.work}."

@@ -99,7 +99,7 @@ class Learner(ABC):
         length = max_passes or self.tokens.shape[1]
         iterates = self._initial_guess[rows].to(torch.uint8)[:, None].repeat(1, length + 1, 1)
         passes = torch.zeros(len(rows), dtype=torch.long)
-        for active in torch.arange(len(rows)).split(EVAL_BATCH_SIZE):
+        for active in torch.split(torch.arange(len(rows)), EVAL_BATCH_SIZE):
             for step in range(length):
                 before = iterates[active, step].long()
                 after = predict(active, before.to(self.device)).argmax(2).cpu()

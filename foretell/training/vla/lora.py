@@ -43,7 +43,7 @@ class _AdaptedLinear:
         self.dtype, self._lora = backend.dtype, lora
 
     def __call__(self, x: Tensor) -> Tensor:
-        frozen: Tensor = _FrozenMatmul.apply(x, self)  # type: ignore[no-untyped-call]
+        frozen: Tensor = _FrozenMatmul.apply(x, self)
         return frozen.addmm_(x @ self._lora.a.T, self._lora.b, alpha=self._lora.gain)
 
 
@@ -86,9 +86,13 @@ class LoRADecoder:
 
         heads = config.num_heads, config.num_kv_heads, config.num_kv_heads
         for layer in self._layers.values():
-            qk, v = layer["qkv"](norm(x)).view(len(x), sum(heads), -1).split([sum(heads[:2]), heads[2]], 1)
+            qk, v = (
+                layer["qkv"](norm(x))
+                .view(len(x), sum(heads), -1)
+                .split_with_sizes([sum(heads[:2]), heads[2]], 1)
+            )
             qkv = torch.cat([rotate_halves(qk, freqs_cis), v], 1).index_select(0, layout.nodes.flatten())
-            q, k, v = qkv.unflatten(0, (batch, -1)).transpose(1, 2).split(heads, 1)
+            q, k, v = torch.unflatten(qkv, 0, (batch, -1)).transpose(1, 2).split_with_sizes(heads, 1)
             attended = functional.scaled_dot_product_attention(q, k, v, layout.mask, enable_gqa=True)
             x = x + layer["out"](
                 attended.transpose(1, 2).reshape(len(qkv), -1).index_select(0, layout.places)

@@ -5,6 +5,7 @@ import logging
 import torch
 from torch import Tensor, nn
 
+from foretell.api.errors import OptionError
 from foretell.models.weights import Weights
 from foretell.training.loop import Hyperparameters, autocast, fit
 from foretell.training.run import Result, Run
@@ -31,6 +32,10 @@ _BRIGHTNESS_JITTER = 0.1
 def train(run: Run) -> Result:
     if run.model.model is not None:
         return smolvlm.train(run, run.model.model)
+    if run.layers or run.image_size:
+        raise OptionError(
+            "--layers and --image-size need --model, such as HuggingFaceTB/SmolVLM-256M-Instruct"
+        )
     device, dataset = run.backend("fp32").device, Dataset(run, run.horizon or HORIZON, resize_images)
     instructions = sorted(set(map(normalize_instruction, dataset.instructions)))
     config, rows = PolicyConfig(instructions=instructions, **robot_settings(dataset)), dataset.train_rows
@@ -99,7 +104,7 @@ class SmallLearner(Learner):
 
     @torch.no_grad()
     def predictor(self, rows: list[int]) -> Predict:
-        batches = torch.tensor(rows).split(EVAL_BATCH_SIZE)
+        batches = torch.split(torch.tensor(rows), EVAL_BATCH_SIZE)
         prompts = torch.cat([torch.cat(self.model.senses(*self._select(batch)), 1) for batch in batches])
         return lambda indices, tokens: self.model(prompts[indices], tokens)
 

@@ -65,7 +65,12 @@ def train(run: Run, name: str) -> Result:
             f"a policy is trained from nothing or on a SmolVLM, and {name!r} is a policy already"
         )
     backbone = Backbone(name)
-    layers, image_size = min(LAYERS, backbone.config.num_layers), _CELLS * backbone.cell_size
+    depth, cell = backbone.config.num_layers, backbone.cell_size
+    layers, image_size = run.layers or min(LAYERS, depth), run.image_size or _CELLS * cell
+    if layers > depth:
+        raise OptionError(f"--layers is at most {depth} for {name}, not {layers}")
+    if image_size % cell:
+        raise OptionError(f"--image-size must be a multiple of {cell} for {name}, not {image_size}")
     dataset = _dataset(run, run.horizon or HORIZON, image_size)
     config = AdapterConfig(
         model=name if backbone.checkpoint.from_hub else str(backbone.checkpoint.folder.resolve()),
@@ -158,7 +163,7 @@ class AdapterLearner(Learner):
     def _wordings(self, rows: list[int], rng: random.Random, count: int) -> tuple[list[list[int]], Tensor]:
         """Up to `count` tokenized wordings of each of these rows' instructions, and which is each row's."""
         choices = self.dataset.instruction_ids[rows] * count + torch.arange(len(rows)) % count
-        chosen, wording_ids = choices.unique(return_inverse=True)
+        chosen, wording_ids = torch.unique(choices, return_inverse=True)
         texts = [self.dataset.instructions[choice // count] for choice in chosen.tolist()]
         if self.run.data is None:
             texts = [reword(text, rng) for text in texts]
@@ -170,7 +175,7 @@ class AdapterLearner(Learner):
         wordings, wording_ids = self._wordings(rows, random.Random(0), len(rows))
 
         def predict(indices: Tensor, tokens: Tensor) -> Tensor:
-            used, ids = wording_ids[indices].unique(return_inverse=True)
+            used, ids = torch.unique(wording_ids[indices], return_inverse=True)
             with torch.autocast(self.device.type, enabled=False):  # The back end has its own precision.
                 return self._decoder(Prompts([wordings[i] for i in used], ids, observations[indices]), tokens)
 
