@@ -11,6 +11,7 @@ from foretell.decoding.sizing import MAX_NODES
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama
+from foretell.vlm.model import FAMILIES, VisionLanguageModel
 
 MakeDrafter = Callable[[list[int]], Drafter | None]
 """From the prompt."""
@@ -34,7 +35,10 @@ class TimedModel:
     def __init__(self, name: str, backend: Backend) -> None:
         self.checkpoint = checkpoint = Checkpoint(name)
         self.tokenizer = checkpoint.tokenizer()
-        self.model = Llama(checkpoint, backend, kv_rows=8192)
+        if checkpoint.config["model_type"] in FAMILIES:  # rounded as it is served
+            self.model = VisionLanguageModel(checkpoint, backend, kv_rows=8192).decoder
+        else:
+            self.model = Llama(checkpoint, backend, kv_rows=8192)
         backend.claim_threads()
         state = self.model.reserve(256)
         self.loop = DecodeLoop(self.model, measure_cost(self.model, state))

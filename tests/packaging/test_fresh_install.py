@@ -197,7 +197,7 @@ def test_each_floor_of_the_client_is_the_version_that_is_tested(lowest):
 @pytest.mark.parametrize("versions", ["lowest", "newest"])
 def test_media_and_messages_pass_their_own_tests(versions, request):
     environment = request.getfixturevalue(versions)
-    environment.run(UV, "pip", "install", "pytest", "hypothesis")
+    environment.run(UV, "pip", "install", "pytest", "hypothesis", "pillow-heif")
     tests = ("tests/api", "tests/media", "--ignore=tests/media/test_lerobot.py")  # which needs the extra sim
     subprocess.run(
         [environment.folder / "bin" / "python", "-m", "pytest", "-q", *tests], cwd=ROOT, check=True
