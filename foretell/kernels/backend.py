@@ -104,11 +104,14 @@ class Backend:
         return PaddedConformerBlock(**vars(block)) if self.pads_batches else block
 
     def encoder_attention(
-        self, lengths: Sequence[int], key_biases: Sequence[Tensor]
+        self, lengths: Sequence[int], key_biases: Sequence[Tensor | None]
     ) -> attention.EncoderAttention:
-        """The attention of one batch, for all its layers. `lengths` counts each input's queries."""
+        """The attention of one batch, for all its layers.
+
+        `lengths` counts each input's queries. An input that has more keys than that needs a key bias.
+        """
         if self.pads_batches and len(lengths) > 1:
-            return attention.padded_attention(lengths, key_biases, self.dtype)
+            return attention.padded_attention(lengths, key_biases, self.device, self.dtype)
         return attention.separate_attention(self.dense_attention, lengths, key_biases)
 
     def decoder(self, layers: Sequence[DecoderLayer]) -> Decoder:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from foretell.api.errors import ModelError
-from foretell.decoding.engine import Decode, Job
 from foretell.decoding.generation import Prefill
+from foretell.decoding.jobs import Decode, Job
 from foretell.decoding.loop import DecodeLoop
 from foretell.decoding.sizing import FLAT_COST
 from foretell.kernels import Backend

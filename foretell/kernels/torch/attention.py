@@ -47,7 +47,7 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = N
 
 
 def separate_attention(
-    dense: Callable[..., Tensor], lengths: Sequence[int], key_biases: Sequence[Tensor]
+    dense: Callable[..., Tensor], lengths: Sequence[int], key_biases: Sequence[Tensor | None]
 ) -> EncoderAttention:
     """One call of `dense` for each input. `lengths` counts their queries."""
 
@@ -60,12 +60,15 @@ def separate_attention(
 
 
 def padded_attention(
-    lengths: Sequence[int], key_biases: Sequence[Tensor], dtype: torch.dtype
+    lengths: Sequence[int], key_biases: Sequence[Tensor | None], device: torch.device, dtype: torch.dtype
 ) -> EncoderAttention:
     """One call for all inputs, which are padded to the longest."""
-    device = key_biases[0].device
-    queries, keys = Padding(lengths, device), Padding([*map(len, key_biases)], device)
-    bias = keys.pad(torch.cat([*key_biases])).masked_fill_(keys.mask, -torch.inf).to(dtype)[:, None, None]
+    biases = [
+        torch.zeros(n, device=device) if b is None else b for n, b in zip(lengths, key_biases, strict=True)
+    ]
+    queries, keys, bias = Padding(lengths, device), Padding([*map(len, biases)], device), None
+    if len({*lengths}) > 1 or any(b is not None for b in key_biases):  # FlashAttention takes no mask.
+        bias = keys.pad(torch.cat(biases)).masked_fill_(keys.mask, -torch.inf).to(dtype)[:, None, None]
 
     def attend(q: Tensor, kvs: Sequence[Tensor]) -> Tensor:
         k, v = keys.pad(torch.cat([*kvs])).permute(2, 0, 3, 1, 4)  # [inputs, heads, keys, head_dim]
