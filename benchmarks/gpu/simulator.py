@@ -187,7 +187,7 @@ def simulate_cuda() -> Iterator[Simulator]:
         **{"get_device_name": "A simulated GPU", "mem_get_info": (_FREE_BYTES, _FREE_BYTES)},
         "get_device_properties": SimpleNamespace(multi_processor_count=1),
         **dict.fromkeys(("synchronize", "empty_cache", "graph_pool_handle", "Stream")),
-        **dict.fromkeys(("device_of", "stream"), nullcontext()),
+        **dict.fromkeys(("device", "device_of", "stream"), nullcontext()),
     }
     cuda = {name: lambda *_, answer=answer: answer for name, answer in answers.items()}
     with ExitStack() as stack:

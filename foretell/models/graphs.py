@@ -35,10 +35,9 @@ class StaticBatch(TreeBatch):
     def load(self, batch: TreeBatch) -> None:
         """Take another batch's layout, in one copy."""
         ancestors = np.frombuffer(batch.pack_ancestors(self.ancestor_words), np.int32)
+        tables = np.ravel(batch.spans), ancestors, np.array(batch.list_positions())
         host, start = np.zeros(len(self._buffer), np.int32), 0
-        for table, size in zip(
-            (np.ravel(batch.spans), ancestors, batch.list_positions()), self._sizes, strict=True
-        ):
+        for table, size in zip(tables, self._sizes, strict=True):
             host[start : start + len(table)] = table
             start += size
         self._buffer.copy_(torch.from_numpy(host), non_blocking=True)
@@ -60,14 +59,15 @@ class GraphedLayers:
         """Captures every bucket. `like` has the width, type and device of the layers' input."""
         self._layers, self._x = layers, like.new_zeros(MAX_NODES, like.shape[-1])
         self._graphs: dict[tuple[int, int], _Graph] = {}
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(like.device)
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream(like.device)  # type: ignore[no-untyped-call]
         # The largest come first, and the others reuse their memory.
         for nodes, requests in product(_buckets(MAX_NODES), _buckets(MAX_BATCH)):
             if requests > nodes:
                 continue
             batches = [StaticBatch(requests, nodes, like.device) for _ in range(num_batches)]
             x, graph = self._x[:nodes], torch.cuda.CUDAGraph()
-            with torch.cuda.device_of(x):
+            with torch.cuda.device(like.device):
                 torch.cuda.synchronize()
                 with torch.cuda.stream(stream):  # A first launch loads kernels, which cannot be captured.
                     layers(x, *batches)

@@ -26,10 +26,20 @@ class Filter(NamedTuple):
         Only this form of the operator can leave out cuDNN, which builds a plan for each new length.
         """
         padding = [size // 2 for size in self.weight.shape[2:]]
-        ones, zeros = [1] * len(padding), [0] * len(padding)
-        shape = [stride] * len(padding), padding, ones, False, zeros, x.shape[1]
         return torch._convolution(
-            x, *self, *shape, benchmark=False, deterministic=False, cudnn_enabled=False, allow_tf32=False
+            x,
+            self.weight,
+            self.bias,
+            stride=[stride] * len(padding),
+            padding=padding,
+            dilation=[1] * len(padding),
+            transposed=False,
+            output_padding=[0] * len(padding),
+            groups=x.shape[1],
+            benchmark=False,
+            deterministic=False,
+            cudnn_enabled=False,
+            allow_tf32=False,
         )
 
 
