@@ -5,6 +5,7 @@ FOLDER is `dataset/` of github.com/WangzyNicole/Bimanual-Cloth-Manipulation. It 
 
 import argparse
 import json
+import resource
 import subprocess
 import sys
 import tempfile
@@ -56,13 +57,14 @@ def main() -> None:
         data, policy = Path(name, "data"), arguments.output or Path(name, "policy.safetensors")
         repair(arguments.folder, data)
         device = "--device", "cpu", "--threads", arguments.threads
-        flags = "--episodes", TRAINING, "--horizon", 16, "--minutes", arguments.minutes, "--work", name
-        trained = _foretell("train", "policy", "--data", data, "-o", policy, *flags, *device)
+        recipe = "--episodes", TRAINING, "--horizon", 16, "--minutes", arguments.minutes, "--work", name
+        trained = _foretell("train", "policy", "--data", data, "-o", policy, *recipe, *device)
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         flags = "--episodes", TEST, "--every", 2, "--format", "json"
         replayed = _foretell("replay", data, "--model", policy, *flags, *device)
-    print(
-        f"Trained on {trained['moments']} frames. Episodes {trained['held_out_episodes']} chose the weights:"
-    )
+    minutes = (usage.ru_utime + usage.ru_stime) / 60
+    print(f"Trained on {trained['moments']} frames, with {minutes:.1f} minutes of processor time in all")
+    print(f"Episodes {trained['held_out_episodes']} chose the weights:")
     print(f"  chunk error {trained['chunk_error']} ticks, {trained['chunk_ratio']} of the baseline's")
     print(f"Replayed {replayed['frames']} frames of episodes {TEST}, with default options:")
     own, baseline = (

@@ -52,12 +52,12 @@ class Limits:
         else:  # An arm that was blocked, stopped or moved by hand is not where it was last told to be.
             near = previous.clip(position - profile.max_lag, position + profile.max_lag)
             start = np.where(absolute, near, previous)
-        for d in np.flatnonzero(absolute & (np.abs(start) > self._max_action + self.max_change)):
+        for d in np.flatnonzero(absolute & (np.abs(start) > self._max_action + self.max_change)).tolist():
             raise InputError(
                 f"state puts value {d} of the action at {start[d]:.6g}, which is more than a step beyond"
                 f" max_action, {self._max_action[d]:.6g}"
             )
-        return np.where(absolute, start, start.clip(self._low, self._high))
+        return np.asarray(np.where(absolute, start, start.clip(self._low, self._high)))
 
     def clip(self, actions: np.ndarray, start: np.ndarray) -> np.ndarray:
         """Limit actions [steps, size]. An arm that is outside the data's range comes back step by step."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -66,6 +67,11 @@ class ActionSpace:
     def size(self) -> int:
         return len(self.values)
 
+    @property
+    def averaged(self) -> np.ndarray:
+        """bool [size]: the values that decode as their expected bin. See `peak_at_mean`."""
+        return np.where(self.from_state, self.profile.is_absolute, False)
+
     def per_dimension(self, option: str, values: Sequence[T], default: T) -> list[T]:
         """Broadcast an option's values. A gripper always has the default."""
         if len(values) not in (0, 1, size := self.size):
@@ -87,12 +93,27 @@ class ActionSpace:
     def decode(self, tokens: Sequence[int] | np.ndarray, origin: np.ndarray | float = 0.0) -> np.ndarray:
         """[steps, size]"""
         bins = np.array(tokens, dtype=int).reshape(-1, self.size)
-        return np.take_along_axis(self.values.T, bins, 0) + origin
+        return np.asarray(np.take_along_axis(self.values.T, bins, 0) + origin)
 
     def rebase(self, tokens: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
         """The tokens [steps, size] that mean from the origin `new` what these mean from `old`."""
         moved = old != new
         return np.where(moved, self.encode(self.decode(tokens, old), new), tokens) if moved.any() else tokens
+
+
+def expected_bins(logits: Tensor) -> Tensor:
+    """[...], from [..., BINS]"""
+    return logits.float().softmax(-1) @ torch.arange(BINS, dtype=torch.float32, device=logits.device)
+
+
+def peak_at_mean(logits: Tensor, where: Tensor) -> Tensor:
+    """Logits [..., BINS] whose largest is at the expected bin, in the rows that bool `where` [...] marks.
+
+    A joint is at rest in most frames, and its moves spread over many bins. So its likeliest bin is nearly
+    always that of holding still, even when it is more likely to move than not.
+    """
+    distances = (torch.arange(BINS, device=logits.device) - expected_bins(logits)[..., None]).abs()
+    return torch.where(where[..., None], -distances.to(logits.dtype), logits)
 
 
 class PromptEmbeddings(NamedTuple):

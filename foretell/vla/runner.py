@@ -20,7 +20,7 @@ from foretell.kernels import Backend
 from foretell.models.llama import LlamaState
 from foretell.models.weights import Weights
 from foretell.vla.openvla.policy import load_openvla
-from foretell.vla.policy import BINS, Encoding, Policy
+from foretell.vla.policy import BINS, Encoding, Policy, peak_at_mean
 from foretell.vla.small import KIND, SmallPolicy, policy_file
 from foretell.vla.smolvlm import SmolVLMPolicy, is_adapter
 
@@ -47,6 +47,8 @@ class ChunkRequest(NamedTuple):
     previous: Sequence[int] = ()
     """A guess at the tokens of the action before the chunk."""
     radii: tuple[int, ...] = ()
+    averaged: Sequence[bool] = ()
+    """For each value of an action, whether it decodes as its expected bin."""
 
 
 class ChunkTokens(NamedTuple):
@@ -89,6 +91,8 @@ class PolicyRunner:
         block = min(count, MAX_NODES)  # each draft is the whole rest of the chunk, if that fits
         rule = Tolerance(range(BINS), request.radii, block) if any(request.radii) else Exact(block)
         generation = Generation(state=state, prompt=prompt, max_tokens=count, rule=rule)
+        if any(request.averaged):
+            generation.logit_rule = ExpectedBins(request.averaged, count, self.policy.decoder.backend.device)
         jacobi = JacobiDrafter(request.guess, len(prompt), block)
         if options.draft == "repeat":
             generation.drafter = RepeatDrafter(request.previous, len(prompt) - len(request.forced))
@@ -109,6 +113,17 @@ class PolicyRunner:
             meter.lossy.add("early_exit")
             meter.tokens += len(unverified)
         return ChunkTokens(generation.output + unverified, len(generation.output))
+
+
+class ExpectedBins:
+    """The logit rule that makes greedy decoding take the expected bin of some values of each action."""
+
+    def __init__(self, averaged: Sequence[bool], max_tokens: int, device: torch.device) -> None:
+        self._where = torch.tensor(averaged).repeat(max_tokens // len(averaged)).to(device, non_blocking=True)
+
+    def __call__(self, logits: Tensor, output: list[int], draft: Draft) -> None:
+        """A robot's drafts are chains, so the rows are those of the next tokens in turn."""
+        logits.copy_(peak_at_mean(logits, self._where[len(output) : len(output) + len(logits)]))
 
 
 class EarlyExit(StopPolicy):

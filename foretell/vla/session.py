@@ -95,8 +95,8 @@ class Session:
             output, thumbnails, reuses = ChunkTokens(guess, 0), list(last.thumbnails), last.reuses + 1
             meter.lossy.add("action_reuse")
         elif in_time:
-            before = guesses[0].tolist()
-            request = ChunkRequest(encoding, options, meter, guess, forced, before, tokenizer.radii)
+            before, averaged = guesses[0].tolist(), tokenizer.space.averaged.tolist()
+            request = ChunkRequest(encoding, options, meter, guess, forced, before, tokenizer.radii, averaged)
             # No slack: an observation with a far deadline should still not wait behind those with none.
             future = self._engine.submit(self._runner.generate(request), meter, 0.0, deadline)
             if watch is not None:

@@ -9,7 +9,7 @@ from foretell import Controller, InputError, ModelOptions, Observation, OptionEr
 from foretell.models.weights import Weights
 from foretell.training import loop
 from foretell.training.run import Run
-from foretell.training.vla import policy
+from foretell.training.vla import ceed, policy
 from foretell.training.vla.profile import find_absolute
 from foretell.vla.profile import Feedback
 from tests.lerobot import shade, write_dataset
@@ -74,8 +74,15 @@ def test_a_policy_for_absolute_targets_beats_the_baseline_and_records_its_robot(
     assert (profile["state_low"], profile["state_high"]) == ([1000, 1690], [1650, 2000])
     picture = np.full((64, 64, 3), shade(2, 0), np.uint8)
     with Controller(replace(run.model, model=str(run.output))) as trained:
-        chunk = trained.act(Observation({"front": picture}, "open the drawer", [1403, 1797]))
+        chunk = trained.act(seen := Observation({"front": picture}, "open the drawer", [1403, 1797]))
     assert (len(chunk.actions), chunk.actions[0]) == (3, pytest.approx((1413, 1795), abs=2))
+    assert chunk.stats.passes <= 2
+
+    # Distillation could only teach it to copy its own tokens.
+    student = replace(run, model=replace(run.model, model=str(run.output)), output=run.work / "student")
+    assert ceed.train(student)["moments"] == 0
+    with Controller(replace(run.model, model=str(student.output))) as distilled:
+        assert distilled.act(seen).actions == chunk.actions
 
 
 def test_an_episode_that_cannot_be_read_is_named_and_left_out_each_time(run, caplog):

@@ -2,9 +2,11 @@
 
 from dataclasses import asdict, replace
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +14,7 @@ from foretell import ControlLoop, ControlOptions, InputError, ModelError
 from foretell.models.weights import Weights
 from foretell.vla.profile import Feedback, RobotProfile
 from foretell.vla.runner import ChunkTokens
+from foretell.vla.small import load_network
 from tests.pipelines.test_control import in_turn, load
 from tests.tiny_policy import SHAPE, observation, write_tiny_policy
 
@@ -40,7 +43,10 @@ STEPS = 1.25 * np.array(PROFILE.max_step) + 1e-9
 
 @pytest.fixture(scope="module")
 def arm(tmp_path_factory):
-    with load(write_tiny_policy(tmp_path_factory.mktemp("arm") / "arm.safetensors", ARM)) as loaded:
+    weights = Weights.load(path := write_tiny_policy(tmp_path_factory.mktemp("arm") / "arm", ARM), "policy")
+    weights.tensors["head.weight"] *= 30  # so that the expected bin is far from the middle
+    weights.save(Path(path))
+    with load(path) as loaded:
         yield loaded
 
 
@@ -72,13 +78,13 @@ LOSSY = [{"early_exit": 1}, {"tolerance": (255,)}, {"max_reuses": 3, "reuse_chan
 @given(st.lists(OBSERVATIONS, min_size=1, max_size=3), st.just({}) | st.sampled_from(LOSSY))
 def test_no_observation_gets_an_action_beyond_the_limits(arm, observations, options):
     for seen, chunk in zip(observations, in_turn(arm, observations, ControlOptions(**options)), strict=True):
-        elbow, shoulder, load, gripper = seen.state
+        elbow, shoulder, _, gripper = seen.state
         # The two narrow ranges have their margins measured on a fifth of the median range, which is 51.
-        near = -4.1 <= elbow <= 7.1 and 0 <= shoulder <= 4000 and abs(load) <= 6.1 and -50 <= gripper <= 150
+        excess = np.abs(np.subtract(seen.state, STATE)) - [0.5 + 5.1, 2000, 1 + 5.1, 100]
         if chunk.status == "refused":
-            assert not chunk.actions and (seen.scheduled or not near)
+            assert not chunk.actions and (seen.scheduled or excess.max() > -1e-9)
             continue
-        assert near
+        assert excess.max() < 1e-9
         new, position = (
             np.array(chunk.actions[chunk.forced :]),
             np.array([shoulder, 1000 * elbow, 0, gripper]),
@@ -158,6 +164,20 @@ def test_the_middle_bin_holds_still_and_a_reused_chunk_keeps_its_targets(arm, mo
     assert np.array(reused.actions[:6]) == pytest.approx(np.array(first.actions[2:]), abs=2)
     line[-1] = line[-3]  # It turns back, though its last two positions point alike.
     assert chunks(ARM.space.encode(line, POSITION).flatten().tolist())[1].stats.lossy == ()
+
+
+def test_absolute_targets_decode_as_their_expected_bins_whatever_the_draft(arm):
+    seen, path = observation(state=STATE, scheduled=[POSITION]), arm.info.model
+    network, free = load_network(path, Weights.load(path, "policy"))[1], {"step_margin": np.inf}
+    plain, drafted = (arm.act(seen, ControlOptions(draft=draft, **free)) for draft in ("none", "auto"))
+    assert (plain.actions, plain.stats.lossy) == (drafted.actions, ())
+    tokens = torch.tensor(ARM.space.encode(np.array(plain.actions), POSITION))
+    inputs = seen.images["front"][None], ARM.tokenize(seen.instruction), np.float32(ARM.standardize(STATE))
+    prompt = torch.cat(network.senses(*(torch.tensor(each)[None] for each in inputs)), 1)
+    logits = network(prompt, tokens.view(1, -1)).view(8, 4, -1)
+    expected = (logits.softmax(2) @ torch.arange(256.0)).round().long()
+    expected[:, 2] = logits[:, 2].argmax(1)
+    assert tokens[1:].tolist() == expected[1:].tolist()
 
 
 def test_the_control_loop_keeps_the_limits_from_its_first_tick(arm):

@@ -4,6 +4,7 @@ The student learns to predict, from any of the teacher's Jacobi iterates, what i
 point. The paper states none of its constants, so these are ours. Only the decoder is trained.
 """
 
+import logging
 import math
 
 import torch
@@ -22,6 +23,8 @@ from foretell.training.vla.smolvlm import AdapterLearner
 from foretell.vla.policy import BINS
 from foretell.vla.small import KIND, policy_file
 from foretell.vla.smolvlm import is_adapter
+
+logger = logging.getLogger(__name__)
 
 HPARAMS = Hyperparameters(epochs=2, batch_size=64, lr=3e-4)
 ADAPTER_HPARAMS = Hyperparameters(epochs=1, batch_size=8, lr=3e-4)
@@ -49,6 +52,13 @@ def train(run: Run) -> Result:
     student.model.get_submodule("senses").requires_grad_(False)
     device, rows = student.device, student.dataset.train_rows
     teacher_result, held_out_fixed_points = student.evaluate(), student.held_out_chunks()
+    if student.config.space.averaged.any() and teacher_result["passes"] <= QUICK_PASSES:
+        # A policy for absolute targets ignores its own tokens, and distillation would teach it to copy them.
+        logger.warning("%s already converges in two passes, so it is saved unchanged", name)
+        student.save(
+            model=name, result=(result := {"moments": 0, **teacher_result, "teacher": teacher_result})
+        )
+        return result
 
     rows = rows[:: math.ceil(len(rows) * student.tokens.shape[1] / max_tokens)]
     predict = student.predictor(rows)
@@ -72,9 +82,8 @@ def train(run: Run) -> Result:
 
     def distance_from_teacher() -> float:
         """That of an early exit from the teacher's fixed point, as a share of the bins."""
-        return (
-            student.held_out_chunks(QUICK_PASSES).float() - held_out_fixed_points
-        ).abs().mean().item() / BINS
+        early = student.held_out_chunks(QUICK_PASSES).float()
+        return (early - held_out_fixed_points).abs().mean().item() / BINS
 
     def save_best(error: float) -> None:
         student.save_best(model=name, result={"distance_from_teacher": round(error, 4)})

@@ -14,7 +14,7 @@ from foretell.api.errors import OptionError
 from foretell.training.loop import Validation
 from foretell.training.run import Result, Run
 from foretell.training.vla.dataset import Dataset
-from foretell.vla.policy import BINS
+from foretell.vla.policy import BINS, expected_bins, peak_at_mean
 from foretell.vla.small import KIND
 
 QUICK_PASSES = 2  # of Jacobi iteration, when held-out error is measured during training
@@ -61,7 +61,7 @@ class Learner(ABC):
         self.tokens, self._initial_guess = dataset.tokenize(config.space)
         self.quick_rows = dataset.val_rows
         """Those that are measured during training."""
-        self._absolute = torch.from_numpy(config.space.profile.is_absolute).repeat(config.horizon).to(device)
+        self._absolute = torch.from_numpy(config.space.averaged).repeat(config.horizon).to(device)
         self._distance_weights = _DISTANCE_WEIGHT * self._absolute
         self._labels = _smoothed_labels().to(device)
 
@@ -83,8 +83,11 @@ class Learner(ABC):
         loss = functional.cross_entropy(logits.flatten(0, 1), self._labels[tokens.flatten()])
         if not self._distance_weights.any():
             return loss
-        # The likeliest move of an arm is none. The expected distance is least at the median move instead.
-        distances = (logits.softmax(2) * (torch.arange(BINS).to(tokens) - tokens[..., None]).abs()).sum(2)
+        # Each is least where the decoded bin is the median: the expected bin of an absolute target, or else
+        # the likeliest one.
+        of_expected = (expected_bins(logits) - tokens).abs()
+        expected = (logits.softmax(2) * (torch.arange(BINS).to(tokens) - tokens[..., None]).abs()).sum(2)
+        distances = torch.where(self._absolute[slots], of_expected, expected)
         return loss + (distances * self._distance_weights[slots]).mean()
 
     @torch.no_grad()
@@ -102,7 +105,8 @@ class Learner(ABC):
         for active in torch.split(torch.arange(len(rows)), EVAL_BATCH_SIZE):
             for step in range(length):
                 before = iterates[active, step].long()
-                after = predict(active, before.to(self.device)).argmax(2).cpu()
+                logits = predict(active, before.to(self.device))
+                after = peak_at_mean(logits, self._absolute).argmax(2).cpu()
                 iterates[active, step + 1 :] = after.to(torch.uint8)[:, None]
                 if not len(active := active[(after != before).any(1)]):
                     break

@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from foretell.training.run import Result, Run
 from foretell.training.vla import smolvlm
 from foretell.training.vla.dataset import HORIZON, Dataset
 from foretell.training.vla.learner import EVAL_BATCH_SIZE, MAX_CHUNK_TOKENS, Learner, Predict, robot_settings
+from foretell.vla.policy import BINS
 from foretell.vla.small import (
     KIND,
     PolicyConfig,
@@ -27,6 +29,7 @@ HPARAMS = Hyperparameters(epochs=10, batch_size=64, lr=4e-3, weight_decay=0.05)
 _MIN_STEPS = 2000  # so that a small dataset gets more epochs
 _PRUNE_EVERY = 8  # steps, of which one drops some visual tokens, as `keep_visual` does
 _BRIGHTNESS_JITTER = 0.1
+_STATE_NOISE = 0.25  # in deviations. An exact pose would tell a policy for absolute targets its episode.
 
 
 def train(run: Run) -> Result:
@@ -41,7 +44,10 @@ def train(run: Run) -> Result:
     config, rows = PolicyConfig(instructions=instructions, **robot_settings(dataset)), dataset.train_rows
     logger.info("Training on %d frames", len(rows))
     torch.manual_seed(run.seed)
-    learner = SmallLearner(run, dataset, config, network := PolicyNetwork(config), device)
+    network = PolicyNetwork(config)
+    if np.delete(config.space.averaged, config.grippers).all() and config.space.averaged.any():
+        _initialize_for_targets(network, config)
+    learner = SmallLearner(run, dataset, config, network, device)
     # Longer chunks come in smaller batches, so that a step takes as long.
     hparams = HPARAMS._replace(batch_size=min(HPARAMS.batch_size, MAX_CHUNK_TOKENS // len(network.slots)))
     epochs = max(HPARAMS.epochs, _MIN_STEPS * hparams.batch_size // len(rows))
@@ -71,6 +77,25 @@ def train(run: Run) -> Result:
     return result
 
 
+@torch.no_grad()
+def _initialize_for_targets(network: PolicyNetwork, config: PolicyConfig) -> None:
+    """Start with what an arm's long chunks would take minutes to teach: near bins, and near steps, are alike.
+
+    Every action token that it reads in training is noise, so their embeddings are 0 and stay so.
+    """
+
+    def smooth(count: int, frequencies: int) -> Tensor:
+        """[count, width]: a random mix of slow cosines along the rows."""
+        orders = torch.arange(1, frequencies + 1)
+        cosines = (torch.linspace(0, torch.pi, count)[:, None] * orders).cos() / orders
+        return cosines @ torch.randn(frequencies, config.width)
+
+    slots = torch.randn(config.space.size, config.width) + 0.6 * smooth(config.horizon, 2)[:, None]
+    network.slots.copy_(0.5 * slots.flatten(0, 1).roll(-1, 0))  # Each slot predicts the token after its own.
+    network.head.weight.copy_(0.05 * smooth(BINS, 16))
+    network.bins.requires_grad_(False).weight.zero_()
+
+
 class SmallLearner(Learner):
     model: PolicyNetwork
 
@@ -93,6 +118,8 @@ class SmallLearner(Learner):
 
     def augmented_prompt(self, rows: list[int], *, prune: bool) -> Tensor:
         pixels, words, states = self._select(rows)
+        if self.config.space.averaged.any():
+            states[:, :-1] += _STATE_NOISE * torch.randn_like(states[:, :-1])
         gains = 1 + _BRIGHTNESS_JITTER * (2 * torch.rand(len(rows), 1, 1, 1, 1) - 1)
         words, visual, state = self.model.senses(pixels * gains.to(self.device), words, states)
         if prune:

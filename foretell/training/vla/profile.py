@@ -8,7 +8,7 @@ from foretell.vla.profile import Feedback, RobotProfile, measured_position
 
 _MAX_ROWS = 4000  # on which actions and states are compared
 _MAX_GAP = 0.35  # between a target and its measurement, as a share of the target's mean absolute deviation
-_MIN_CORRELATION = 0.95  # of a target with a measurement in other units
+_MIN_CORRELATION = 0.9  # of a target with a measurement in other units
 _LAG_QUANTILE = 0.99  # It leaves out the first frames, in which a follower arm catches up with its leader.
 
 
