@@ -8,6 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from foretell.decoding.jobs import complete
+from foretell.vlm.family import ImageEmbeddings
+from foretell.vlm.merging import TileInput
 from tests.tiny_llama import write_tiny_llama
 
 _SPECIAL = ["<|im_start|>", "<fake_token_around_image>", "<image>", "<global-img>", "<end_of_utterance>"]
@@ -18,6 +21,12 @@ def picture(seed, height=90, width=120):
     """Blocks of colour, as a uint8 array."""
     blocks = np.random.default_rng(seed).integers(0, 256, (-(-height // 15), -(-width // 15), 3), np.uint8)
     return blocks.repeat(15, 0).repeat(15, 1)[:height, :width].copy()
+
+
+def embed(family, tiles, columns=0):
+    """The `ImageEmbeddings` of these tiles, with nothing merged."""
+    rows = complete(family.encode_batch([TileInput(tile) for tile in tiles]))
+    return ImageEmbeddings(range(len(rows)), rows, columns)
 
 
 def write_tiny_vlm(folder, seed=0, **changes):

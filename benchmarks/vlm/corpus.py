@@ -5,6 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 PROMPTS = {
     "description": "Describe this image in detail.",
@@ -60,7 +63,7 @@ def read_photos(folder: Path) -> list[Photo]:
     return [Photo(folder / row["image"], tuple(row.get("objects", ()))) for row in rows]
 
 
-def spread(photos: Sequence[Photo], count: int | None) -> Sequence[Photo]:
+def spread(photos: Sequence[T], count: int | None) -> Sequence[T]:
     """So many, at even steps."""
     count = min(count or len(photos), len(photos))
     return [photos[number * len(photos) // count] for number in range(count)]

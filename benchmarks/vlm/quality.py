@@ -1,9 +1,8 @@
 """What int8, the tile budget and `keep_visual` do to the answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from statistics import median
 
 import torch
 
@@ -15,6 +14,7 @@ from foretell.decoding.draft import Draft
 from foretell.decoding.jobs import Job
 from foretell.decoding.loop import verify
 from foretell.vlm.family import Turn
+from foretell.vlm.images import TileOptions
 
 _PROMPT = PROMPTS["description"]
 _TOGETHER = 20  # answers that share passes, where nothing is timed
@@ -32,11 +32,11 @@ def _recall(photos: Sequence[Photo], texts: Sequence[str]) -> intervals.Counts:
 def _top_tokens(describer: Describer, photo: Photo, text: str) -> torch.Tensor:
     """The model's top token at each position of `text`, with teacher forcing."""
     answerer = describer._answerer
-    model, image = answerer.model, next(answerer.encoder_cache.load(photo.path, 1, None))
+    model, image = answerer.model, answerer.encoder_cache.load(photo.path.read_bytes(), TileOptions(1))
 
     def job() -> Job[torch.Tensor]:
         yield from image.encode()
-        prompt = model.tokenize([Turn("user", [image.embeddings(1), _PROMPT])])
+        prompt = model.tokenize([Turn("user", [image.embeddings(), _PROMPT])])
         tokens = prompt.tokens + model.tokenizer.encode(f" {text}", add_special_tokens=False).ids[:-1]
         state = model.decoder.reserve(len(tokens))
         state.embeddings.update(prompt.embeddings)
@@ -66,20 +66,39 @@ def precision(int8: Describer, fp32: Describer, photos: Sequence[Photo], options
     print(f"  in fp32, drafted and plain text are the same in {same} of {len(few)}")
 
 
+def default_tiles(describer: Describer, photos: Sequence[Photo], options: DescribeOptions) -> None:
+    """The default choice of tiles against one tile, which is the cheapest that the stock processor makes."""
+    settings = {"1 tile": replace(options, tiles=1), "default": replace(options, tiles=None)}
+    _compare(describer, photos, settings)
+
+
 def curve(describer: Describer, photos: Sequence[Photo], options: DescribeOptions, tiles: int) -> None:
-    settings = [replace(options, tiles=tiles, keep_visual=share, draft="none") for share in (1, 0.5, 0.25)]
-    settings.append(replace(settings[0], tiles=1))
-    texts = _texts(describer, [(photo, setting) for photo in photos for setting in settings])
-    recalls = [_recall(photos, texts[number :: len(settings)]) for number in range(len(settings))]
-    firsts: list[list[float]] = [[] for _ in settings]
-    for photo in spread(photos, 5):
-        for setting, times in zip(settings, firsts, strict=True):
-            clear_caches(describer)
-            times.append(ask(describer, photo.path, _PROMPT, replace(setting, max_tokens=1)).first_seconds)
-    for setting, recall, times in zip(settings, recalls, firsts, strict=True):
-        print(
-            f"tiles {setting.tiles}, keep {setting.keep_visual}: first token {median(times):.2f} s, "
-            f"recall {intervals.ratio(recall, 100)}%, change {intervals.difference(recall, recalls[0])}"
+    whole = replace(options, tiles=tiles, merge_blank=False)
+    settings = {f"{tiles} tiles, nothing merged": whole}
+    settings |= {f"keep_visual {k}": replace(whole, merge_blank=True, keep_visual=k) for k in (0.4, 0.25)}
+    _compare(describer, photos, settings)
+
+
+def _compare(describer: Describer, photos: Sequence[Photo], settings: Mapping[str, DescribeOptions]) -> None:
+    """Each setting against the first. A quarter of the photographs are timed, from empty caches."""
+    firsts: dict[str, list[float]] = {name: [] for name in settings}
+    recalls = {
+        name: _recall(
+            photos, _texts(describer, [(photo, replace(setting, draft="none")) for photo in photos])
         )
-    stock = ask(describer, photos[0].path, _PROMPT, replace(options, tiles=17, max_tokens=1))
-    print(f"tiles 17, one picture: first token {stock.first_seconds:.2f} s")
+        for name, setting in settings.items()
+    }
+    for photo in photos[::4]:
+        for name, setting in settings.items():
+            clear_caches(describer)
+            firsts[name].append(
+                ask(describer, photo.path, _PROMPT, replace(setting, max_tokens=1)).first_seconds
+            )
+    baseline, *others = settings
+    print(f"{len(photos)} photographs, {baseline}: recall {intervals.ratio(recalls[baseline], 100)}%")
+    for name in others:
+        sooner = intervals.ratio(list(zip(firsts[baseline], firsts[name], strict=True)))
+        print(
+            f"  {name}: recall {intervals.ratio(recalls[name], 100)}%, "
+            f"change {intervals.difference(recalls[name], recalls[baseline])}; first token {sooner}x sooner"
+        )

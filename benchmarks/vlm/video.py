@@ -5,11 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from PIL.Image import Image, Resampling
+from PIL.Image import Image, Resampling, fromarray
 
 from benchmarks.vlm.runs import Run, acceptance, ask, speed
 from foretell import Answer, DescribeOptions, Describer, Frame, Question
 from foretell.media.video import read_frames
+from foretell.vlm.frames import tile_change
+from foretell.vlm.tiling import cut_tiles
 
 _CHANGED = 0.2  # of the range from black to white, in some cell of a 32 by 32 grid
 _PROMPTS = {"a description": "Describe this image.", "one sentence": "Describe this image in one sentence."}
@@ -66,3 +68,31 @@ def reuse(describer: Describer, paths: Sequence[Path], options: DescribeOptions)
     print(
         f"Of {frames} frames a second apart, {reused} counted as unchanged; {differ} of those read otherwise"
     )
+
+
+def lamps(path: Path) -> None:
+    """The smallest lamp, and the least sensor noise, that the default `min_change` takes for a change."""
+    scene, rng = next(iter(read_frames(path, 1.0))).picture, np.random.default_rng(0)
+
+    def differ(*frames: np.ndarray) -> bool:
+        tiles = (
+            cut_tiles(fromarray(frame.round().clip(0, 255).astype(np.uint8)), None, 512)[0]
+            for frame in frames
+        )
+        return tile_change(*tiles) > DescribeOptions.min_change
+
+    for width, height in ((640, 480), (1920, 1080), (3840, 2160)):
+        dark = np.asarray(scene.resize((width, height)), np.float32) * 0.6
+
+        def lit(side: int, dark: np.ndarray = dark) -> np.ndarray:
+            frame = dark.copy()
+            frame[301 : 301 + side, 299 : 299 + side, 0] += 100
+            return frame
+
+        lamp = next(side for side in range(1, 64) if differ(dark, lit(side)))
+        noise = rng.standard_normal((2, *dark.shape), np.float32)
+        sigma = next(sigma for sigma in range(1, 64) if differ(*(dark + sigma * noise)))
+        print(
+            f"{width} by {height}, on one tile: a lamp that adds 100 levels of red is seen from {lamp} "
+            f"pixels across; noise from a deviation of {sigma} levels"
+        )

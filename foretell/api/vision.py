@@ -37,13 +37,20 @@ class DescribeOptions(RequestOptions):
     )
     tiles: int | None = option(
         None,
-        "The most tiles that a picture is cut into. More see finer detail, and take longer.",
-        unset="1 on a CPU, the model's own on CUDA",
+        "The most tiles that a picture is cut into, as the model's own processor cuts it. More see finer"
+        " detail, and take longer.",
+        unset="chosen from the picture's shape and text",
         ge=1,
         le=64,
     )
+    merge_blank: bool = option(
+        True, "In a picture of several tiles, merge blank patches and skip empty tiles. It is lossy."
+    )
     keep_visual: float = option(
-        1.0, "The share of each picture's tokens to read. Under 1 is lossy.", gt=0, le=1
+        1.0,
+        "The share of each picture's tokens to encode and read. Under 1 is lossy, and unfit for small print.",
+        gt=0,
+        le=1,
     )
     temperature: float = option(0.0, "0 is greedy.", ge=0, le=100)
     top_k: int = option(0, "Sample among this many tokens. 0 keeps them all.", ge=0, le=2**31 - 1)
@@ -85,8 +92,8 @@ class DescribeOptions(RequestOptions):
     draft_visual: DraftVisual = option("gate", "What the trained drafter sees. It changes speed, not text.")
     min_change: float = option(
         0.02,
-        "A video's frame counts as the last one unless some small area differs by more, where black to white"
-        " is 1. Above 0 is lossy.",
+        "A tile of a video's frame counts as unchanged unless a square of 4 by 4 pixels differs by more,"
+        " where black to white is 1. Above 0 is lossy.",
         ge=0,
         le=1,
     )

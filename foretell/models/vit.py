@@ -1,11 +1,12 @@
 """Vision transformers for square images of the size that they were trained at."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from foretell.api.errors import ModelError
 from foretell.kernels import Activation, Backend, Linear, Rounding
@@ -44,7 +45,10 @@ class Siglip:
         loader = Loader(checkpoint, backend, prefix, config.get("layer_norm_eps", 1e-6))
         positions = loader["embeddings.position_embedding.weight"]
         self._embed = _PatchEmbedding(loader, "embeddings.patch_embedding", positions)
-        self.grid_size = self._embed.grid_size
+        self.grid_size, self.patch_size = self._embed.grid_size, self._embed.patch_size
+        norms = positions.float().norm(dim=1)
+        self.registers = norms > 2 * norms.median()
+        """bool [patches]: the few positions that training has set apart, whatever their pixels are."""
         self.image_size: int = config.get("image_size", 224)
         if self.image_size // self._embed.patch_size != self.grid_size:
             raise ModelError(
@@ -67,11 +71,41 @@ class Siglip:
 
     def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
         """Normalised [image_size, image_size, 3] to [patches, hidden_size]. It yields before each block."""
-        x = self._embed(pixels)
+        return (yield from self.encode_batch([pixels], [None]))[0]
+
+    def encode_batch(
+        self, images: Sequence[Tensor], groups: Sequence[Tensor | None]
+    ) -> Generator[None, None, list[Tensor]]:
+        """`encode` for several images, whose rows are packed end to end for the linear layers.
+
+        An image's `groups`, [patches], number the row that each patch is merged into. As in ToMe, a row is
+        its patches' mean, and attention counts it once for each of them. They all get its output.
+        """
+        merged = [_merge(self._embed(pixels), group) for pixels, group in zip(images, groups, strict=True)]
+        lengths = [len(rows) for rows, _ in merged]
+
+        def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            qkvs = zip(
+                *(torch.split(x, lengths) for x in (q, k, v)), (bias for _, bias in merged), strict=True
+            )
+            outputs = [self._attention(*qkv) for qkv in qkvs]
+            return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+        x = torch.cat([rows for rows, _ in merged])
         for block in self._blocks:
             yield
-            x = block(x, self._attention)
-        return self._norm(x)
+            x = block(x, attention)
+        outputs = zip(torch.split(self._norm(x), lengths), groups, strict=True)
+        return [rows if group is None else rows[group.to(rows.device)] for rows, group in outputs]
+
+
+def _merge(patches: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The mean of each group's rows, and the logarithm of its size, to be added to attention scores."""
+    if groups is None:
+        return patches, None
+    sizes, device = torch.bincount(groups), patches.device
+    order, starts = groups.argsort(stable=True), sizes.cumsum(0) - sizes
+    return embedding_bag(order.to(device), patches, starts.to(device), mode="mean"), sizes.log().to(device)
 
 
 class TimmVit:

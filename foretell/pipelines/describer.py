@@ -1,8 +1,7 @@
 """Answers about pictures and video in this process."""
 
-import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -38,10 +37,11 @@ from foretell.models.weights import fitting_weights
 from foretell.pipelines.pipeline import Pipeline
 from foretell.pipelines.stream import EventQueue, Stream, StreamWorker
 from foretell.vlm.answerer import Answerer, AnswerRequest
+from foretell.vlm.conversation import FRAME_TILES, load_turns, tile_options
 from foretell.vlm.eagle import KIND, SHIPPED
-from foretell.vlm.images import FrameFilter, ImageInput
+from foretell.vlm.frames import FrameFilter
+from foretell.vlm.images import ImageInput
 
-MAX_TILES = 128  # in one conversation
 MAX_OPEN_QUESTIONS = 8  # in one video stream
 _MAX_UNREAD_EVENTS = 256  # beyond these, a video starts no more answers
 
@@ -132,26 +132,7 @@ class Describer(Pipeline):
             raise InputError(
                 "a conversation must end with a message from the user, or with the start of the answer to one"
             )
-        count = sum(not isinstance(part, str) for message in messages for part in message.parts)
-        max_tiles, pictures, tiles = self._answerer.max_tiles(options), 0, 0
-
-        def load(parts: Iterable[str | Picture]) -> Iterator[str | ImageInput]:
-            nonlocal pictures, tiles
-            for part in parts:
-                if isinstance(part, str):
-                    yield part
-                    continue
-                pictures += 1
-                name = f"picture {pictures}" if count > 1 else None
-                name = os.fspath(part) if isinstance(part, os.PathLike) else name
-                for page in self._answerer.encoder_cache.load(part, max_tiles, name, cache_salt):
-                    if (tiles := tiles + page.num_tiles) > MAX_TILES:
-                        raise InputError(
-                            f"the pictures make over {MAX_TILES} tiles; use fewer pictures, pages or tiles"
-                        )
-                    yield page
-
-        return [(message.role, [*load(message.parts)]) for message in messages]
+        return load_turns(self._answerer, messages, options, cache_salt)
 
 
 def _submit_answer(
@@ -223,9 +204,8 @@ class _VideoWorker(StreamWorker[VisionEvent]):
         super().__init__(_MAX_UNREAD_EVENTS)
         self._engine, self._answerer, self._options = engine, answerer, options
         self._live, self._cache_salt = live, cache_salt
-        self._frames = FrameFilter(
-            answerer.encoder_cache, answerer.max_tiles(options), options.min_change, cache_salt
-        )
+        tiling = tile_options(options, answerer.model.family, FRAME_TILES)
+        self._frames = FrameFilter(answerer.encoder_cache, tiling, options.min_change, cache_salt)
         # By a question's text, the tokens of its last answer, which draft its next one.
         self._previous_tokens = LRUCache[str, Sequence[int]](MAX_OPEN_QUESTIONS)
         self._open: dict[int, _OpenQuestion] = {}  # by the question's id

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
-from PIL import Image
 
 from foretell.api.errors import InputError, OptionError
 from foretell.api.vision import Choice, Delta, DescribeOptions, Finish
@@ -31,6 +31,7 @@ from foretell.vlm.eagle import EagleDrafter, EagleModel, FlashDrafter
 from foretell.vlm.family import ImageEmbeddings, Prompt, Turn
 from foretell.vlm.forms import Forms, Turns, choice_results
 from foretell.vlm.images import EncoderCache, ImageInput
+from foretell.vlm.merging import TileInput
 from foretell.vlm.model import PrefillOutput, VisionLanguageModel
 
 KV_ROWS = 16_384
@@ -88,12 +89,8 @@ class Answerer:
         state = decoder.reserve(rows)
         model.loop.cost = measure_cost(decoder, state, rows - _SPARE_ROWS)
         decoder.release(state)
-        complete(family.encode(family.tile_image(Image.new("RGB", (2, 2)), 1).tiles[0]))  # to warm it up
-
-    def max_tiles(self, options: DescribeOptions) -> int:
-        """For each picture."""
-        limit = self.model.family.max_tiles
-        return min(options.tiles or (1 if self.model.backend.device.type == "cpu" else limit), limit)
+        blank = TileInput(np.zeros((family.tile_size, family.tile_size, 3), np.uint8))
+        complete(family.encode_batch([blank]))  # to warm it up
 
     def check_options(self, options: DescribeOptions) -> None:
         """Refuse options that no conversation could be answered with."""
@@ -122,10 +119,7 @@ class Answerer:
                 f"the conversation has {request.prompt_tokens:,} tokens, and the model's context is "
                 f"{self.context:,}; {advice}"
             )
-        if request.images and request.options.keep_visual < 1:
-            request.meter.lossy.add("keep_visual")
-        if request.images and self.max_tiles(request.options) < self.model.family.max_tiles:
-            request.meter.lossy.add("tiles")
+        request.meter.lossy.update(*(image.lossy for image in request.images))
 
     def answer(self, request: AnswerRequest, on_delta: Callable[[Delta], None]) -> Job[Finish]:
         """`on_delta` gets each pass's new text."""
@@ -143,12 +137,9 @@ class Answerer:
         finally:
             decoder.release(state)
 
-    def _tokenize(
-        self, request: AnswerRequest, embed: Callable[[ImageInput, float], ImageEmbeddings]
-    ) -> Prompt:
-        keep = request.options.keep_visual
+    def _tokenize(self, request: AnswerRequest, embed: Callable[[ImageInput], ImageEmbeddings]) -> Prompt:
         turns = [
-            Turn(role, [part if isinstance(part, str) else embed(part, keep) for part in parts])
+            Turn(role, [part if isinstance(part, str) else embed(part) for part in parts])
             for role, parts in request.turns
         ]
         return self.model.tokenize(turns)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foretell.api.errors import ModelError
 from foretell.models.tokenizer import Tokenizer
+from foretell.vlm.merging import PatchMerger, TileInput
 
 
 class TiledImage(NamedTuple):
@@ -25,8 +26,8 @@ class TiledImage(NamedTuple):
 class ImageEmbeddings:
     """A picture as the decoder takes it."""
 
-    key: bytes
-    """Equal for equal embeddings."""
+    keys: Sequence[Hashable]
+    """One for each tile, and equal for equal embeddings."""
     tiles: Sequence[Tensor]  # [tokens, width] each
     columns: int
 
@@ -61,13 +62,17 @@ class Family(Protocol):
     """The token that stands for each visual embedding."""
     max_tiles: int
     """What the checkpoint's own processor makes of a square picture."""
+    tile_size: int
     tokens_per_tile: int
+    batch_tiles: int
+    """The most tiles for one call of `encode_batch`."""
+    merger: PatchMerger
 
     def tile_image(self, image: Image, max_tiles: int) -> TiledImage:
-        """Any thread may call this."""
+        """The tiles of the checkpoint's own processor. Any thread may call this."""
 
-    def encode(self, tile: np.ndarray) -> Generator[None, None, Tensor]:
-        """[tokens_per_tile, width], row by row over a square grid. It yields between layers."""
+    def encode_batch(self, tiles: Sequence[TileInput]) -> Generator[None, None, list[Tensor]]:
+        """Each tile's kept tokens, [tokens, width], row by row. It yields between layers."""
 
     def apply_chat_template(self, turns: Sequence[Turn]) -> list[TemplatePart]:
         """The conversation, up to where the assistant's next answer starts."""
@@ -109,7 +114,7 @@ class Prompt:
                 if isinstance(part, TilePlaceholder):
                     rows = prompt.embeddings[len(prompt.tokens)] = part.image.tiles[part.tile]
                     prompt.tokens.extend([family.image_token.id(tokenizer)] * len(rows))
-                    prompt.keys.extend([(part.image.key, part.tile)] * len(rows))
+                    prompt.keys.extend([part.image.keys[part.tile]] * len(rows))
                     continue
                 if isinstance(part, SpecialToken):
                     tokens = [part.id(tokenizer)]

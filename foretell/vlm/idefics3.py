@@ -14,6 +14,8 @@ from foretell.models.checkpoint import Checkpoint
 from foretell.models.vit import Siglip
 from foretell.models.weight_cache import cached_linear
 from foretell.vlm.family import ImageEmbeddings, SpecialToken, TemplatePart, TiledImage, TilePlaceholder, Turn
+from foretell.vlm.merging import PatchMerger, TileInput
+from foretell.vlm.tiling import split_tiles
 
 _FAKE_TOKEN = SpecialToken("<fake_token_around_image>")
 
@@ -42,18 +44,26 @@ class Idefics3:
         self._added_tokens = {token["content"] for token in checkpoint.json("tokenizer.json")["added_tokens"]}
         self.max_tiles = math.ceil(self._longest_edge / self._encoder.image_size) ** 2 + 1
         self.tokens_per_tile = (self._encoder.grid_size // self._scale_factor) ** 2
+        self.tile_size = self._encoder.image_size
+        # One tile keeps a CPU's matrix units busy, and a batch would only make other streams wait longer.
+        self.batch_tiles = 1 if backend.device.type == "cpu" else self.max_tiles
+        self.merger = PatchMerger(
+            self._encoder.patch_size,
+            self._encoder.grid_size,
+            self._scale_factor,
+            self._encoder.registers.numpy(),
+        )
 
     def tile_image(self, image: Image, max_tiles: int) -> TiledImage:
         """The finest grid that fits, then the whole picture. The resizes are the stock processor's."""
-        size = self._encoder.image_size
+        size = self.tile_size
         for across in range(math.ceil(self._longest_edge / size), 1, -1):
             fitted = _fit_longest_edge(image.size, min(across * size, self._longest_edge))
             columns, rows = (math.ceil(edge / size) for edge in fitted)
             if columns * rows < max_tiles:
                 grid = self._resize(image, fitted, (columns * size, rows * size))
-                cells = np.array(grid).reshape(rows, size, columns, size, 3).swapaxes(1, 2)
                 whole = np.array(self._resize(grid, (size, size)))
-                return TiledImage([*cells.reshape(-1, size, size, 3), whole], columns)
+                return TiledImage([*split_tiles(grid, size), whole], columns)
         fitted = _fit_longest_edge(image.size, self._longest_edge)
         return TiledImage([np.array(self._resize(image, fitted, (size, size)))], 0)
 
@@ -62,12 +72,17 @@ class Idefics3:
             image = image.resize(size, self._resampling)
         return image
 
-    def encode(self, tile: np.ndarray) -> Generator[None, None, Tensor]:
-        patches = yield from self._encoder.encode((torch.from_numpy(tile) / 255 - self._mean) / self._std)
-        # Pixel shuffle: each square of `scale_factor` by `scale_factor` patches becomes one token.
-        side = self._encoder.grid_size // self._scale_factor
-        squares = patches.view(side, self._scale_factor, side, -1).transpose(1, 2)
-        return self._connector(squares.reshape(side * side, -1))
+    def encode_batch(self, tiles: Sequence[TileInput]) -> Generator[None, None, list[Tensor]]:
+        encoded = yield from self._encoder.encode_batch(
+            [(torch.from_numpy(tile.pixels) / 255 - self._mean) / self._std for tile in tiles],
+            [None if tile.groups is None else torch.from_numpy(tile.groups) for tile in tiles],
+        )
+        side, cells = self._encoder.grid_size // self._scale_factor, []
+        for tile, patches in zip(tiles, encoded, strict=True):
+            # Pixel shuffle: each square of `scale_factor` by `scale_factor` patches becomes one token.
+            squares = patches.view(side, self._scale_factor, side, -1).transpose(1, 2).reshape(side**2, -1)
+            cells.append(squares if tile.kept is None else squares[torch.from_numpy(tile.kept)])
+        return list(torch.split(self._connector(torch.cat(cells)), [len(rows) for rows in cells]))
 
     def apply_chat_template(self, turns: Sequence[Turn]) -> list[TemplatePart]:
         template: list[TemplatePart] = [self._bos]

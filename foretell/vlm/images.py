@@ -1,10 +1,10 @@
-"""Pictures on their way through the vision encoder, and the cache that encodes each of them once."""
+"""Pictures on their way through the vision encoder, and the cache that encodes each tile once."""
 
 import hashlib
 import math
-import os
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
 
 import torch
 from cachetools import LRUCache
@@ -12,41 +12,74 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from foretell.api.vision import Picture
-from foretell.media.picture import RawFrame, Thumbnail, encode_picture, find_pages, load_picture
-from foretell.media.reader import error_prefix
+from foretell.media.picture import RawFrame, load_picture
 from foretell.vlm.family import Family, ImageEmbeddings, TiledImage
+from foretell.vlm.merging import TileInput
+from foretell.vlm.tiling import Grid, choose_grid, cut_tiles
 
 _MAX_DECODED = 2  # pictures at a time, since the largest take a gigabyte each
+
+
+class TileOptions(NamedTuple):
+    """All that decides a picture's embeddings, besides its pixels."""
+
+    max_tiles: int
+    adaptive: bool = False
+    """Whether the picture's content chooses the tiles. If not, they are the stock processor's."""
+    merge_blank: bool = False
+    keep_visual: float = 1.0
+
+
+class Tile:
+    """One tile's input to the encoder, and later its embeddings. Pictures share the tiles they have alike."""
+
+    def __init__(self, source: TileInput, tokens_per_tile: int) -> None:
+        digest = hashlib.sha256(source.pixels.data)
+        for array in (source.groups, source.kept):
+            digest.update(b"|" if array is None else array.tobytes() + b"|")
+        self.key = digest.digest()
+        self.num_tokens = tokens_per_tile if source.kept is None else int(source.kept.sum())
+        self.is_merged = source.groups is not None or source.kept is not None
+        self.pending = source if self.num_tokens else None
+        self.embeddings = torch.empty(0, 0)  # [num_tokens, width], once it is not pending
 
 
 class ImageInput:
     """One picture's encoder state, shared by every request that uses the picture."""
 
-    def __init__(self, key: bytes, image: TiledImage, family: Family) -> None:
-        self.key, self.num_tiles = key, len(image.tiles)
-        self._family, self._columns = family, image.columns
-        self._unencoded = list(image.tiles)
-        self._encoded: list[Tensor] = []
-        self._encoder: Generator[None, None, Tensor] | None = None
-        """The encoder's run over the first unencoded tile. Whichever request has a turn advances it."""
+    def __init__(self, tiles: Sequence[Tile], columns: int, options: TileOptions, family: Family) -> None:
+        self.tiles, self._columns, self._options, self._family = tiles, columns, options, family
+        self._encoder: Generator[None, None, int] | None = None
+        """The encoder's run over a batch of the pending tiles. Whichever request has a turn advances it."""
         self._requests = 0
+
+    def with_tiles(self, tiles: Sequence[Tile]) -> "ImageInput":
+        return ImageInput(tiles, self._columns, self._options, self._family)
+
+    @property
+    def lossy(self) -> set[str]:
+        """The names of what sets this picture's embeddings apart from the stock processor's."""
+        options = self._options
+        applied = {
+            "tiles": options.adaptive or options.max_tiles < self._family.max_tiles,
+            "merge_blank": options.merge_blank and any(tile.is_merged for tile in self.tiles),
+            "keep_visual": options.keep_visual < 1,
+        }
+        return {name for name, applies in applied.items() if applies}
 
     def encode(self) -> Generator[None, None, int]:
         """Run on the engine's thread. Returns the number of tiles that this call finished."""
         self._requests += 1
         finished = 0
         try:
-            while self._unencoded:
+            while any(tile.pending for tile in self.tiles):
                 # Taken out while it runs, so that one that raised is not resumed by another request.
-                encoder, self._encoder = self._encoder or self._family.encode(self._unencoded[0]), None
+                encoder, self._encoder = self._encoder or self._encode_batch(), None
                 try:
                     next(encoder)
                     self._encoder = encoder
                 except StopIteration as stop:
-                    self._encoded.append(stop.value)
-                    del self._unencoded[0]
-                    finished += 1
+                    finished += stop.value
                 yield
         finally:
             self._requests -= 1
@@ -54,101 +87,106 @@ class ImageInput:
                 self._encoder = None  # a half-encoded tile holds tens of megabytes, which no cache counts
         return finished
 
-    def embeddings(self, keep: float) -> ImageEmbeddings:
-        """That share of the picture's tokens. Call it after `encode`."""
-        if keep == 1:
-            return ImageEmbeddings(self.key, self._encoded, self._columns)
-        kept = keep_diverse(self._encoded, keep)
-        return ImageEmbeddings(self.key + repr(keep).encode(), kept, self._columns)
+    def _encode_batch(self) -> Generator[None, None, int]:
+        pending = {tile: tile.pending for tile in self.tiles if tile.pending}
+        tiles = list(pending)[: self._family.batch_tiles]
+        embeddings = yield from self._family.encode_batch([pending[tile] for tile in tiles])
+        for tile, rows in zip(tiles, embeddings, strict=True):
+            tile.embeddings, tile.pending = rows, None
+        return len(tiles)
 
-    def dummy_embeddings(self, keep: float) -> ImageEmbeddings:
+    def embeddings(self) -> ImageEmbeddings:
+        """Call it after `encode`."""
+        keys, rows = [tile.key for tile in self.tiles], [tile.embeddings for tile in self.tiles]
+        if (count := self._whole_tokens) < len(rows[-1]):
+            keys[-1], rows[-1] = keys[-1] + b"%d" % count, keep_diverse(rows[-1], count)
+        return ImageEmbeddings(keys, rows, self._columns)
+
+    def dummy_embeddings(self) -> ImageEmbeddings:
         """As many tokens as `embeddings` will have, so that a prompt can be measured before any encoding."""
-        tokens = math.ceil(keep * self.num_tiles * self._family.tokens_per_tile)
-        tiles = [torch.empty(0, 0)] * (self.num_tiles - 1) + [torch.empty(tokens, 0)]
-        return ImageEmbeddings(b"", tiles, self._columns)
+        counts = [*(tile.num_tokens for tile in self.tiles[:-1]), self._whole_tokens]
+        return ImageEmbeddings(counts, [torch.empty(count, 0) for count in counts], self._columns)
+
+    @property
+    def _whole_tokens(self) -> int:
+        """The whole picture's tile is thinned only if `keep_visual` leaves less than one tile in all."""
+        size = self._family.tokens_per_tile
+        return min(math.ceil(self._options.keep_visual * len(self.tiles) * size), size)
 
 
 class EncoderCache:
-    """Recent `ImageInput`s by content. Any thread may use it, and decodes and tiles its own pictures."""
+    """Recent pictures and tiles by content. Any thread may use it, and decodes and tiles its own pictures."""
 
     def __init__(self, family: Family, capacity_tiles: int) -> None:
         self._family = family
-        self._images = LRUCache[bytes, ImageInput](capacity_tiles, getsizeof=lambda image: image.num_tiles)
+        self._images = LRUCache[bytes, ImageInput](capacity_tiles, getsizeof=lambda image: len(image.tiles))
+        self._tiles = LRUCache[tuple[str, bytes], Tile](capacity_tiles)
         self._lock = threading.Lock()
         self.decode_slots = threading.Semaphore(_MAX_DECODED)
         """Hold one while a decoded picture is in memory."""
 
     def load(
-        self, source: Picture, max_tiles: int, name: str | None, cache_salt: str = ""
-    ) -> Iterator[ImageInput]:
-        """The picture, or each page of a TIFF. `name` is for error messages."""
-        with error_prefix(None if isinstance(source, os.PathLike) else name):  # a path's errors have its name
-            content = encode_picture(source)
-        key = _cache_key(content, max_tiles, cache_salt)
-        for page in find_pages(content, name):
-            page_key = key + b"%d" % page if page else key
-            if (image := self.get(page_key)) is None:
-                with self.decode_slots:
-                    image = self.add(page_key, load_picture(content, name, page), max_tiles)
-            yield image
-
-    def get(self, key: bytes) -> ImageInput | None:
+        self,
+        content: bytes | RawFrame,
+        options: TileOptions,
+        name: str | None = None,
+        page: int = 0,
+        cache_salt: str = "",
+    ) -> ImageInput:
+        """`name` is for error messages."""
+        key = cache_key(content, options, cache_salt) + b"%d" % page
         with self._lock:
-            return self._images.get(key)
-
-    def add(self, key: bytes, picture: Image, max_tiles: int) -> ImageInput:
-        image = ImageInput(key, self._family.tile_image(picture, max_tiles), self._family)
+            if (image := self._images.get(key)) is not None:
+                return image
+        with self.decode_slots:
+            image = self.prepare(load_picture(content, name, page), options, cache_salt)
         with self._lock:
-            if image.num_tiles > self._images.maxsize:
+            if len(image.tiles) > self._images.maxsize:
                 return image
             return self._images.setdefault(key, image)  # another thread may have been faster
 
+    def prepare(self, picture: Image, options: TileOptions, cache_salt: str = "") -> ImageInput:
+        """Tile a decoded picture. A video's frames take the three steps one by one."""
+        return self.assemble(
+            self.cut(picture, self.choose_grid(picture, options), options), options, cache_salt
+        )
 
-class FrameFilter:
-    """Replaces a video frame with the last new one if they barely differ. A slow change thus adds up."""
+    def choose_grid(self, picture: Image, options: TileOptions) -> Grid | None:
+        return choose_grid(picture, self._family.tile_size, options.max_tiles) if options.adaptive else None
 
-    def __init__(self, cache: EncoderCache, max_tiles: int, min_change: float, cache_salt: str) -> None:
-        self._cache, self._max_tiles, self._min_change = cache, max_tiles, min_change
-        self._cache_salt = cache_salt
-        self._last: tuple[ImageInput, Thumbnail] | None = None
+    def cut(self, picture: Image, grid: Grid | None, options: TileOptions) -> TiledImage:
+        if not options.adaptive:
+            return self._family.tile_image(picture, options.max_tiles)
+        return TiledImage(cut_tiles(picture, grid, self._family.tile_size), grid.columns if grid else 0)
 
-    def load(self, frame: Picture) -> tuple[ImageInput, bool]:
-        """The picture to use for this frame, and whether it is an earlier one that differs a little."""
-        content, last = encode_picture(frame), self._last
-        key = _cache_key(content, self._max_tiles, self._cache_salt)
-        if last is not None and last[0].key == key:
-            return last[0], False
-        with self._cache.decode_slots:
-            picture = load_picture(content)
-            thumbnail = Thumbnail(picture)
-            if last is not None and self._min_change and thumbnail.resembles(last[1], self._min_change):
-                return last[0], True
-            image = self._cache.get(key) or self._cache.add(key, picture, self._max_tiles)
-        self._last = image, thumbnail
-        return image, False
+    def assemble(self, tiled: TiledImage, options: TileOptions, cache_salt: str) -> ImageInput:
+        """A picture whose tiles are the cached ones, where those are the same."""
+        sources = self._family.merger.merge(tiled.tiles, options.merge_blank, options.keep_visual)
+        tiles = [Tile(source, self._family.tokens_per_tile) for source in sources]
+        with self._lock:
+            tiles = [self._tiles.setdefault((cache_salt, tile.key), tile) for tile in tiles]
+        return ImageInput(tiles, tiled.columns, options, self._family)
 
 
-def _cache_key(content: bytes | RawFrame, max_tiles: int, cache_salt: str) -> bytes:
+def cache_key(content: bytes | RawFrame, options: TileOptions, cache_salt: str) -> bytes:
     if isinstance(content, bytes):
-        return hashlib.sha256(content).digest() + repr((cache_salt, max_tiles)).encode()
-    shape = (cache_salt, max_tiles, content.width, content.height, content.layout)
+        return hashlib.sha256(content).digest() + repr((cache_salt, options)).encode()
+    shape = (cache_salt, options, content.width, content.height, content.layout)
     return hashlib.sha256(content.data).digest() + repr(shape).encode()
 
 
-def keep_diverse(tiles: Sequence[Tensor], share: float) -> list[Tensor]:
-    """A diverse share of a picture's tokens, in order: the first stage of ToDRE (arXiv:2505.18757).
+def keep_diverse(tokens: Tensor, count: int) -> Tensor:
+    """So many diverse rows of [tokens, width], in order: the first stage of ToDRE (arXiv:2505.18757).
 
-    They are chosen over the whole picture, so a tile may keep none. ToDRE starts from the token that the
-    class token attends to most. SigLIP has none, so this starts from the token nearest to the mean. The
-    second stage, which drops visual tokens in the decoder's last layers, is left out.
+    ToDRE starts from the token that the class token attends to most. SigLIP has none, so this starts from the
+    token nearest to the mean. The second stage, which drops visual tokens in the decoder, is left out.
     """
-    directions = normalize(torch.cat(list(tiles)).float()).cpu()  # [tokens, width]
+    directions = normalize(tokens.float()).cpu()
     similarities = directions @ directions.T
     to_kept = torch.zeros(len(directions))  # summed similarity to the kept tokens; infinite for those
     token = int(similarities.sum(1).argmax())
-    for _ in range(math.ceil(share * len(directions))):
+    for _ in range(count):
         to_kept += similarities[token]
         to_kept[token] = torch.inf
         token = int(to_kept.argmin())
-    masks = torch.split(to_kept.isinf().to(tiles[0].device), [len(tile) for tile in tiles])
-    return [tile[mask] for tile, mask in zip(tiles, masks, strict=True)]
+    return tokens[to_kept.isinf().to(tokens.device)]

@@ -3,19 +3,18 @@
 import pytest
 import torch
 
-from foretell.decoding.jobs import complete
 from foretell.kernels import Sampling
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import Llama
 from foretell.models.whisper import WhisperConfig, WhisperDecoder
 from foretell.tts.families import load_model
-from foretell.vlm.family import ImageEmbeddings, Turn
+from foretell.vlm.family import Turn
 from foretell.vlm.model import VisionLanguageModel
 from tests.kernels.cases import randn
 from tests.kernels.decoding import decode
 from tests.tiny_llama import write_tiny_llama
 from tests.tiny_speech import write_tiny_voice
-from tests.tiny_vlm import picture, write_tiny_vlm
+from tests.tiny_vlm import embed, picture, write_tiny_vlm
 
 
 def whisper(folder, backend):
@@ -44,7 +43,7 @@ def llama(folder, backend):
 def vlm(folder, backend):
     model = VisionLanguageModel(Checkpoint(write_tiny_vlm(folder)), backend, 200)
     model.decoder.pool.tensor.fill_(torch.nan)
-    image = ImageEmbeddings(b"", [complete(model.family.encode(picture(0, 64, 64)))], 0)
+    image = embed(model.family, [picture(0, 64, 64)])
     prompts = [model.tokenize([Turn("user", parts)]) for parts in ([image], ["?"])]
     states = [model.decoder.reserve(len(prompt.tokens) + 22) for prompt in prompts]
     states[0].embeddings.update(prompts[0].embeddings)

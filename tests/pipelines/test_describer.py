@@ -17,9 +17,10 @@ from foretell import (
     RawFrame,
     UnavailableError,
 )
-from foretell.vlm import answerer
+from foretell.vlm import answerer, conversation
 from foretell.vlm.caches import PrefixCache
 from foretell.vlm.images import EncoderCache
+from tests.documents import page
 from tests.pictures import heic, tiff
 from tests.tiny_vlm import picture
 
@@ -137,11 +138,40 @@ def test_answers_at_once_are_those_alone_and_encode_a_shared_picture_once(descri
 
 def test_keep_visual_shortens_the_prompt_and_is_named(describer):
     whole, quarter = (
-        describer.describe(picture(0), options=replace(SHORT, tiles=64, keep_visual=k)) for k in (1, 0.25)
+        describer.describe(picture(0), options=replace(SHORT, tiles=64, keep_visual=k, merge_blank=False))
+        for k in (1, 0.25)
     )
     assert whole.prompt_tokens - quarter.prompt_tokens == whole.encoded_tiles * 12 > 12
     assert (whole.stats.lossy, quarter.stats.lossy) == ((), ("keep_visual",))
     assert describer.describe(picture(0), options=SHORT).stats.lossy == ("tiles",)
+
+
+def test_a_page_gets_tiles_by_default_and_empty_ones_are_skipped(describer):
+    sheet = page((600, 600), 16)
+    sheet.paste("white", (0, 130, 600, 470))
+    skipped, full = (
+        describer.describe(sheet, options=replace(SHORT, merge_blank=merge), cache_salt=str(merge))
+        for merge in (True, False)
+    )
+    assert (set(skipped.stats.lossy), full.stats.lossy) == ({"tiles", "merge_blank"}, ("tiles",))
+    assert 1 < skipped.encoded_tiles < full.encoded_tiles < 13  # The empty ones are alike, and run once.
+    assert skipped.prompt_tokens <= full.prompt_tokens - 3 * 16
+
+
+def test_the_newest_pages_come_first_in_a_conversation_s_budget(describer, monkeypatch):
+    monkeypatch.setattr(conversation, "CONVERSATION_TILES", 16)
+    pages = [page((300, 300), 14, seed=seed) for seed in range(8)]
+
+    def tiles(*messages):
+        turns = conversation.load_turns(
+            describer._answerer, [Message("user", m) for m in messages], SHORT, ""
+        )
+        return [len(part.tiles) for _, parts in turns for part in parts if not isinstance(part, str)]
+
+    assert tiles(*([each] for each in pages[:3])) == [1, 9, 9]
+    assert tiles(pages[:4]) == tiles([tiff(*pages[:4])]) == [5] * 4
+    assert tiles([picture(0), pages[0]]) == [1, 9]
+    assert tiles([pages[0], "a" * 900]) == [1]
 
 
 def test_an_answer_ends_with_the_context(describer):

@@ -19,6 +19,7 @@ from foretell import (
     Refused,
     UnavailableError,
 )
+from tests.documents import page
 from tests.speech import wait_until
 from tests.tiny_vlm import picture
 
@@ -108,6 +109,29 @@ def test_an_unchanged_frame_is_not_encoded_again_and_noise_is_no_change(describe
     assert ["frame_reuse" in answer.stats.lossy for answer in answers] == [0, 0, 1 - encoded[2], 0]
 
 
+@pytest.mark.parametrize("colour", [(255, 255, 255), (220, 40, 40)])
+def test_a_small_lamp_is_a_change(describer, colour):
+    dark = np.full((256, 256, 3), 40, np.uint8)
+    lit = dark.copy()
+    lit[126:130, 62:66] = colour  # one pixel of a tile, across the edges of any grid of cells
+    answers = results(describer.watch([Question(repeat=True), Frame(dark), Frame(lit)], SHORT, live=False))
+    assert [(answer.encoded_tiles, "frame_reuse" in answer.stats.lossy) for answer in answers] == [
+        (1, False)
+    ] * 2
+
+
+@pytest.mark.parametrize("tiles", [None, 5])
+def test_only_the_tiles_that_changed_are_encoded_again(describer, tiles):
+    still = np.array(page((480, 480), 20, paper="#e0e0e0", ink="#202020"))
+    marked = (still + np.random.default_rng(0).integers(-3, 4, still.shape)).astype(np.uint8)
+    marked[365:380, 280:295] = 0
+    inputs = [Question(repeat=True), Frame(still), Frame(marked)]
+    first, second = results(describer.watch(inputs, replace(SHORT, tiles=tiles), live=False))
+    assert 5 <= first.encoded_tiles <= 7
+    assert second.encoded_tiles == 2  # the marked one and the whole picture
+    assert "frame_reuse" in second.stats.lossy
+
+
 def test_a_held_frame_is_answered_once_and_each_copy_keeps_its_time(describer):
     frames = [Frame(picture(seed), seconds) for seconds, seed in enumerate((0, 0, 0, 1, 1))]
     events = list(describer.watch([Question("What?", 3, repeat=True), *frames], SHORT, live=False))
@@ -125,7 +149,7 @@ def test_a_slow_change_adds_up(describer):
 
 def test_the_last_answer_drafts_the_next(describer):
     changed = picture(0)
-    changed[0, 0] ^= 1
+    changed[:3, :3] ^= 1
     inputs = [Question(repeat=True), Frame(picture(0)), Frame(changed)]
     first, second = results(describer.watch(inputs, replace(SHORT, min_change=0), live=False))
     assert second.encoded_tiles == 1

@@ -169,7 +169,7 @@ def test_drafting_computes_what_training_did_at_every_depth(tiny, operator, monk
         Weights("eagle", "", asdict(learner.config), {}, learner.state_dict()), checkpoint, model.decoder
     )
 
-    prompt = model.tokenize([Turn("user", [ImageEmbeddings(b"", torch.randn(3, 16, 128), 2), "Why?"])])
+    prompt = model.tokenize([Turn("user", [ImageEmbeddings(range(3), torch.randn(3, 16, 128), 2), "Why?"])])
     tiles = {first: len(rows) for first, rows in prompt.embeddings.items()}
     features, attention = complete(model.prefill(model.decoder.reserve(200), prompt))
     # The drafter is given the prompt but for two tokens, which then come as a pass's accepted ones.

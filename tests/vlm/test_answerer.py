@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -12,7 +13,8 @@ from tokenizers import decoders, models, pre_tokenizers
 from foretell.decoding.jobs import complete
 from foretell.models.tokenizer import Tokenizer
 from foretell.vlm.detokenizer import Detokenizer
-from foretell.vlm.images import ImageInput, keep_diverse
+from foretell.vlm.images import ImageInput, Tile, TileOptions, keep_diverse
+from foretell.vlm.merging import TileInput
 
 BYTES = tokenizers.Tokenizer(
     models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
@@ -42,30 +44,28 @@ def test_the_pieces_add_up_to_the_text_before_the_first_stop_string(text, stops,
     assert detokenizer.stopped == (cut is not None)
 
 
-@pytest.mark.parametrize(("share", "count"), [(0.25, 5), (0.5, 10), (1e-9, 1), (0.999, 20)])
-def test_a_share_of_the_tokens_is_kept_in_order(share, count):
+@pytest.mark.parametrize("count", [1, 5, 20])
+def test_so_many_tokens_are_kept_in_order(count):
     rows = torch.randn(20, 8, generator=torch.Generator().manual_seed(0))
-    kept = keep_diverse(rows.split(10), share)
-    numbers = [rows.tolist().index(row) for tile in kept for row in tile.tolist()]
-    assert len(kept) == 2
+    numbers = [rows.tolist().index(row) for row in keep_diverse(rows, count).tolist()]
     assert (numbers, len(numbers)) == (sorted(set(numbers)), count)
 
 
 def test_rare_tokens_are_kept_before_the_copies_of_a_common_one():
     sky, things = torch.eye(4)[:1].repeat(13, 1), torch.eye(4)[1:]
-    assert torch.equal(torch.cat(keep_diverse([sky, things], 0.25)), torch.eye(4))
+    assert torch.equal(keep_diverse(torch.cat([sky, things]), 4), torch.eye(4))
 
 
 def test_a_tile_that_nobody_waits_for_is_not_kept_half_done():
-    def encode(pixels):
+    def encode(tiles):
         try:
             yield from [None] * 3
-            return pixels
+            return tiles
         finally:
-            ended.append(pixels)
+            ended.append("tile")
 
-    ended = []
-    image = ImageInput(b"", SimpleNamespace(tiles=["tile"], columns=1), SimpleNamespace(encode=encode))
+    ended, tile = [], Tile(TileInput(np.zeros(1)), 1)
+    image = ImageInput([tile], 0, TileOptions(1), SimpleNamespace(encode_batch=encode, batch_tiles=1))
     first, second = image.encode(), image.encode()
     next(first), next(second)
     first.close()

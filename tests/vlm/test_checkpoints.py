@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from foretell.decoding.jobs import complete
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
-from foretell.vlm.family import ImageEmbeddings, Turn
+from foretell.vlm.family import Turn
 from foretell.vlm.model import VisionLanguageModel
-from tests.tiny_vlm import picture, write_tiny_vlm
+from tests.tiny_vlm import embed, picture, write_tiny_vlm
 
 BASE_TOWER = {"hidden_size": 768, "image_size": 512, "num_attention_heads": 12, "patch_size": 16}
 SO400M_TOWER = {"intermediate_size": 4304, "image_size": 384, "patch_size": 14}
@@ -65,7 +65,7 @@ def test_the_tiles_and_logits_are_those_of_transformers(tmp_path, monkeypatch, n
     for precision, tolerance in (("fp32", 1e-4), (None, 0.04)):  # None is the default: the C kernels
         model = VisionLanguageModel(Checkpoint(str(tmp_path)), select_backend("cpu", precision, 1), 256)
         tiles = model.family.tile_image(image, model.family.max_tiles).tiles
-        embeddings = ImageEmbeddings(b"", [complete(model.family.encode(tiles[-1]))], 0)
+        embeddings = embed(model.family, tiles[-1:])
         prompt = model.tokenize([Turn("user", [embeddings, "What is it?"])])
         hidden = complete(model.prefill(model.decoder.reserve(256), prompt)).features[:, -1]
         if expected is None:

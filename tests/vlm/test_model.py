@@ -13,9 +13,9 @@ from foretell.decoding.jobs import complete
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.vlm import model as vlm
-from foretell.vlm.family import ImageEmbeddings, Turn
+from foretell.vlm.family import Turn
 from tests.tiny_llama import write_tiny_llama
-from tests.tiny_vlm import picture, write_tiny_vlm
+from tests.tiny_vlm import embed, picture, write_tiny_vlm
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("int8", 0.12), ("bf16", 0.12)])
@@ -29,10 +29,7 @@ def test_tiled_pictures_give_the_states_and_attention_of_transformers(tmp_path, 
         model.family.tile_image(Image.fromarray(picture(seed)), max_tiles)
         for seed, max_tiles in ((0, 10), (1, 1))
     ]
-    images = [
-        ImageEmbeddings(b"", [complete(model.family.encode(p)) for p in image.tiles], image.columns)
-        for image in tiled
-    ]
+    images = [embed(model.family, *image) for image in tiled]
     prompt = model.tokenize([Turn("user", [*images, "Which?"])])
     prefill = complete(model.prefill(model.decoder.reserve(300), prompt))
 

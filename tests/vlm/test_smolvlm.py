@@ -1,5 +1,7 @@
 """The default checkpoint, with its real weights, beside transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -46,8 +48,8 @@ def test_fp32_gives_the_tokens_of_transformers_drafted_or_not(processor, photo):
     expected = model.generate(**inputs, max_new_tokens=24, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     del model
     with Describer(ModelOptions(precision="fp32", device="cpu")) as describer:
-        plain = describer.describe(photo, QUESTION, PLAIN)
-        drafted = describer.describe(photo, QUESTION, DescribeOptions(max_tokens=24))
+        plain = describer.describe(photo, QUESTION, replace(PLAIN, tiles=1))
+        drafted = describer.describe(photo, QUESTION, DescribeOptions(max_tokens=24, tiles=1))
     assert plain.text == drafted.text == processor.decode(expected, skip_special_tokens=True).strip()
     assert drafted.stats.passes < plain.stats.passes == len(expected)
 
@@ -64,7 +66,9 @@ def test_fp32_gives_the_tokens_of_transformers_drafted_or_not(processor, photo):
 def test_tiles_and_prompts_are_the_stock_processor_s(int8, processor, height, width, max_tiles, stock):
     model, image = int8._answerer.model, Image.fromarray(picture(1, height, width))
     tiles = model.family.tile_image(image, max_tiles)
-    embeddings = ImageEmbeddings(b"", [torch.empty(64, 0)] * len(tiles.tiles), tiles.columns)
+    embeddings = ImageEmbeddings(
+        range(len(tiles.tiles)), [torch.empty(64, 0)] * len(tiles.tiles), tiles.columns
+    )
     turns = [
         Turn("system", ["Be brief."]),
         Turn("user", [embeddings, "What is it?\n"]),
@@ -101,6 +105,10 @@ def test_the_picture_changes_the_answer(int8, photo, data):
     assert "table" in dinner
     assert "waterfall" in landscape
     assert "waterfall" not in dinner
+
+
+def test_a_long_screenshot_is_read_by_default(int8, data):
+    assert "48213" in int8.describe(data / "reported/long-screenshot.png", "What is the order number?").text
 
 
 def test_the_shipped_drafter_halves_the_passes_and_changes_nothing(int8, photo):

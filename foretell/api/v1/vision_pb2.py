@@ -26,53 +26,53 @@ from foretell.api.v1 import picture_pb2 as foretell_dot_v1_dot_picture__pb2
 from foretell.api.v1 import stats_pb2 as foretell_dot_v1_dot_stats__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66oretell/v1/vision.proto\x12\x0b\x66oretell.v1\x1a\x19\x66oretell/v1/picture.proto\x1a\x17\x66oretell/v1/stats.proto\"\xd1\x04\n\x0f\x44\x65scribeOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05tiles\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0bkeep_visual\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\rH\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\r\n\x05\x64raft\x18\t \x01(\t\x12\x14\n\x0c\x64raft_visual\x18\n \x01(\t\x12\x17\n\nmin_change\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x13\n\x06schema\x18\x0c \x01(\tH\x08\x88\x01\x01\x12\x0f\n\x07\x63hoices\x18\r \x03(\t\x12\x12\n\x05regex\x18\x0e \x01(\tH\t\x88\x01\x01\x12\x14\n\x07grammar\x18\x0f \x01(\tH\n\x88\x01\x01\x12\x15\n\x08instruct\x18\x10 \x01(\x08H\x0b\x88\x01\x01\x12\x15\n\x08logprobs\x18\x11 \x01(\rH\x0c\x88\x01\x01\x12\x17\n\nstop_loops\x18\x12 \x01(\x08H\r\x88\x01\x01\x12\x10\n\x08\x65xplicit\x18\x64 \x03(\tB\r\n\x0b_max_tokensB\x08\n\x06_tilesB\x0e\n\x0c_keep_visualB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\r\n\x0b_min_changeB\t\n\x07_schemaB\x08\n\x06_regexB\n\n\x08_grammarB\x0b\n\t_instructB\x0b\n\t_logprobsB\r\n\x0b_stop_loops\"J\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\'\n\x07picture\x18\x02 \x01(\x0b\x32\x14.foretell.v1.PictureH\x00\x42\t\n\x07\x63ontent\"L\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.foretell.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.foretell.v1.Part\"d\n\x0b\x43hatRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.foretell.v1.Message\x12-\n\x07options\x18\x02 \x01(\x0b\x32\x1c.foretell.v1.DescribeOptions\"7\n\x07Logprob\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04utf8\x18\x03 \x01(\x0c\"`\n\rTokenLogprobs\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04utf8\x18\x03 \x01(\x0c\x12!\n\x03top\x18\x04 \x03(\x0b\x32\x14.foretell.v1.Logprob\"U\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08question\x18\x02 \x01(\r\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.foretell.v1.TokenLogprobs\"+\n\x06\x43hoice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\"\x97\x02\n\x06\x41nswer\x12\x0c\n\x04text\x18\x01 \x01(\t\x12#\n\x06\x66inish\x18\x02 \x01(\x0e\x32\x13.foretell.v1.Finish\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x15\n\rencoded_tiles\x18\x05 \x01(\r\x12!\n\x05stats\x18\x06 \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x10\n\x08question\x18\x07 \x01(\r\x12\x0c\n\x04time\x18\x08 \x01(\x01\x12$\n\x07\x63hoices\x18\t \x03(\x0b\x32\x13.foretell.v1.Choice\x12,\n\x08logprobs\x18\n \x03(\x0b\x32\x1a.foretell.v1.TokenLogprobs\"c\n\x0c\x43hatResponse\x12#\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\x12.foretell.v1.DeltaH\x00\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.foretell.v1.AnswerH\x00\x42\x07\n\x05\x65vent\"m\n\x0bWatchConfig\x12-\n\x07options\x18\x01 \x01(\x0b\x32\x1c.foretell.v1.DescribeOptions\x12\x11\n\x04live\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x13\n\x0b\x61\x63knowledge\x18\x03 \x01(\x08\x42\x07\n\x05_live\"<\n\x05\x46rame\x12%\n\x07picture\x18\x01 \x01(\x0b\x32\x14.foretell.v1.Picture\x12\x0c\n\x04time\x18\x02 \x01(\x01\"B\n\x08Question\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\n\n\x02id\x18\x02 \x01(\r\x12\x0e\n\x06repeat\x18\x03 \x01(\x08\x42\x07\n\x05_text\"\x14\n\x06\x43\x61ncel\x12\n\n\x02id\x18\x01 \x01(\r\"\xbc\x01\n\x0cWatchRequest\x12*\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x18.foretell.v1.WatchConfigH\x00\x12#\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x12.foretell.v1.FrameH\x00\x12)\n\x08question\x18\x03 \x01(\x0b\x32\x15.foretell.v1.QuestionH\x00\x12%\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x13.foretell.v1.CancelH\x00\x42\t\n\x07request\"8\n\x07Refused\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x10\n\x08question\x18\x02 \x01(\r\x12\x0c\n\x04time\x18\x03 \x01(\x01\"\x07\n\x05Taken\"\xb2\x01\n\rWatchResponse\x12#\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\x12.foretell.v1.DeltaH\x00\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.foretell.v1.AnswerH\x00\x12\'\n\x07refused\x18\x03 \x01(\x0b\x32\x14.foretell.v1.RefusedH\x00\x12#\n\x05taken\x18\x04 \x01(\x0b\x32\x12.foretell.v1.TakenH\x00\x42\x07\n\x05\x65vent*P\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03*\x81\x01\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0e\n\nFINISH_END\x10\x01\x12\x0f\n\x0b\x46INISH_STOP\x10\x02\x12\x11\n\rFINISH_LENGTH\x10\x03\x12\x14\n\x10\x46INISH_CANCELLED\x10\x04\x12\x15\n\x11\x46INISH_REPETITION\x10\x05\x32\x92\x01\n\rVisionService\x12=\n\x04\x43hat\x12\x18.foretell.v1.ChatRequest\x1a\x19.foretell.v1.ChatResponse0\x01\x12\x42\n\x05Watch\x12\x19.foretell.v1.WatchRequest\x1a\x1a.foretell.v1.WatchResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66oretell/v1/vision.proto\x12\x0b\x66oretell.v1\x1a\x19\x66oretell/v1/picture.proto\x1a\x17\x66oretell/v1/stats.proto\"\xfb\x04\n\x0f\x44\x65scribeOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05tiles\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0bkeep_visual\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\rH\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\r\n\x05\x64raft\x18\t \x01(\t\x12\x14\n\x0c\x64raft_visual\x18\n \x01(\t\x12\x17\n\nmin_change\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x13\n\x06schema\x18\x0c \x01(\tH\x08\x88\x01\x01\x12\x0f\n\x07\x63hoices\x18\r \x03(\t\x12\x12\n\x05regex\x18\x0e \x01(\tH\t\x88\x01\x01\x12\x14\n\x07grammar\x18\x0f \x01(\tH\n\x88\x01\x01\x12\x15\n\x08instruct\x18\x10 \x01(\x08H\x0b\x88\x01\x01\x12\x15\n\x08logprobs\x18\x11 \x01(\rH\x0c\x88\x01\x01\x12\x17\n\nstop_loops\x18\x12 \x01(\x08H\r\x88\x01\x01\x12\x18\n\x0bmerge_blank\x18\x1e \x01(\x08H\x0e\x88\x01\x01\x12\x10\n\x08\x65xplicit\x18\x64 \x03(\tB\r\n\x0b_max_tokensB\x08\n\x06_tilesB\x0e\n\x0c_keep_visualB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\r\n\x0b_min_changeB\t\n\x07_schemaB\x08\n\x06_regexB\n\n\x08_grammarB\x0b\n\t_instructB\x0b\n\t_logprobsB\r\n\x0b_stop_loopsB\x0e\n\x0c_merge_blank\"J\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\'\n\x07picture\x18\x02 \x01(\x0b\x32\x14.foretell.v1.PictureH\x00\x42\t\n\x07\x63ontent\"L\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.foretell.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.foretell.v1.Part\"d\n\x0b\x43hatRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.foretell.v1.Message\x12-\n\x07options\x18\x02 \x01(\x0b\x32\x1c.foretell.v1.DescribeOptions\"7\n\x07Logprob\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04utf8\x18\x03 \x01(\x0c\"`\n\rTokenLogprobs\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04utf8\x18\x03 \x01(\x0c\x12!\n\x03top\x18\x04 \x03(\x0b\x32\x14.foretell.v1.Logprob\"U\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08question\x18\x02 \x01(\r\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.foretell.v1.TokenLogprobs\"+\n\x06\x43hoice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\"\x97\x02\n\x06\x41nswer\x12\x0c\n\x04text\x18\x01 \x01(\t\x12#\n\x06\x66inish\x18\x02 \x01(\x0e\x32\x13.foretell.v1.Finish\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x15\n\rencoded_tiles\x18\x05 \x01(\r\x12!\n\x05stats\x18\x06 \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x10\n\x08question\x18\x07 \x01(\r\x12\x0c\n\x04time\x18\x08 \x01(\x01\x12$\n\x07\x63hoices\x18\t \x03(\x0b\x32\x13.foretell.v1.Choice\x12,\n\x08logprobs\x18\n \x03(\x0b\x32\x1a.foretell.v1.TokenLogprobs\"c\n\x0c\x43hatResponse\x12#\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\x12.foretell.v1.DeltaH\x00\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.foretell.v1.AnswerH\x00\x42\x07\n\x05\x65vent\"m\n\x0bWatchConfig\x12-\n\x07options\x18\x01 \x01(\x0b\x32\x1c.foretell.v1.DescribeOptions\x12\x11\n\x04live\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x13\n\x0b\x61\x63knowledge\x18\x03 \x01(\x08\x42\x07\n\x05_live\"<\n\x05\x46rame\x12%\n\x07picture\x18\x01 \x01(\x0b\x32\x14.foretell.v1.Picture\x12\x0c\n\x04time\x18\x02 \x01(\x01\"B\n\x08Question\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\n\n\x02id\x18\x02 \x01(\r\x12\x0e\n\x06repeat\x18\x03 \x01(\x08\x42\x07\n\x05_text\"\x14\n\x06\x43\x61ncel\x12\n\n\x02id\x18\x01 \x01(\r\"\xbc\x01\n\x0cWatchRequest\x12*\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x18.foretell.v1.WatchConfigH\x00\x12#\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x12.foretell.v1.FrameH\x00\x12)\n\x08question\x18\x03 \x01(\x0b\x32\x15.foretell.v1.QuestionH\x00\x12%\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x13.foretell.v1.CancelH\x00\x42\t\n\x07request\"8\n\x07Refused\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x10\n\x08question\x18\x02 \x01(\r\x12\x0c\n\x04time\x18\x03 \x01(\x01\"\x07\n\x05Taken\"\xb2\x01\n\rWatchResponse\x12#\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\x12.foretell.v1.DeltaH\x00\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.foretell.v1.AnswerH\x00\x12\'\n\x07refused\x18\x03 \x01(\x0b\x32\x14.foretell.v1.RefusedH\x00\x12#\n\x05taken\x18\x04 \x01(\x0b\x32\x12.foretell.v1.TakenH\x00\x42\x07\n\x05\x65vent*P\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03*\x81\x01\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0e\n\nFINISH_END\x10\x01\x12\x0f\n\x0b\x46INISH_STOP\x10\x02\x12\x11\n\rFINISH_LENGTH\x10\x03\x12\x14\n\x10\x46INISH_CANCELLED\x10\x04\x12\x15\n\x11\x46INISH_REPETITION\x10\x05\x32\x92\x01\n\rVisionService\x12=\n\x04\x43hat\x12\x18.foretell.v1.ChatRequest\x1a\x19.foretell.v1.ChatResponse0\x01\x12\x42\n\x05Watch\x12\x19.foretell.v1.WatchRequest\x1a\x1a.foretell.v1.WatchResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foretell.api.v1.vision_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=2317
-  _globals['_ROLE']._serialized_end=2397
-  _globals['_FINISH']._serialized_start=2400
-  _globals['_FINISH']._serialized_end=2529
+  _globals['_ROLE']._serialized_start=2359
+  _globals['_ROLE']._serialized_end=2439
+  _globals['_FINISH']._serialized_start=2442
+  _globals['_FINISH']._serialized_end=2571
   _globals['_DESCRIBEOPTIONS']._serialized_start=94
-  _globals['_DESCRIBEOPTIONS']._serialized_end=687
-  _globals['_PART']._serialized_start=689
-  _globals['_PART']._serialized_end=763
-  _globals['_MESSAGE']._serialized_start=765
-  _globals['_MESSAGE']._serialized_end=841
-  _globals['_CHATREQUEST']._serialized_start=843
-  _globals['_CHATREQUEST']._serialized_end=943
-  _globals['_LOGPROB']._serialized_start=945
-  _globals['_LOGPROB']._serialized_end=1000
-  _globals['_TOKENLOGPROBS']._serialized_start=1002
-  _globals['_TOKENLOGPROBS']._serialized_end=1098
-  _globals['_DELTA']._serialized_start=1100
-  _globals['_DELTA']._serialized_end=1185
-  _globals['_CHOICE']._serialized_start=1187
-  _globals['_CHOICE']._serialized_end=1230
-  _globals['_ANSWER']._serialized_start=1233
-  _globals['_ANSWER']._serialized_end=1512
-  _globals['_CHATRESPONSE']._serialized_start=1514
-  _globals['_CHATRESPONSE']._serialized_end=1613
-  _globals['_WATCHCONFIG']._serialized_start=1615
-  _globals['_WATCHCONFIG']._serialized_end=1724
-  _globals['_FRAME']._serialized_start=1726
-  _globals['_FRAME']._serialized_end=1786
-  _globals['_QUESTION']._serialized_start=1788
-  _globals['_QUESTION']._serialized_end=1854
-  _globals['_CANCEL']._serialized_start=1856
-  _globals['_CANCEL']._serialized_end=1876
-  _globals['_WATCHREQUEST']._serialized_start=1879
-  _globals['_WATCHREQUEST']._serialized_end=2067
-  _globals['_REFUSED']._serialized_start=2069
-  _globals['_REFUSED']._serialized_end=2125
-  _globals['_TAKEN']._serialized_start=2127
-  _globals['_TAKEN']._serialized_end=2134
-  _globals['_WATCHRESPONSE']._serialized_start=2137
-  _globals['_WATCHRESPONSE']._serialized_end=2315
-  _globals['_VISIONSERVICE']._serialized_start=2532
-  _globals['_VISIONSERVICE']._serialized_end=2678
+  _globals['_DESCRIBEOPTIONS']._serialized_end=729
+  _globals['_PART']._serialized_start=731
+  _globals['_PART']._serialized_end=805
+  _globals['_MESSAGE']._serialized_start=807
+  _globals['_MESSAGE']._serialized_end=883
+  _globals['_CHATREQUEST']._serialized_start=885
+  _globals['_CHATREQUEST']._serialized_end=985
+  _globals['_LOGPROB']._serialized_start=987
+  _globals['_LOGPROB']._serialized_end=1042
+  _globals['_TOKENLOGPROBS']._serialized_start=1044
+  _globals['_TOKENLOGPROBS']._serialized_end=1140
+  _globals['_DELTA']._serialized_start=1142
+  _globals['_DELTA']._serialized_end=1227
+  _globals['_CHOICE']._serialized_start=1229
+  _globals['_CHOICE']._serialized_end=1272
+  _globals['_ANSWER']._serialized_start=1275
+  _globals['_ANSWER']._serialized_end=1554
+  _globals['_CHATRESPONSE']._serialized_start=1556
+  _globals['_CHATRESPONSE']._serialized_end=1655
+  _globals['_WATCHCONFIG']._serialized_start=1657
+  _globals['_WATCHCONFIG']._serialized_end=1766
+  _globals['_FRAME']._serialized_start=1768
+  _globals['_FRAME']._serialized_end=1828
+  _globals['_QUESTION']._serialized_start=1830
+  _globals['_QUESTION']._serialized_end=1896
+  _globals['_CANCEL']._serialized_start=1898
+  _globals['_CANCEL']._serialized_end=1918
+  _globals['_WATCHREQUEST']._serialized_start=1921
+  _globals['_WATCHREQUEST']._serialized_end=2109
+  _globals['_REFUSED']._serialized_start=2111
+  _globals['_REFUSED']._serialized_end=2167
+  _globals['_TAKEN']._serialized_start=2169
+  _globals['_TAKEN']._serialized_end=2176
+  _globals['_WATCHRESPONSE']._serialized_start=2179
+  _globals['_WATCHRESPONSE']._serialized_end=2357
+  _globals['_VISIONSERVICE']._serialized_start=2574
+  _globals['_VISIONSERVICE']._serialized_end=2720
 # @@protoc_insertion_point(module_scope)

@@ -109,12 +109,13 @@ class DescribeOptions(_message.Message):
     INSTRUCT_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     STOP_LOOPS_FIELD_NUMBER: _builtins.int
+    MERGE_BLANK_FIELD_NUMBER: _builtins.int
     EXPLICIT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens in an answer. The default is 256, or 2048 with a `schema` or a `grammar`."""
     tiles: _builtins.int
-    """The most tiles that a picture is cut into, from 1 to 64. Unset is 1 on a CPU, and the model's
-    own number on CUDA.
+    """The most tiles that a picture is cut into, from 1 to 64, as the model's own processor cuts it.
+    If unset, they are chosen from the picture's shape and text.
     """
     keep_visual: _builtins.float
     """The share of each picture's tokens that the model reads. The default is 1; less is lossy."""
@@ -135,8 +136,8 @@ class DescribeOptions(_message.Message):
     "convolution", "resampler", "text" or "attention". This too changes speed, not text.
     """
     min_change: _builtins.float
-    """In a video, a frame counts as the last one unless some small area differs by more than this
-    share of the range from black to white. The default is 0.02; above 0 is lossy.
+    """In a video, a tile counts as unchanged unless a square of 4 by 4 pixels differs by more than
+    this share of the range from black to white. The default is 0.02; above 0 is lossy.
     """
     schema: _builtins.str
     """A JSON schema, as JSON text. The answer is JSON that fits it. Set at most one of `schema`,
@@ -152,6 +153,10 @@ class DescribeOptions(_message.Message):
     """If set, give each token's log-probability, and those of so many of the likeliest tokens: 0 to 20."""
     stop_loops: _builtins.bool
     """If true (the default), a greedy answer or a JSON value that keeps repeating itself is ended."""
+    merge_blank: _builtins.bool
+    """In a picture of several tiles, merge blank patches and skip empty tiles. It is lossy, and on by
+    default.
+    """
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The answer ends before the first of these. At most 16, of up to 256 characters each."""
@@ -187,11 +192,12 @@ class DescribeOptions(_message.Message):
         instruct: _builtins.bool | None = ...,
         logprobs: _builtins.int | None = ...,
         stop_loops: _builtins.bool | None = ...,
+        merge_blank: _builtins.bool | None = ...,
         explicit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_stop_loops", b"_stop_loops", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "stop_loops", b"stop_loops", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_merge_blank", b"_merge_blank", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_stop_loops", b"_stop_loops", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "merge_blank", b"merge_blank", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "stop_loops", b"stop_loops", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_stop_loops", b"_stop_loops", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "choices", b"choices", "draft", b"draft", "draft_visual", b"draft_visual", "explicit", b"explicit", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "stop", b"stop", "stop_loops", b"stop_loops", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_instruct", b"_instruct", "_keep_visual", b"_keep_visual", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_merge_blank", b"_merge_blank", "_min_change", b"_min_change", "_regex", b"_regex", "_schema", b"_schema", "_seed", b"_seed", "_stop_loops", b"_stop_loops", "_temperature", b"_temperature", "_tiles", b"_tiles", "_top_k", b"_top_k", "_top_p", b"_top_p", "choices", b"choices", "draft", b"draft", "draft_visual", b"draft_visual", "explicit", b"explicit", "grammar", b"grammar", "instruct", b"instruct", "keep_visual", b"keep_visual", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "merge_blank", b"merge_blank", "min_change", b"min_change", "regex", b"regex", "schema", b"schema", "seed", b"seed", "stop", b"stop", "stop_loops", b"stop_loops", "temperature", b"temperature", "tiles", b"tiles", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
@@ -203,6 +209,8 @@ class DescribeOptions(_message.Message):
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__merge_blank: _TypeAlias = _typing.Literal["merge_blank"]  # noqa: Y015
+    _WhichOneofArgType__merge_blank: _TypeAlias = _typing.Literal["_merge_blank", b"_merge_blank"]  # noqa: Y015
     _WhichOneofReturnType__min_change: _TypeAlias = _typing.Literal["min_change"]  # noqa: Y015
     _WhichOneofArgType__min_change: _TypeAlias = _typing.Literal["_min_change", b"_min_change"]  # noqa: Y015
     _WhichOneofReturnType__regex: _TypeAlias = _typing.Literal["regex"]  # noqa: Y015
@@ -231,6 +239,8 @@ class DescribeOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__merge_blank) -> _WhichOneofReturnType__merge_blank | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_change) -> _WhichOneofReturnType__min_change | None: ...
     @_typing.overload

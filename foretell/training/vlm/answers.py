@@ -34,6 +34,7 @@ from foretell.training.vlm.questions import (
     about_photos,
 )
 from foretell.vlm.family import ImageEmbeddings, Turn
+from foretell.vlm.images import EncoderCache, ImageInput, TileOptions
 from foretell.vlm.instructions import format_instructions
 from foretell.vlm.model import PrefillOutput, VisionLanguageModel, reusable_rows
 
@@ -133,30 +134,30 @@ class _Asker:
         tokenizer = model.checkpoint.folder / "tokenizer.json"
         self._grammars = GrammarCompiler(tokenizer, config.vocab_size, config.end_tokens)
         self._previous: deque[ImageEmbeddings] = deque(maxlen=2)
+        self._cache = EncoderCache(model.family, _MAX_TILES)
 
     def ask(self, source: Path, path: Path) -> Future[None]:
         """Encode the picture, and start the job that saves its answers to `path`."""
-        picture, rng, key = load_picture(source), Random(path.name), path.name.encode()
+        picture, rng = load_picture(source), Random(path.name)
         draw, is_document = rng.random(), _is_document(source)
         tiled = draw < (_TILED_DOCUMENTS if is_document else _TILED)
         if is_document and not tiled:
             picture = _random_square(picture, rng)
-        images = [self._engine.submit(self._encode(picture, _MAX_TILES if tiled else 1, key)).result()]
+        tiling = TileOptions(_MAX_TILES if tiled else 1, adaptive=is_document, merge_blank=True)
+        images = [self._engine.submit(self._encode(self._cache.prepare(picture, tiling))).result()]
         if is_document:
             questions = about_document(rng)
         else:
             earlier = list(self._previous)[rng.randrange(2) :] if draw > 1 - _MULTI_IMAGE else []
-            self._previous.append(ImageEmbeddings(key, images[0].tiles[-1:], 0))
+            self._previous.append(ImageEmbeddings(images[0].keys[-1:], images[0].tiles[-1:], 0))
             images, with_schemas = [*earlier, *images], 0 <= draw - _TILED < _WITH_SCHEMAS
             questions = about_photo_fields(rng) if with_schemas else about_photos(rng, len(images))
         return self._engine.submit(self._record(images, questions, rng, path))
 
-    def _encode(self, picture: Image, max_tiles: int, key: bytes) -> Job[ImageEmbeddings]:
+    def _encode(self, image: ImageInput) -> Job[ImageEmbeddings]:
         self._model.backend.claim_threads()
-        tiles, embeddings = self._model.family.tile_image(picture, max_tiles), []
-        for tile in tiles.tiles:
-            embeddings.append((yield from self._model.family.encode(tile)))
-        return ImageEmbeddings(key, embeddings, tiles.columns)
+        yield from image.encode()
+        return image.embeddings()
 
     def _record(
         self, images: Sequence[ImageEmbeddings], questions: Questions, rng: Random, path: Path

@@ -132,6 +132,17 @@ def test_chat_gives_the_same_answer_whole_and_streamed(api, own):
     )
 
 
+@pytest.mark.parametrize(("detail", "tiles"), [("auto", None), ("low", 1), ("high", 17)])
+def test_detail_chooses_the_tiles(api, own, detail, tiles):
+    image = IMAGE | {"image_url": IMAGE["image_url"] | {"detail": detail}}
+    reply = api.chat.completions.create(
+        model="m", messages=[{"role": "user", "content": [image]}], max_tokens=1
+    )
+    *_, expected = own.chat([Message("user", (PICTURE,))], DescribeOptions(max_tokens=1, tiles=tiles))
+    assert reply.usage.prompt_tokens == expected.prompt_tokens
+    assert (expected.stats.lossy == ()) == (detail == "high")
+
+
 def test_a_reply_can_be_sent_back_as_a_turn(api, own):
     first = (
         api.chat.completions.create(model="m", messages=MESSAGES, max_completion_tokens=4).choices[0].message

@@ -23,7 +23,8 @@ from foretell.services.adapters.transport import EVENTS, JSON, Reply, event, loa
 router = APIRouter()
 
 _ANY_OBJECT = '{"type": "object"}'
-_TILES = {"auto": None, "low": 1, "high": 4}
+_FULL_RESOLUTION = {"tiles": DescribeOptions.declared()["tiles"].le, "merge_blank": False}
+"""The model cuts the tiles down to its own number."""
 
 
 def _nothing(value: object) -> None:
@@ -164,13 +165,15 @@ class _Body(Fields):
 
     def options(self, server: RequestDefaults) -> DescribeOptions:
         """OpenAI's clients expect another sample each time, unless they or the server fix the seed."""
-        details = (p.image_url.detail for m in self.messages for p in m.content if isinstance(p, _Image))
+        details = {p.image_url.detail for m in self.messages for p in m.content if isinstance(p, _Image)}
         given = self.given("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")
         given["seed"] = given.get("seed", server.defaults.get("seed", secrets.randbits(32))) % 2**32
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
-        if tiles := max(filter(None, map(_TILES.get, details)), default=None):
-            given["tiles"] = tiles
+        if "high" in details:
+            given |= _FULL_RESOLUTION
+        elif details == {"low"}:
+            given["tiles"] = 1
         if isinstance(self.stop, str):
             given["stop"] = (self.stop,)
         if self.top_logprobs and not self.logprobs:

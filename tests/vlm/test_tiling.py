@@ -1,0 +1,104 @@
+"""The tiles that a picture gets by default."""
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+
+from foretell.vlm.text_detection import find_text
+from foretell.vlm.tiling import Grid, choose_grid, cut_tiles
+from tests.documents import page, texture
+
+
+def contains(outer, inner):
+    return outer[0] <= inner[0] and outer[1] <= inner[1] and outer[2] >= inner[2] and outer[3] >= inner[3]
+
+
+def ink_box(picture):
+    grey = np.asarray(picture.convert("L"), int)
+    return Image.fromarray(np.abs(grey - grey[0, 0]) > 20).getbbox()
+
+
+@pytest.mark.parametrize("font_size", [12, 24, 60])
+@pytest.mark.parametrize(
+    ("paper", "ink"), [("white", "black"), ("#202028", "#c8c8c8"), ("#e0e0d0", "#909090")]
+)
+def test_text_is_found_with_its_size_whatever_its_colours(font_size, paper, ink):
+    picture = page((1400, 1000), font_size, (300, 200, 1100, 800), paper, ink)
+    text = find_text(picture)
+    assert text.is_document
+    assert 0.5 * font_size <= text.height <= font_size
+    box = choose_grid(picture, 512, 13).box
+    assert contains(box, ink_box(picture))
+    assert contains((200, 100, 1200, 900), box)
+
+
+def test_a_tilted_page_in_uneven_light_is_found_on_a_table():
+    photo, sheet = texture((2000, 2600)), page((1000, 1600), 30).convert("RGBA")
+    sheet = sheet.rotate(6, Image.Resampling.BILINEAR, expand=True)
+    photo.paste(sheet, (400, 400), sheet)
+    lit = np.asarray(photo) * np.linspace(0.5, 1, 2000)[:, None]
+    grid = choose_grid(Image.fromarray(lit.astype(np.uint8)), 512, 13)
+    assert contains(grid.box, (560, 560, 1380, 1940))
+    assert grid.columns * grid.rows >= 6
+
+
+@pytest.mark.parametrize(
+    "picture",
+    [texture((640, 480)), texture((4000, 3000)), Image.new("RGB", (3000, 2000)), page((700, 500), 60)],
+    ids=["photograph", "large and busy", "blank", "large print"],
+)
+def test_one_tile_does_for(picture):
+    assert choose_grid(picture, 512, 13) is None
+
+
+def test_smaller_text_gets_more_tiles():
+    grids = [choose_grid(page((1200, 1200), size), 512, 13) for size in (60, 32, 14)]
+    counts = [grid.columns * grid.rows for grid in grids]
+    assert counts[0] < counts[1] < counts[2] <= 12
+
+
+def test_long_pictures_get_tiles_along_their_length():
+    assert choose_grid(page((800, 9000), 40), 512, 13)[1:3] == (1, 12)
+    assert choose_grid(texture((6000, 1000)), 512, 13) == Grid((0, 0, 6000, 1000), 3, 1, ())
+
+
+def test_rows_of_tiles_meet_between_lines():
+    picture = page((900, 5000), 36)
+    cuts = choose_grid(picture, 512, 13).cuts
+    assert len(cuts) > 6
+    assert np.asarray(picture)[list(cuts)].min() == 255
+
+
+def test_a_lone_digit_beside_a_table_is_in_the_grid():
+    picture = page((2000, 1000), 24, (40, 40, 800, 960))
+    ImageDraw.Draw(picture).text((1700, 500), "8", "black", ImageFont.load_default(24))
+    assert contains(choose_grid(picture, 512, 13).box, ink_box(picture))
+
+
+@pytest.mark.parametrize(
+    "size", [(1, 1), (1, 900), (900, 2), (97, 3), (2000, 100), (130, 3000), (1500, 1100)]
+)
+def test_no_shape_exceeds_the_limit_or_the_picture(size):
+    picture = page(size, 14)
+    for max_tiles in (1, 2, 3, 5, 13):
+        grid = choose_grid(picture, 512, max_tiles)
+        tiles = cut_tiles(picture, grid, 64)
+        assert 1 <= len(tiles) <= max_tiles
+        assert {tile.shape for tile in tiles} == {(64, 64, 3)}
+        assert grid is None or contains((0, 0, *size), grid.box)
+
+
+def test_tiles_go_row_by_row_and_the_whole_picture_is_last():
+    pixels = np.arange(12, dtype=np.uint8).reshape(3, 4).repeat(64, 0).repeat(64, 1) * 20
+    *tiles, whole = cut_tiles(
+        Image.fromarray(pixels).convert("RGB"), Grid((64, 64, 256, 192), 3, 2, (128,)), 64
+    )
+    assert [tile[32, 32, 0] // 20 for tile in tiles] == [5, 6, 7, 9, 10, 11]
+    assert (whole[5, 5, 0], whole[-5, -5, 0]) == (0, 220)
+
+
+def test_a_grid_stands_in_for_one_that_differs_a_little():
+    grid = Grid((100, 100, 1100, 1600), 2, 3, (600, 1100))
+    assert grid.can_replace(Grid((132, 90, 1100, 1580), 2, 3, (600, 1100)))
+    assert not grid.can_replace(Grid((100, 100, 1100, 1800), 2, 3, (600, 1100)))
+    assert not grid.can_replace(Grid((100, 100, 600, 850), 2, 3, (600, 1100)))
