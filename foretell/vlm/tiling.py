@@ -13,7 +13,7 @@ _TEXT_HEIGHT = 26  # pixels in a tile
 _SQUEEZE = 0.8  # Letters may be this much narrower, so that fewer lines are cut in two.
 _ENOUGH = 0.75  # One tile will do if it gives this share of the wanted resolution.
 _MAX_STRETCH = 1.5  # A box that the grid would stretch by more is widened instead.
-_MARGIN = 0.04  # of a tile: about the blank border that is left around the text
+_JITTER = 32  # pixels by which noise may move the edge of the text that is found
 _CHARACTERS_PER_TILE = 25  # so that a sign in a photograph does not cost as much as a page
 _PANORAMA, _PANORAMA_TILES = 3, 4  # From this aspect ratio, a picture with no text gets up to so many.
 
@@ -31,8 +31,7 @@ class Grid(NamedTuple):
         """Whether this grid shows the other's text at about its resolution, in few more tiles."""
         for axis, (tiles, others) in enumerate(((self.columns, other.columns), (self.rows, other.rows))):
             (start, end), (first, last) = self.box[axis::2], other.box[axis::2]
-            slack = _MARGIN * (last - first) / others
-            covers = start <= first + slack and end >= last - slack
+            covers = start <= first + _JITTER and end >= last - _JITTER
             if not covers or not 0.6 <= tiles / (end - start) * (last - first) / others <= 1.7:
                 return False
         return True
