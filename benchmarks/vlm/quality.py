@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from time import process_time
 
 import torch
 
@@ -92,7 +93,9 @@ def _compare(describer: Describer, photos: Sequence[Photo], settings: Mapping[st
         for name, setting in settings.items():
             clear_caches(describer)
             firsts[name].append(
-                ask(describer, photo.path, _PROMPT, replace(setting, max_tokens=1)).first_seconds
+                ask(
+                    describer, photo.path, _PROMPT, replace(setting, max_tokens=1), process_time
+                ).first_seconds
             )
     baseline, *others = settings
     print(f"{len(photos)} photographs, {baseline}: recall {intervals.ratio(recalls[baseline], 100)}%")

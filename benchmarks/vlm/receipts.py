@@ -64,7 +64,10 @@ def read_receipts(folder: Path) -> list[Receipt]:
 
 
 def compare(describer: Describer, receipts: Sequence[Receipt], ablations: bool) -> None:
-    """The default against the model's full resolution. Each answer starts with empty caches."""
+    """The default against the model's full resolution. Each answer starts with empty caches.
+
+    Times are processor time, which other programs on the machine disturb less than the clock.
+    """
     default = DescribeOptions(schema=_SCHEMA)
     full = replace(default, tiles=17, merge_blank=False)
     settings = {"17 tiles, nothing merged": full, "default": default}
@@ -77,10 +80,10 @@ def compare(describer: Describer, receipts: Sequence[Receipt], ablations: bool) 
     for receipt in receipts:
         for name, options in settings.items():
             clear_caches(describer)
-            began = time.perf_counter()
-            run = ask(describer, receipt.path, _PROMPT, options)
+            began = time.process_time()
+            run = ask(describer, receipt.path, _PROMPT, options, time.process_time)
             results[name].append(
-                _Result(receipt.score(run.text), run.first_seconds, time.perf_counter() - began)
+                _Result(receipt.score(run.text), run.first_seconds, time.process_time() - began)
             )
     print(f"{len(receipts)} receipts, {len(FIELDS)} fields each, under a schema")
     baseline = next(iter(results.values()))

@@ -1,7 +1,7 @@
 """One timed answer, from Foretell or a peer."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,12 +22,16 @@ class Run(NamedTuple):
 
 
 def ask(
-    describer: Describer, pictures: Path | Sequence[object], prompt: str, options: DescribeOptions
+    describer: Describer,
+    pictures: Path | Sequence[object],
+    prompt: str,
+    options: DescribeOptions,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> Run:
-    began = time.perf_counter()
+    began = clock()
     with describer.chat([Message.about(pictures, prompt)], options) as events:
         event = next(events)
-        first = time.perf_counter() - began
+        first = clock() - began
         *_, event = event, *events
     assert isinstance(event, Answer)
     return Run(event.text, event.stats.tokens, event.stats.passes, event.stats.decode_seconds, first)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 _BLANK_CONTRAST = 24  # levels, in every channel of a patch
 _EMPTY_CONTRAST = 12  # over a whole tile, which is then not read at all
@@ -67,11 +68,15 @@ class PatchMerger:
         return np.asarray((bands.max(1).max(2) - bands.min(1).min(2)).max(2)).ravel()
 
     def _groups(self, blank: np.ndarray, kept: np.ndarray) -> np.ndarray | None:
-        """A blank cell's rim is one group. In any other cell, each corner's blank rim is one."""
+        """Each corner's blank rim is one group. Where no cell nearby has ink, the whole rim is one.
+
+        Merging whole rims beside text as well makes the model repeat digits.
+        """
         patches, mergeable = len(blank), blank & self._rim
-        blank_cell = np.bincount(self._cell, ~blank) == 0
+        inked = np.bincount(self._cell, ~blank).reshape(self._cells_across, -1) > 0
+        near_ink = sliding_window_view(np.pad(inked, 1), (3, 3)).any((2, 3)).ravel()
         labels = np.where(mergeable, patches + self._corner, np.arange(patches))
-        labels = np.where(mergeable & blank_cell[self._cell] | ~kept[self._cell], -1 - self._cell, labels)
+        labels = np.where(mergeable & ~near_ink[self._cell] | ~kept[self._cell], -1 - self._cell, labels)
         labels = np.where(self._registers, np.arange(patches), labels)
         distinct, groups = np.unique(labels, return_inverse=True)
         return None if len(distinct) == patches else groups

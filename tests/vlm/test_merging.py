@@ -12,19 +12,20 @@ from foretell.vlm.idefics3 import Idefics3
 from foretell.vlm.merging import PatchMerger, TileInput
 from tests.tiny_vlm import picture, write_tiny_vlm
 
-REGISTER = 63
-MERGER = PatchMerger(8, 8, 4, np.arange(64) == REGISTER)  # four cells of 16 patches
+MERGER = PatchMerger(8, 8, 4, np.arange(64) == 63)  # four cells of 16 patches, and a register
 NOISE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
 
 
 def test_only_blank_rims_are_merged():
-    tile = np.full((64, 64, 3), 230, np.uint8)
+    tile = np.full((96, 96, 3), 230, np.uint8)
     tile[3, 3, 2] = 190  # a faint mark, in one channel of the first patch
-    merged, whole = MERGER.merge([tile, NOISE], True, 1)
-    sizes = np.bincount(merged.groups)[merged.groups].reshape(8, 8)
-    assert sizes[:4, :4].tolist() == [[1, 2, 3, 3], [2, 1, 1, 3], [3, 1, 1, 3], [3, 3, 3, 3]]
-    assert sizes[:4, 4:].tolist() == [[12] * 4, [12, 1, 1, 12], [12, 1, 1, 12], [12] * 4]
-    assert sizes.flat[REGISTER] == 1
+    merger = PatchMerger(8, 12, 4, np.arange(144) == 143)
+    merged, whole = merger.merge([tile, NOISE.repeat(2, 0).repeat(2, 1)[:96, :96]], True, 1)
+    marked, near, far = np.hsplit(np.bincount(merged.groups)[merged.groups].reshape(12, 12)[:4], 3)
+    assert marked.tolist() == [[1, 2, 3, 3], [2, 1, 1, 3], [3, 1, 1, 3], [3] * 4]
+    assert near.tolist() == [[3] * 4, [3, 1, 1, 3], [3, 1, 1, 3], [3] * 4]
+    assert far.tolist() == [[12] * 4, [12, 1, 1, 12], [12, 1, 1, 12], [12] * 4]
+    assert (merged.groups == merged.groups[143]).sum() == 1
     assert merged.kept is whole.groups is whole.kept is None
 
 
