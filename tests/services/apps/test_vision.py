@@ -163,6 +163,22 @@ def test_idle_streams_hold_no_share_and_abandoned_ones_end(server, client):
     eventually(lambda: metric(server, "streams")["vlm"] == 0)
 
 
+def test_forms_and_probabilities_cross_the_wire(client, local):
+    for form in (
+        {"schema": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}},
+        {"choices": ["a", "a b", "c"]},
+    ):
+        options = DescribeOptions(**form, logprobs=0)
+        ours, theirs = (each.describe(picture(1), options=options) for each in (local, client))
+        assert (theirs.text, theirs.finish) == (ours.text, "end")
+        assert "".join(token.token for token in theirs.logprobs) == ours.text
+        assert [c.probability for c in theirs.choices] == pytest.approx(
+            [c.probability for c in ours.choices], 1e-3
+        )
+    with pytest.raises(OptionError, match="uniqueItems"):
+        client.describe(picture(1), options=DescribeOptions(schema={"type": "array", "uniqueItems": True}))
+
+
 def test_the_command_reads_standard_input_for_a_server(server, local):
     file = encoded(picture(4))
     flags = ("--server", server.grpc_address, "--max-tokens", 12, "--format", "json")
