@@ -23,6 +23,11 @@ def schema_text(schema: Any, name: str = "schema") -> str:
         if not isinstance(schema, Mapping):
             raise TypeError(f"a schema is an object, not {schema!r:.80}")
         text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except json.JSONDecodeError as error:
+        found = repr(error.doc[error.pos : error.pos + 20]) if error.pos < len(error.doc) else "the end"
+        raise OptionError(
+            f"{name} is not a JSON schema: {error}, at {found}; JSON has no comments or trailing commas"
+        ) from None
     except RecursionError:
         raise OptionError(f"{name} is too deeply nested") from None
     except (TypeError, ValueError) as error:

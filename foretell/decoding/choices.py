@@ -74,7 +74,7 @@ class ChoiceTree:
                 logits = target.logits(output.hidden[list(forks)]).float().cpu()  # [forks, vocabulary]
                 for fork, row in zip(forks.values(), logits, strict=True):
                     logprobs |= self._branch_logprobs(self._branches[fork], row)
-        yield  # so that the engine has counted the last pass's time
+        yield None  # so that the engine has counted the last pass's time
         sums = [sum(logprobs.get(node, 0.0) for node in self._path(leaf)) for leaf in self._leaves]
         return torch.tensor(sums, dtype=torch.float64)
 

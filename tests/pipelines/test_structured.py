@@ -142,6 +142,8 @@ def test_a_video_gets_a_form_for_every_frame_and_a_bad_one_is_refused_at_once(de
     [
         ({"schema": "{'type': 'object'}"}, "line 1 column 2"),
         ({"schema": "[" * 100_000}, "too deeply nested"),
+        ({"schema": "{\n// a note\n}"}, "line 2 .* at '// a note"),
+        ({"schema": " " * 2_000_000}, "too large"),
         ({"schema": [1]}, "a schema is an object"),
         ({"schema": {"company": "string"}}, 'list the fields under "properties"'),
         ({"schema": {"name": "a", "schema": {}}}, 'only what is under "schema"'),

@@ -11,7 +11,7 @@ from foretell.decoding.grammar import Grammar, GrammarState
 
 _FEW_TOKENS = 64
 """Where the grammar allows no more than these, it guesses among them."""
-_MAX_SECONDS = 0.005
+_MAX_SECONDS = 0.008
 """Of parsing for one draft, so that a grammar whose masks are slow does not hold up a batch."""
 
 # Rough probabilities that a JSON value ends at its next token. A right guess brings the next key with it.
@@ -34,12 +34,14 @@ class GrammarDrafter:
         children: dict[int | None, dict[int, int]] = defaultdict(dict)  # by parent and token
         for node, (token, parent) in enumerate(zip(guesses.tokens, guesses.parents, strict=True)):
             children[parent].setdefault(token, node)
-        deadline = time.thread_time() + _MAX_SECONDS
+        deadline, parsed = time.thread_time() + _MAX_SECONDS, 0
 
         def expand(node: _Node) -> list[tuple[int, float, _Node]]:
+            nonlocal parsed
             state, last, below = *node[:2], children[node[2]]
             if time.thread_time() > deadline:
                 return []
+            parsed += 1
             probs = self._probs(state, last, {token: guesses.accept_probs[at] for token, at in below.items()})
             return [
                 (token, prob, (state.after(token), token, below.get(token)))
@@ -47,8 +49,10 @@ class GrammarDrafter:
                 if token not in state.tokenizer.eos_tokens  # The pass gives that after the last node anyway.
             ]
 
-        root = self._grammar.state(tokens[self._prompt_length :])
-        return grow_tree((root, tokens[-1], ROOT), expand, limit)
+        root: _Node = self._grammar.state(tokens[self._prompt_length :]), tokens[-1], ROOT
+        draft = grow_tree(root, expand, limit)
+        # Nodes are expanded in their order, after the root. The others would each cost the pass a mask.
+        return draft.select(range(min(parsed - 1, len(draft))))
 
     def observe(self, verdict: Verdict) -> None:
         if self._inner:
