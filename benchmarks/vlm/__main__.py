@@ -27,7 +27,6 @@ def _parse() -> argparse.Namespace:
         "--few", type=int, default=12, help="receipts, and pictures for the slower comparisons"
     )
     parser.add_argument("--receipts", type=Path, help="the data folder of ICDAR-2019-SROIE")
-    parser.add_argument("--ablations", action="store_true", help="more settings for `receipts`")
     parser.add_argument("--tokens", type=int, default=96, help="the most in an answer")
     parser.add_argument("--tiles", type=int, default=5, help="for `compression` and `curve`")
     parser.add_argument(
@@ -82,7 +81,7 @@ def main() -> None:
         if "tiles" in suites:
             quality.default_tiles(describer, photos, options)
         if "receipts" in suites and bills:
-            receipts.compare(describer, bills, arguments.ablations)
+            receipts.compare(describer, bills)
         if "curve" in suites:
             quality.curve(describer, photos, options, arguments.tiles)
         if "precision" in suites:  # last: torch's idle fp32 threads would slow the others'

@@ -75,8 +75,8 @@ def default_tiles(describer: Describer, photos: Sequence[Photo], options: Descri
 
 def curve(describer: Describer, photos: Sequence[Photo], options: DescribeOptions, tiles: int) -> None:
     whole = replace(options, tiles=tiles, merge_blank=False)
-    settings = {f"{tiles} tiles, nothing merged": whole}
-    settings |= {f"keep_visual {k}": replace(whole, merge_blank=True, keep_visual=k) for k in (0.4, 0.25)}
+    thinned = replace(whole, merge_blank=True, keep_visual=0.4)
+    settings = {f"{tiles} tiles, nothing merged": whole, "keep_visual 0.4": thinned}
     _compare(describer, photos, settings)
 
 

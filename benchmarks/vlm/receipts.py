@@ -63,19 +63,17 @@ def read_receipts(folder: Path) -> list[Receipt]:
     return [receipt for receipt in receipts if all(receipt.fields.get(field) for field in FIELDS)]
 
 
-def compare(describer: Describer, receipts: Sequence[Receipt], ablations: bool) -> None:
+def compare(describer: Describer, receipts: Sequence[Receipt]) -> None:
     """The default against the model's full resolution. Each answer starts with empty caches.
 
     Times are processor time, which other programs on the machine disturb less than the clock.
     """
     default = DescribeOptions(schema=_SCHEMA)
-    full = replace(default, tiles=17, merge_blank=False)
-    settings = {"17 tiles, nothing merged": full, "default": default}
-    if ablations:
-        settings["default, nothing merged"] = replace(default, merge_blank=False)
-        settings["17 tiles, blank merged"] = replace(full, merge_blank=True)
-        settings["17 tiles, keep_visual 0.4"] = replace(full, merge_blank=True, keep_visual=0.4)
-        settings["1 tile"] = replace(full, tiles=1)
+    settings = {
+        "17 tiles, nothing merged": replace(default, tiles=17, merge_blank=False),
+        "default": default,
+        "default, nothing merged": replace(default, merge_blank=False),
+    }
     results: dict[str, list[_Result]] = {name: [] for name in settings}
     for receipt in receipts:
         for name, options in settings.items():
