@@ -86,13 +86,14 @@ def load_vlm() -> Any:
 
 
 def describe(describer: Any, request: Request) -> int:
-    """32 tokens about one tile. A varied answer has the default tiles, and may be sampled."""
+    """32 tokens about one tile. A varied answer has all tiles, or else is sampled."""
     options = DescribeOptions(
         max_tokens=3 if request.tiny else 32,
-        **({} if request.varied else {"tiles": 1}),
+        tiles=(None if request.is_odd else 17) if request.varied else 1,
         **({"temperature": 1.0, "top_k": 20, "draft": "model-free"} if request.is_odd else {}),
     )
     picture = request.picture(256 if request.tiny else 1024 if request.varied else 512)
+    picture[: len(picture) // 3] = 255  # The tower merges blank patches, so its tiles differ in length.
     return int(describer.describe(picture, "Why?", options).stats.tokens)
 
 

@@ -20,11 +20,9 @@ from foretell.api.shutdown import Closeable, close_at_exit
 from foretell.decoding.encoding import Encode, EncoderBatch
 from foretell.decoding.gauge import Gauge
 from foretell.decoding.generation import Generation, Prefill, Request
-from foretell.decoding.jobs import AwaitRows, Decode, Job, Meter, complete, when_free
+from foretell.decoding.jobs import Decode, Job, Meter
 from foretell.decoding.loop import DecodeLoop
 from foretell.decoding.scheduler import Scheduler, Task
-
-__all__ = ["AwaitRows", "Decode", "Engine", "Job", "Meter", "complete", "when_free"]
 
 logger = logging.getLogger(__name__)
 

@@ -67,7 +67,7 @@ class Siglip:
             )
             for index, layer in enumerate(layers)
         ]
-        self._attention, self._norm = backend.dense_attention, loader.device_norm("post_layernorm")
+        self._backend, self._norm = backend, loader.device_norm("post_layernorm")
 
     def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
         """Normalised [image_size, image_size, 3] to [patches, hidden_size]. It yields before each block."""
@@ -83,18 +83,12 @@ class Siglip:
         """
         merged = [_merge(self._embed(pixels), group) for pixels, group in zip(images, groups, strict=True)]
         lengths = [len(rows) for rows, _ in merged]
-
-        def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            qkvs = zip(
-                *(torch.split(x, lengths) for x in (q, k, v)), (bias for _, bias in merged), strict=True
-            )
-            outputs = [self._attention(*qkv) for qkv in qkvs]
-            return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
+        attend = self._backend.encoder_attention(lengths, [bias for _, bias in merged])
         x = torch.cat([rows for rows, _ in merged])
         for block in self._blocks:
             yield
-            x = block(x, attention)
+            qkv = block.qkv_proj(x).view(len(x), 3, block.num_heads, -1)
+            x = block.mlp(block.out_proj(attend(qkv[:, 0], qkv[:, 1:].split_with_sizes(lengths)), x))
         outputs = zip(torch.split(self._norm(x), lengths), groups, strict=True)
         return [rows if group is None else rows[group.to(rows.device)] for rows, group in outputs]
 

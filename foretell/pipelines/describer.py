@@ -29,7 +29,8 @@ from foretell.api.vision import (
     VisionEvent,
     answer_of,
 )
-from foretell.decoding.engine import Engine, Meter
+from foretell.decoding.engine import Engine
+from foretell.decoding.jobs import Meter
 from foretell.kernels import Backend
 from foretell.media.picture import copy_if_mutable
 from foretell.models.checkpoint import Checkpoint

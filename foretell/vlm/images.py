@@ -4,6 +4,8 @@ import hashlib
 import math
 import threading
 from collections.abc import Generator, Sequence
+from concurrent.futures import Future
+from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from foretell.decoding.encoding import encode
+from foretell.decoding.jobs import AwaitJobs, Job
 from foretell.media.picture import RawFrame, load_picture
 from foretell.vlm.family import Family, ImageEmbeddings, TiledImage
 from foretell.vlm.merging import TileInput
@@ -42,19 +46,32 @@ class Tile:
         self.is_merged = source.groups is not None or source.kept is not None
         self.pending = source if self.num_tokens else None
         self.embeddings = torch.empty(0, 0)  # [num_tokens, width], once it is not pending
+        self.attempt: Future[None] | None = None
+        """The latest attempt to encode it. It is done once its job has finished or given up."""
+
+
+class TileEncoder:
+    """The vision tower as an `Encoder` for the engine. An input is some tiles of one picture."""
+
+    def __init__(self, family: Family) -> None:
+        self.family, self.batch_frames = family, family.batch_tiles
+
+    def encode(self, inputs: Sequence[Sequence[TileInput]]) -> Generator[None, None, list[list[Tensor]]]:
+        rows = iter((yield from self.family.encode_batch([*chain.from_iterable(inputs)])))
+        return [[*islice(rows, len(tiles))] for tiles in inputs]
 
 
 class ImageInput:
     """One picture's encoder state, shared by every request that uses the picture."""
 
-    def __init__(self, tiles: Sequence[Tile], columns: int, options: TileOptions, family: Family) -> None:
-        self.tiles, self._columns, self._options, self._family = tiles, columns, options, family
-        self._encoder: Generator[None, None, int] | None = None
-        """The encoder's run over a batch of the pending tiles. Whichever request has a turn advances it."""
-        self._requests = 0
+    def __init__(
+        self, tiles: Sequence[Tile], columns: int, options: TileOptions, encoder: TileEncoder
+    ) -> None:
+        self.tiles, self._columns, self._options = tiles, columns, options
+        self._encoder, self._family = encoder, encoder.family
 
     def with_tiles(self, tiles: Sequence[Tile]) -> "ImageInput":
-        return ImageInput(tiles, self._columns, self._options, self._family)
+        return ImageInput(tiles, self._columns, self._options, self._encoder)
 
     @property
     def lossy(self) -> set[str]:
@@ -67,33 +84,28 @@ class ImageInput:
         }
         return {name for name, applies in applied.items() if applies}
 
-    def encode(self) -> Generator[None, None, int]:
-        """Run on the engine's thread. Returns the number of tiles that this call finished."""
-        self._requests += 1
-        finished = 0
-        try:
-            while any(tile.pending for tile in self.tiles):
-                # Taken out while it runs, so that one that raised is not resumed by another request.
-                encoder, self._encoder = self._encoder or self._encode_batch(), None
-                try:
-                    next(encoder)
-                    self._encoder = encoder
-                except StopIteration as stop:
-                    finished += stop.value
-                yield
-        finally:
-            self._requests -= 1
-            if not self._requests:
-                self._encoder = None  # a half-encoded tile holds tens of megabytes, which no cache counts
-        return finished
+    def encode(self) -> Job[int]:
+        """Encode the pending tiles, in batches with other jobs' tiles. Returns how many this job encoded.
 
-    def _encode_batch(self) -> Generator[None, None, int]:
-        pending = {tile: tile.pending for tile in self.tiles if tile.pending}
-        tiles = list(pending)[: self._family.batch_tiles]
-        embeddings = yield from self._family.encode_batch([pending[tile] for tile in tiles])
-        for tile, rows in zip(tiles, embeddings, strict=True):
-            tile.embeddings, tile.pending = rows, None
-        return len(tiles)
+        It waits for a tile that another job has begun, and takes it over if that job is cancelled or fails.
+        """
+        count = 0
+        while pending := {tile: tile.pending for tile in self.tiles if tile.pending}:
+            tiles = [tile for tile in pending if tile.attempt is None or tile.attempt.done()]
+            if not (tiles := tiles[: self._encoder.batch_frames]):
+                yield AwaitJobs([tile.attempt for tile in pending if tile.attempt][:1])
+                continue
+            attempt = Future[None]()
+            for tile in tiles:
+                tile.attempt = attempt
+            try:
+                encoded = yield from encode(self._encoder, [pending[tile] for tile in tiles], len(tiles))
+                for tile, rows in zip(tiles, encoded, strict=True):
+                    tile.embeddings, tile.pending = rows, None
+            finally:
+                attempt.set_result(None)
+            count += len(tiles)
+        return count
 
     def embeddings(self) -> ImageEmbeddings:
         """Call it after `encode`."""
@@ -118,7 +130,7 @@ class EncoderCache:
     """Recent pictures and tiles by content. Any thread may use it, and decodes and tiles its own pictures."""
 
     def __init__(self, family: Family, capacity_tiles: int) -> None:
-        self._family = family
+        self._family, self._encoder = family, TileEncoder(family)
         self._images = LRUCache[bytes, ImageInput](capacity_tiles, getsizeof=lambda image: len(image.tiles))
         self._tiles = LRUCache[tuple[str, bytes], Tile](capacity_tiles)
         self._lock = threading.Lock()
@@ -165,7 +177,7 @@ class EncoderCache:
         tiles = [Tile(source, self._family.tokens_per_tile) for source in sources]
         with self._lock:
             tiles = [self._tiles.setdefault((cache_salt, tile.key), tile) for tile in tiles]
-        return ImageInput(tiles, tiled.columns, options, self._family)
+        return ImageInput(tiles, tiled.columns, options, self._encoder)
 
 
 def cache_key(content: bytes | RawFrame, options: TileOptions, cache_salt: str) -> bytes:

@@ -5,6 +5,7 @@ A tensor on the wrong device raises. They use the torch back end, which is quick
 
 import numpy as np
 import pytest
+import torch
 
 from foretell import (
     Controller,
@@ -18,6 +19,11 @@ from foretell import (
     TranscribeOptions,
     Transcriber,
 )
+from foretell.decoding.jobs import complete
+from foretell.kernels import select_backend
+from foretell.models.checkpoint import Checkpoint
+from foretell.vlm.idefics3 import Idefics3
+from foretell.vlm.merging import TileInput
 from tests.speech import CTC, PCM, finals, patiently, pcm
 from tests.tiny_openvla import TinyOpenVLA
 from tests.tiny_parakeet import write_tiny_parakeet
@@ -60,3 +66,12 @@ def test_openvla(tmp_path):
             Observation({"any": picture(0)}, "go"), ControlOptions(norm_key="arm", keep_visual=0.5)
         )
     assert np.isfinite(chunk.actions).all() and np.shape(chunk.actions) == (1, 7)
+
+
+@pytest.mark.parametrize("merged_patches", [0, 40])
+def test_the_tower_s_padded_batch_gives_each_tile_its_own_result(tmp_path, merged_patches):
+    family = Idefics3(Checkpoint(write_tiny_vlm(tmp_path)), select_backend(precision="fp32"))
+    groups = np.maximum(np.arange(64) - merged_patches, 0) if merged_patches else None
+    tiles = [TileInput(picture(0, 64, 64), groups), TileInput(picture(1, 64, 64))]
+    for tile, batched in zip(tiles, complete(family.encode_batch(tiles)), strict=True):
+        torch.testing.assert_close(batched, complete(family.encode_batch([tile]))[0], atol=1e-3, rtol=1e-3)

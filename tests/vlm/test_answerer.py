@@ -1,6 +1,6 @@
 """The detokenizer, the caches, and the choice of visual tokens."""
 
-from types import SimpleNamespace
+import threading
 
 import numpy as np
 import pytest
@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
-from foretell.decoding.jobs import complete
+from foretell.decoding.engine import Engine
 from foretell.models.tokenizer import Tokenizer
 from foretell.vlm.detokenizer import Detokenizer
-from foretell.vlm.images import ImageInput, Tile, TileOptions, keep_diverse
+from foretell.vlm.images import ImageInput, Tile, TileEncoder, TileOptions, keep_diverse
 from foretell.vlm.merging import TileInput
+from tests.speech import wait_until
 
 BYTES = tokenizers.Tokenizer(
     models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
@@ -56,20 +57,55 @@ def test_rare_tokens_are_kept_before_the_copies_of_a_common_one():
     assert torch.equal(keep_diverse(torch.cat([sky, things]), 4), torch.eye(4))
 
 
-def test_a_tile_that_nobody_waits_for_is_not_kept_half_done():
-    def encode(tiles):
-        try:
-            yield from [None] * 3
-            return tiles
-        finally:
-            ended.append("tile")
+class Tower:
+    """Its tiles are numbers. It records the batches that it starts, and waits inside the first until `go`."""
 
-    ended, tile = [], Tile(TileInput(np.zeros(1)), 1)
-    image = ImageInput([tile], 0, TileOptions(1), SimpleNamespace(encode_batch=encode, batch_tiles=1))
-    first, second = image.encode(), image.encode()
-    next(first), next(second)
-    first.close()
-    assert not ended
-    second.close()
-    assert ended == ["tile"]
-    assert complete(image.encode()) == 1
+    def __init__(self, batch_tiles):
+        self.batch_tiles, self.batches, self.running = batch_tiles, [], 0
+        self.go, self._encoder = threading.Event(), TileEncoder(self)
+
+    def image(self, *numbers):
+        return ImageInput(
+            [Tile(TileInput(np.array([n])), 1) for n in numbers], 0, TileOptions(9), self._encoder
+        )
+
+    def encode_batch(self, tiles):
+        self.batches.append([int(tile.pixels[0]) for tile in tiles])
+        self.running += 1
+        try:
+            yield
+            while not self.go.is_set():
+                yield
+            return [tile.pixels for tile in tiles]
+        finally:
+            self.running -= 1
+
+
+def test_streams_share_the_tower_s_batches_and_no_tile_is_encoded_twice():
+    tower, submitted = Tower(batch_tiles=3), threading.Event()
+    first, second = tower.image(1, 2), tower.image(3)
+    tower.go.set()
+
+    def hold():
+        submitted.wait()
+        yield
+
+    with Engine() as engine:
+        engine.submit(hold())
+        futures = [engine.submit(image.encode()) for image in (first, second, first)]
+        submitted.set()
+        assert [future.result() for future in futures] == [2, 1, 0]
+    assert tower.batches == [[1, 2, 3]]
+    assert [int(tile.embeddings[0]) for tile in (*first.tiles, *second.tiles)] == [1, 2, 3]
+
+
+def test_a_cancelled_job_s_tile_is_dropped_and_taken_over_by_one_that_waits():
+    tower = Tower(batch_tiles=1)
+    image = tower.image(1)
+    with Engine() as engine:
+        first, second = engine.submit(image.encode()), engine.submit(image.encode())
+        wait_until(lambda: tower.batches)
+        first.cancel()
+        wait_until(lambda: len(tower.batches) == 2 and tower.running == 1)
+        tower.go.set()
+        assert second.result() == 1
