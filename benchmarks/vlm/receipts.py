@@ -77,24 +77,24 @@ def compare(describer: Describer, receipts: Sequence[Receipt]) -> None:
     results: dict[str, list[_Result]] = {name: [] for name in settings}
     for receipt in receipts:
         for name, options in settings.items():
-            clear_caches(describer)
-            began = time.process_time()
-            run = ask(describer, receipt.path, _PROMPT, options, time.process_time)
-            results[name].append(
-                _Result(receipt.score(run.text), run.first_seconds, time.process_time() - began)
-            )
+            results[name].append(_read(describer, receipt, options))
     print(f"{len(receipts)} receipts, {len(FIELDS)} fields each, under a schema")
     baseline = next(iter(results.values()))
     for name, rows in results.items():
         _report(name, rows, baseline)
 
 
+def _read(describer: Describer, receipt: Receipt, options: DescribeOptions) -> _Result:
+    clear_caches(describer)
+    began = time.process_time()
+    run = ask(describer, receipt.path, _PROMPT, options, time.process_time)
+    return _Result(receipt.score(run.text), run.first_seconds, time.process_time() - began)
+
+
 def _report(name: str, rows: Sequence[_Result], baseline: Sequence[_Result]) -> None:
     right, expected = ([(row.right or 0, len(FIELDS)) for row in side] for side in (rows, baseline))
-    print(
-        f"  {name}: {sum(row.right is not None for row in rows)} valid, "
-        f"{sum(count for count, _ in right)} fields right"
-    )
+    valid = sum(row.right is not None for row in rows)
+    print(f"  {name}: {valid} valid, {sum(count for count, _ in right)} fields right")
     if rows is not baseline:
         pairs = list(zip(rows, baseline, strict=True))
         time_share = intervals.ratio([(row.seconds, other.seconds) for row, other in pairs])

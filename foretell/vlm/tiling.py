@@ -11,6 +11,7 @@ from foretell.vlm.text_detection import Box, Text, find_text
 
 _TEXT_HEIGHT = 26  # pixels in a tile
 _SQUEEZE = 0.8  # Letters may be this much narrower, so that fewer lines are cut in two.
+_ROUND_DOWN = 0.3  # of a tile, which is not worth another column or row
 _ENOUGH = 0.75  # One tile will do if it gives this share of the wanted resolution.
 _MAX_STRETCH = 1.5  # A box that the grid would stretch by more is widened instead.
 _JITTER = 32  # pixels by which noise may move the edge of the text that is found
@@ -82,7 +83,10 @@ def _fit(columns: float, rows: float, most: int) -> tuple[int, int]:
     def shortfall(grid: tuple[int, int]) -> float:
         return max(columns / grid[0], 1) ** 2 + max(rows / grid[1], 1) ** 2
 
-    columns_needed, rows_needed = (max(math.ceil(count - 0.3), 1) for count in (columns, rows))
+    columns_needed = max(math.ceil(columns - _ROUND_DOWN), 1)
+    # Where a second column makes the letters wider than they need be, they may be a little lower.
+    lower = math.sqrt(min(columns / columns_needed, 1)) if columns_needed > 1 else 1
+    rows_needed = max(math.ceil(rows * lower - _ROUND_DOWN), 1)
     grids = [(across, min(rows_needed, most // across)) for across in range(1, min(columns_needed, most) + 1)]
     return min(grids, key=shortfall)
 
