@@ -60,8 +60,8 @@ class Limits:
         return np.asarray(np.where(absolute, start, start.clip(self._low, self._high)))
 
     def clip(self, actions: np.ndarray, start: np.ndarray) -> np.ndarray:
-        """Limit actions [steps, size]. An arm that is outside the data's range comes back step by step."""
-        clipped, previous = actions.clip(self._low, self._high), start
+        """[steps, size]. An arm outside the data's range goes no further, nor is it pulled in."""
+        clipped, previous = actions.clip(np.fmin(self._low, start), np.fmax(self._high, start)), start
         if np.isinf(self.max_change).all():
             return np.asarray(clipped.clip(-self._max_action, self._max_action))
         for action in clipped:

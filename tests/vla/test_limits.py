@@ -54,6 +54,14 @@ def steps(start, actions):
     return np.abs(np.diff([start, *actions], axis=0))
 
 
+def write_tokens(controller, monkeypatch, tokens):
+    def write(request):
+        yield
+        return ChunkTokens(tokens, len(tokens))
+
+    monkeypatch.setattr(controller._runner, "generate", write)
+
+
 def around(low, high):
     """Vectors that are mostly near this range, and now and then anywhere."""
     near = st.tuples(
@@ -134,9 +142,11 @@ def test_an_observation_that_allows_no_safe_action_is_refused_by_name(arm, chang
         arm.act(observation(**{"state": STATE, **changes}), ControlOptions(**options))
 
 
-def test_with_a_wider_margin_an_arm_outside_the_range_comes_back_step_by_step(arm):
-    chunk = arm.act(observation(state=[1.5, -500, 0, 50]), ControlOptions(state_margin=1))
-    assert [action[0] for action in chunk.actions] == [-450 + 50 * step for step in range(8)]
+def test_an_arm_outside_the_range_may_hold_still_and_goes_no_further(arm, monkeypatch):
+    seen, options = observation(state=[1.5, -500, 0, 50]), ControlOptions(state_margin=1)
+    for token, step in ((0, 0), (128, 0), (255, 50)):
+        write_tokens(arm, monkeypatch, [token] * 32)
+        assert [a[0] for a in arm.act(seen, options).actions] == [-500 + step * n for n in range(1, 9)]
 
 
 def test_gripper_values_replace_a_grippers_limits(arm):
@@ -148,11 +158,7 @@ def test_gripper_values_replace_a_grippers_limits(arm):
 
 def test_the_middle_bin_holds_still_and_a_reused_chunk_keeps_its_targets(arm, monkeypatch):
     def chunks(tokens):
-        def write(request):
-            yield
-            return ChunkTokens(tokens, len(tokens))
-
-        monkeypatch.setattr(arm._runner, "generate", write)
+        write_tokens(arm, monkeypatch, tokens)
         later = observation(state=[1.5, 2030, 0, 50], step=2)
         return in_turn(arm, [observation(state=STATE), later], ControlOptions(max_reuses=1))
 
