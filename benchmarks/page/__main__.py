@@ -1,7 +1,7 @@
 """Caption a talk in a real browser, through dropped connections, a reload and a restart of the server.
 
 `hour` speaks tones faster than real time, to a stand-in recognizer. `speech` plays real speech in real time,
-to the default model.
+to the default model. It needs Chromium, since the stand-in for a sound card in Firefox keeps poor time.
 """
 
 import argparse

@@ -34,6 +34,7 @@ _CHROMIUM_FLAGS = (
 _FIREFOX_PREFERENCES: dict[str, str | int | bool] = {
     "media.navigator.streams.fake": True,
     "media.navigator.permission.disabled": True,
+    "media.navigator.permission.fake": True,  # so that, as with a real microphone, the page may start audio
     "media.cubeb.force_mock_context": True,  # Without a sound card, no AudioContext would run.
     "browser.download.folderList": 2,
     "browser.download.alwaysOpenPanel": False,

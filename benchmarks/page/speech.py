@@ -6,6 +6,7 @@ The SRT is compared with the words of an unbroken stream of the same audio.
 import base64
 import difflib
 import json
+import os
 import random
 import re
 import time
@@ -22,23 +23,34 @@ from benchmarks.page.talk import Cue, read_cues
 from foretell import AudioFormat, Client, TranscribeOptions, Transcript
 from foretell.api.options import SAMPLE_RATE
 from foretell.media.source import read_samples
+from foretell.media.subtitles import format_subtitles
 from foretell.services.config import ServerOptions
 
 _FAULTS = {0.1: "drop", 0.2: "drop", 0.3: "stall", 0.45: "reload", 0.55: "drop", 0.65: "restart", 0.9: "drop"}
 """By the share of the talk that has passed."""
 _RESTART_SECONDS = 10
 
-# A microphone in a room where the talk goes on, by the clock, whether or not the page is listening.
+# A microphone in a room where the talk goes on by the clock. What a busy or reloading browser misses is lost.
 _ROOM = """() => {
-    navigator.mediaDevices.getUserMedia = async () => {
+    const openDevice = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
+    navigator.mediaDevices.getUserMedia = async (constraints) => {
+        window.device = await openDevice(constraints);  // Only a page with one may start audio unasked.
         const samples = new Float32Array(await (await caches.match("/talk")).arrayBuffer());
         const buffer = new AudioBuffer({ length: samples.length, sampleRate: 16000 });
         buffer.copyToChannel(samples, 0);
         const context = new AudioContext({ sampleRate: 16000, latencyHint: "playback" });
-        const source = new AudioBufferSourceNode(context, { buffer });
         const destination = context.createMediaStreamDestination();
-        source.connect(destination);
-        source.start(0, (Date.now() - (sessionStorage.began ??= Date.now())) / 1000);
+        let [source, offset] = [null, -Infinity];
+        const follow = () => {
+            const now = (Date.now() - sessionStorage.began) / 1000;
+            if (now - context.currentTime - offset < 0.1) return;
+            source?.stop();
+            (source = new AudioBufferSourceNode(context, { buffer })).connect(destination);
+            source.start(0, now);
+            offset = now - context.currentTime;
+        };
+        sessionStorage.began ??= Date.now();
+        setInterval(follow, 200);
         return destination.stream;
     };
 }"""
@@ -79,6 +91,7 @@ def _suffer(fault: str, page: Page, proxy: Proxy, server: LocalServer) -> None:
 
 
 def measure(browser: Browser, folder: Path, seconds: float) -> None:
+    os.nice(5)  # The browser has started, and its audio must not wait for the model on a small machine.
     samples, text = _talk(folder, seconds)
     seconds = len(samples) / SAMPLE_RATE
     with (
@@ -90,6 +103,7 @@ def measure(browser: Browser, folder: Path, seconds: float) -> None:
         page.js(_KEEP_TALK, base64.b64encode(samples.tobytes()).decode())
         page.click("#listen")
         began = time.monotonic()
+        page.expect("#asr .status", "Listening")
         for share, fault in _FAULTS.items():
             time.sleep(max(began + share * seconds - time.monotonic(), 0))
             _suffer(fault, page, proxy, server)
@@ -107,23 +121,27 @@ def measure(browser: Browser, folder: Path, seconds: float) -> None:
     print(f"{seconds:.0f} s; faults:", ", ".join(f"{faults.count(f)} {f}" for f in dict.fromkeys(faults)))
     spans = [[origin + take[edge] / SAMPLE_RATE for edge in ("start", "end")] for take in takes]
     print("The microphone was on for", ", ".join(f"{start:.1f} to {end:.1f} s" for start, end in spans))
-    _compare(cues, origin, unbroken, text)
+    for name, side, zero in (
+        ("An unbroken stream's SRT", read_cues(format_subtitles(unbroken, "srt").encode()), 0.0),
+        ("The page's SRT", cues, origin),
+    ):
+        errors = 100 * jiwer.wer(*(" ".join(_spoken(t)) for t in (text, " ".join(cue.text for cue in side))))
+        print(f"{name}: errors {errors:.1f}% of {len(_spoken(text))} words")
+        _compare(side, zero, unbroken)
 
 
-def _compare(cues: list[Cue], origin: float, unbroken: Transcript, text: str) -> None:
-    """`origin` is the time in the talk at which the page began to record, which is the SRT's zero."""
+def _compare(cues: list[Cue], origin: float, unbroken: Transcript) -> None:
+    """Print where the cues differ from the unbroken stream's words. `origin` is their zero, in the talk."""
     heard = [(part, word.start) for word in unbroken.words for part in _spoken(word.word)]
     written = [(part, None if n else cue.start) for cue in cues for n, part in enumerate(_spoken(cue.text))]
-    sides = [[word for word, _ in side] for side in (heard, written)]
-    rates = [100 * jiwer.wer(" ".join(_spoken(text)), " ".join(side)) for side in sides]
-    print(f"Errors in {len(_spoken(text))} words: unbroken {rates[0]:.1f}%, the SRT {rates[1]:.1f}%")
-    errors = []
+    sides, errors = [[word for word, _ in side] for side in (heard, written)], []
     for tag, first, last, start, stop in difflib.SequenceMatcher(None, *sides, autojunk=False).get_opcodes():
         if tag == "equal":
             pairs = zip(heard[first:last], written[start:stop], strict=True)
-            errors += [abs(shown + origin - said) for (_, said), (_, shown) in pairs if shown is not None]
+            errors += [(abs(shown + origin - at), at) for (_, at), (_, shown) in pairs if shown is not None]
         else:
             at, was, became = heard[min(first, len(heard) - 1)][1], sides[0][first:last], sides[1][start:stop]
             print(f"  at {at:5.1f} s, {' '.join(was)!r} became {' '.join(became)!r}")
-    spread = f"median {median(errors):.2f} s, most {max(errors):.2f} s"
-    print(f"The starts of {len(errors)} cues, from their first words: {spread}")
+    usual = median(error for error, _ in errors)
+    worst = ", ".join(f"{error:.2f} s at {at:.0f} s" for error, at in sorted(errors, reverse=True)[:3])
+    print(f"  {len(errors)} cues' starts from their first words: median {usual:.2f} s; most {worst}")

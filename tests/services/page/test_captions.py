@@ -121,6 +121,16 @@ def test_a_reload_and_back_keep_the_captions_the_name_and_the_clock(page, talk, 
     assert page.text("#listen") == "Start microphone"
 
 
+@pytest.mark.parametrize("drift", [0.5, -0.35, 30])
+def test_times_follow_the_clock_when_the_microphone_loses_or_gains_samples(page, talk, drift):
+    talk.speak(5.1)
+    talk.origin += 1000 * drift
+    talk.speak()
+    shows(page, LINES)
+    cues = read_cues(page.download("#save-srt", ".srt"))
+    assert (cues[-1].text, cues[-1].start) == (LINES[-1], pytest.approx(9.5 + drift, abs=0.15))
+
+
 def test_a_bad_file_keeps_the_captions_and_cleared_ones_come_back(page):
     caption_file(page)
     page.upload("#recording", "<b>notes.wav", b"junk " * 99)
@@ -293,3 +303,12 @@ def test_the_real_worklet_captures_by_keyboard_and_a_denial_is_named(page):
     page.press(Keys.ENTER)
     page.expect(STATUS, "Stopped.")
     assert "river" in page.text(".line p") and not page.text(ERROR)
+
+
+@pytest.mark.parametrize("scripts", [()])
+def test_the_browsers_own_microphone_goes_on_after_a_reload_without_a_click(page):
+    page.goto()
+    page.click("#listen")
+    page.expect(STATUS, "Listening")
+    page.driver.refresh()
+    page.expect(STATUS, "Listening")

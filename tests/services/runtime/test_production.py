@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -247,24 +248,34 @@ def test_draining_sends_the_finals_and_then_a_retryable_status(server, client, c
     audio, impatient = queue.SimpleQueue(), Client.__new__(Client)
     impatient._connection = replace(client._connection, resume_seconds=0)
     address, access = f"wss://{server.http_address}/captions", {"additional_headers": BEARER}
+    heard = []
+
+    def follow(page):
+        for message in map(json.loads, page):
+            if message["type"] != "heartbeat":
+                heard.append(message)
+            with contextlib.suppress(ConnectionClosed):
+                page.send(b"")  # A page that sends nothing is taken to have stalled.
+
     with (
+        ThreadPoolExecutor() as pool,
         impatient.stream(iter(audio.get, None), PCM) as events,
         connect(address, ssl=trust(certificate), proxy=None, **access) as page,
     ):
         page.send("{}")
         for put in (audio.put, page.send):
             put(pcm(end=2.0))
+        following = pool.submit(follow, page)
         until(events, Partial)
-        next(message for message in page if '"partial"' in message)
+        eventually(lambda: any(message["type"] == "partial" for message in heard))
         (draining := threading.Thread(target=server.drain)).start()
         final = until(events, Final)[-1]
         assert (spoken(final.text)[:3], final.interrupted) == (["the", "morning", "train"], True)
         with pytest.raises(UnavailableError, match="stopping"):
             next(events)
-        last = []
         with pytest.raises(ConnectionClosed, match="1013"):
-            last += map(json.loads, page)
-        assert (last[-2]["text"], last[-1]["type"]) == (final.text, "error")
+            following.result()
+        assert (heard[-2]["text"], heard[-1]["type"]) == (final.text, "error")
     audio.put(None)
     draining.join()
     assert (server._stage, replicas(server, "asr")) == ("drained", [])

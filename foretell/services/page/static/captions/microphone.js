@@ -5,7 +5,9 @@ import { RATE } from "./recording.js";
 const START_MS = 5000;
 const FLUSH_MS = 500;
 
-// Calls `onFrame({ samples, time })` ten times a second, and resolves once `signal` has stopped it.
+const peakOf = (samples) => samples.reduce((most, sample) => Math.max(most, sample), 0) / 32768;
+
+// Calls `onFrame({ samples, time, peak })` ten times a second, and resolves once `signal` has stopped it.
 export async function capture(onFrame, signal) {
   const stopped = new Promise((resolve) => signal.addEventListener("abort", () => resolve(null)));
   const opening = openDevice("microphone", { audio: { echoCancellation: false, noiseSuppression: false } });
@@ -14,10 +16,12 @@ export async function capture(onFrame, signal) {
   try {
     const device = await Promise.race([opening, stopped]); // The browser may be asking its user.
     if (!device) return;
-    context = new AudioContext({ sampleRate: RATE });
+    context = new AudioContext({ sampleRate: RATE, latencyHint: "playback" });
     await context.audioWorklet.addModule(new URL("worklet.js", import.meta.url));
     const node = new AudioWorkletNode(context, "microphone", { channelCount: 1, channelCountMode: "explicit" });
-    const flushed = new Promise((resolve) => (node.port.onmessage = ({ data }) => (data ? onFrame(data) : resolve())));
+    const flushed = new Promise((resolve) => {
+      node.port.onmessage = ({ data }) => (data ? onFrame({ ...data, peak: peakOf(data.samples) }) : resolve());
+    });
     context.createMediaStreamSource(device).connect(node).connect(context.destination);
     await Promise.race([context.resume(), sleep(START_MS), stopped]);
     if (context.state !== "running" && !signal.aborted) {

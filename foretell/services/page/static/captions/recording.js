@@ -4,12 +4,13 @@
 // talk: when it has been off, as during a reload, the sound goes on in a new take, after a gap.
 
 import { sleep } from "../shared/dom.js";
+import { Drift } from "./drift.js";
 import * as store from "./store.js";
 
 export const RATE = 16000;
 
 const CONTEXT_FINALS = 8; // as in api/events.py
-const LONGEST_SLIP = RATE; // Sound that comes later than this has had a gap, as when a laptop sleeps.
+const LONGEST_DRIFT = RATE; // Sound that comes later than this has had a gap, as when a laptop sleeps.
 const RETRY_MS = 2000;
 
 export class Recording {
@@ -20,6 +21,7 @@ export class Recording {
   stored = Promise.resolve(); // It resolves when all changes so far are stored.
 
   #recent = []; // Pieces of sound, { start, end, data }, that are in memory because they may have to be sent again.
+  #drift;
   #unwritten = [];
   #changedLines = new Set();
   #dirty = false;
@@ -53,13 +55,22 @@ export class Recording {
     return this.state.takes.find((take) => take.end > this.state.captioned || take === this.openTake);
   }
 
-  addFrame({ samples, time }) {
+  addFrame(frame) {
+    const [{ state }, { samples, time }] = [this, frame];
     const began = time - (1000 * samples.length) / RATE;
-    const position = Math.round(((began - (this.state.origin ??= began)) * RATE) / 1000);
-    if (!this.openTake || position - this.end > LONGEST_SLIP) {
-      const start = Math.max(position, this.end);
-      this.state.takes.push((this.openTake = { start, end: start }));
+    const lag = Math.round(((began - (state.origin ??= began)) * RATE) / 1000) - this.end;
+    if (lag < -LONGEST_DRIFT) state.origin += (1000 * lag) / RATE; // The clock has been set back.
+    if (!this.openTake || lag > LONGEST_DRIFT) {
+      const start = this.end + Math.max(lag, 0);
+      state.takes.push((this.openTake = { start, end: start }));
+      this.#drift = new Drift();
     }
+    const correction = this.#drift.correction(this.end > this.openTake.start ? lag : 0, frame);
+    if (correction > 0) this.#extend(new Int16Array(correction));
+    if (correction >= 0) this.#extend(samples);
+  }
+
+  #extend(samples) {
     this.#addSound({ start: this.end, end: (this.openTake.end += samples.length), data: samples.buffer });
   }
 

@@ -102,10 +102,11 @@ function onEvent(event, lines) {
     if (event.stats) run.stats = { tokens: tokens + event.stats.tokens, passes: passes + event.stats.passes };
     if (file !== null) measureFile();
     else {
-      // By the recording's own samples, since a sound card's clock drifts from the system's.
+      // The time since the last frame, and the sound between the result's end and that frame.
       const delay = performance.now() - run.lastFrame + 1000 * (recording.end / RATE - event.end);
-      if (recording.openTake && run.lastFrame) run.delays[DELAYS[event.type]] = delay;
-      panel.measure(run.delays, run.stats);
+      if (recording.openTake && run.lastFrame) run.delays[event.type] = delay;
+      const known = Object.keys(DELAYS).filter((type) => type in run.delays);
+      panel.measure(Object.fromEntries(known.map((type) => [DELAYS[type], run.delays[type]])), run.stats);
     }
   }
   transcript.update(lines);
@@ -152,8 +153,7 @@ const listen = () =>
       started = true;
       run.lastFrame = performance.now();
       captioner.wake();
-      const peak = frame.samples.reduce((most, sample) => Math.max(most, sample), 0);
-      $("level").style.setProperty("--level", Math.sqrt(peak / 32768).toFixed(1));
+      $("level").style.setProperty("--level", Math.sqrt(frame.peak).toFixed(1));
     };
     // A file's times start at zero, so the microphone cannot go on from one.
     if (recording.end && recording.ageOf(recording.end) > LONGEST_PAUSE_MS) show(await library.create());
