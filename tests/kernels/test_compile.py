@@ -39,7 +39,7 @@ def test_every_kernel_compiles_and_fits(compilers, architecture):
     compiled = json.loads(output)
 
     source = "".join(path.read_text() for path in (ROOT / "foretell/kernels/triton").glob("*.py"))
-    jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
+    jitted = re.findall(r"@triton\.jit.*?\ndef (\w+)", source, re.DOTALL)
     assert {kernel["name"] for kernel in compiled} == {
         name for name in jitted if re.search(rf"\b{name}\[", source)
     }

@@ -22,8 +22,11 @@ from foretell import (
 from foretell.decoding.jobs import complete
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
+from foretell.training.run import Run
+from foretell.training.vla import policy
 from foretell.vlm.idefics3 import Idefics3
 from foretell.vlm.merging import TileInput
+from tests.lerobot import write_dataset
 from tests.speech import CTC, PCM, finals, patiently, pcm
 from tests.tiny_openvla import TinyOpenVLA
 from tests.tiny_parakeet import write_tiny_parakeet
@@ -75,3 +78,22 @@ def test_the_tower_s_padded_batch_gives_each_tile_its_own_result(tmp_path, merge
     tiles = [TileInput(picture(0, 64, 64), groups), TileInput(picture(1, 64, 64))]
     for tile, batched in zip(tiles, complete(family.encode_batch(tiles)), strict=True):
         torch.testing.assert_close(batched, complete(family.encode_batch([tile]))[0], atol=1e-3, rtol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def smolvlm_policy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("policy")
+    data = write_dataset(
+        folder / "data", lengths=(4,) * 4, tasks=("up", "down"), state=lambda _, step: [step % 2]
+    )
+    model = ModelOptions(model=write_tiny_vlm(folder / "vlm"), device="cpu", threads=1)
+    policy.train(
+        Run(data=data, output=folder / "policy", work=folder / "work", model=model, epochs=1, horizon=2)
+    )
+    return str(folder / "policy")
+
+
+def test_a_policy_on_smolvlm(smolvlm_policy):
+    with Controller(ModelOptions(model=smolvlm_policy)) as controller:
+        chunk = controller.act(Observation({"front": picture(0)}, "up", (0,)))
+    assert controller.info.device == "cuda:0" and len(chunk.actions) == 2
