@@ -1,6 +1,7 @@
 """Vision transformers for square images of the size that they were trained at."""
 
 from collections.abc import Generator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -55,18 +56,21 @@ class Siglip:
                 f"the positions of {checkpoint.name} do not fit its image_size of {self.image_size}"
             )
         depth = config.get("num_hidden_layers", 12)
-        layers = [loader.submodule(f"encoder.layers.{i}") for i in range(depth)]
-        self._blocks = [
-            TransformerBlock(
-                config.get("num_attention_heads", 16),
-                layer.linear(*(f"self_attn.{x}_proj" for x in "qkv"), norm=layer.norm("layer_norm1")),
-                layer.linear("self_attn.out_proj"),
-                layer.linear("mlp.fc1", norm=layer.norm("layer_norm2"), activation=_ACTIVATIONS[activation]),
-                # Block scales add 15% to a layer's time here. These two lose the most without them.
-                layer.linear("mlp.fc2", rounding=Rounding(block_scales=index in (0, depth - 1))),
+        self._blocks = []
+        for index in range(depth):
+            # Block scales slow a layer by a sixth here, so they go where they gain the most for their cost:
+            # the first third of the tower, the small output projections, and the last MLP with its outliers.
+            layer, blocks = loader.submodule(f"encoder.layers.{index}"), Rounding(block_scales=True)
+            linear = partial(layer.linear, rounding=blocks if 3 * index < depth else None)
+            self._blocks.append(
+                TransformerBlock(
+                    config.get("num_attention_heads", 16),
+                    linear(*(f"self_attn.{x}_proj" for x in "qkv"), norm=layer.norm("layer_norm1")),
+                    linear("self_attn.out_proj", rounding=blocks),
+                    linear("mlp.fc1", norm=layer.norm("layer_norm2"), activation=_ACTIVATIONS[activation]),
+                    linear("mlp.fc2", rounding=blocks) if index == depth - 1 else linear("mlp.fc2"),
+                )
             )
-            for index, layer in enumerate(layers)
-        ]
         self._backend, self._norm = backend, loader.device_norm("post_layernorm")
 
     def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
