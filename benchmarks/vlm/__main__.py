@@ -12,7 +12,7 @@ from benchmarks.vlm.peers import Transformers, llama_cpp
 from foretell import DescribeOptions, Describer, ModelOptions
 from foretell.api.modalities import VLM
 
-SUITES = ("speed", "json", "video", "lamp", "compression", "tiles", "curve", "receipts", "precision")
+SUITES = ("speed", "json", "video", "lamp", "compression", "tiles", "curve", "receipts")
 
 
 def _parse() -> argparse.Namespace:
@@ -84,9 +84,6 @@ def main() -> None:
             receipts.compare(describer, bills)
         if "curve" in suites:
             quality.curve(describer, photos, options, arguments.tiles)
-        if "precision" in suites:  # last: torch's idle fp32 threads would slow the others'
-            with Describer(replace(model, precision="fp32")) as exact:
-                quality.precision(describer, exact, photos, options)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,14 @@
-"""What int8, the tile budget and `keep_visual` do to the answers."""
+"""What the tile budget and `keep_visual` do to the answers."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from time import process_time
 
-import torch
-
 from benchmarks import intervals
-from benchmarks.vlm.corpus import PROMPTS, Photo, spread
+from benchmarks.vlm.corpus import PROMPTS, Photo
 from benchmarks.vlm.runs import ask, clear_caches
 from foretell import DescribeOptions, Describer
-from foretell.decoding.draft import Draft
-from foretell.decoding.jobs import Job
-from foretell.decoding.loop import verify
-from foretell.vlm.family import Turn
-from foretell.vlm.images import TileOptions
 
 _PROMPT = PROMPTS["description"]
 _TOGETHER = 20  # answers that share passes, where nothing is timed
@@ -28,43 +21,6 @@ def _texts(describer: Describer, work: Sequence[tuple[Photo, DescribeOptions]]) 
 
 def _recall(photos: Sequence[Photo], texts: Sequence[str]) -> intervals.Counts:
     return [photo.recall(text) for photo, text in zip(photos, texts, strict=True)]
-
-
-def _top_tokens(describer: Describer, photo: Photo, text: str) -> torch.Tensor:
-    """The model's top token at each position of `text`, with teacher forcing."""
-    answerer = describer._answerer
-    model, image = answerer.model, answerer.encoder_cache.load(photo.path.read_bytes(), TileOptions(1))
-
-    def job() -> Job[torch.Tensor]:
-        yield from image.encode()
-        prompt = model.tokenize([Turn("user", [image.embeddings(), _PROMPT])])
-        tokens = prompt.tokens + model.tokenizer.encode(f" {text}", add_special_tokens=False).ids[:-1]
-        state = model.decoder.reserve(len(tokens))
-        state.embeddings.update(prompt.embeddings)
-        hidden = verify(model.decoder, [(state, tokens, Draft())])[2].hidden
-        model.decoder.release(state)
-        return model.decoder.logits(hidden[len(prompt.tokens) - 1 :]).argmax(1)
-
-    return describer._engine.submit(job()).result()
-
-
-def precision(int8: Describer, fp32: Describer, photos: Sequence[Photo], options: DescribeOptions) -> None:
-    work = [(photo, replace(options, draft="none")) for photo in photos]
-    exact, quantised = _texts(fp32, work), _texts(int8, work)
-    recalls = _recall(photos, quantised), _recall(photos, exact)
-    print(
-        f"Object recall: int8 {intervals.ratio(recalls[0], 100)}%, fp32 {intervals.ratio(recalls[1], 100)}%"
-    )
-    print(f"  difference: {intervals.difference(*recalls)} points")
-    agreed = [
-        _top_tokens(int8, photo, text) == _top_tokens(fp32, photo, text)
-        for photo, text in list(zip(photos, exact, strict=True))[::2]
-    ]
-    share = intervals.ratio([(int(row.sum()), len(row)) for row in agreed], 100)
-    print(f"  the same top token at {share}% of {sum(map(len, agreed))} positions of {len(agreed)} answers")
-    few = spread(photos, 6)
-    same = sum(ask(fp32, photo.path, _PROMPT, options).text == exact[photos.index(photo)] for photo in few)
-    print(f"  in fp32, drafted and plain text are the same in {same} of {len(few)}")
 
 
 def default_tiles(describer: Describer, photos: Sequence[Photo], options: DescribeOptions) -> None:
