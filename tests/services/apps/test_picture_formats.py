@@ -1,4 +1,4 @@
-"""What phones and scanners save gives the answer of its pixels, by gRPC, the command line and OpenAI's API."""
+"""What phones and scanners save gives the answer of its pixels, by each route."""
 
 import base64
 import json
