@@ -120,7 +120,8 @@ def find_pages(content: bytes | RawFrame, name: str | None = None) -> list[int]:
     if isinstance(content, RawFrame) or not content.startswith(_TIFF_STARTS):
         return [0]
     with error_prefix(name), _pillow_errors():
-        image, pages = cast(TiffImageFile, Image.open(io.BytesIO(content), formats=["TIFF"])), []
+        image = cast(TiffImageFile, Image.open(io.BytesIO(content), formats=["TIFF"]))
+        pages: list[int] = []
         for page in count():
             try:
                 with contextlib.suppress(SyntaxError):  # A mask's kind of pixels, or a fault for loading.
@@ -259,7 +260,7 @@ def _open(data: bytes) -> Image.Image:
     require_extra("server", "decoding HEIC", "pillow_heif")
     from pillow_heif import HeifImageFile
 
-    return HeifImageFile(io.BytesIO(data))
+    return HeifImageFile(io.BytesIO(data))  # type: ignore[no-untyped-call]
 
 
 def _open_png(data: bytes) -> Image.Image:

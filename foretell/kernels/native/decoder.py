@@ -32,7 +32,7 @@ class NativeDecoder:
         self._size = size = getattr(layers[0].o_proj, "out_features", 0)
         self._qkv_size = (heads + 2 * kv_heads) * head_dim
         mlp_size = getattr(layers[0].gate_up_proj, "out_features", 0)
-        fields = []
+        fields: list[int] = []
         for layer in layers:
             fields += (
                 layer_address(layer.qkv_proj, size, self._qkv_size),

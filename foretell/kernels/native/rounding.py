@@ -39,7 +39,7 @@ def quantize_blocks(weight: Tensor, samples: Tensor | None) -> tuple[Tensor, Ten
     """
     rotated = hadamard_transform(weight.float())
     row_scales = rotated.abs().amax(1).clamp_min(1e-20) / (_LEVELS * _LARGEST_BLOCK_SCALE)
-    blocks = rotated.div_(row_scales[:, None]).split(HADAMARD_SIZE, 1)
+    blocks = torch.split(rotated.div_(row_scales[:, None]), HADAMARD_SIZE, 1)
     depth = rotated.shape[1]
     x = torch.zeros(0, depth) if samples is None else normalize(hadamard_transform(samples.float()))
     x = x * (depth / max(len(x), 1) / _DAMPING) ** 0.5  # now the Hessian is I + x.T @ x
@@ -65,7 +65,7 @@ def _round_at_best_scale(block: Tensor, metric: Tensor) -> tuple[Tensor, Tensor]
     fitting = block.abs().amax(1, keepdim=True).div_(_LEVELS).round_()
     scales = torch.cat([fitting + step for step in _SCALE_STEPS], 1).clamp_(1, 255)
     costs = []
-    for scale in scales.split(1, 1):
+    for scale in torch.split(scales, 1, 1):
         error = (block / scale).round_().clamp_(-_LEVELS - 1, _LEVELS).mul_(scale).sub_(block)
         costs.append(torch.linalg.vector_norm(error @ metric, dim=1))
     best = scales.gather(1, torch.stack(costs, 1).argmin(1, keepdim=True))
