@@ -39,6 +39,26 @@ INLINE BlockScale quantize_block(const vf *v, uint8_t *out) {
     return (BlockScale){scale, -(FLOAT_BIAS + ZERO_POINT * sum_lanes(sum)) * scale};
 }
 
+#define PAGE 4096
+#define PAGES 8         /* are fetched side by side */
+#define STREAM_BLOCKS 3 /* make one tile's turn at the weights */
+#define STREAM_TILES (LANES == 16 && HAS_VNNI ? 4 : 1) /* With more, arithmetic takes longer than memory. */
+#define STREAM_AHEAD (PAGES * PAGE + STREAM_BLOCKS * BLOCK_SIZE * PANEL)
+
+/* Prefetches the `bytes` at `at`, or as many nearby. With few tiles the wait for memory decides, and each
+ * aligned run of pages is fetched out of order: a line from each page in turn. The processor's own prefetcher
+ * follows each page apart, so more lines are then on their way at once. */
+INLINE void prefetch_weights(const char *at, int bytes) {
+    uintptr_t offset = (uintptr_t)at % (PAGES * PAGE), line = offset / 64, page = line % PAGES;
+    const char *first = at - offset + line / PAGES * 64;
+    if (PANEL * 4 > 128 && bytes > 128) {
+        UNROLL for (int i = 0; i < 4; i++) __builtin_prefetch(first + (page / 4 * 4 + i) * PAGE, 0, 2);
+    } else if (PANEL * 4 > 64 && bytes > 64) {
+        UNROLL for (int i = 0; i < 2; i++) __builtin_prefetch(first + (page / 2 * 2 + i) * PAGE, 0, 2);
+    } else if (bytes * STREAM_TILES >= PANEL * 4) __builtin_prefetch(first + page * PAGE, 0, 2);
+    else __builtin_prefetch(at, 0, LOCALITY);
+}
+
 /* As `matmul_tile` on bytes, but it adds the products of `count` blocks to fp32 totals.
  * a_scales: [rows][blocks]; b_scales: [blocks][PANEL]. All pointers are at the first block to add. */
 INLINE void matmul_tile_blocks(int rows, const char *a, long stride, const BlockScale *a_scales,
@@ -52,11 +72,7 @@ INLINE void matmul_tile_blocks(int rows, const char *a, long stride, const Block
         _Pragma("GCC unroll 2") for (int step = 0; step < BLOCK_SIZE / 4; step++) {
             vi columns[TILE_VECS];
             UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load_int(b + v * sizeof(vi));
-            __builtin_prefetch(prefetch, 0, LOCALITY);
-            if (prefetch_step > 64) {
-                UNROLL for (int line = 1; line < PANEL / 16; line++)
-                    __builtin_prefetch(prefetch + line * 64, 0, LOCALITY);
-            }
+            prefetch_weights(prefetch, prefetch_step);
             UNROLL for (int r = 0; r < rows; r++) {
                 vi row = splat_group(a + r * stride);
                 UNROLL for (int v = 0; v < TILE_VECS; v++) {

@@ -9,9 +9,6 @@
 #define SLAB_BYTES (400 << 10)    /* A slab must stay in L2 while the weights stream past it. */
 #define ACC16_ROWS 19             /* With fewer, bounding the weights costs more than acc16 saves. */
 #define TASK_PRODUCTS (64L << 20) /* These hide a task's start, whose weights were not prefetched. */
-#define STREAM_TILES 4            /* Up to so many tiles take turns at the weights, */
-#define STREAM_BLOCKS 3           /* so many blocks at a time, */
-#define STREAM_AHEAD 12288        /* and prefetch so many bytes ahead. */
 #define RESCORE_MARGIN 3.0f       /* A token further below the best has under 5% of its probability. */
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
