@@ -10,7 +10,7 @@ from torch import Tensor
 from foretell.api.errors import ModelError
 from foretell.api.vision import DraftVisual
 from foretell.decoding.draft import ROOT, Draft, Verdict, grow_tree
-from foretell.kernels import Activation, Linear, Norm
+from foretell.kernels import Activation, Linear, Norm, Rounding
 from foretell.kernels.batch import upload
 from foretell.kernels.torch.eagle import EPS, EagleLayer, EagleTree, Guess
 from foretell.models.checkpoint import Checkpoint
@@ -24,9 +24,10 @@ KIND = "eagle"
 SHIPPED = SHIPPED_FOLDER / "eagle-smolvlm-500m.safetensors"
 HEAD_SIZE = 64
 
+_ROUNDING = Rounding(block_scales=True)  # whose C kernel reads weights the fastest for a few rows
 _STEP_NODES, _MAX_STEPS = 6, 8  # a step reads the same weights for one node as for a few
 # The least path probability at which a node is drafted, a node is expanded, and a step's nodes are worth it.
-_MIN_DRAFT, _MIN_EXPAND, _MIN_STEP = 0.03, 0.06, 0.25
+_MIN_DRAFT, _MIN_EXPAND, _MIN_STEP = 0.025, 0.05, 0.22
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,19 @@ class EagleModel:
         norm = Norm(torch.ones(config.width), None, EPS)
 
         def linear(name: str, norm: Norm | None = None, activation: Activation | None = None) -> Linear:
-            return backend.linear(tensors[f"{name}.weight"], tensors[f"{name}.bias"], norm, activation)
+            return backend.linear(
+                tensors[f"{name}.weight"], tensors[f"{name}.bias"], norm, activation, _ROUNDING
+            )
 
         mean, std, vocabulary = tensors["mean"], tensors["deviation"], tensors["vocabulary"]
         head, bias = output_head(checkpoint, vocabulary, mean, std)
         self.heads = [
             backend.linear(
-                head @ tensors[f"guess.{i}.weight"], head @ tensors[f"guess.{i}.bias"] + bias, norm
+                head @ tensors[f"guess.{i}.weight"],
+                head @ tensors[f"guess.{i}.bias"] + bias,
+                norm,
+                None,
+                _ROUNDING,
             )
             for i in range(1 + config.ahead)
         ]

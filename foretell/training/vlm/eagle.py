@@ -32,7 +32,7 @@ _TRAIN_VOCAB, _DRAFT_VOCAB = 4096, 8192  # the head is the target's, so it can d
 _STATISTICS_ANSWERS = 200
 _GATE_STEPS, _GATE_LR = 300, 0.02
 _GATE_L2 = 1e-2  # leaves only the preferences that many inputs share
-_LEVELS = 38  # on each side of zero, of int8's 127. The file then compresses to 5.5 bits a weight.
+_LEVELS = 35  # on each side of zero, of int8's 127. The file then compresses to 5.5 bits a weight.
 _ROW_COST = 1e-4  # in nats, for each visual row that the drafter must attend to
 
 
