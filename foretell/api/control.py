@@ -102,6 +102,8 @@ class Observation:
     """Seconds from its arrival at the policy."""
     scheduled: Sequence[Sequence[float]] = field(default=(), kw_only=True)
     """Actions from `step` on that will be carried out whatever the reply. The chunk starts with them."""
+    dry_steps: int = field(default=0, kw_only=True)
+    """How often in this episode the robot has had no action, since its first. Only the web page uses it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.images, Mapping) or not all(isinstance(name, str) for name in self.images):
@@ -113,7 +115,7 @@ class Observation:
         object.__setattr__(self, "state", tuple(_finite_array("state", self.state, (MAX_VALUES,))))
         rows = _finite_array("scheduled", self.scheduled, (MAX_HORIZON, MAX_VALUES))
         object.__setattr__(self, "scheduled", tuple(map(tuple, rows)))
-        for name in ("episode", "step"):
+        for name in ("episode", "step", "dry_steps"):
             value = getattr(self, name)
             if not isinstance(value, Integral) or not 0 <= int(value) < 2**63:
                 raise InputError(f"{name} must be a whole number from 0, not {value!r}")

@@ -125,10 +125,17 @@ class Client(_BaseClient, Closeable):
         return protocol.receive(reply)
 
     def control(
-        self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
+        self,
+        observations: Iterable[Observation],
+        options: ControlOptions = ControlOptions(),
+        *,
+        name: str | None = None,
     ) -> RemoteStream[Chunk]:
-        """One chunk for each observation. While the policy is busy, a newer one replaces one that waits."""
-        return RemoteStream(self._connection, protocols.ControlProtocol(options), observations)
+        """One chunk for each observation. While the policy is busy, a newer one replaces one that waits.
+
+        The web page can watch a stream that has a `name`.
+        """
+        return RemoteStream(self._connection, protocols.ControlProtocol(options, name), observations)
 
     def speak(
         self, text: str | Iterable[SpeakInput], options: SpeakOptions = SpeakOptions()
@@ -209,8 +216,10 @@ class AsyncClient(_BaseClient):
         self,
         observations: AsyncIterable[Observation] | Iterable[Observation],
         options: ControlOptions = ControlOptions(),
+        *,
+        name: str | None = None,
     ) -> AsyncRemoteStream[Chunk]:
-        return AsyncRemoteStream(self._connection, protocols.ControlProtocol(options), observations)
+        return AsyncRemoteStream(self._connection, protocols.ControlProtocol(options, name), observations)
 
     def speak(
         self,

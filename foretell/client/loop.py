@@ -7,12 +7,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from foretell.api.control import Action, Chunk, ControlOptions, Observation
-from foretell.api.errors import InputError, UnavailableError
+from foretell.api.errors import InputError, OptionError, UnavailableError
 from foretell.api.options import check_range
 from foretell.api.shutdown import Closeable
+
+if TYPE_CHECKING:
+    from foretell.client.client import Client
 
 _LATENCY_WINDOW = 8  # the slowest of this many replies predicts how many actions run before the next
 
@@ -27,6 +30,29 @@ class SupportsControl(Protocol):
     """A `Controller` or a `Client`."""
 
     def control(self, observations: Iterable[Observation], options: ControlOptions = ...) -> ChunkStream: ...
+
+
+@dataclass(frozen=True)
+class NamedPolicy:
+    """A server's policy, whose streams the web page can watch under `name`."""
+
+    client: "Client"
+    name: str
+
+    def control(
+        self, observations: Iterable[Observation], options: ControlOptions = ControlOptions()
+    ) -> ChunkStream:
+        return self.client.control(observations, options, name=self.name)
+
+
+def named(policy: SupportsControl, name: str | None) -> SupportsControl:
+    if name is None:
+        return policy
+    from foretell.client.client import Client  # here, so that a policy in this process needs no gRPC
+
+    if not isinstance(policy, Client):
+        raise OptionError("only a server's streams can have a name, so the policy must be a Client")
+    return NamedPolicy(policy, name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +70,11 @@ class Tick:
 class ControlLoop(Closeable):
     """Iterate over it, and carry out each tick's action. One loop is one episode.
 
-    `observe` is called between ticks, when half of a chunk is left. The loop sets the observation's `step`
-    and `scheduled`, and its `deadline` if it has none. `rate` is ticks a second; None waits for each reply,
-    as a paused simulator can. Where chunks overlap, the older has the weight `blend`. The policy's limit on
-    a step holds from each tick to the next, also where one chunk gives way to another.
+    `observe` is called between ticks, when half of a chunk is left. The loop sets the observation's `step`,
+    `scheduled` and `dry_steps`, and its `deadline` if it has none. `rate` is ticks a second; None waits for
+    each reply, as a paused simulator can. Where chunks overlap, the older has the weight `blend`. The
+    policy's limit on a step holds from each tick to the next, also where one chunk gives way to another.
+    With a `name`, which needs a `Client`, the server's web page can watch the robot.
     """
 
     def __init__(
@@ -58,19 +85,20 @@ class ControlLoop(Closeable):
         options: ControlOptions = ControlOptions(),
         *,
         blend: float = 0.3,
+        name: str | None = None,
     ) -> None:
         if rate is not None:
             check_range("rate", rate, 0.01, 10_000)
         check_range("blend", blend, 0, 1)
         self._observe, self._rate, self._blend = observe, rate, blend
         self._actions: deque[Action] = deque()
-        self._step = self._horizon = 0
+        self._step = self._horizon = self._dry_steps = 0
         self._last_action: Action | None = None  # from which the next is a step, while the robot is moving
         self._max_change: tuple[float, ...] = ()
         self._latencies: deque[float] = deque(maxlen=_LATENCY_WINDOW)
         self._requests: queue.SimpleQueue[Observation | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[Chunk, float] | Exception] = queue.SimpleQueue()
-        self._chunks = policy.control(iter(self._requests.get, None), options)
+        self._chunks = named(policy, name).control(iter(self._requests.get, None), options)
         self._ticks = self._run()
         threading.Thread(target=self._receive, name="foretell-loop", daemon=True).start()
 
@@ -116,6 +144,7 @@ class ControlLoop(Closeable):
                         self._merge(chunk)
                 step, action = self._step, self._next_action()
                 self._step += action is not None
+                self._dry_steps += action is None and step > 0
                 yield Tick(step=step, action=action, chunk=chunk, latency=latency)
         finally:
             self.close()
@@ -142,7 +171,8 @@ class ControlLoop(Closeable):
             num_scheduled = int(max(self._latencies) * self._rate)
             deadline = deadline or len(self._actions) / self._rate
         scheduled = list(self._actions)[:num_scheduled]
-        self._requests.put(replace(observation, step=self._step, scheduled=scheduled, deadline=deadline))
+        counts: dict[str, Any] = {"step": self._step, "dry_steps": self._dry_steps}
+        self._requests.put(replace(observation, scheduled=scheduled, deadline=deadline, **counts))
         return sent_at
 
     def _merge(self, chunk: Chunk) -> None:

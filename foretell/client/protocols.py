@@ -138,9 +138,7 @@ class TranscribeProtocol(StreamProtocol[Event]):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        if name is not None:
-            check_stream_name(name)
-            self.metadata = ((wire.NAME_KEY, name), (wire.STREAM_ID_KEY, secrets.token_hex(16)))
+        self.metadata = _name_metadata(name)
         if not 0 <= start_sample < 2**63:
             raise OptionError(f"start_sample must be a position in the audio, not {start_sample}")
         self._config = speech_pb2.StreamConfig(
@@ -408,8 +406,9 @@ class ControlProtocol(StreamProtocol[Chunk]):
     reply_type = control_pb2.ControlResponse
     encodes_images = resumable = True
 
-    def __init__(self, options: ControlOptions) -> None:
+    def __init__(self, options: ControlOptions, name: str | None = None) -> None:
         super().__init__()
+        self.metadata = _name_metadata(name)
         self._config = control_pb2.ControlConfig(options=wire.encode(control_pb2.ControlOptions, options))
         self._held: _HeldObservation | None = None
         self._in_flight: deque[tuple[int, int]] = deque()  # episode and step
@@ -498,6 +497,14 @@ class SpeakProtocol(StreamProtocol[SpeakEvent]):
     def receive(self, reply: voice_pb2.SpeakResponse) -> SpeakEvent | None:
         event: SpeakEvent | None = wire.decode_oneof(reply)
         return event
+
+
+def _name_metadata(name: str | None) -> tuple[tuple[str, str], ...]:
+    """The id lets a call that resumes the stream take its name back."""
+    if name is None:
+        return ()
+    check_stream_name(name)
+    return (wire.NAME_KEY, name), (wire.STREAM_ID_KEY, secrets.token_hex(16))
 
 
 def _slices(whole: str | memoryview, size: int) -> Iterator[Any]:

@@ -49,6 +49,8 @@ class About:
     """Those that no front door has been given yet."""
     languages: Sequence[str] = ()
     """Those that a recognizer can be told to use."""
+    voices: Sequence[str] = ()
+    """Those that a speaker has loaded. The first is its default."""
 
 
 def request_id(offered: str | None) -> str:

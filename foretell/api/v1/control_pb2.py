@@ -26,7 +26,7 @@ from foretell.api.v1 import picture_pb2 as foretell_dot_v1_dot_picture__pb2
 from foretell.api.v1 import stats_pb2 as foretell_dot_v1_dot_stats__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66oretell/v1/control.proto\x12\x0b\x66oretell.v1\x1a\x19\x66oretell/v1/picture.proto\x1a\x17\x66oretell/v1/stats.proto\"\xe2\x03\n\x0e\x43ontrolOptions\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x14\n\x07horizon\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x15\n\x08norm_key\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x11\n\x04\x63rop\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\x0egripper_values\x18\x05 \x03(\x01\x12\x12\n\nmax_action\x18\x06 \x03(\x01\x12\x12\n\nmax_change\x18\x07 \x03(\x01\x12\x17\n\nearly_exit\x18\x08 \x01(\rH\x03\x88\x01\x01\x12\x11\n\ttolerance\x18\t \x03(\r\x12\x18\n\x0bkeep_visual\x18\n \x01(\x01H\x04\x88\x01\x01\x12\x17\n\nmax_reuses\x18\x0b \x01(\rH\x05\x88\x01\x01\x12\x19\n\x0creuse_change\x18\x0c \x01(\x01H\x06\x88\x01\x01\x12\x18\n\x0bstep_margin\x18\r \x01(\x01H\x07\x88\x01\x01\x12\x19\n\x0cstate_margin\x18\x0e \x01(\x01H\x08\x88\x01\x01\x12\x10\n\x08\x65xplicit\x18\x64 \x03(\tB\n\n\x08_horizonB\x0b\n\t_norm_keyB\x07\n\x05_cropB\r\n\x0b_early_exitB\x0e\n\x0c_keep_visualB\r\n\x0b_max_reusesB\x0f\n\r_reuse_changeB\x0e\n\x0c_step_marginB\x0f\n\r_state_margin\"\x18\n\x06\x41\x63tion\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\x97\x02\n\x0bObservation\x12\x34\n\x06images\x18\x01 \x03(\x0b\x32$.foretell.v1.Observation.ImagesEntry\x12\x13\n\x0binstruction\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x03(\x01\x12\x0f\n\x07\x65pisode\x18\x04 \x01(\x04\x12\x0c\n\x04step\x18\x05 \x01(\x04\x12\x15\n\x08\x64\x65\x61\x64line\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12&\n\tscheduled\x18\x07 \x03(\x0b\x32\x13.foretell.v1.Action\x1a\x43\n\x0bImagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.foretell.v1.Picture:\x02\x38\x01\x42\x0b\n\t_deadline\"\xf1\x01\n\x05\x43hunk\x12\x0f\n\x07\x65pisode\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12(\n\x06status\x18\x03 \x01(\x0e\x32\x18.foretell.v1.ChunkStatus\x12$\n\x07\x61\x63tions\x18\x04 \x03(\x0b\x32\x13.foretell.v1.Action\x12\x0e\n\x06\x66orced\x18\x05 \x01(\r\x12\x11\n\tconfirmed\x18\x06 \x01(\r\x12\x10\n\x08grippers\x18\x07 \x03(\r\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12!\n\x05stats\x18\t \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x12\n\nmax_change\x18\n \x03(\x01\"=\n\rControlConfig\x12,\n\x07options\x18\x01 \x01(\x0b\x32\x1b.foretell.v1.ControlOptions\"z\n\x0e\x43ontrolRequest\x12,\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x1a.foretell.v1.ControlConfigH\x00\x12/\n\x0bobservation\x18\x02 \x01(\x0b\x32\x18.foretell.v1.ObservationH\x00\x42\t\n\x07request\"?\n\x0f\x43ontrolResponse\x12#\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x12.foretell.v1.ChunkH\x00\x42\x07\n\x05\x65vent\"i\n\nActRequest\x12-\n\x0bobservation\x18\x01 \x01(\x0b\x32\x18.foretell.v1.Observation\x12,\n\x07options\x18\x02 \x01(\x0b\x32\x1b.foretell.v1.ControlOptions\"0\n\x0b\x41\x63tResponse\x12!\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x12.foretell.v1.Chunk*\xaf\x01\n\x0b\x43hunkStatus\x12\x1c\n\x18\x43HUNK_STATUS_UNSPECIFIED\x10\x00\x12\x19\n\x15\x43HUNK_STATUS_COMPLETE\x10\x01\x12\x18\n\x14\x43HUNK_STATUS_PARTIAL\x10\x02\x12\x19\n\x15\x43HUNK_STATUS_REPLACED\x10\x03\x12\x18\n\x14\x43HUNK_STATUS_EXPIRED\x10\x04\x12\x18\n\x14\x43HUNK_STATUS_REFUSED\x10\x05\x32\x94\x01\n\x0e\x43ontrolService\x12H\n\x07\x43ontrol\x12\x1b.foretell.v1.ControlRequest\x1a\x1c.foretell.v1.ControlResponse(\x01\x30\x01\x12\x38\n\x03\x41\x63t\x12\x17.foretell.v1.ActRequest\x1a\x18.foretell.v1.ActResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66oretell/v1/control.proto\x12\x0b\x66oretell.v1\x1a\x19\x66oretell/v1/picture.proto\x1a\x17\x66oretell/v1/stats.proto\"\xe2\x03\n\x0e\x43ontrolOptions\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x14\n\x07horizon\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x15\n\x08norm_key\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x11\n\x04\x63rop\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\x0egripper_values\x18\x05 \x03(\x01\x12\x12\n\nmax_action\x18\x06 \x03(\x01\x12\x12\n\nmax_change\x18\x07 \x03(\x01\x12\x17\n\nearly_exit\x18\x08 \x01(\rH\x03\x88\x01\x01\x12\x11\n\ttolerance\x18\t \x03(\r\x12\x18\n\x0bkeep_visual\x18\n \x01(\x01H\x04\x88\x01\x01\x12\x17\n\nmax_reuses\x18\x0b \x01(\rH\x05\x88\x01\x01\x12\x19\n\x0creuse_change\x18\x0c \x01(\x01H\x06\x88\x01\x01\x12\x18\n\x0bstep_margin\x18\r \x01(\x01H\x07\x88\x01\x01\x12\x19\n\x0cstate_margin\x18\x0e \x01(\x01H\x08\x88\x01\x01\x12\x10\n\x08\x65xplicit\x18\x64 \x03(\tB\n\n\x08_horizonB\x0b\n\t_norm_keyB\x07\n\x05_cropB\r\n\x0b_early_exitB\x0e\n\x0c_keep_visualB\r\n\x0b_max_reusesB\x0f\n\r_reuse_changeB\x0e\n\x0c_step_marginB\x0f\n\r_state_margin\"\x18\n\x06\x41\x63tion\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\xaa\x02\n\x0bObservation\x12\x34\n\x06images\x18\x01 \x03(\x0b\x32$.foretell.v1.Observation.ImagesEntry\x12\x13\n\x0binstruction\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x03(\x01\x12\x0f\n\x07\x65pisode\x18\x04 \x01(\x04\x12\x0c\n\x04step\x18\x05 \x01(\x04\x12\x15\n\x08\x64\x65\x61\x64line\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12&\n\tscheduled\x18\x07 \x03(\x0b\x32\x13.foretell.v1.Action\x12\x11\n\tdry_steps\x18\x08 \x01(\x04\x1a\x43\n\x0bImagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.foretell.v1.Picture:\x02\x38\x01\x42\x0b\n\t_deadline\"\xf1\x01\n\x05\x43hunk\x12\x0f\n\x07\x65pisode\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12(\n\x06status\x18\x03 \x01(\x0e\x32\x18.foretell.v1.ChunkStatus\x12$\n\x07\x61\x63tions\x18\x04 \x03(\x0b\x32\x13.foretell.v1.Action\x12\x0e\n\x06\x66orced\x18\x05 \x01(\r\x12\x11\n\tconfirmed\x18\x06 \x01(\r\x12\x10\n\x08grippers\x18\x07 \x03(\r\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12!\n\x05stats\x18\t \x01(\x0b\x32\x12.foretell.v1.Stats\x12\x12\n\nmax_change\x18\n \x03(\x01\"=\n\rControlConfig\x12,\n\x07options\x18\x01 \x01(\x0b\x32\x1b.foretell.v1.ControlOptions\"z\n\x0e\x43ontrolRequest\x12,\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x1a.foretell.v1.ControlConfigH\x00\x12/\n\x0bobservation\x18\x02 \x01(\x0b\x32\x18.foretell.v1.ObservationH\x00\x42\t\n\x07request\"?\n\x0f\x43ontrolResponse\x12#\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x12.foretell.v1.ChunkH\x00\x42\x07\n\x05\x65vent\"i\n\nActRequest\x12-\n\x0bobservation\x18\x01 \x01(\x0b\x32\x18.foretell.v1.Observation\x12,\n\x07options\x18\x02 \x01(\x0b\x32\x1b.foretell.v1.ControlOptions\"0\n\x0b\x41\x63tResponse\x12!\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x12.foretell.v1.Chunk*\xaf\x01\n\x0b\x43hunkStatus\x12\x1c\n\x18\x43HUNK_STATUS_UNSPECIFIED\x10\x00\x12\x19\n\x15\x43HUNK_STATUS_COMPLETE\x10\x01\x12\x18\n\x14\x43HUNK_STATUS_PARTIAL\x10\x02\x12\x19\n\x15\x43HUNK_STATUS_REPLACED\x10\x03\x12\x18\n\x14\x43HUNK_STATUS_EXPIRED\x10\x04\x12\x18\n\x14\x43HUNK_STATUS_REFUSED\x10\x05\x32\x94\x01\n\x0e\x43ontrolService\x12H\n\x07\x43ontrol\x12\x1b.foretell.v1.ControlRequest\x1a\x1c.foretell.v1.ControlResponse(\x01\x30\x01\x12\x38\n\x03\x41\x63t\x12\x17.foretell.v1.ActRequest\x1a\x18.foretell.v1.ActResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,28 +35,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_OBSERVATION_IMAGESENTRY']._loaded_options = None
   _globals['_OBSERVATION_IMAGESENTRY']._serialized_options = b'8\001'
-  _globals['_CHUNKSTATUS']._serialized_start=1541
-  _globals['_CHUNKSTATUS']._serialized_end=1716
+  _globals['_CHUNKSTATUS']._serialized_start=1560
+  _globals['_CHUNKSTATUS']._serialized_end=1735
   _globals['_CONTROLOPTIONS']._serialized_start=95
   _globals['_CONTROLOPTIONS']._serialized_end=577
   _globals['_ACTION']._serialized_start=579
   _globals['_ACTION']._serialized_end=603
   _globals['_OBSERVATION']._serialized_start=606
-  _globals['_OBSERVATION']._serialized_end=885
-  _globals['_OBSERVATION_IMAGESENTRY']._serialized_start=805
-  _globals['_OBSERVATION_IMAGESENTRY']._serialized_end=872
-  _globals['_CHUNK']._serialized_start=888
-  _globals['_CHUNK']._serialized_end=1129
-  _globals['_CONTROLCONFIG']._serialized_start=1131
-  _globals['_CONTROLCONFIG']._serialized_end=1192
-  _globals['_CONTROLREQUEST']._serialized_start=1194
-  _globals['_CONTROLREQUEST']._serialized_end=1316
-  _globals['_CONTROLRESPONSE']._serialized_start=1318
-  _globals['_CONTROLRESPONSE']._serialized_end=1381
-  _globals['_ACTREQUEST']._serialized_start=1383
-  _globals['_ACTREQUEST']._serialized_end=1488
-  _globals['_ACTRESPONSE']._serialized_start=1490
-  _globals['_ACTRESPONSE']._serialized_end=1538
-  _globals['_CONTROLSERVICE']._serialized_start=1719
-  _globals['_CONTROLSERVICE']._serialized_end=1867
+  _globals['_OBSERVATION']._serialized_end=904
+  _globals['_OBSERVATION_IMAGESENTRY']._serialized_start=824
+  _globals['_OBSERVATION_IMAGESENTRY']._serialized_end=891
+  _globals['_CHUNK']._serialized_start=907
+  _globals['_CHUNK']._serialized_end=1148
+  _globals['_CONTROLCONFIG']._serialized_start=1150
+  _globals['_CONTROLCONFIG']._serialized_end=1211
+  _globals['_CONTROLREQUEST']._serialized_start=1213
+  _globals['_CONTROLREQUEST']._serialized_end=1335
+  _globals['_CONTROLRESPONSE']._serialized_start=1337
+  _globals['_CONTROLRESPONSE']._serialized_end=1400
+  _globals['_ACTREQUEST']._serialized_start=1402
+  _globals['_ACTREQUEST']._serialized_end=1507
+  _globals['_ACTRESPONSE']._serialized_start=1509
+  _globals['_ACTRESPONSE']._serialized_end=1557
+  _globals['_CONTROLSERVICE']._serialized_start=1738
+  _globals['_CONTROLSERVICE']._serialized_end=1886
 # @@protoc_insertion_point(module_scope)

@@ -246,6 +246,7 @@ class Observation(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
     SCHEDULED_FIELD_NUMBER: _builtins.int
+    DRY_STEPS_FIELD_NUMBER: _builtins.int
     instruction: _builtins.str
     """The task, in words."""
     episode: _builtins.int
@@ -254,6 +255,8 @@ class Observation(_message.Message):
     """The chunk echoes it."""
     deadline: _builtins.float
     """Seconds from its arrival at the policy, above 0. Unset is no deadline."""
+    dry_steps: _builtins.int
+    """How often in this episode the robot has had no action, since its first. Only the web page uses it."""
     @_builtins.property
     def images(self) -> _containers.MessageMap[_builtins.str, _picture_pb2.Picture]:
         """By camera, from 1 to 8."""
@@ -276,10 +279,11 @@ class Observation(_message.Message):
         step: _builtins.int = ...,
         deadline: _builtins.float | None = ...,
         scheduled: _abc.Iterable[Global___Action] | None = ...,
+        dry_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "episode", b"episode", "images", b"images", "instruction", b"instruction", "scheduled", b"scheduled", "state", b"state", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "dry_steps", b"dry_steps", "episode", b"episode", "images", b"images", "instruction", b"instruction", "scheduled", b"scheduled", "state", b"state", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015

@@ -16,7 +16,7 @@ from foretell.cli import files, terminal
 from foretell.cli.command import ModelCommand
 from foretell.cli.output import ReportFormat, json_line, write
 from foretell.client.load.results import Percentiles
-from foretell.client.loop import SupportsControl
+from foretell.client.loop import named
 from foretell.media.writers import VideoWriter
 from foretell.sim.rollout import VIDEO_STRIDE, Episode, TransformedPolicy, rollouts
 from foretell.sim.tasks import RATE, TASKS
@@ -38,11 +38,14 @@ class RolloutCommand(ModelCommand["foretell.Controller"]):
     seed: int = option(0, "Seeds where the objects stand in the first round. Each later round adds 1.", ge=0)
     video: str | None = option(None, "Film all episodes in one `.mp4` or `.gif`.", is_path=True)
     realtime: bool = option(False, f"Simulate {RATE} steps a second, and do not wait for the policy.")
+    name: str | None = option(None, "With `--server`, the name by which the web page watches the robot.")
     options: ControlOptions
 
     def run(self) -> int:
         if unknown := [name for name in self.task if name not in TASKS]:
             raise OptionError(f"there is no task {unknown[0]!r}; choose from {', '.join(TASKS)}")
+        if self.name is not None and self.server is None:
+            raise OptionError("--name needs --server")
         require_extra("sim", "`foretell rollout`", "metaworld")
         video = None if self.video is None else VideoWriter(Path(self.video), Fraction(RATE, VIDEO_STRIDE))
         files.protect_inputs(files.model_files(self.model), video.file.path if video else None)
@@ -63,7 +66,7 @@ class RolloutCommand(ModelCommand["foretell.Controller"]):
 
         A refusal ends `rollouts`, so it is started again: for the rest of that round, then for the others.
         """
-        policy: SupportsControl = self.engine
+        policy = named(self.engine, self.name)
         if (instruction := self.instruction) is not None:
             policy = TransformedPolicy(policy, lambda seen: replace(seen, instruction=instruction))
         tasks, done = tuple(dict.fromkeys(self.task or TASKS)), 0

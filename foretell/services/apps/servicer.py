@@ -45,6 +45,7 @@ class Servicer(grpc.GenericRpcHandler):
     """The protobuf descriptors of the services that it implements."""
     cameras: Sequence[str] = ()
     languages: Sequence[str] = ()
+    voices: Sequence[str] = ()
 
     def __init__(self, application: Application, pipeline: Any) -> None:
         self.application, self.pipeline, self.gauge = application, pipeline, pipeline._engine.gauge
@@ -148,9 +149,9 @@ class Servicer(grpc.GenericRpcHandler):
             while True:
                 reports.append(self._reports.popleft())
         room = min(admission.limit() - len(admission.held()) for admission in self.admissions)
-        name = self.application.name
+        name, offers = self.application.name, {"languages": self.languages, "voices": self.voices}
         about = hop.About(
-            name, self.model, self.cameras, self.kv_rows(), room, self._stopping, reports, self.languages
+            name, self.model, self.cameras, self.kv_rows(), room, self._stopping, reports, **offers
         )
         return json.dumps(vars(about)).encode()
 

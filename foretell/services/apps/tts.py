@@ -17,6 +17,7 @@ class Service(Servicer):
 
     def __init__(self, application: Application) -> None:
         self._speaker = foretell.Speaker(application.model)
+        self.voices = self._speaker.voices
         super().__init__(application, self._speaker)
         self._speaker.speak([], self.defaults.apply(SpeakOptions())).close()  # checks the defaults
 

@@ -6,24 +6,13 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 
 from foretell.api import wire
-from foretell.api.errors import OptionError
 from foretell.api.events import Final, Partial
 from foretell.api.v1 import speech_pb2 as pb
+from foretell.services.edge.names import StreamNames
 
 METHOD = f"/{wire.SPEECH_SERVICE}/StreamTranscribe"
 
 _UNREAD = 64  # a follower that is further behind loses the oldest
-_HANDOVER_SECONDS = 1.0  # a cancelled call takes a moment to end, and its client may have opened the next
-
-
-class NameInUseError(OptionError):
-    """Another stream that is open has the name."""
-
-
-@dataclass
-class _Publisher:
-    stream_id: str
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass
@@ -50,45 +39,26 @@ class _Audience:
 
 
 class Broadcast:
-    """Each tenant has its own names, so nobody follows or writes into the stream of another API key."""
-
     def __init__(self) -> None:
-        self._publishers: dict[tuple[str, str], _Publisher] = {}
+        self._publishers = StreamNames[object]()
         self._audiences: dict[tuple[str, str], _Audience] = {}
 
     @contextlib.asynccontextmanager
     async def publishing(
         self, tenant: str, name: str, stream_id: str
     ) -> AsyncIterator[Callable[[bytes | Partial | Final], None]]:
-        """Hold a name, and give the function that publishes an event, or a reply's bytes, under it.
-
-        A name has one stream at a time. A call with the same `stream_id` resumes that stream, and so takes
-        the name from the broken call, which the server may not yet know to be broken.
-        """
-        key, publisher = (tenant, name), _Publisher(stream_id)
-        try:
-            async with asyncio.timeout(_HANDOVER_SECONDS):
-                while (holder := self._publishers.get(key)) and holder.stream_id != stream_id:
-                    await holder.ended.wait()
-        except TimeoutError:
-            raise NameInUseError(
-                f"another stream is named {name!r}; stop it, or choose another name"
-            ) from None
+        """Hold a name, and give the function that publishes an event, or a reply's bytes, under it."""
+        key = tenant, name
 
         def publish(reply: bytes | Partial | Final) -> None:
-            if key in self._audiences and self._publishers.get(key) is publisher:
+            if key in self._audiences and self._publishers.get(*key) is publish:
                 if isinstance(reply, bytes):
                     reply = wire.decode_oneof(pb.StreamTranscribeResponse.FromString(reply))
                 if isinstance(reply, Partial | Final):
                     self._audiences[key].show(stream_id, reply)
 
-        self._publishers[key] = publisher
-        try:
+        async with self._publishers.holding(tenant, name, stream_id, publish):
             yield publish
-        finally:
-            if self._publishers.get(key) is publisher:
-                del self._publishers[key]
-            publisher.ended.set()
 
     @contextlib.contextmanager
     def following(self, tenant: str, name: str) -> Iterator[asyncio.Queue[Partial | Final]]:

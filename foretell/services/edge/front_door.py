@@ -5,8 +5,8 @@ import importlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from foretell.api.errors import AuthenticationError, ForetellError, UnavailableError
+from foretell.api.options import check_stream_name
 from foretell.api.status import Status
 from foretell.api.wire import NAME_KEY, STREAM_ID_KEY
 from foretell.services import access, hop
 from foretell.services.config import LOOPBACK, ServerOptions, join_address
-from foretell.services.edge import broadcast
+from foretell.services.edge import broadcast, trace
 from foretell.services.edge.metrics import Metrics
+from foretell.services.edge.names import StreamNames
 from foretell.services.edge.pool import Pool
-from foretell.services.edge.relay import Relay, Route
+from foretell.services.edge.relay import Relay, Route, Taps
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ class FrontDoor(grpc.aio.ServerInterceptor):
     def __init__(self, options: ServerOptions, key_digests: Sequence[str], discover: Discover) -> None:
         self._options, self._digests = options, key_digests
         self.broadcast, self.metrics = broadcast.Broadcast(), Metrics(options.applications)
+        self.robots = StreamNames[trace.ControlTrace]()
         self.pools = {
             name: Pool(partial(discover, name), partial(self.metrics.record, name))
             for name in options.applications
@@ -105,8 +108,8 @@ class FrontDoor(grpc.aio.ServerInterceptor):
         passed = {hop.ID_KEY: request_id, "authorization": access.key_of(headers) if self._digests else ""}
         status, began = Status(grpc.StatusCode.CANCELLED, ""), time.monotonic()
         try:
-            async with self._tap(route, headers) as tap:
-                relay = Relay(context, route, passed, self._options.limits.idle_seconds, tap)
+            async with self._taps(route, headers) as taps:
+                relay = Relay(context, route, passed, self._options.limits.idle_seconds, taps)
                 with self.metrics.streams.labels(route.application).track_inprogress():
                     status = await relay.run()
         except ForetellError as error:
@@ -123,15 +126,21 @@ class FrontDoor(grpc.aio.ServerInterceptor):
             await _abort(status, ((hop.ID_KEY, request_id),), requests, context)
         return relay.reply
 
-    def _tap(
-        self, route: Route, headers: Mapping[str, str]
-    ) -> AbstractAsyncContextManager[Callable[[bytes], None] | None]:
-        """What shows a named stream's replies to its followers."""
-        if NAME_KEY not in headers or route.path != broadcast.METHOD:
-            return nullcontext()
+    @asynccontextmanager
+    async def _taps(self, route: Route, headers: Mapping[str, str]) -> AsyncIterator[Taps]:
+        """Hold a stream's name, if it has one, and show its messages to those who follow it."""
+        if NAME_KEY not in headers or route.path not in (broadcast.METHOD, trace.METHOD):
+            yield Taps()
+            return
+        check_stream_name(name := headers[NAME_KEY])
         tenant = access.tenant_of(self._digests, access.key_of(headers))
         stream_id = headers.get(STREAM_ID_KEY) or secrets.token_hex(16)
-        return self.broadcast.publishing(tenant, headers[NAME_KEY], stream_id)
+        if route.path == broadcast.METHOD:
+            async with self.broadcast.publishing(tenant, name, stream_id) as publish:
+                yield Taps(reply=publish)
+        else:
+            async with self.robots.holding(tenant, name, stream_id, trace.ControlTrace()) as kept:
+                yield Taps(kept.add_request, kept.add_reply)
 
 
 async def _abort(status: Status, trailers: Sequence[tuple[str, str]], _: object, context: Any) -> None:

@@ -5,7 +5,7 @@ import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from grpc import StatusCode
@@ -35,6 +35,13 @@ class Route:
     """The calls whose first message has not arrived. No replica knows of them."""
 
 
+class Taps(NamedTuple):
+    """They see a stream's messages as they pass, its config aside. The stream waits for them."""
+
+    request: Callable[[bytes], None] = lambda _: None
+    reply: Callable[[bytes], None] = lambda _: None
+
+
 class Relay:
     def __init__(
         self,
@@ -42,10 +49,10 @@ class Relay:
         route: Route,
         headers: dict[str, str],
         idle_seconds: float,
-        tap: Callable[[bytes], None] | None,
+        taps: Taps,
     ) -> None:
-        """`headers` go to the replica, and `tap` sees each reply."""
-        self._context, self._route, self._headers, self._tap = context, route, headers, tap
+        """`headers` go to the replica."""
+        self._context, self._route, self._headers, self._taps = context, route, headers, taps
         self._idle_seconds, self._idle = idle_seconds, asyncio.timeout(None)
         self._awaited: set[str] = set()
         """What the client has to do: send, read, or both. Only such time counts as idle."""
@@ -122,6 +129,7 @@ class Relay:
     async def _forward_requests(self, call: Any) -> None:
         with contextlib.suppress(*_ENDED):
             while (data := await self._await_client("sent", self._context.read())) is not grpc.aio.EOF:
+                self._taps.request(data)
                 await call.write(data)
             await call.done_writing()
 
@@ -131,8 +139,7 @@ class Relay:
                 self.reply = await call
                 return
             while (data := await call.read()) is not grpc.aio.EOF:
-                if self._tap:
-                    self._tap(data)
+                self._taps.reply(data)
                 await self._await_client("read", self._context.write(data))
 
     async def _await_client(self, verb: str, operation: Awaitable[Any]) -> Any:

@@ -13,7 +13,7 @@ from foretell.services.adapters import errors, robots
 from foretell.services.adapters.models import Models
 from foretell.services.adapters.openai import catalogue, chat, realtime, speech, transcriptions
 from foretell.services.edge.front_door import FrontDoor
-from foretell.services.page import captions, files, overlay, recordings
+from foretell.services.page import captions, files, monitor, overlay, recordings
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 def create(models: Models, front_door: FrontDoor) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(openapi_url=None)
-    app.state.models, app.state.broadcast = models, front_door.broadcast
-    page = (captions, files, overlay, recordings)
+    app.state.models, app.state.broadcast, app.state.robots = models, front_door.broadcast, front_door.robots
+    page = (captions, files, monitor, overlay, recordings)
     for module in (*page, catalogue, chat, realtime, robots, speech, transcriptions):
         app.include_router(module.router)
 

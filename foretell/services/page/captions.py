@@ -21,7 +21,7 @@ from foretell.client.stream import AsyncRemoteStream
 from foretell.services.adapters.errors import Fields
 from foretell.services.adapters.models import models_of
 from foretell.services.adapters.transport import loads, receive
-from foretell.services.edge.broadcast import NameInUseError
+from foretell.services.edge.names import NameInUseError
 from foretell.services.page import sockets
 
 router = APIRouter()

@@ -17,7 +17,7 @@ _ALIASES = {"asr": ("whisper", "transcribe"), "tts": ("tts",), "vlm": ("gpt",)}
 
 def _entry(about: About) -> dict[str, Any]:
     fields = {"id": about.model, "object": "model", "created": _STARTED, "owned_by": "foretell"}
-    return {**fields, "application": about.application}
+    return {**fields, "application": about.application} | ({"voices": about.voices} if about.voices else {})
 
 
 async def _served(request: Request) -> list[About]:

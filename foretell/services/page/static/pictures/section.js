@@ -1,76 +1,174 @@
-import { closeDevice, openDevice } from "../shared/devices.js";
-import { $ } from "../shared/dom.js";
+// The Pictures section: a conversation about one picture, or questions about the camera's present frame.
+
+import { $, setText, sleep } from "../shared/dom.js";
+import { explain } from "../shared/errors.js";
 import { Panel } from "../shared/panel.js";
 import { events } from "../shared/server.js";
+import { retrying } from "../shared/socket.js";
+import { Camera } from "./camera.js";
+import { Turn, messages } from "./conversation.js";
+import { readPicture } from "./picture.js";
 
 export const panel = new Panel("vlm");
 
-const LONGEST_SIDE = 2048;
+const STANDING_MS = 1000; // the least time from one standing question to the next
+const ENDINGS = { length: "Cut off at the limit on length.", repetition: "Cut off, since it was repeating itself." };
 
-function showCamera(stream) {
-  closeDevice($("video").srcObject);
-  Object.assign($("video"), { srcObject: stream, hidden: !stream });
-  $("camera").textContent = stream ? "Stop camera" : "Start camera";
-  $("preview").hidden = Boolean(stream) || !$("preview").naturalWidth;
+let picture = null; // { name, url, visible }
+let camera = null; // While it is on, it takes the picture's place.
+let loading = null; // the reading of the latest file
+let turns = [];
+let asking = null; // the turn that is being answered
+
+function render() {
+  const shown = !camera && picture?.visible;
+  if (shown && $("preview").src !== picture.url) Object.assign($("preview"), { src: picture.url, alt: picture.name });
+  $("preview").hidden = !shown;
+  $("video").hidden = $("standing-choice").hidden = !camera;
+  $("stage-note").hidden = Boolean(shown || camera);
+  const unseen = picture && `This browser cannot show ${picture.name}, but you can ask about it.`;
+  setText($("stage-note"), unseen ?? "Drop or paste a picture here.");
+  setText($("camera"), camera ? "Stop camera" : "Start camera");
+  if (!asking && document.activeElement === $("stop-answer")) $("question").focus();
+  $("stop-answer").hidden = !asking;
+  panel.section.classList.toggle("has-content", turns.length > 0);
+  $("question").placeholder = turns.length && !camera ? "Ask a follow-up question" : "Describe this image.";
 }
 
-// Through a canvas, so that any picture that the browser can show is sent, upright and at a useful size.
-function snapshot() {
-  const source = $("video").srcObject ? $("video") : $("preview");
-  const [width, height] = [source.videoWidth ?? source.naturalWidth, source.videoHeight ?? source.naturalHeight];
-  if (!width) throw new Error("Choose a picture or start the camera first.");
-  const scale = Math.min(1, LONGEST_SIDE / Math.max(width, height));
-  const canvas = document.createElement("canvas");
-  [canvas.width, canvas.height] = [Math.ceil(width * scale), Math.ceil(height * scale)];
-  const context = canvas.getContext("2d");
-  context.drawImage(source, 0, 0, canvas.width, canvas.height);
-  // PNG keeps transparency, for which the server picks a background that hides nothing.
-  const { data } = context.getImageData(0, 0, canvas.width, canvas.height);
-  for (let alpha = 3; alpha < data.length; alpha += 4) {
-    if (data[alpha] < 255) return canvas.toDataURL("image/png");
+function startOver() {
+  panel.abort();
+  turns = [];
+  for (const id of ["conversation", "last-answer"]) $(id).replaceChildren();
+  panel.say("");
+  render();
+}
+
+// The frame that was last asked about stays, for follow-up questions.
+function closeCamera() {
+  panel.abort();
+  camera?.close();
+  camera = null;
+  const url = turns.findLast((turn) => turn.url)?.url;
+  if (url && url !== picture?.url) picture = { name: "The camera's frame", url, visible: true };
+  panel.say("");
+  render();
+}
+
+async function openCamera() {
+  const onEnded = () => (closeCamera(), panel.fail("The camera has stopped."));
+  const opened = (camera = new Camera($("video"), onEnded));
+  panel.abort();
+  panel.say("Opening the camera…");
+  render();
+  try {
+    await opened.ready;
+  } catch (error) {
+    if (camera !== opened) return;
+    closeCamera();
+    return panel.fail(error);
   }
-  return canvas.toDataURL("image/jpeg", 0.95);
+  // The answers about the picture go. A question that is waiting for this frame stays.
+  picture = null;
+  for (const turn of turns) if (turn !== asking) turn.element.remove();
+  turns = turns.filter((turn) => turn === asking);
+  if (!asking) panel.say("");
+  render();
+}
+
+// The picture and its conversation stay until the file has proved to be a picture.
+function choose(file) {
+  const mine = (loading = panel.attempt(async () => {
+    const chosen = await readPicture(file);
+    if (loading !== mine) return;
+    closeCamera();
+    picture = chosen;
+    startOver();
+    panel.say(`Opened ${file.name}.`);
+  }));
+}
+
+function responseFormat() {
+  const schema = $("schema").value.trim();
+  if (!schema) return undefined;
+  try {
+    JSON.parse(schema);
+  } catch (error) {
+    $("schema-choice").open = true;
+    throw new Error(`The schema is not valid JSON (${error.message}).`);
+  }
+  return { type: "json_schema", json_schema: { schema } };
+}
+
+// A standing question's earlier answer stays until the new one is whole, so that it can be read.
+async function answer(turn, format, signal) {
+  const url = camera ? await camera.frame() : picture.url;
+  const body = { messages: messages(camera ? [] : turns, url, turn.question), response_format: format, stream: true };
+  const [began, delays, replacing] = [performance.now(), {}, Boolean(turn.answer)];
+  let text = "";
+  for await (const { choices: [choice], stats } of events("v1/chat/completions", body, signal)) {
+    text += choice.delta.content ?? "";
+    delays["to the first word"] ??= performance.now() - began;
+    if (stats) delays["in all"] = performance.now() - began;
+    if (stats || !replacing) turn.show({ url, text, delays, stats, note: ENDINGS[choice.stop_reason ?? choice.finish_reason] });
+  }
+  setText($("last-answer"), text);
+}
+
+async function keepAsking(turn, format, signal) {
+  const onError = (error) => panel.fail(`${explain(error)} Trying again.`);
+  while (camera && $("standing").checked) {
+    signal.throwIfAborted();
+    const pause = sleep(STANDING_MS);
+    await retrying(() => answer(turn, format, signal), onError);
+    panel.say("Watching…");
+    await pause;
+    await new Promise(requestAnimationFrame); // A hidden tab asks nothing.
+  }
+  signal.throwIfAborted();
 }
 
 async function ask(signal) {
-  const content = [
-    { type: "image_url", image_url: { url: snapshot() } },
-    { type: "text", text: $("question").value },
-  ];
-  const [began, delays] = [performance.now(), {}];
-  $("answer").textContent = "";
+  if (!camera && !picture) throw new Error("Choose a picture or start the camera first.");
+  const typed = $("question").value.trim();
+  if (!typed && turns.length && !camera) throw new Error("Type a follow-up question first.");
+  const format = responseFormat();
+  const turn = (asking = new Turn(typed || $("question").placeholder, { json: Boolean(format) }));
+  turns.push(turn);
+  $("question").value = "";
   panel.say("Looking…");
-  const body = { messages: [{ role: "user", content }], stream: true };
-  for await (const { choices, stats } of events("v1/chat/completions", body, signal)) {
-    delays["to the first word"] ??= performance.now() - began;
-    $("answer").append(choices[0].delta.content ?? "");
-    panel.measure(delays, stats);
-    if (stats) panel.say(choices[0].finish_reason === "length" ? "Cut off at the limit on length." : "Answered.");
+  render();
+  try {
+    if (!camera || !$("standing").checked) await answer(turn, format, signal);
+    await keepAsking(turn, format, signal);
+    panel.say("Answered.");
+  } finally {
+    if (!turn.url) {
+      // No answer came, so the question goes back to where it can be asked again.
+      turn.element.remove();
+      turns = turns.filter((other) => other !== turn);
+      if (asking === turn) $("question").value ||= typed;
+    }
+    if (asking === turn) asking = null;
+    render();
   }
 }
 
-$("ask").addEventListener("submit", (event) => {
+$("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
+  await loading;
   panel.run(ask);
 });
-
-$("camera").addEventListener("click", () =>
-  panel.run(async () => {
-    showCamera($("video").srcObject ? null : await openDevice("camera", { video: { facingMode: "environment" } }));
-    panel.say("");
-  }),
-);
-
-panel.onFile($("picture"), (file) =>
-  panel.run(async () => {
-    URL.revokeObjectURL($("preview").src);
-    $("preview").src = URL.createObjectURL(file);
-    await $("preview")
-      .decode()
-      .then(
-        () => panel.say(""),
-        () => panel.fail(`The browser cannot read ${file.name} as a picture.`),
-      );
-    showCamera(null);
-  }),
-);
+$("stop-answer").addEventListener("click", () => (panel.abort(), panel.say("Stopped.")));
+$("restart").addEventListener("click", startOver);
+$("camera").addEventListener("click", () => (camera ? closeCamera() : openCamera()));
+panel.onFile($("picture"), choose);
+panel.onModel = (model) => !model && camera && closeCamera(); // Its button is about to be out of reach.
+addEventListener("paste", (event) => {
+  const { files, types } = event.clipboardData;
+  // Text that is copied from a document may come with a picture of itself.
+  const typing = types.includes("text/plain") && event.target.closest?.("input, textarea, [contenteditable]");
+  if (!panel.model || typing || !files.length) return;
+  event.preventDefault();
+  choose(files[0]);
+  $("question").focus();
+});

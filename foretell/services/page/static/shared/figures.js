@@ -2,7 +2,7 @@
 
 import { element } from "./dom.js";
 
-const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(ms < 10_000 ? 2 : 1)} s`);
+export const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(ms < 10_000 ? 2 : 1)} s`);
 
 // `delays` are milliseconds, by the words that follow them, as in { "to the first word": 120 }.
 export function figures(delays, stats) {

@@ -8,6 +8,8 @@ import { $, element, setText } from "./dom.js";
 import { explain } from "./errors.js";
 import { figures } from "./figures.js";
 
+const identity = (model) => JSON.stringify({ ...model, created: null }); // A restart changes only `created`.
+
 export class Panel {
   model; // Its entry in /v1/models, while the server runs it.
   onModel = () => {}; // Called with `model` whenever that changes.
@@ -32,7 +34,7 @@ export class Panel {
   offer(model, running) {
     this.#start.hidden = Boolean(model);
     setText(this.#command, ["foretell serve", ...running, this.application].join(" "));
-    if (model?.id === this.model?.id) return;
+    if (identity(model) === identity(this.model)) return;
     this.model = model;
     this.#name.textContent = model?.id ?? "";
     this.#enable(Boolean(model));
