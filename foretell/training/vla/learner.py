@@ -14,7 +14,7 @@ from foretell.api.errors import OptionError
 from foretell.training.loop import Validation
 from foretell.training.run import Result, Run
 from foretell.training.vla.dataset import Dataset
-from foretell.vla.policy import BINS, expected_bins, peak_at_mean
+from foretell.vla.policy import BINS, ActionSpace, expected_bins, peak_at_mean
 from foretell.vla.small import KIND
 
 QUICK_PASSES = 2  # of Jacobi iteration, when held-out error is measured during training
@@ -22,6 +22,7 @@ EVAL_BATCH_SIZE = 128
 MAX_CHUNK_TOKENS = 2048
 
 _TOKEN_NOISE, _ABSOLUTE_TOKEN_NOISE = 0.6, 1.0  # the share of input tokens that are replaced by another row's
+_STATE_NOISE = 0.25  # in deviations. An exact pose would tell a policy for absolute targets its episode.
 _LABEL_SIGMAS = (2.0, 16.0)  # in bins. Label smoothing teaches it that near bins are near actions.
 _DISTANCE_WEIGHT = 0.2  # for each bin
 
@@ -41,6 +42,11 @@ def robot_settings(dataset: Dataset) -> dict[str, Any]:
         "horizon": horizon,
         **dataset.action_settings(),
     }
+
+
+def only_targets(space: ActionSpace) -> bool:
+    """Whether every value but a gripper's is an absolute target, whose input tokens are all noise."""
+    return bool(space.averaged.any() and np.delete(space.averaged, space.grippers).all())
 
 
 class Learner(ABC):
@@ -77,6 +83,11 @@ class Learner(ABC):
         """A policy that can copy its last action ignores the camera. VLA-0 masks its actions likewise."""
         shares = torch.where(self._absolute, _ABSOLUTE_TOKEN_NOISE, _TOKEN_NOISE)
         return torch.where(torch.rand_like(tokens, dtype=torch.float32) < shares, tokens.roll(1, 0), tokens)
+
+    def jitter_(self, states: Tensor) -> None:
+        """Add noise in place to a batch of standardized states, if the actions are absolute targets."""
+        if self.config.space.averaged.any():
+            states[:, :-1] += _STATE_NOISE * torch.randn_like(states[:, :-1])
 
     def loss(self, logits: Tensor, tokens: Tensor, slots: Tensor | slice = slice(None)) -> Tensor:
         """`slots` is [batch, tokens]: each token's place in its chunk, if they are not whole chunks."""

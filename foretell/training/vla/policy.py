@@ -2,7 +2,6 @@
 
 import logging
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,7 +11,14 @@ from foretell.training.loop import Hyperparameters, autocast, fit
 from foretell.training.run import Result, Run
 from foretell.training.vla import smolvlm
 from foretell.training.vla.dataset import HORIZON, Dataset
-from foretell.training.vla.learner import EVAL_BATCH_SIZE, MAX_CHUNK_TOKENS, Learner, Predict, robot_settings
+from foretell.training.vla.learner import (
+    EVAL_BATCH_SIZE,
+    MAX_CHUNK_TOKENS,
+    Learner,
+    Predict,
+    only_targets,
+    robot_settings,
+)
 from foretell.vla.policy import BINS
 from foretell.vla.small import (
     KIND,
@@ -29,7 +35,6 @@ HPARAMS = Hyperparameters(epochs=10, batch_size=64, lr=4e-3, weight_decay=0.05)
 _MIN_STEPS = 2000  # so that a small dataset gets more epochs
 _PRUNE_EVERY = 8  # steps, of which one drops some visual tokens, as `keep_visual` does
 _BRIGHTNESS_JITTER = 0.1
-_STATE_NOISE = 0.25  # in deviations. An exact pose would tell a policy for absolute targets its episode.
 
 
 def train(run: Run) -> Result:
@@ -45,7 +50,7 @@ def train(run: Run) -> Result:
     logger.info("Training on %d frames", len(rows))
     torch.manual_seed(run.seed)
     network = PolicyNetwork(config)
-    if np.delete(config.space.averaged, config.grippers).all() and config.space.averaged.any():
+    if only_targets(config.space):
         _initialize_for_targets(network, config)
     learner = SmallLearner(run, dataset, config, network, device)
     # Longer chunks come in smaller batches, so that a step takes as long.
@@ -118,8 +123,7 @@ class SmallLearner(Learner):
 
     def augmented_prompt(self, rows: list[int], *, prune: bool) -> Tensor:
         pixels, words, states = self._select(rows)
-        if self.config.space.averaged.any():
-            states[:, :-1] += _STATE_NOISE * torch.randn_like(states[:, :-1])
+        self.jitter_(states)
         gains = 1 + _BRIGHTNESS_JITTER * (2 * torch.rand(len(rows), 1, 1, 1, 1) - 1)
         words, visual, state = self.model.senses(pixels * gains.to(self.device), words, states)
         if prune:

@@ -26,7 +26,7 @@ from foretell.training.data import cached, digest, progress
 from foretell.training.loop import Hyperparameters, fit
 from foretell.training.run import Result, Run
 from foretell.training.vla.dataset import HORIZON, Dataset
-from foretell.training.vla.learner import Learner, Predict, robot_settings
+from foretell.training.vla.learner import Learner, Predict, only_targets, robot_settings
 from foretell.training.vla.lora import LoRADecoder, Prompts
 from foretell.vla.policy import BINS
 from foretell.vla.small import KIND, normalize_instruction, policy_file
@@ -82,7 +82,10 @@ def train(run: Run, name: str) -> Result:
         **robot_settings(dataset),
     )
     torch.manual_seed(run.seed)
-    learner = AdapterLearner(run, dataset, config, backbone, Adapter(config, backbone))
+    adapter = Adapter(config, backbone)
+    if only_targets(config.space):  # Its own tokens tell it nothing, so it does not read them.
+        adapter.bins.requires_grad_(False).zero_()
+    learner = AdapterLearner(run, dataset, config, backbone, adapter)
     probe_error = learner.warm_start()
     learner.fine_tune()
     result = {"moments": len(dataset.train_rows), **learner.evaluate(), "probe_error": round(probe_error, 4)}
@@ -153,11 +156,14 @@ class AdapterLearner(Learner):
         path = self.run.work / f"features-1-{digest(key + repr(senses.mean.tolist()))[:16]}.safetensors"
         return cached(path, reduce_all)["features"]
 
-    def _observe(self, rows: list[int], noise: float = 0.0) -> Tensor:
-        features = self._features[rows].to(self.device, torch.float32)
-        observations: Tensor = self.model.senses(
-            features + noise * torch.randn_like(features), self._states[rows].to(self.device)
+    def _observe(self, rows: list[int], *, noisy: bool) -> Tensor:
+        features, states = (
+            column[rows].to(self.device, torch.float32) for column in (self._features, self._states)
         )
+        if noisy:
+            features += _FEATURE_NOISE * torch.randn_like(features)
+            self.jitter_(states)
+        observations: Tensor = self.model.senses(features, states)
         return observations
 
     def _wordings(self, rows: list[int], rng: random.Random, count: int) -> tuple[list[list[int]], Tensor]:
@@ -171,7 +177,7 @@ class AdapterLearner(Learner):
 
     def predictor(self, rows: list[int]) -> Predict:
         with torch.no_grad():
-            observations = self._observe(rows)
+            observations = self._observe(rows, noisy=False)
         wordings, wording_ids = self._wordings(rows, random.Random(0), len(rows))
 
         def predict(indices: Tensor, tokens: Tensor) -> Tensor:
@@ -200,16 +206,16 @@ class AdapterLearner(Learner):
         probe = nn.ModuleList([senses, tasks, hidden, output]).to(self.device)
         batches = self._batches(WARM_START, WARM_START.epochs)
 
-        def error(rows: list[int], noise: float) -> Tensor:
+        def error(rows: list[int], *, noisy: bool) -> Tensor:
             task = tasks(self.dataset.instruction_ids[rows].to(self.device))
-            chunks = output(functional.gelu(hidden(rms_norm(self._observe(rows, noise)[:, -1])) + task))
+            chunks = output(functional.gelu(hidden(rms_norm(self._observe(rows, noisy=noisy)[:, -1])) + task))
             return functional.l1_loss(chunks, 2 * self.tokens[rows].to(self.device) / (BINS - 1) - 1)
 
         logger.info("Fitting the observation encoder")
         path = self.run.state_path("warm-start", self.dataset.identity, self.config)
         fit(
             probe,
-            lambda step: error(batches[step], _FEATURE_NOISE),
+            lambda step: error(batches[step], noisy=True),
             len(batches),
             WARM_START,
             self.run.seed,
@@ -217,7 +223,7 @@ class AdapterLearner(Learner):
             [param for param in senses.summary[1:-1].parameters() if param.dim() > 1],
             minutes=self.run.minutes and _WARM_START_SHARE * self.run.minutes,
         )
-        return error(self.dataset.val_rows, 0).item() / 2
+        return error(self.dataset.val_rows, noisy=False).item() / 2
 
     def fine_tune(self) -> None:
         run, batches = self.run, self._batches(HPARAMS)
@@ -238,7 +244,7 @@ class AdapterLearner(Learner):
                 .sort(1)
                 .values
             )
-            prompts = Prompts(wordings, wording_ids, self._observe(rows, _FEATURE_NOISE))
+            prompts = Prompts(wordings, wording_ids, self._observe(rows, noisy=True))
             slots = functional.pad(kept + 1, (1, 0))
             return self.loss(
                 self._decoder(prompts, self.add_noise(tokens), kept), tokens.gather(1, slots), slots
