@@ -16,7 +16,7 @@ from foretell.sim.rollout import TransformedPolicy, run_episode
 from foretell.sim.scene import Scene
 from foretell.sim.tasks import TASKS
 
-SUITES = ("speed", "wordings", "controls")
+SUITES = ("success", "speed", "wordings", "controls")
 
 
 def unseen_wordings() -> list[list[str]]:
@@ -49,21 +49,20 @@ def main() -> None:
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + max(arguments.episodes // len(TASKS), 1))
     with Controller(ModelOptions(model=arguments.model, device="cpu", threads=arguments.threads)) as policy:
+        exact, early = {"Jacobi": Mode(policy)}, {"1 pass": Mode(policy, ControlOptions(early_exit=1))}
         if arguments.suite == "speed":
             print(policy.info)
-            options = {
-                "plain": ControlOptions(draft="none"),
-                "Jacobi": ControlOptions(),
-                "2 passes": ControlOptions(early_exit=2),
-                "1 pass": ControlOptions(early_exit=1),
-            }
-            episodes.compare({name: Mode(policy, each) for name, each in options.items()}, seeds)
+            plain, two = (Mode(policy, ControlOptions(**o)) for o in ({"draft": "none"}, {"early_exit": 2}))
+            episodes.compare({"plain": plain} | exact | {"2 passes": two} | early, seeds)
+        elif arguments.suite == "success":
+            episodes.compare(exact | early, seeds, timed=False)
         elif arguments.suite == "wordings":
             _wordings(policy, seeds)
         else:
             changes = {"blank picture": episodes.blank, "opposite instruction": episodes.swap}
             changed = {name: Mode(TransformedPolicy(policy, change)) for name, change in changes.items()}
-            episodes.compare({"whole": Mode(policy)} | changed, seeds, timed=False)
+            for name, played in episodes.run(changed, seeds).items():
+                print(f"{name}: {sum(episode.success for episode in played)} of {len(played)} succeeded")
 
 
 if __name__ == "__main__":

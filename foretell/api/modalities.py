@@ -96,8 +96,8 @@ VLA = Modality(
     urgency=Urgency.ROBOT,
     application="foretell.services.apps.vla",
     default_model="metaworld",
-    models="`metaworld`; `metaworld-distilled`, for `--early-exit 2`; a file from `foretell train`;"
-    " or an OpenVLA, by hub name or folder.",
+    models="`metaworld`; `metaworld-distilled`, for `--early-exit 2`; `metaworld-vlm`, for any wording;"
+    " a file from `foretell train`; or an OpenVLA, by hub name or folder.",
 )
 TTS = Modality(
     name="tts",

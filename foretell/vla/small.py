@@ -36,7 +36,7 @@ _MAX_LISTED = 12  # instructions in an error
 
 def policy_file(name: str) -> Path | None:
     """The file of a shipped policy, or of one from `foretell train`."""
-    if name in ("metaworld", "metaworld-distilled"):
+    if name in ("metaworld", "metaworld-distilled", "metaworld-vlm"):
         return SHIPPED_FOLDER / f"policy-{name}.safetensors"
     path = Path(name).expanduser()
     return path if path.is_file() or path.suffix == ".safetensors" else None

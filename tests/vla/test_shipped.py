@@ -7,7 +7,7 @@ import pytest
 
 from foretell import Controller, ControlOptions, ModelOptions, Observation
 from foretell.sim.experts import Experts
-from foretell.sim.rollout import rollouts
+from foretell.sim.rollout import rollouts, run_episode
 from foretell.sim.scene import Scene
 from foretell.sim.tasks import CAMERA, TASKS
 
@@ -33,6 +33,19 @@ def test_the_distilled_policy_does_them_in_two_passes():
         played = episodes(policy, early_exit=2)
     assert sum(episode.success for episode in played) >= 5
     assert passes(played) <= 2
+
+
+def test_the_policy_on_smolvlm_follows_new_wordings_in_one_pass():
+    wordings = {"drawer-open": "Hook the handle and pull.", "drawer-close": "Mind shutting that drawer?"}
+    with Controller(ModelOptions(model="metaworld-vlm", device="cpu", threads=1)) as policy:
+        for task, wording in wordings.items():
+            with closing(Scene(task)) as scene:
+                scene.instruction = wording
+                assert run_episode(policy, scene, 500, ControlOptions(early_exit=1)).success
+                seen = Observation({CAMERA: scene.picture()}, wording, scene.state.tolist())
+            plain, jacobi = (policy.act(seen, ControlOptions(draft=draft)) for draft in ("none", "jacobi"))
+            assert jacobi.actions == plain.actions
+            assert jacobi.stats.passes < 8
 
 
 def test_it_closes_the_faucet_when_each_chunk_comes_three_steps_late():
