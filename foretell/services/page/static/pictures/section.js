@@ -156,7 +156,12 @@ async function ask(signal) {
 $("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
   await loading;
-  panel.run(ask);
+  if (!asking || $("question").value.trim()) panel.run(ask); // A second Enter leaves the answer alone.
+});
+$("standing").addEventListener("change", () => {
+  if (!$("standing").checked || asking) return;
+  $("question").value ||= turns.at(-1)?.question ?? "";
+  if ($("question").value) $("ask").requestSubmit();
 });
 $("stop-answer").addEventListener("click", () => (panel.abort(), panel.say("Stopped.")));
 $("restart").addEventListener("click", startOver);
