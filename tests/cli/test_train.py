@@ -65,6 +65,7 @@ def test_a_failure_is_one_line(train):
     ("flags", "cause"),
     [
         (["--lail", "m"], "--lail"),
+        (["--init", "f"], "--init applies to eagle"),
         (["--minutes", "1"], "--minutes applies to policy and ceed"),
         (["--epochs", "0"], "epochs"),
         (["--data", __file__], "not a folder"),
