@@ -26,7 +26,7 @@ class ControlOptions(RequestOptions):
     """How to turn observations into actions. A tuple of one value stands for every dimension."""
 
     draft: Literal["auto", "none", "jacobi", "repeat"] = option(
-        "auto", "`auto` is `jacobi`. Drafts change speed, not actions."
+        "auto", "`auto` is `jacobi`, or for VLA-0 the previous chunk. Drafts change speed, not actions."
     )
     horizon: int | None = option(None, "Actions in a chunk.", unset="the policy's", ge=1, le=MAX_HORIZON)
     norm_key: str | None = option(

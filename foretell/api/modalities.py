@@ -97,7 +97,7 @@ VLA = Modality(
     application="foretell.services.apps.vla",
     default_model="metaworld",
     models="`metaworld`; `metaworld-distilled`, for `--early-exit 2`; `metaworld-vlm`, for any wording;"
-    " a file from `foretell train`; or an OpenVLA, by hub name or folder.",
+    " a file from `foretell train`; or an OpenVLA or a VLA-0-Smol, by hub name or folder.",
 )
 TTS = Modality(
     name="tts",

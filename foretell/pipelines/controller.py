@@ -21,7 +21,7 @@ class Controller(Pipeline):
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
         super().__init__(options, VLA)
         self._runner = self._load(lambda name, backend: PolicyRunner(load_policy(name, backend)))
-        self.info = self._info("jacobi")
+        self.info = self._info(self._runner.drafter)
         self.cameras = self._runner.policy.cameras
         """Those that an observation must have. Empty if the policy takes one picture, of any name."""
 

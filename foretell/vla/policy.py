@@ -22,7 +22,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False)
 class ActionSpace:
     values: np.ndarray
-    """[size, BINS], finite: each bin's distance from `origin`, in the robot's units. Rows never fall."""
+    """[size, bins], finite: each bin's distance from `origin`, in the robot's units. Rows never fall."""
     grippers: tuple[int, ...]
     """The dimensions that are grippers."""
     gripper_thresholds: tuple[float, ...]
@@ -66,6 +66,10 @@ class ActionSpace:
     @property
     def size(self) -> int:
         return len(self.values)
+
+    @property
+    def bins(self) -> int:
+        return int(self.values.shape[1])
 
     @property
     def averaged(self) -> np.ndarray:
@@ -131,7 +135,7 @@ Encoding = Generator[None, None, PromptEmbeddings]
 class Policy(Protocol):
     name: str
     decoder: Llama
-    """Its vocabulary is the 256 bins, from the lowest value."""
+    """Its vocabulary is the 256 bins, from the lowest value. That of VLA-0 is the tokens that spell a bin."""
     cameras: tuple[str, ...]
     """Empty if it takes one picture, of any name."""
     state_size: int

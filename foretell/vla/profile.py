@@ -9,6 +9,7 @@ import numpy as np
 
 _INFERRED_DEVIATIONS = 3.0  # from a state's mean to each end of its range
 _INFERRED_STEP = 0.1  # of a joint's range. Recordings of SO-101 arms at 20 and 30 Hz have about this much.
+_MAX_GAP = 0.5  # between the statistics of a target and of its measurement, in deviations
 
 
 class Feedback(NamedTuple):
@@ -17,6 +18,22 @@ class Feedback(NamedTuple):
     i: int
     scale: float = 1.0
     offset: float = 0.0
+
+
+class Statistics(NamedTuple):
+    """Of each value of a state or of an action, over a dataset."""
+
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    @property
+    def switches(self) -> tuple[int, ...]:
+        """The values that are always at one end of their range, as a gripper that is open or shut is."""
+        largest_variance = (self.high - self.mean) * (self.mean - self.low)  # Only those reach it.
+        is_switch = (self.high > self.low) & (self.deviation**2 > 0.95 * largest_variance)
+        return tuple(np.flatnonzero(is_switch).tolist())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +123,36 @@ class RobotProfile:
             max_step=[steps.get(d, math.inf) for d in range(len(low))],
             absolute=[Feedback(d) if d in joints else None for d in range(len(low))],
             max_lag=[steps.get(d, 0.0) for d in range(len(low))],
+        )
+
+    @classmethod
+    def from_statistics(
+        cls, state: Statistics, action: Statistics, known: Sequence[Feedback | None]
+    ) -> "RobotProfile":
+        """The profile of a LeRobot checkpoint. `known` has the targets that its settings show to be absolute.
+
+        Others count as absolute if most values have about the mean and the deviation of the state's value in
+        the same place. Those that do are then absolute, unless they are switches.
+        """
+        size, shared = len(action.low), min(len(action.low), len(state.low))
+        sag = np.abs(action.mean[:shared] - state.mean[:shared])
+        gaps = sag + np.abs(action.deviation[:shared] - state.deviation[:shared])
+        scales = np.maximum(action.deviation, np.median(action.deviation))
+        joints = [d for d in range(size) if d not in action.switches]
+        followed = [d for d in joints if d < shared and gaps[d] < _MAX_GAP * scales[d]]
+        followed = followed if 2 * len(followed) > len(joints) else []
+        absolute = [Feedback(d) if d in followed else known[d] for d in range(size)]
+        steps = _INFERRED_STEP * (action.high - action.low)
+        steps[followed] = np.maximum(steps[followed], sag[followed])
+        is_absolute = [each is not None for each in absolute]
+        return cls(
+            state_low=state.low.tolist(),
+            state_high=state.high.tolist(),
+            action_low=action.low.tolist(),
+            action_high=action.high.tolist(),
+            max_step=np.where(is_absolute, steps, math.inf).tolist(),
+            absolute=absolute,
+            max_lag=(steps * is_absolute).tolist(),
         )
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -20,9 +21,13 @@ from foretell.kernels import Backend
 from foretell.models.llama import LlamaState
 from foretell.models.weights import Weights
 from foretell.vla.openvla.policy import load_openvla
+from foretell.vla.openvla.repository import Repository
 from foretell.vla.policy import BINS, Encoding, Policy, peak_at_mean
 from foretell.vla.small import KIND, SmallPolicy, policy_file
 from foretell.vla.smolvlm import SmolVLMPolicy, is_adapter
+from foretell.vla.vla0.checkpoint import is_vla0
+from foretell.vla.vla0.numerals import DRAFT_NODES, ChunkText, Numerals, spell
+from foretell.vla.vla0.policy import VLA0
 
 _PREFILL_TOKENS = 512  # an observation is prefilled in one pass, since its robot can do nothing before that
 _RANK_FLOOR = 0.01  # of the largest singular value
@@ -31,12 +36,15 @@ _NOT_FINITE = "the policy's output is not finite; state or images may be far out
 
 def load_policy(name: str, backend: Backend) -> Policy:
     if (path := policy_file(name)) is None:
-        return load_openvla(name, backend)
+        repository = Repository(name)
+        return VLA0(repository, backend) if is_vla0(repository) else load_openvla(name, backend)
     weights = Weights.load(path, KIND)
     return (SmolVLMPolicy if is_adapter(weights) else SmallPolicy)(name, weights, backend)
 
 
 class ChunkRequest(NamedTuple):
+    """Its tokens are bins, one for each value, even if the policy spells them."""
+
     encoding: Encoding
     options: ControlOptions
     meter: Meter
@@ -61,10 +69,16 @@ class ChunkTokens(NamedTuple):
 class PolicyRunner:
     def __init__(self, policy: Policy) -> None:
         """Call on the engine's thread. It warms the kernels up, since their first calls are slow."""
-        self.policy = policy
+        self.policy, self._numerals = policy, policy.numerals if isinstance(policy, VLA0) else None
+        self.drafter = "previous chunk" if self._numerals else "jacobi"
         policy.decoder.prepare()
         self.loop = DecodeLoop(policy.decoder, FLAT_COST, _PREFILL_TOKENS)  # its drafts have a fixed size
         complete(self.generate(ChunkRequest(policy.dummy_input(), ControlOptions(), Meter(), [0] * 4)))
+
+    def check(self, options: ControlOptions) -> None:
+        """Raises an `OptionError` for a way of decoding that the policy does not have."""
+        if isinstance(self.policy, VLA0):
+            self.policy.check(options)
 
     def generate(self, request: ChunkRequest) -> Job[ChunkTokens]:
         decoder, positions = self.policy.decoder, self.policy.action_positions
@@ -75,13 +89,17 @@ class PolicyRunner:
             visual = keep_informative(visual, request.options.keep_visual)
             request.meter.lossy.add("keep_visual")
         embeddings = torch.cat([before, visual, after])  # [rows, width]
-        prompt = [*[0] * len(embeddings), *request.forced]  # the embeddings replace the zeros
-        rows = len(prompt) + len(request.guess) - 1
+        numerals = self._numerals
+        forced = spell(request.forced) if numerals else request.forced
+        prompt = [*[0] * len(embeddings), *forced]  # the embeddings replace the zeros
+        rows = len(prompt) + len(request.guess) * (numerals.max_tokens if numerals else 1) - 1
         cache = (yield from when_free(decoder.pool, lambda: decoder.reserve(rows))).cache
         position_embeddings = None if positions is None else torch.cat([0 * embeddings, positions])
         state = LlamaState(cache, {0: embeddings}, position_embeddings)
         try:
             yield Decode(self.loop, Prefill(state, prompt[:-1]))
+            if numerals:
+                return (yield from self._decode_text(request, state, prompt, numerals))
             return (yield from self._decode(request, state, prompt))
         finally:
             decoder.release(state)
@@ -113,6 +131,29 @@ class PolicyRunner:
             meter.lossy.add("early_exit")
             meter.tokens += len(unverified)
         return ChunkTokens(generation.output + unverified, len(generation.output))
+
+    def _decode_text(
+        self, request: ChunkRequest, state: LlamaState, prompt: list[int], numerals: Numerals
+    ) -> Job[ChunkTokens]:
+        draft = request.options.draft
+        text = ChunkText(
+            numerals, len(prompt), request.forced, request.guess, request.previous, use_guess=draft == "auto"
+        )
+        generation = Generation(
+            state=state,
+            prompt=prompt,
+            max_tokens=len(request.guess) * numerals.max_tokens,
+            rule=Exact(DRAFT_NODES),
+            logit_rule=text,
+            stop_policy=text,
+            drafter=None if draft == "none" else text,
+        )
+        with suppress(TimeoutError):
+            yield Decode(self.loop, generation)
+        if not math.isfinite(sum(generation.logprobs)):
+            raise InputError(_NOT_FINITE)
+        bins = text.numbers(generation.output)
+        return ChunkTokens(bins, len(bins))
 
 
 class ExpectedBins:

@@ -16,7 +16,7 @@ from foretell.decoding.engine import Engine
 from foretell.decoding.jobs import Meter
 from foretell.media.picture import Thumbnail, load_picture
 from foretell.vla.limits import Limits
-from foretell.vla.policy import BINS, ActionTokenizer
+from foretell.vla.policy import ActionTokenizer
 from foretell.vla.runner import ChunkRequest, ChunkTokens, PolicyRunner
 
 _MIN_COSINE = math.cos(math.radians(2))  # FlashVLA's bound on the angle between two actions
@@ -54,6 +54,7 @@ class Session:
     def __init__(self, engine: Engine, runner: PolicyRunner, options: ControlOptions) -> None:
         self._engine, self._runner, self._options = engine, runner, options
         self._policy = policy = runner.policy
+        runner.check(options)
         self._tokenizer = ActionTokenizer(policy.action_space(options.norm_key), options)
         self._limits = Limits(self._tokenizer.space, options)
         self._horizon = options.horizon or policy.horizon
@@ -80,7 +81,7 @@ class Session:
         # Guess the tokens [1 + horizon, size] of the step before and of the chunk.
         forced = tokenizer.encode(scheduled, origin)
         if last is None:
-            guesses = np.tile(forced[-size:] or [BINS // 2] * size, (1 + self._horizon, 1))
+            guesses = np.tile(forced[-size:] or [tokenizer.space.bins // 2] * size, (1 + self._horizon, 1))
         else:
             guesses = tokenizer.space.rebase(
                 last.tokens_from(step - 1, 1 + self._horizon), last.origin, origin

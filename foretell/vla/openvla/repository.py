@@ -93,7 +93,7 @@ def check_openvla(repository: Repository) -> None:
     if "model_type" not in config and "type" in config:
         raise ModelError(
             f"{name} is a LeRobot policy of type {kind!r}; "
-            "only policies that write one token for each value of an action, as OpenVLA does, are supported"
+            "of LeRobot's policies, only VLA-0-Smol is supported"
         )
     if kind != "openvla":
         raise ModelError(f"{name} has model_type {config.get('model_type')!r}; a policy's must be 'openvla'")
