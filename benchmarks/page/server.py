@@ -48,7 +48,9 @@ class LocalServer(Closeable):
         door = FrontDoor(options, digests, discover)
         self.grpc_address = await door.start(f"{LOOPBACK}:0")
         async with AsyncClient(self.grpc_address) as inner:
-            app = routes.create(Models(door.pools, inner, digests, options.defaults_of), door)
+            app = routes.create(
+                Models(door.pools, inner, digests, options.defaults_of, options.observation), door
+            )
             listener = ports.bind(LOOPBACK, self._port)
             self._port = listener.getsockname()[1]
             self.http_address = f"{LOOPBACK}:{self._port}"

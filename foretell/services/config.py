@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from foretell.api.defaults import RequestDefaults
 from foretell.api.errors import OptionError
 from foretell.api.modalities import ASR, MODALITIES
-from foretell.api.options import ModelOptions, check_range
+from foretell.api.options import MAX_PROMPT_CHARACTERS, ModelOptions, check_range
 from foretell.api.schema import REQUIRED, Options, option
 from foretell.api.wire import MAX_MESSAGE_BYTES
 
@@ -112,6 +112,33 @@ class Access(Options):
             raise OptionError("tls_certificate and tls_key must be given together")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ObservationKeys(Options):
+    """Where the messages of openpi's and OpenVLA's clients keep each part of an observation."""
+
+    cameras: dict[str, str] = field(default_factory=dict)
+    """The key of each of the policy's cameras."""
+    state: tuple[str, ...] = option(
+        (),
+        "The keys whose values are joined into the state.",
+        unset="the key that ends in `state`",
+        flag=None,
+    )
+    prompt: str | None = option(
+        None, "The instruction's key.", unset="the key that ends in `prompt` or `instruction`", flag=None
+    )
+    default_instruction: str | None = option(
+        None, "For a message that has no instruction.", max_length=MAX_PROMPT_CHARACTERS, flag=None
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.state, str):
+            object.__setattr__(self, "state", (self.state,))
+        super().__post_init__()
+        if not (isinstance(self.cameras, dict) and all(isinstance(k, str) for k in self.cameras.values())):
+            raise OptionError('cameras must give a key for each camera, as in { front = "images/cam_high" }')
+
+
 @dataclass(frozen=True)
 class Application:
     """The settings that one application's replicas are given."""
@@ -149,6 +176,7 @@ class ServerOptions(Options):
     """For every application, or for each by its name. One that is left out takes the defaults."""
     scaling: dict[str, Scaling] = field(default_factory=dict)
     defaults: dict[str, RequestDefaults] = field(default_factory=dict)
+    observation: ObservationKeys = field(default_factory=ObservationKeys)
     limits: Limits = field(default_factory=Limits)
     access: Access = field(default_factory=Access)
 

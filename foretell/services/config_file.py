@@ -12,12 +12,21 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from foretell.api.defaults import RequestDefaults, table_keys
 from foretell.api.errors import OptionError
-from foretell.api.modalities import MODALITIES
+from foretell.api.modalities import MODALITIES, VLA
 from foretell.api.options import ModelOptions
 from foretell.api.schema import check_keys
-from foretell.services.config import Access, Limits, Scaling, ServerOptions, select_applications
+from foretell.services.config import (
+    Access,
+    Limits,
+    ObservationKeys,
+    Scaling,
+    ServerOptions,
+    select_applications,
+)
 
 VERSION = 1
+
+_OBSERVATION_KEYS = ("cameras", *ObservationKeys.declared())
 
 
 def read_text(path: Path) -> str:
@@ -49,6 +58,8 @@ def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
     names, models, scaling, defaults = [name for name in top if name in MODALITIES], {}, {}, {}
     for name in names:
         keys = (*ModelOptions.declared(), *Scaling.declared(), *table_keys(name))
+        if name == VLA.name:
+            keys += ("observation", *(f"observation.{key}" for key in _OBSERVATION_KEYS))
         with _table(top, name, keys) as table:
             defaults[name] = RequestDefaults(name, table.get("defaults", {}), table.get("limits", {}))
             # What is not in the file's folder is a name, the hub's or the package's.
@@ -58,6 +69,9 @@ def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
             scaling[name] = Scaling.from_values(table)
             MODALITIES[name].check(models[name])
             MODALITIES[name].check(scaling[name])
+    name = f"{VLA.name}.observation"
+    with _table({name: top.get(VLA.name, {}).get("observation", {})}, name, _OBSERVATION_KEYS) as table:
+        observation = ObservationKeys(**table)
     with _table(top, "access", Access.declared()) as table:
         paths = Access(**table).paths()
         table |= {key: str(folder / os.path.expanduser(path)) for key, path in paths.items()}  # noqa: PTH111
@@ -71,6 +85,7 @@ def _parse(top: dict[str, Any], folder: Path) -> ServerOptions:
         model=models,
         scaling=scaling,
         defaults=defaults,
+        observation=observation,
         limits=limits,
         access=access,
     )

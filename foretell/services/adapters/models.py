@@ -10,6 +10,7 @@ from foretell.api.defaults import RequestDefaults
 from foretell.api.errors import UnavailableError
 from foretell.api.modalities import MODALITIES
 from foretell.client.client import AsyncClient
+from foretell.services.config import ObservationKeys
 from foretell.services.edge.pool import Pool
 from foretell.services.hop import ID_KEY, About
 
@@ -24,6 +25,7 @@ class Models:
     inner: AsyncClient
     key_digests: Sequence[str]
     defaults: Callable[[str], RequestDefaults]
+    observation: ObservationKeys
 
     def client(self, application: str, connection: HTTPConnection) -> AsyncClient:
         """It passes the caller's own key on, for the replica to check."""

@@ -1,6 +1,7 @@
 """openpi's WebSocket protocol and OpenVLA's `POST /act`. Neither marks episodes: each call stands alone."""
 
 import json
+import re
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from fastapi import APIRouter, Request, WebSocket
 from pydantic import TypeAdapter, ValidationError
+from starlette.datastructures import QueryParams
 
 from foretell.api.control import ControlOptions, Observation
 from foretell.api.errors import InputError
@@ -16,23 +18,36 @@ from foretell.services.adapters import arrays
 from foretell.services.adapters.errors import FieldError
 from foretell.services.adapters.models import models_of
 from foretell.services.adapters.transport import JSON, Reply, accepted, loads, receive
+from foretell.services.config import ObservationKeys
 
 router = APIRouter()
 
 _OPTIONS = TypeAdapter(ControlOptions)
 _INTERNAL_ERROR = 1011  # openpi's close code for every error
 _CAMERA = "camera."
+_HINT = "[vla.observation] in the server's configuration maps keys, and gives a default instruction"
 
 
 class Keys:
-    """Where a message keeps each part of an observation. The URL's query may say, and may set options."""
+    """Where a message keeps each part of an observation. The URL's query overrides the server's keys.
 
-    def __init__(self, query: Mapping[str, str], cameras: Sequence[str]) -> None:
+    The query may also set options.
+    """
+
+    def __init__(self, query: Mapping[str, str], cameras: Sequence[str], configured: ObservationKeys) -> None:
         fields: dict[str, Any] = dict(query)
         self._cameras = cameras
-        self._prompt = fields.pop("prompt", None)
-        self._state = fields.pop("state").split(",") if "state" in fields else None
-        self._named = {key.removeprefix(_CAMERA): fields.pop(key) for key in query if key.startswith(_CAMERA)}
+        self._prompt, self._instruction = (
+            fields.pop("prompt", configured.prompt),
+            configured.default_instruction,
+        )
+        self._state = fields.pop("state").split(",") if "state" in fields else configured.state
+        named = {key.removeprefix(_CAMERA): fields.pop(key) for key in query if key.startswith(_CAMERA)}
+        self._named = configured.cameras | named if cameras else named or configured.cameras
+        if cameras and (unknown := self._named.keys() - cameras):
+            raise InputError(
+                f"a key is given for the camera {min(unknown)!r}; the policy has {list(cameras)}"
+            )
         declared = ControlOptions.declared()
         for name in fields:
             if name not in declared:
@@ -53,7 +68,7 @@ class Keys:
 
         def get(key: str) -> Any:
             if key not in flat:
-                raise InputError(f"the observation has no {key!r}; it has {sorted(flat)}")
+                raise InputError(f"the observation has no {key!r}; it has {sorted(flat)}. {_HINT}")
             return flat[key]
 
         images = {}
@@ -61,7 +76,8 @@ class Keys:
             usual = [key for name in ("image", "wrist_image")[place : place + 1] for key in find(name)]
             key = self._named.get(camera) or (*find(camera), *usual, camera)[0]
             images[camera] = _picture(key, get(key))
-        prompt = get(self._prompt or (*find("prompt"), *find("instruction"), "prompt")[0])
+        key = self._prompt or (*find("prompt"), *find("instruction"), "prompt")[0]
+        prompt = get(key) if key in flat or self._instruction is None else self._instruction
         try:
             parts = [np.asarray(get(key), np.float64).ravel() for key in self._state or find("state")]
             prompt = prompt.decode() if isinstance(prompt, bytes) else prompt
@@ -101,7 +117,9 @@ async def openpi(socket: WebSocket) -> None:
     async with accepted(socket, report, _INTERNAL_ERROR):
         models, timing = models_of(socket), dict[str, float]()
         about, client = await models.about("vla"), models.client("vla", socket)
-        keys = Keys(socket.query_params, about.cameras)
+        # openpi's client appends its port to the whole URL, and its examples always give it one.
+        query = QueryParams(re.sub(r":\d+$", "", socket.url.query))
+        keys = Keys(query, about.cameras, models.observation)
         await socket.send_bytes(arrays.pack({"model": about.model, "cameras": about.cameras}))
         while True:
             data, began = await receive(socket), time.perf_counter()
@@ -121,7 +139,7 @@ async def openpi(socket: WebSocket) -> None:
 @router.post("/act")
 async def openvla(request: Request) -> Reply:
     models = models_of(request)
-    keys = Keys(request.query_params, (await models.about("vla")).cameras)
+    keys = Keys(request.query_params, (await models.about("vla")).cameras, models.observation)
     fields = loads(await request.body(), object_hook=arrays.from_json)
     if twice := isinstance(fields.get("encoded"), str):
         fields = loads(fields["encoded"], object_hook=arrays.from_json)

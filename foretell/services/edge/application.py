@@ -31,7 +31,9 @@ class Edge:
             ip = ports.resolve(options.host)
             self._inner = inner = AsyncClient(await front_door.start(join_address(ip, options.grpc_port)))
             served = {name: pool for name, pool in front_door.pools.items() if name in APPLICATIONS}
-            app = routes.create(Models(served, inner, digests, options.defaults_of), front_door)
+            app = routes.create(
+                Models(served, inner, digests, options.defaults_of, options.observation), front_door
+            )
             self._gateway = gateway.start(app, ports.bind(ip, options.http_port), options, digests)
 
     async def _discover(self, application: str) -> list[tuple[str, str]]:

@@ -17,6 +17,7 @@ from foretell import ControlOptions, InputError, Observation
 from foretell.services.adapters import arrays
 from foretell.services.adapters.robots import Keys
 from foretell.services.adapters.transport import loads
+from foretell.services.config import ObservationKeys
 from tests.services.adapters import peers
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)
@@ -45,7 +46,7 @@ def test_the_url_maps_keys_and_sets_options(server, own):
         socket.send(arrays.pack({"left": IMAGE, "hand": STATE[:3], "grip": 1.0, "task": np.asarray(PROMPT)}))
         assert arrays.unpack(socket.recv())["actions"].tolist() == actions(own, horizon=2, max_action=(0.5,))
         socket.send(arrays.pack({"right": IMAGE}))
-        assert socket.recv() == "the observation has no 'left'; it has ['right']"
+        assert socket.recv().startswith("the observation has no 'left'; it has ['right']. [vla.observation]")
         with pytest.raises(ConnectionClosedError, match="1011"):
             socket.recv()
 
@@ -70,6 +71,7 @@ def test_act_gives_the_first_action_in_both_encodings(http, own):
         ("", {"image": {"__numpy__": "AAAA", "dtype": "|u1", "shape": [-1]}}, "shape"),
         ("", {"image": "picture.png"}, "uint8 array"),
         ("?model=other", {}, "no such option"),
+        ("?camera.frnt=image", {}, "the camera 'frnt'; the policy has ['front']"),
         ("?horizon=0", {}, "horizon"),
     ],
 )
@@ -104,7 +106,7 @@ def test_any_message_is_an_observation_or_an_input_error(key, value, junk, place
     packed = msgpack.packb({"image": picture, "prompt": "go", key: value})
     for data in (packed, packed[:place] + junk + packed[place:]):
         with contextlib.suppress(InputError):
-            assert Keys({}, ()).read(arrays.unpack(data)).images["image"].dtype == np.uint8
+            assert Keys({}, (), ObservationKeys()).read(arrays.unpack(data)).images["image"].dtype == np.uint8
     text = json.dumps({key: value}, default=repr, skipkeys=True)
     with contextlib.suppress(InputError):
         assert key in loads(text, object_hook=arrays.from_json)
