@@ -196,8 +196,8 @@ def test_a_fault_in_the_inputs_comes_after_the_open_answers(describer):
 def test_closing_the_stream_or_the_model_ends_its_threads(describer):
     def endless():
         yield Question(repeat=True)
-        while True:
-            yield Frame(picture(0))
+        while True:  # The frames differ, since an unchanged one is answered without the model.
+            yield from (Frame(picture(0)), Frame(picture(1)))
 
     others = set(threading.enumerate())
     with describer.watch(endless(), SHORT, live=False) as closed:
