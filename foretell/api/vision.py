@@ -20,7 +20,7 @@ _NOT_EMPTY = ("(?s).+", "at least one character")
 Picture = Any
 """A path, a file's bytes, a Pillow image, a uint8 RGB array or a `RawFrame`."""
 Role = Literal["system", "user", "assistant"]
-Finish = Literal["end", "stop", "length", "repetition", "cancelled"]
+Finish = Literal["end", "stop", "length", "cancelled"]
 DraftVisual = Literal["gate", "full", "prune", "pool", "convolution", "resampler", "text", "attention"]
 
 
@@ -217,7 +217,7 @@ class Choice:
 class Answer:
     text: str
     finish: Finish = "end"
-    """The model, a stop string, `max_tokens` or the context's end, a loop, or a `Cancel` ended it."""
+    """The model, a stop string or a `Cancel` ended it. `length` is `max_tokens`, the context or a loop."""
     prompt_tokens: int
     cached_tokens: int
     """The prompt's tokens that came from the prefix cache."""
@@ -231,6 +231,11 @@ class Answer:
     """The options' `choices`, in their order. The probabilities add up to 1."""
     logprobs: tuple[TokenLogprobs, ...] = ()
     """Those of all its deltas. One of `choices` counts as one token."""
+
+    @property
+    def looped(self) -> bool:
+        """Whether it kept repeating itself, and so it, or a value of its JSON, was cut short."""
+        return "repetition" in self.stats.lossy
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,11 +28,10 @@ def answer_fields(answer: Answer) -> dict[str, Any]:
 
 def cut_short(answer: Answer) -> str:
     """Why the answer is not whole, or an empty string."""
-    if answer.finish == "length":
-        return f"the answer was cut short after {answer.stats.tokens} tokens; see --max-tokens"
-    if "repetition" in answer.stats.lossy:
-        return "the answer kept repeating itself, and the repetition was cut short; see --no-stop-loops"
-    return ""
+    cut = f"was cut short after {answer.stats.tokens} tokens" if answer.finish == "length" else ""
+    if answer.looped:
+        return f"the answer kept repeating itself, and {cut or 'a value was cut short'}; see --no-stop-loops"
+    return cut and f"the answer {cut}; see --max-tokens"
 
 
 class Timeline:
@@ -60,7 +59,7 @@ class Timeline:
             segment["choices"][choice.text] += (
                 choice.probability - segment["choices"][choice.text]
             ) / self._frames
-        if answer.finish in ("length", "repetition"):
+        if answer.finish == "length":
             segment["finish"] = answer.finish
         self._output.fields |= {"text": self._text, "segments": self._segments, "stats": asdict(self._stats)}
 

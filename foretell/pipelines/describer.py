@@ -293,7 +293,8 @@ class _VideoWorker(StreamWorker[VisionEvent]):
             elif not self._live and entry.last_image is image and (last := entry.last_answer):
                 # The picture, question and seed are the same, so the model would give the same answer.
                 # A live stream runs the model anyway, or instant answers would come at the camera's rate.
-                meter.lossy |= {"repetition"}.intersection(last.stats.lossy)
+                if last.looped:
+                    meter.lossy.add("repetition")
                 if last.text:
                     self.events.put(Delta(text=last.text, question=question.id, logprobs=last.logprobs))
                 answer = replace(

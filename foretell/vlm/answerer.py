@@ -186,8 +186,6 @@ class Answerer:
         self.prefix_cache.store([*prompt.keys, *generation.output][:-1], state.cache, features, salt)
         if detokenizer.looped or (grammar is not None and grammar.ended_loop):
             request.meter.lossy.add("repetition")
-        if detokenizer.looped:
-            return "repetition"
         return "stop" if detokenizer.stopped else "end" if generation.ended else "length"
 
     def _choose(

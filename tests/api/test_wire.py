@@ -158,6 +158,11 @@ def test_messages_have_the_fields_of_their_classes(name):
     assert set(MESSAGES[name].DESCRIPTOR.fields_by_name) == fields
 
 
+def test_an_answer_ends_only_in_ways_that_the_first_release_can_read():
+    """A client refuses a `Finish` that it does not know, and loses the answer with it."""
+    assert vision_pb2.Finish.values() == [0, 1, 2, 3, 4]
+
+
 def test_the_service_names_are_those_of_the_proto():
     names = {service.full_name for pb in MODULES for service in pb.DESCRIPTOR.services_by_name.values()}
     assert names == {wire.SPEECH_SERVICE, wire.VISION_SERVICE, wire.CONTROL_SERVICE, wire.VOICE_SERVICE}

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from foretell import Answer, DescribeOptions, Frame, InputError, Message, OptionError, Question
+from foretell.cli.answers import cut_short
 from foretell.vlm.instructions import format_instructions
 from tests.tiny_vlm import picture
 
@@ -118,9 +119,11 @@ def test_a_greedy_loop_is_stopped_at_one_place_and_says_so(describer, monkeypatc
     monkeypatch.setattr(model.decoder, "logits", lambda hidden: only_a.repeat(len(hidden), 1))
     for draft in ("auto", "none"):
         answer = chat(describer, draft=draft, max_tokens=420)
-        assert (answer.text, answer.finish, answer.stats.lossy) == ("a" * 400, "repetition", ("repetition",))
+        assert (answer.text, answer.finish, answer.looped) == ("a" * 400, "length", True)
+        assert cut_short(answer).startswith("the answer kept repeating itself, and was cut short after 40")
     for options in ({"stop_loops": False}, {"temperature": 0.5}):
-        assert chat(describer, max_tokens=420, **options).finish == "length"
+        answer = chat(describer, max_tokens=420, **options)
+        assert cut_short(answer) == "the answer was cut short after 420 tokens; see --max-tokens"
     answer = chat(describer, schema={"type": "string"})
     assert (set(json.loads(answer.text)), answer.finish, answer.stats.lossy) == (
         {"a"},

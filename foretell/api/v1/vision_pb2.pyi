@@ -62,11 +62,11 @@ class _FinishEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Finish.ValueTy
     FINISH_STOP: _Finish.ValueType  # 2
     """A stop string came."""
     FINISH_LENGTH: _Finish.ValueType  # 3
-    """It reached `max_tokens`, or the end of the model's context."""
+    """It was cut short: at `max_tokens`, at the end of the model's context, or in a loop. After a
+    loop, `stats.lossy` has "repetition".
+    """
     FINISH_CANCELLED: _Finish.ValueType  # 4
     """Its question was cancelled."""
-    FINISH_REPETITION: _Finish.ValueType  # 5
-    """It kept repeating itself."""
 
 class Finish(_Finish, metaclass=_FinishEnumTypeWrapper):
     """Why an answer ended."""
@@ -78,11 +78,11 @@ FINISH_END: Finish.ValueType  # 1
 FINISH_STOP: Finish.ValueType  # 2
 """A stop string came."""
 FINISH_LENGTH: Finish.ValueType  # 3
-"""It reached `max_tokens`, or the end of the model's context."""
+"""It was cut short: at `max_tokens`, at the end of the model's context, or in a loop. After a
+loop, `stats.lossy` has "repetition".
+"""
 FINISH_CANCELLED: Finish.ValueType  # 4
 """Its question was cancelled."""
-FINISH_REPETITION: Finish.ValueType  # 5
-"""It kept repeating itself."""
 Global___Finish: _TypeAlias = Finish  # noqa: Y015
 
 @_typing.final

@@ -242,8 +242,8 @@ async def _streamed(
 def _choice(answer: Answer | None, **content: object) -> dict[str, Any]:
     choice = {"index": 0, **content, "logprobs": None, "finish_reason": None}
     if answer is not None:
-        choice["finish_reason"] = "length" if answer.finish in ("length", "repetition") else "stop"
-        if "repetition" in answer.stats.lossy:
+        choice["finish_reason"] = "length" if answer.finish == "length" else "stop"
+        if answer.looped:
             choice["stop_reason"] = "repetition"
         if answer.choices:
             choice["probabilities"] = {each.text: each.probability for each in answer.choices}
