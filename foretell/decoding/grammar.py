@@ -65,19 +65,23 @@ class GrammarCompiler:
     def closing(self) -> ClosingTokens:
         return ClosingTokens(self.tokenizer)
 
-    def compile(self, kind: GrammarKind, text: str, prefix: str = "", end_loops: bool = False) -> "Grammar":
+    def compile(
+        self, kind: GrammarKind, text: str, prefix: str = "", end_loops: bool = False, cache_salt: str = ""
+    ) -> "Grammar":
         """`prefix` is fixed text that comes first, such as the space with which a model starts an answer.
 
-        With `end_loops`, a JSON string, number or array that loops is closed.
+        With `end_loops`, a JSON string, number or array that loops is closed. A grammar compiles faster the
+        second time, but only under the same `cache_salt`, or its speed would show that another had used it.
         """
-        matcher = LLMatcher(self.tokenizer, _definition(kind, text, prefix), log_level=0, limits=_LIMITS)
+        definition = _definition(kind, text, prefix, cache_salt)
+        matcher = LLMatcher(self.tokenizer, definition, log_level=0, limits=_LIMITS)
         grammar = Grammar(kind, matcher, self, end_loops)
         grammar.check()
         return grammar
 
 
 @lru_cache(64)
-def _definition(kind: GrammarKind, text: str, prefix: str) -> str:
+def _definition(kind: GrammarKind, text: str, prefix: str, _cache_salt: str) -> str:
     """The grammar in llguidance's own format, once it is known to compile.
 
     llguidance's limits miss some grammars: a long chain of rules overflows its stack, and `(a{9999}){9999}`

@@ -118,7 +118,7 @@ class Describer(Pipeline):
         With `live`, frames are taken as fast as they come, and the newest wins. Without it, each frame waits
         for the open answers, so none is skipped.
         """
-        self._answerer.check_options(options)
+        self._answerer.check_options(options, cache_salt)
         return Stream(_VideoWorker(self._engine, self._answerer, options, live, cache_salt).start(inputs))
 
     def _load_turns(

@@ -92,10 +92,10 @@ class Answerer:
         blank = TileInput(np.zeros((family.tile_size, family.tile_size, 3), np.uint8))
         complete(family.encode_batch([blank]))  # to warm it up
 
-    def check_options(self, options: DescribeOptions) -> None:
+    def check_options(self, options: DescribeOptions, cache_salt: str) -> None:
         """Refuse options that no conversation could be answered with."""
         self._check_draft(options)
-        self.forms.prepare([("user", [""])], options)
+        self.forms.prepare([("user", [""])], options, cache_salt)
 
     def _check_draft(self, options: DescribeOptions) -> None:
         if self.eagle is None and (options.draft in ("eagle", "flash") or options.draft_visual != "gate"):
@@ -107,7 +107,9 @@ class Answerer:
     def check(self, request: AnswerRequest) -> None:
         """Refuse what cannot be answered, before any work. Any thread may call this."""
         self._check_draft(request.options)
-        request.turns, request.prefix, request.form = self.forms.prepare(request.turns, request.options)
+        request.turns, request.prefix, request.form = self.forms.prepare(
+            request.turns, request.options, request.cache_salt
+        )
         advice = "shorten it, or use fewer pictures or tiles"
         characters = sum(len(part) for _, parts in request.turns for part in parts if isinstance(part, str))
         if characters > _MAX_TOKEN_CHARACTERS * self.context:

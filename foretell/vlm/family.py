@@ -94,7 +94,7 @@ class Prompt:
     keys: list[Hashable]
     """What each position holds. Prompts that start with the same keys start with the same KV rows."""
     boundaries: list[int]
-    """The position after each special token, which is where pictures and messages end."""
+    """Where pictures and messages end: after each special token, and last, unless an answer is begun."""
 
     @classmethod
     def tokenize(cls, turns: Sequence[Turn], family: Family, tokenizer: Tokenizer) -> "Prompt":
@@ -123,4 +123,6 @@ class Prompt:
                     tokens = tokenizer.encode(part, add_special_tokens=False).ids
                 prompt.tokens.extend(tokens)
                 prompt.keys.extend(tokens)
+        if turns[-1].role != "assistant":
+            prompt.boundaries.append(len(prompt.tokens))
         return prompt

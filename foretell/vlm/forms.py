@@ -27,7 +27,7 @@ class Forms:
         )
 
     def prepare(
-        self, turns: Turns, options: DescribeOptions
+        self, turns: Turns, options: DescribeOptions, cache_salt: str
     ) -> tuple[Turns, str | None, Grammar | ChoiceTree | None]:
         """The turns to prompt with, what the output has before the answer's text, and the answer's form."""
         begun = "".join(map(str, turns[-1][1])).lstrip() if turns[-1][0] == "assistant" else None
@@ -44,21 +44,21 @@ class Forms:
             prefix = " " * new_word
         if options.logprobs is not None:
             self.token_bytes([])  # loads the vocabulary, on this thread and not on the engine's
-        form = self._form(options, prefix or "")  # first, so that only a sound schema is put into words
+        # The form is compiled first, so that only a valid schema is put into words.
+        form = self._form(options, prefix or "", cache_salt)
         return [*earlier, (role, [*parts, format_instructions(options)]), *start], prefix, form
 
     def token_bytes(self, tokens: list[int]) -> bytes:
         return self._grammars.tokenizer.decode_bytes(tokens)
 
-    def _form(self, options: DescribeOptions, prefix: str) -> Grammar | ChoiceTree | None:
+    def _form(self, options: DescribeOptions, prefix: str, cache_salt: str) -> Grammar | ChoiceTree | None:
         if options.choices:
             answers = [self._encode(prefix + choice) for choice in options.choices]
             return ChoiceTree(answers, self._grammars.closing.word_ends)
+        end_loops = options.stop_loops and not options.temperature
         for kind in ("schema", "regex", "grammar"):
             if text := getattr(options, kind):
-                return self._grammars.compile(
-                    kind, text, prefix, options.stop_loops and not options.temperature
-                )
+                return self._grammars.compile(kind, text, prefix, end_loops, cache_salt)
         return None
 
     def _encode(self, text: str) -> list[int]:

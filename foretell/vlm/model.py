@@ -68,6 +68,7 @@ def reusable_rows(prompt: Prompt, keys: Sequence[Hashable]) -> int:
 
     Part of a message never does, or a client could find another's words by trying one token at a time.
     """
-    mismatch = next((row for row, (a, b) in enumerate(zip(prompt.keys, keys, strict=False)) if a != b), None)
-    rows = len(keys) if mismatch is None else max(row for row in prompt.boundaries if row <= mismatch)
+    mismatches = (row for row, (a, b) in enumerate(zip(prompt.keys, keys, strict=False)) if a != b)
+    shared = next(mismatches, min(len(prompt.keys), len(keys)))
+    rows = shared if shared == len(keys) else max(row for row in prompt.boundaries if row <= shared)
     return max(min(rows, len(prompt.keys) - 1 - QUERY_TOKENS), 0)  # `prefill` must compute those queries

@@ -3,9 +3,11 @@
 import json
 import math
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
+from unittest import mock
 
 import pydantic
 import pytest
@@ -110,6 +112,21 @@ def test_a_begun_answer_is_continued(describer):
     assert chat(describer, Message("assistant", ""), regex="[a-z]{6}").text == whole
     with pytest.raises(InputError, match="do not begin it"):
         chat(describer, Message("assistant", "{"), schema=Home)
+
+
+def test_a_begun_answer_does_not_show_how_a_cached_message_starts(describer):
+    chat(describer, Message("assistant", "my secret word"), Message("user", "So?"), max_tokens=1)
+    right, wrong = (
+        chat(describer, Message("assistant", guess), max_tokens=1) for guess in ("my secret w", "my secret x")
+    )
+    assert right.cached_tokens == wrong.cached_tokens
+
+
+def test_a_grammar_is_tried_once_for_each_salt(describer):
+    with mock.patch("subprocess.run", wraps=subprocess.run) as run:
+        for salt in "aab":
+            list(describer.chat([Message("user", "Hi")], DescribeOptions(regex="salt"), cache_salt=salt))
+    assert run.call_count == 2
 
 
 def test_a_greedy_loop_is_stopped_at_one_place_and_says_so(describer, monkeypatch):
