@@ -21,7 +21,7 @@ from torch import Tensor
 from foretell.api.errors import ModelError, OptionError
 from foretell.decoding.closing import ClosingTokens, TokenGroups
 from foretell.decoding.draft import Draft
-from foretell.decoding.json_schema import close_objects
+from foretell.decoding.json_schema import close_objects, decimals_as_numbers
 from foretell.decoding.repetition import extended
 
 GrammarKind = Literal["schema", "regex", "grammar"]
@@ -89,7 +89,8 @@ def _definition(kind: GrammarKind, text: str, prefix: str, _cache_salt: str) -> 
     """
     try:
         if kind == "schema":
-            inner = LLMatcher.grammar_from_json_schema(close_objects(json.loads(text)), _JSON_STYLE)
+            schema = close_objects(decimals_as_numbers(json.loads(text)))
+            inner = LLMatcher.grammar_from_json_schema(schema, _JSON_STYLE)
         else:
             inner = grammar_from(kind, text)
     except (ValueError, RecursionError) as error:

@@ -7,6 +7,20 @@ Schema = dict[str, Any]
 
 _COUNTS_OTHER_KEYS = {"allOf", "oneOf", "minProperties", "patternProperties"}
 _OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
+_DECIMAL_PATTERN = "^(?!^[-+.]*$)"
+
+
+def decimals_as_numbers(schema: Schema) -> Schema:
+    """Leave, in place, only the number where a `Decimal` of pydantic's may be a number or a string.
+
+    Pydantic 2.12 and 2.13 give that string a pattern with a lookahead, which llguidance refuses.
+    """
+    for node in _subschemas(schema):
+        forms = node.get("anyOf")
+        if isinstance(forms, list) and all(isinstance(form, dict) for form in forms):
+            if any(form.get("type") == "number" for form in forms):
+                forms[:] = [f for f in forms if not str(f.get("pattern")).startswith(_DECIMAL_PATTERN)]
+    return schema
 
 
 def close_objects(schema: Schema) -> Schema:

@@ -139,6 +139,14 @@ def test_a_bracket_takes_the_quote_that_must_follow_it(compiler, items, alone):
     assert [state.allows(*tokenize(text)) for text in (" [", ' ["', " []")] == [alone, True, True]
 
 
+def test_a_decimal_of_pydantic_2_12_is_a_number(compiler):
+    text = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}
+    grammar = compiler.compile("schema", one_field({"anyOf": [{"type": "number"}, text]}))
+    assert follow(compiler, grammar, '{"a": 1.75}') == '{"a": 1.75}'
+    with pytest.raises(OptionError, match="look"):  # Without the string, it could only be null.
+        compiler.compile("schema", one_field({"anyOf": [text, {"type": "null"}]}))
+
+
 def test_only_objects_that_list_all_their_keys_are_closed():
     listed = {"type": "object", "properties": {"a": {"const": {"properties": {"b": {}}}}}}
     assert close_objects(json.loads(json.dumps(listed))) == listed | {"additionalProperties": False}
