@@ -24,7 +24,7 @@ _END = -1
 class ChoiceTree:
     def __init__(self, answers: Sequence[Sequence[int]], endings: Sequence[int]) -> None:
         """`answers` are distinct. Where one is the start of another, any of `endings` counts as its end."""
-        self._endings, self._tree = endings, Draft()
+        self._endings, self._tree = np.array(endings), Draft()
         self._branches: dict[int, dict[int, int]] = {ROOT: {}}  # by parent and token, the child
         self._leaves = [self._insert([*tokens, _END]) for tokens in answers]
         self.lengths = [len(tokens) + 1 for tokens in answers]
@@ -82,5 +82,6 @@ class ChoiceTree:
         tokens = [token for token in branches if token != _END]
         scores = logits[[*branches]]
         if _END in branches:
-            scores[[*branches].index(_END)] = logits[np.setdiff1d(self._endings, tokens)].logsumexp(0)
+            endings = np.setdiff1d(self._endings, tokens, assume_unique=True)
+            scores[[*branches].index(_END)] = logits[endings].logsumexp(0)
         return dict(zip(branches.values(), scores.double().log_softmax(0).tolist(), strict=True))

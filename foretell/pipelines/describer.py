@@ -331,7 +331,7 @@ class _VideoWorker(StreamWorker[VisionEvent]):
             elif is_open or request is not None:
                 self.events.put(Refused(error=str(result), question=question.id, time=frame.time))
             if request is not None and not (isinstance(result, Answer) and result.finish == "cancelled"):
-                if request.output:
+                if request.output or request.choices:
                     self._previous_tokens[question.text] = request.output
                     entry.last_image = request.images[0]
                     entry.last_answer = result if isinstance(result, Answer) else None

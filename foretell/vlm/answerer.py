@@ -154,11 +154,12 @@ class Answerer:
         request.cached_tokens = state.cache.length
         features, attention = yield from self.model.prefill(state, prompt)
         features = torch.cat([*cached_features, features])
-        if isinstance(grammar := request.form, ChoiceTree):
+        if isinstance(request.form, ChoiceTree):
             self.prefix_cache.store(prompt.keys[:-1], state.cache, features, salt)
-            on_delta((yield from self._choose(request, grammar, prompt, state)))
+            on_delta((yield from self._choose(request, request.form, prompt, state)))
             return "end"
 
+        grammar = request.form
         stop_loops = options.stop_loops and not options.temperature and grammar is None
         detokenizer = Detokenizer(self.model.tokenizer, options.stop, on_delta, request.prefix, stop_loops)
         generation = Generation(

@@ -157,6 +157,13 @@ def test_a_video_gets_a_form_for_every_frame_and_a_bad_one_is_refused_at_once(de
         describer.watch(inputs, DescribeOptions(regex="("))
 
 
+def test_a_choice_about_an_unchanged_frame_takes_no_pass(describer):
+    inputs = [Question("Who?", repeat=True), Frame(picture(0), 0), Frame(picture(0), 1)]
+    events = describer.watch(inputs, DescribeOptions(choices=("cat", "dog")), live=False)
+    first, second = (event for event in events if isinstance(event, Answer))
+    assert (second.choices, first.stats.passes, second.stats.passes) == (first.choices, 1, 0)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
