@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from foretell.api.errors import InputError
 from foretell.api.vision import DescribeOptions, Message, Picture
-from foretell.media.picture import RawFrame, encode_picture, find_pages
+from foretell.media.picture import encode_picture, find_pages
 from foretell.media.reader import error_prefix
 from foretell.vlm.answerer import Answerer
 from foretell.vlm.family import Family
-from foretell.vlm.images import ImageInput, TileOptions
+from foretell.vlm.images import ImageInput, Page, TileOptions, content_key
 
 MAX_TILES = 128  # in one conversation
 PICTURE_TILES, FRAME_TILES = 13, 7
@@ -20,12 +19,6 @@ CONVERSATION_TILES = 36
 
 _LABEL_TOKENS = 8  # the most around a tile
 _TOO_MANY = f"the pictures make over {MAX_TILES} tiles; use fewer pictures, pages or tiles"
-
-
-class _Page(NamedTuple):
-    content: bytes | RawFrame
-    name: str | None
-    number: int
 
 
 def tile_options(options: DescribeOptions, family: Family, default_tiles: int) -> TileOptions:
@@ -42,18 +35,18 @@ def load_turns(
     pictures have equal shares, and what one leaves goes to those after it.
     """
     family, read = answerer.model.family, _read_pages(messages)
-    pictures = sum(isinstance(part, _Page) for parts in read for part in parts)
+    pictures = sum(isinstance(part, Page) for parts in read for part in parts)
     spare = min(CONVERSATION_TILES, _room(answerer, read, options) - pictures) if pictures else 0
     turns, extra = list[tuple[str, list[str | ImageInput]]](), 0
     for message, parts in zip(reversed(messages), reversed(read), strict=True):
-        loaded, waiting = list[str | ImageInput](), sum(isinstance(part, _Page) for part in parts)
+        loaded, waiting = list[str | ImageInput](), sum(isinstance(part, Page) for part in parts)
         for part in parts:
             if isinstance(part, str):
                 loaded.append(part)
                 continue
             share = 1 + max(spare - extra, 0) // waiting
             tiling = tile_options(options, family, min(share, PICTURE_TILES))
-            image = answerer.encoder_cache.load(part.content, tiling, part.name, part.number, cache_salt)
+            image = answerer.encoder_cache.load(part, tiling, cache_salt)
             loaded.append(image)
             extra, waiting = extra + len(image.tiles) - 1, waiting - 1
             if pictures + extra > MAX_TILES:
@@ -62,12 +55,12 @@ def load_turns(
     return turns[::-1]
 
 
-def _read_pages(messages: Sequence[Message]) -> list[list[str | _Page]]:
+def _read_pages(messages: Sequence[Message]) -> list[list[str | Page]]:
     """Each message's parts, with a picture's file in the place of each of its pages. Nothing is decoded."""
     count = sum(not isinstance(part, str) for message in messages for part in message.parts)
     pictures = pages = 0
 
-    def read(part: str | Picture) -> Sequence[str | _Page]:
+    def read(part: str | Picture) -> Sequence[str | Page]:
         nonlocal pictures, pages
         if isinstance(part, str):
             return [part]
@@ -79,12 +72,13 @@ def _read_pages(messages: Sequence[Message]) -> list[list[str | _Page]]:
         numbers = find_pages(content, name)
         if (pages := pages + len(numbers)) > MAX_TILES:
             raise InputError(_TOO_MANY)
-        return [_Page(content, name, number) for number in numbers]
+        key = content_key(content)
+        return [Page(content, key, number, name) for number in numbers]
 
     return [[page for part in message.parts for page in read(part)] for message in messages]
 
 
-def _room(answerer: Answerer, messages: Sequence[Sequence[str | _Page]], options: DescribeOptions) -> int:
+def _room(answerer: Answerer, messages: Sequence[Sequence[str | Page]], options: DescribeOptions) -> int:
     """How many tiles fit in the context beside the text and an answer."""
     context, model = answerer.context, answerer.model
     text = "".join(part for parts in messages for part in parts if isinstance(part, str))

@@ -6,7 +6,7 @@ import numpy as np
 
 from foretell.api.vision import Picture
 from foretell.media.picture import encode_picture, load_picture
-from foretell.vlm.images import EncoderCache, ImageInput, TileOptions, cache_key
+from foretell.vlm.images import EncoderCache, ImageInput, TileOptions, content_key
 from foretell.vlm.tiling import Grid
 
 _WINDOW = 4  # pixels of a tile, each way. Their mean is free of most sensor noise, and still shows a lamp.
@@ -33,7 +33,7 @@ class FrameFilter:
     def load(self, frame: Picture) -> tuple[ImageInput, bool]:
         """The picture to use for this frame, and whether an earlier frame has changed it."""
         content, last, options = encode_picture(frame), self._last, self._options
-        key = cache_key(content, options, self._cache_salt)
+        key = content_key(content)
         if last is not None and last.key == key:
             return last.image, self._last_reused
         with self._cache.decode_slots:

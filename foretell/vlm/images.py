@@ -3,7 +3,7 @@
 import hashlib
 import math
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import Future
 from itertools import chain, islice
 from typing import NamedTuple
@@ -32,6 +32,17 @@ class TileOptions(NamedTuple):
     """Whether the picture's content chooses the tiles. If not, they are the stock processor's."""
     merge_blank: bool = False
     keep_visual: float = 1.0
+
+
+class Page(NamedTuple):
+    """A picture that is not decoded yet, or one page of a TIFF."""
+
+    content: bytes | RawFrame
+    key: bytes
+    """`content_key(content)`. It is computed once for all the pages of a file."""
+    number: int
+    name: str | None
+    """For error messages."""
 
 
 class Tile:
@@ -131,37 +142,30 @@ class EncoderCache:
 
     def __init__(self, family: Family, capacity_tiles: int) -> None:
         self._family, self._encoder = family, TileEncoder(family)
-        self._images = LRUCache[bytes, ImageInput](capacity_tiles, getsizeof=lambda image: len(image.tiles))
+        self._images = LRUCache[Hashable, ImageInput](
+            capacity_tiles, getsizeof=lambda image: len(image.tiles)
+        )
         self._tiles = LRUCache[tuple[str, bytes], Tile](capacity_tiles)
         self._lock = threading.Lock()
         self.decode_slots = threading.Semaphore(_MAX_DECODED)
         """Hold one while a decoded picture is in memory."""
 
-    def load(
-        self,
-        content: bytes | RawFrame,
-        options: TileOptions,
-        name: str | None = None,
-        page: int = 0,
-        cache_salt: str = "",
-    ) -> ImageInput:
-        """`name` is for error messages."""
-        key = cache_key(content, options, cache_salt) + b"%d" % page
+    def load(self, page: Page, options: TileOptions, cache_salt: str) -> ImageInput:
+        key = cache_salt, page.key, page.number, options
         with self._lock:
             if (image := self._images.get(key)) is not None:
                 return image
         with self.decode_slots:
-            image = self.prepare(load_picture(content, name, page), options, cache_salt)
+            image = self.prepare(load_picture(page.content, page.name, page.number), options, cache_salt)
         with self._lock:
             if len(image.tiles) > self._images.maxsize:
                 return image
             return self._images.setdefault(key, image)  # another thread may have been faster
 
     def prepare(self, picture: Image, options: TileOptions, cache_salt: str = "") -> ImageInput:
-        """Tile a decoded picture. A video's frames take the three steps one by one."""
-        return self.assemble(
-            self.cut(picture, self.choose_grid(picture, options), options), options, cache_salt
-        )
+        """Tile a decoded picture. `FrameFilter` takes the same steps itself, to keep a video's grid."""
+        tiled = self.cut(picture, self.choose_grid(picture, options), options)
+        return self.assemble(tiled, options, cache_salt)
 
     def choose_grid(self, picture: Image, options: TileOptions) -> Grid | None:
         return choose_grid(picture, self._family.tile_size, options.max_tiles) if options.adaptive else None
@@ -180,10 +184,10 @@ class EncoderCache:
         return ImageInput(tiles, tiled.columns, options, self._encoder)
 
 
-def cache_key(content: bytes | RawFrame, options: TileOptions, cache_salt: str) -> bytes:
+def content_key(content: bytes | RawFrame) -> bytes:
     if isinstance(content, bytes):
-        return hashlib.sha256(content).digest() + repr((cache_salt, options)).encode()
-    shape = (cache_salt, options, content.width, content.height, content.layout)
+        return hashlib.sha256(content).digest()
+    shape = content.width, content.height, content.layout
     return hashlib.sha256(content.data).digest() + repr(shape).encode()
 
 
