@@ -17,9 +17,10 @@ def decimals_as_numbers(schema: Schema) -> Schema:
     """
     for node in _subschemas(schema):
         forms = node.get("anyOf")
-        if isinstance(forms, list) and all(isinstance(form, dict) for form in forms):
-            if any(form.get("type") == "number" for form in forms):
-                forms[:] = [f for f in forms if not str(f.get("pattern")).startswith(_DECIMAL_PATTERN)]
+        if not isinstance(forms, list) or not all(isinstance(form, dict) for form in forms):
+            continue
+        if any(form.get("type") == "number" for form in forms):
+            forms[:] = [form for form in forms if not str(form.get("pattern")).startswith(_DECIMAL_PATTERN)]
     return schema
 
 
