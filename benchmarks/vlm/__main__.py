@@ -12,7 +12,7 @@ from benchmarks.vlm.peers import Transformers, llama_cpp
 from foretell import DescribeOptions, Describer, ModelOptions
 from foretell.api.modalities import VLM
 
-SUITES = ("speed", "json", "video", "lamp", "compression", "tiles", "curve", "receipts")
+SUITES = ("speed", "json", "video", "reuse", "lamp", "compression", "tiles", "curve", "receipts")
 
 
 def _parse() -> argparse.Namespace:
@@ -69,6 +69,7 @@ def main() -> None:
             structured.compare(describer, [photo.path for photo in photos], [bill.path for bill in bills])
         if "video" in suites:
             video.drafting(describer, videos, replace(options, max_tokens=speed.LONG))
+        if "reuse" in suites:
             video.reuse(describer, videos, options)
         if "lamp" in suites:
             video.lamps(videos[0])

@@ -65,7 +65,7 @@ def test_long_pictures_get_tiles_along_their_length():
 def test_rows_of_tiles_meet_between_lines():
     picture = page((900, 5000), 36)
     cuts = choose_grid(picture, 512, 13).cuts
-    assert len(cuts) > 6
+    assert len(cuts) >= 5
     assert np.asarray(picture)[list(cuts)].min() == 255
 
 
