@@ -26,7 +26,8 @@ def another_value(option):
         return next(choice for choice in option.choices if choice != option.default)
     if option.is_tuple:
         return ["en"] if option.type in (str, HotWord) else [1, 1]
-    return {bool: not option.default, str: "x", int: max(option.ge or 0, 2), float: 0.5}[option.type]
+    text = '{"type": "string"}' if option.name == "schema" else "x"
+    return {bool: not option.default, str: text, int: max(option.ge or 0, 2), float: 0.375}[option.type]
 
 
 @pytest.mark.parametrize(("modality", "option"), EVERY_OPTION)
