@@ -46,8 +46,8 @@ class Broadcast:
     @contextlib.asynccontextmanager
     async def publishing(
         self, tenant: str, name: str, stream_id: str
-    ) -> AsyncIterator[Callable[[bytes | Partial | Final], None]]:
-        """Hold a name, and give the function that publishes an event, or a reply's bytes, under it."""
+    ) -> AsyncIterator[tuple[Callable[[], None], Callable[[bytes | Partial | Final], None]]]:
+        """Hold a name. Give the function of `holding`, and one that publishes an event or a reply's bytes."""
         key = tenant, name
 
         def publish(reply: bytes | Partial | Final) -> None:
@@ -57,8 +57,8 @@ class Broadcast:
                 if isinstance(reply, Partial | Final):
                     self._audiences[key].show(stream_id, reply)
 
-        async with self._publishers.holding(tenant, name, stream_id, publish):
-            yield publish
+        async with self._publishers.holding(tenant, name, stream_id, publish) as heard:
+            yield heard, publish
 
     @contextlib.contextmanager
     def following(self, tenant: str, name: str) -> Iterator[asyncio.Queue[Partial | Final]]:

@@ -136,11 +136,16 @@ class FrontDoor(grpc.aio.ServerInterceptor):
         tenant = access.tenant_of(self._digests, access.key_of(headers))
         stream_id = headers.get(STREAM_ID_KEY) or secrets.token_hex(16)
         if route.path == broadcast.METHOD:
-            async with self.broadcast.publishing(tenant, name, stream_id) as publish:
-                yield Taps(reply=publish)
-        else:
-            async with self.robots.holding(tenant, name, stream_id, trace.ControlTrace()) as kept:
-                yield Taps(kept.add_request, kept.add_reply)
+            async with self.broadcast.publishing(tenant, name, stream_id) as (heard, publish):
+                yield Taps(lambda _: heard(), publish)
+            return
+        async with self.robots.holding(tenant, name, stream_id, kept := trace.ControlTrace()) as heard:
+
+            def add_request(request: bytes) -> None:
+                heard()
+                kept.add_request(request)
+
+            yield Taps(add_request, kept.add_reply)
 
 
 async def _abort(status: Status, trailers: Sequence[tuple[str, str]], _: object, context: Any) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from foretell.api.errors import OptionError
@@ -11,6 +12,8 @@ from foretell.api.errors import OptionError
 T = TypeVar("T")
 
 _HANDOVER_SECONDS = 1.0  # a cancelled call takes a moment to end, and its client may have opened the next
+_SILENT_SECONDS = 3.0  # a client that has sent nothing for this long may be gone
+_POLL_SECONDS = 0.05
 
 
 class NameInUseError(OptionError):
@@ -21,7 +24,8 @@ class NameInUseError(OptionError):
 class _Holder(Generic[T]):
     stream_id: str
     value: T
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    heard_at: float
+    """When its client last sent a message, by `time.monotonic`."""
 
 
 class StreamNames(Generic[T]):
@@ -41,25 +45,31 @@ class StreamNames(Generic[T]):
         return sorted(name for owner, name in self._holders if owner == tenant)
 
     @contextlib.asynccontextmanager
-    async def holding(self, tenant: str, name: str, stream_id: str, value: T) -> AsyncIterator[T]:
-        """A name has one stream at a time.
+    async def holding(
+        self, tenant: str, name: str, stream_id: str, value: T
+    ) -> AsyncIterator[Callable[[], None]]:
+        """Hold a name, and give the function to call whenever the stream's client sends a message.
 
-        A call with the same `stream_id` resumes that stream, and so takes the name from the broken call,
-        which the server may not yet know to be broken.
+        A name has one stream at a time. The server takes half a minute to find a broken connection, and that
+        must not lock its client out. So a new call takes the name from one that has gone silent, or at once
+        from one with the same `stream_id`, which it resumes. A stream that only paused gets its name back
+        when that is free.
         """
-        key = tenant, name
+        key, asked_at = (tenant, name), time.monotonic()
+        while (other := self._holders.get(key)) and other.stream_id != stream_id:
+            if time.monotonic() > other.heard_at + _SILENT_SECONDS:
+                break
+            if other.heard_at > asked_at + _HANDOVER_SECONDS:
+                raise NameInUseError(f"another stream is named {name!r}; stop it, or choose another name")
+            await asyncio.sleep(_POLL_SECONDS)
+        self._holders[key] = holder = _Holder(stream_id, value, time.monotonic())
+
+        def heard() -> None:
+            holder.heard_at = time.monotonic()
+            self._holders.setdefault(key, holder)
+
         try:
-            async with asyncio.timeout(_HANDOVER_SECONDS):
-                while (other := self._holders.get(key)) and other.stream_id != stream_id:
-                    await other.ended.wait()
-        except TimeoutError:
-            raise NameInUseError(
-                f"another stream is named {name!r}; stop it, or choose another name"
-            ) from None
-        self._holders[key] = holder = _Holder(stream_id, value)
-        try:
-            yield value
+            yield heard
         finally:
             if self._holders.get(key) is holder:
                 del self._holders[key]
-            holder.ended.set()

@@ -77,13 +77,15 @@ async def _caption(socket: WebSocket) -> None:
         options = TranscribeOptions(words=True, languages=(config.language,))
     earlier = [Final(**dict(final), segments=(), words=(), stats=Stats()) for final in config.earlier]
     protocol = _Protocol(options, config.live, config.start_sample, earlier)
+    heard = publish = None
 
     async def audio() -> AsyncIterator[bytes]:
         while isinstance(data := await _receive(socket), bytes):
+            if heard:
+                heard()
             yield data
 
     async with contextlib.AsyncExitStack() as stack:
-        publish = None
         if config.name:
             check_stream_name(config.name)
             # Captions matter more than their overlay, so they go on without a name that is in use.
@@ -91,7 +93,7 @@ async def _caption(socket: WebSocket) -> None:
                 name = socket.app.state.broadcast.publishing(
                     socket.state.tenant, config.name, config.stream_id
                 )
-                publish = await stack.enter_async_context(name)
+                heard, publish = await stack.enter_async_context(name)
         events = await stack.enter_async_context(AsyncRemoteStream(connection, protocol, audio()))
         await socket.send_json({"type": "ready", "name_in_use": bool(config.name) and publish is None})
         async for event in events:

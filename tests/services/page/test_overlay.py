@@ -2,6 +2,7 @@
 
 import json
 import queue
+import threading
 
 import httpx2
 import pytest
@@ -86,12 +87,32 @@ def test_it_mends_a_stall_unseen_limits_its_lines_and_clears(page, proxy, server
 
 
 def test_a_second_stream_is_refused_a_name_until_the_first_ends(client):
-    audio = queue.SimpleQueue()
-    first = client.stream(iter(audio.get, None), PCM, name="hall")
+    def microphone():
+        while not stopped.wait(0.1):
+            yield bytes(3200)
+
+    stopped = threading.Event()
+    first = client.stream(microphone(), PCM, name="hall")
     with first, pytest.raises(OptionError, match="another stream is named 'hall'"):
         client.stream([], PCM, name="hall")
-    audio.put(None)
+    stopped.set()
     assert any(isinstance(event, Final) for event in client.stream([sound("tide.")], PCM, name="hall"))
+
+
+def test_a_silent_stream_locks_nobody_out_and_has_its_name_back_afterwards(server, client):
+    """To the server, it is like the broken call of a restarted program, or of a client with no stream id."""
+    audio = queue.SimpleQueue()
+    with (
+        client.stream(iter(audio.get, None), PCM, name="hall"),
+        connect(f"ws://{server.http_address}{link(server)}", proxy=None) as overlay,
+    ):
+        finals = (event["text"] for event in map(json.loads, overlay) if event["type"] == "final")
+        assert json.loads(overlay.recv())["type"] == "ready"
+        list(client.stream([sound("tide.")], PCM, name="hall"))
+        assert next(finals) == "tide."
+        for chunk in (sound("boats wait."), None):
+            audio.put(chunk)
+        assert next(finals) == "boats wait."
 
 
 def test_a_resumed_stream_takes_its_name_back_and_its_overlay_sees_nothing_twice(server):

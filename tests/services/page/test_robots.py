@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import queue
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import httpx2
@@ -99,8 +100,15 @@ def test_a_stream_is_seen_only_with_its_own_key(server, client):
         assert (update["live"], update["observation"], update["chunks"]) == (False, None, [])
         with pytest.raises(InvalidStatus, match="401"):
             watcher(server, None)
+
+
+def test_a_robot_that_is_running_keeps_its_name(client):
+    with robot(client) as act, ThreadPoolExecutor() as pool:
+        second = pool.submit(client.control, [], name="arm")
+        while not wait([second], 0.1).done:
+            act()
         with pytest.raises(OptionError, match="another stream is named 'arm'"):
-            client.control([], name="arm")
+            second.result()
 
 
 def test_a_slow_watcher_skips_to_the_latest_and_holds_no_robot_up(server, client):
