@@ -27,6 +27,7 @@ class LoadedRecognizer(NamedTuple):
     drafter: str
     helpers: tuple[str, ...]
     """With `drafter`, descriptions of the trained parts, for the start-up line."""
+    final_model: str = ""
 
 
 def load_recognizer(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> LoadedRecognizer:
@@ -71,7 +72,7 @@ def _whisper(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) ->
     if not (parakeet := Parakeet(final, backend)).languages:
         raise ModelError(f"the languages of {final.name} are not known, so it can run only alone, as `model`")
     recognizer = TwoPassRecognizer(whisper, checkpoint.name, parakeet)
-    return LoadedRecognizer(recognizer, drafter, (f"finals by {final.name}",))
+    return LoadedRecognizer(recognizer, drafter, (f"finals by {final.name}",), final.name)
 
 
 def _parakeet(checkpoint: Checkpoint, backend: Backend, options: ModelOptions) -> LoadedRecognizer:

@@ -56,7 +56,7 @@ class Transcriber(Pipeline):
     def __init__(self, options: ModelOptions = ModelOptions()) -> None:
         super().__init__(options, ASR)
         loaded = self._load(lambda name, backend: _load(Checkpoint(name), backend, options))
-        self._recognizer = loaded.recognizer
+        self._recognizer, self._final_model = loaded.recognizer, loaded.final_model
         self._pacer = Pacer(_PARTIALS_A_ROUND[self._backend.device.type])
         self.info = self._info(loaded.drafter, loaded.helpers)
 

@@ -51,6 +51,8 @@ class About:
     """Those that a recognizer can be told to use."""
     voices: Sequence[str] = ()
     """Those that a speaker has loaded. The first is its default."""
+    final_model: str = ""
+    """The model that writes a recognizer's finals, if that is a second one."""
 
 
 def request_id(offered: str | None) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import foretell
 from foretell.api.errors import UnavailableError
 from foretell.api.events import Event, Final, Flush, Partial, Progress, Transcript, add_seconds
+from foretell.api.modalities import public_name
 from foretell.api.options import AudioFormat, TranscribeOptions
 from foretell.media.source import open_audio
 from foretell.services.apps.admission import Admission, LiveShare
@@ -24,6 +25,7 @@ class Recognition(Servicer):
         self._transcriber = foretell.Transcriber(application.model)
         super().__init__(application, self._transcriber)
         self.languages = self._transcriber._recognizer.languages
+        self.final_model = public_name(self._transcriber._final_model)
         options, scaling = self.defaults.apply(TranscribeOptions()), application.scaling
         self._capacity = Capacity.measure(self._transcriber, options, application.limits.delay_seconds)
         cap = scaling.max_streams or scaling.max_calls or MAX_OPEN_CALLS

@@ -46,6 +46,7 @@ class Servicer(grpc.GenericRpcHandler):
     cameras: Sequence[str] = ()
     languages: Sequence[str] = ()
     voices: Sequence[str] = ()
+    final_model = ""
 
     def __init__(self, application: Application, pipeline: Any) -> None:
         self.application, self.pipeline, self.gauge = application, pipeline, pipeline._engine.gauge
@@ -149,9 +150,17 @@ class Servicer(grpc.GenericRpcHandler):
             while True:
                 reports.append(self._reports.popleft())
         room = min(admission.limit() - len(admission.held()) for admission in self.admissions)
-        name, offers = self.application.name, {"languages": self.languages, "voices": self.voices}
         about = hop.About(
-            name, self.model, self.cameras, self.kv_rows(), room, self._stopping, reports, **offers
+            application=self.application.name,
+            model=self.model,
+            cameras=self.cameras,
+            kv_rows=self.kv_rows(),
+            room=room,
+            stopping=self._stopping,
+            reports=reports,
+            languages=self.languages,
+            voices=self.voices,
+            final_model=self.final_model,
         )
         return json.dumps(vars(about)).encode()
 

@@ -52,6 +52,12 @@ def test_running_sections_come_first_and_the_others_say_how_to_start(page, proxy
     page.expect("#asr .model", "tones")
 
 
+def test_the_model_that_writes_the_finals_is_named_first(page, server, monkeypatch):
+    monkeypatch.setattr(server.services["asr"], "final_model", "parakeet")
+    enter(page)
+    page.expect("#asr .model", "parakeet + tones")
+
+
 def test_every_control_has_a_name_and_fits_a_phone(page):
     page.resize(340, 700)
     enter(page)

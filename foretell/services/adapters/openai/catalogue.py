@@ -17,7 +17,8 @@ _ALIASES = {"asr": ("whisper", "transcribe"), "tts": ("tts",), "vlm": ("gpt",)}
 
 def _entry(about: About) -> dict[str, Any]:
     fields = {"id": about.model, "object": "model", "created": _STARTED, "owned_by": "foretell"}
-    return {**fields, "application": about.application} | ({"voices": about.voices} if about.voices else {})
+    ours = {"application": about.application, "voices": about.voices, "final_model": about.final_model}
+    return fields | {name: value for name, value in ours.items() if value}
 
 
 async def _served(request: Request) -> list[About]:

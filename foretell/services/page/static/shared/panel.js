@@ -32,11 +32,11 @@ export class Panel {
 
   // `running` names all of the server's applications.
   offer(model, running) {
+    setText(this.#name, [model?.final_model, model?.id].filter(Boolean).join(" + "));
     this.#start.hidden = Boolean(model);
     setText(this.#command, ["foretell serve", ...running, this.application].join(" "));
     if (identity(model) === identity(this.model)) return;
     this.model = model;
-    this.#name.textContent = model?.id ?? "";
     this.#enable(Boolean(model));
     this.onModel(model);
   }
