@@ -42,7 +42,7 @@ class Run:
     """The longest that a robot's recipe may train. Only those recipes read this and the following."""
     episodes: str | None = None
     horizon: int | None = None
-    actions: Literal["auto", "absolute", "relative"] = "auto"
+    actions: Literal["auto", "absolute", "relative", "unmeasured"] = "auto"
     layers: int | None = None
     image_size: int | None = None
 

@@ -10,8 +10,10 @@ from foretell.models.weights import Weights
 from foretell.training import loop
 from foretell.training.run import Run
 from foretell.training.vla import ceed, policy
+from foretell.training.vla.dataset import Dataset
 from foretell.training.vla.profile import find_absolute
 from foretell.vla.profile import Feedback
+from foretell.vla.small import resize_images
 from tests.lerobot import shade, write_dataset
 
 TIME = np.linspace(0, 30, 600)[:, None]
@@ -103,6 +105,25 @@ def test_the_user_can_say_what_the_actions_are(run, tmp_path):
     assert Weights.load(run.output, "policy").settings["profile"]["absolute"] == [None, None]
     with pytest.raises(OptionError, match=r"no value of the state follows x, y, z$"):
         policy.train(replace(run, data=write_dataset(tmp_path / "other", state=None), actions="absolute"))
+
+
+def test_a_target_that_the_state_does_not_measure_is_refused_unless_it_is_allowed(run, tmp_path):
+    def arm(name, elbow):
+        return write_dataset(
+            tmp_path / name,
+            lengths=(6,) * 4,
+            names=["shoulder", "elbow"],
+            state=lambda episode, step: [position(episode, step)[0], 0],
+            action=lambda episode, step: [position(episode, step + 1)[0], elbow + 900 * (episode % 2) + step],
+        )
+
+    def absolute(**changes):
+        return Dataset(replace(run, **changes), 2, resize_images).action_settings()["profile"]["absolute"]
+
+    with pytest.raises(OptionError, match=r"follows elbow, so nothing would limit the robot's first move"):
+        absolute(data=(targets := arm("targets", 5000)))
+    assert absolute(data=targets, actions="unmeasured") == [Feedback(0), None]
+    assert absolute(data=arm("speeds", -450)) == [Feedback(0), None]
 
 
 @pytest.mark.parametrize("old", [None, b"an earlier policy"])

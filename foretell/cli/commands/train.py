@@ -69,8 +69,10 @@ class TrainCommand(Command):
         metavar="LIST",
     )
     horizon: int | None = option(None, "For `policy`: actions in a chunk.", unset="8", ge=1, le=MAX_HORIZON)
-    actions: Literal["auto", "absolute", "relative"] = option(
-        "auto", "For `policy`: whether actions are targets that the state measures. `auto` asks the data."
+    actions: Literal["auto", "absolute", "relative", "unmeasured"] = option(
+        "auto",
+        "For `policy`: whether actions are targets that the state measures. `auto` asks the data."
+        " `unmeasured` also allows targets that it does not measure, whose first move has no limit.",
     )
     layers: int | None = option(None, "For `policy --model`: the decoder's layers to keep.", unset="6", ge=1)
     image_size: int | None = option(

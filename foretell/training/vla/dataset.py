@@ -20,7 +20,7 @@ from foretell.media.demonstrations import Demonstrations, Moment
 from foretell.media.lerobot import LeRobotDataset
 from foretell.training.data import Tensors, cached, digest, progress
 from foretell.training.run import Result, Run
-from foretell.training.vla.profile import find_absolute, measure_profile
+from foretell.training.vla.profile import find_absolute, looks_absolute, measure_profile
 from foretell.vla.policy import BINS, ActionSpace
 from foretell.vla.profile import Feedback
 
@@ -70,7 +70,7 @@ class Dataset:
     def action_settings(self) -> dict[str, Any]:
         """The arguments of `ActionSpace.from_settings` for a new policy, to be stored in its file."""
         columns, source = self._columns, self._source
-        max_step, absolute = columns["max_steps"].max(0), self._absolute()
+        absolute = self._absolute(max_step := columns["max_steps"].max(0))
         profile = measure_profile(
             self.states, self.actions, columns["previous"], max_step, absolute, source.state_names
         )
@@ -128,7 +128,7 @@ class Dataset:
         recorded = np.arange(self.actions.shape[1]) < self._columns["lengths"][rows, None]
         return np.asarray(np.abs(chunks - self.actions[rows])[recorded].mean(0))
 
-    def _absolute(self) -> list[Feedback | None]:
+    def _absolute(self, max_step: np.ndarray) -> list[Feedback | None]:
         """Decide which values are absolute targets, and tell the user."""
         names, state_names = self._source.action_names, self._source.state_names
         if self._kind == "relative":
@@ -140,10 +140,16 @@ class Dataset:
             if found is not None
         ]
         others = [d for d, found in enumerate(absolute) if found is None]
-        if self._kind == "absolute" and (
-            joints := [names[d] for d in others if d not in self._source.grippers]
-        ):
-            raise OptionError(f"--actions is absolute, but no value of the state follows {', '.join(joints)}")
+        joints = [d for d in others if d not in self._source.grippers]
+        listed = ", ".join(names[d] for d in joints)
+        if self._kind == "absolute" and joints:
+            raise OptionError(f"--actions is absolute, but no value of the state follows {listed}")
+        if self._kind == "auto" and looks_absolute(self.actions[:, 0], max_step)[joints].any():
+            raise OptionError(
+                f"the actions look like absolute targets, but no value of the state follows {listed}, so"
+                " nothing would limit the robot's first move. Record their measured values in the state, or"
+                " give --actions unmeasured if they are not targets or the robot limits its own moves"
+            )
         if pairs:
             logger.info("These actions are absolute targets, which the state measures: %s", ", ".join(pairs))
         if others:

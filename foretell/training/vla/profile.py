@@ -26,8 +26,7 @@ def find_absolute(states: np.ndarray, actions: np.ndarray) -> list[Feedback | No
     np.fill_diagonal(gaps, gaps.diagonal() / 2)  # Two arms may move alike. Each then has its own place.
     nearest = gaps.argmin(1).tolist()
     gaps = np.abs(states[:, nearest] - actions).mean(0)
-    # A switch, such as a gripper that is open or shut, is no target to approach step by step.
-    switches = [len(np.unique(target)) == 2 for target in actions.T]
+    switches = _switches(actions)
     close, loose = (
         [Feedback(i) if gaps[d] < _MAX_GAP * scale[d] else None for d, i in enumerate(nearest)]
         for scale in (spreads, np.maximum(spreads, np.median(spreads[spreads > 0] if spreads.any() else 0)))
@@ -38,6 +37,20 @@ def find_absolute(states: np.ndarray, actions: np.ndarray) -> list[Feedback | No
     if 2 * sum(fitted[d] is not None for d in moving) > len(moving):
         close = [same_units or other_units for same_units, other_units in zip(loose, fitted, strict=True)]
     return [None if switch else found for switch, found in zip(switches, close, strict=True)]
+
+
+def looks_absolute(actions: np.ndarray, max_step: np.ndarray) -> np.ndarray:
+    """bool [size]: the dimensions of actions [rows, size] that look like targets, even without a state.
+
+    They cross their range in several steps, and it leaves out 0, which that of a velocity would not.
+    """
+    low, high = actions.min(0), actions.max(0)
+    return np.asarray((low * high > 0) & (high - low > 2 * max_step) & ~_switches(actions))
+
+
+def _switches(actions: np.ndarray) -> np.ndarray:
+    """bool [size]. A switch, such as a gripper that is open or shut, is no target to approach in steps."""
+    return np.array([len(np.unique(target)) == 2 for target in actions.T])
 
 
 def _fit_units(states: np.ndarray, target: np.ndarray) -> Feedback | None:
