@@ -104,7 +104,7 @@ class RobotProfile:
         joints = [d for d in range(len(low)) if d not in grippers]
         slack = _INFERRED_STEP * np.median(np.subtract(high, low))  # A joint that is held still may sag.
         if not (
-            len(mean) == len(low)
+            len(mean) >= len(low)  # Velocities or loads may follow the positions.
             and all(low[d] - slack <= mean[d] <= high[d] + slack for d in joints)
             and any(low[d] * high[d] > 0 for d in joints)
         ):

@@ -218,6 +218,11 @@ def test_a_released_file_of_an_arm_is_limited_by_the_statistics_that_it_has(tmp_
             old.act(observation(state=[0.3, 0.1, -1, 0.5]))
 
 
+def test_a_released_file_of_an_arm_may_have_more_in_its_state_than_positions():
+    profile = RobotProfile.infer([2000, 1500, 0, 0], [300, 300, 9, 9], [1500, 1000], [2500, 2000], [])
+    assert (profile.absolute, profile.max_step) == ([Feedback(0), Feedback(1)], [100, 100])
+
+
 def test_a_released_file_of_displacements_keeps_its_actions(tmp_path):
     with load(write_released(tmp_path / "old")) as old:
         chunk = old.act(observation(), ControlOptions())
