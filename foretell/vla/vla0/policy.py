@@ -160,7 +160,7 @@ def _tile(picture: np.ndarray, size: int) -> TiledImage:
     across = math.ceil(other / size)
     rows, columns = (across, along) if width >= height else (along, across)
     grid = resize(torch.from_numpy(picture).permute(2, 0, 1)[None].float(), rows * size, columns * size)
-    tiles = [tile for row in grid.split(size, 2) for tile in row.split(size, 3)]
+    tiles = [tile for row in torch.split(grid, size, 2) for tile in torch.split(row, size, 3)]
     if len(tiles) > 1:
         tiles.append(resize(grid, size, size))
     arrays = [tile[0].permute(1, 2, 0).contiguous().numpy() for tile in tiles]
