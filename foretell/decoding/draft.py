@@ -106,7 +106,12 @@ class Drafter(Protocol):
         return
 
 
-def grow_tree(root: S, expand: Callable[[S], Iterable[tuple[int, float, S]]], limit: int) -> Draft:
+def grow_tree(
+    root: S,
+    expand: Callable[[S], Iterable[tuple[int, float, S]]],
+    limit: int,
+    min_path_prob: float = MIN_PATH_PROB,
+) -> Draft:
     """Grow a tree best first, as DySpec does: the next node is always the one most likely to be accepted.
 
     `expand` lists a node's children as (token, acceptance probability, what to expand for the child's own
@@ -118,7 +123,7 @@ def grow_tree(root: S, expand: Callable[[S], Iterable[tuple[int, float, S]]], li
     node, path_prob, state = ROOT, 1.0, root
     for _ in range(limit):
         for token, prob, child in expand(state):
-            if path_prob * prob >= MIN_PATH_PROB:  # false of NaN too
+            if path_prob * prob >= min_path_prob:  # false of NaN too
                 heappush(frontier, (-path_prob * min(prob, 1.0), next(tiebreak), token, node, prob, child))
         if not frontier:
             break

@@ -11,7 +11,7 @@ from foretell.api.errors import InputError, OptionError
 from foretell.api.vision import Choice, Delta, DescribeOptions, Finish
 from foretell.decoding.choices import ChoiceTree
 from foretell.decoding.draft import Drafter
-from foretell.decoding.drafters.grammar import GrammarDrafter
+from foretell.decoding.drafters.grammar import GrammarDrafter, GrammarGuide
 from foretell.decoding.drafters.hypothesis import HypothesisDrafter
 from foretell.decoding.drafters.merged import MergedDrafter
 from foretell.decoding.drafters.recycling import RecyclingDrafter
@@ -212,7 +212,9 @@ class Answerer:
         if self.eagle is not None and (trained := _TRAINED_DRAFTERS.get(options.draft)):
             tiles = {first: len(rows) for first, rows in prompt.embeddings.items()}
             capacity, visual = generation.state.cache.limit, options.draft_visual
-            drafters.append(trained(self.eagle, prompt.tokens, tiles, prefill, capacity, visual))
+            form = request.form
+            guide = GrammarGuide(form, len(prompt.tokens)) if isinstance(form, Grammar) else None
+            drafters.append(trained(self.eagle, prompt.tokens, tiles, prefill, capacity, visual, guide))
             generation.draft_budget.balance = _TRAINED_BUDGET
         if options.draft in ("auto", "model-free"):
             drafters += [SuffixDrafter()] if drafters else [SuffixDrafter(), RecyclingDrafter()]

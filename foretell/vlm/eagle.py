@@ -1,7 +1,7 @@
 """The trained drafter: one decoder layer that predicts the target's next features, as in EAGLE."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from foretell.api.errors import ModelError
 from foretell.api.vision import DraftVisual
 from foretell.decoding.draft import ROOT, Draft, Verdict, grow_tree
+from foretell.decoding.drafters.grammar import GrammarGuide
 from foretell.kernels import Activation, Linear, Norm, Rounding
 from foretell.kernels.batch import upload
 from foretell.kernels.torch.eagle import EPS, EagleLayer, EagleTree, Guess
@@ -26,6 +27,7 @@ HEAD_SIZE = 64
 
 _ROUNDING = Rounding(block_scales=True)  # whose C kernel reads weights the fastest for a few rows
 _STEP_NODES, _MAX_STEPS = 6, 8  # a step reads the same weights for one node as for a few
+_MAX_ROWS = _STEP_NODES * _MAX_STEPS  # the most drafted nodes that the drafter reads for one draft
 # The least path probability at which a node is drafted, a node is expanded, and a step's nodes are worth it.
 _MIN_DRAFT, _MIN_EXPAND, _MIN_STEP = 0.025, 0.05, 0.22
 
@@ -87,7 +89,7 @@ class EagleModel:
             for i in range(1 + config.ahead)
         ]
         """For the next token, and for those after it."""
-        positions = min(target.config.max_positions, target.pool.rows) + _MAX_STEPS
+        positions = min(target.config.max_positions, target.pool.rows) + _MAX_ROWS
         self.layer = EagleLayer(
             feature_proj=linear("enter"),
             hidden_proj=linear("carry"),
@@ -132,9 +134,10 @@ class EagleDrafter:
         prefill: PrefillOutput,
         capacity: int,
         visual: DraftVisual = "gate",
+        guide: GrammarGuide | None = None,
     ) -> None:
         """Caches the prompt `tokens`. `tiles` maps first rows to lengths, and `capacity` is the target's."""
-        self._model = model
+        self._model, self._guide = model, guide
         x = model.layer.embed(prefill.features, model.embed(tokens[1:]))
         operator = model.compressor.choose(x, tiles) if visual == "gate" else visual
         compressed = model.compressor(operator, x, tiles, prefill.attention)
@@ -142,7 +145,7 @@ class EagleDrafter:
 
         # The drafter counts its own positions: the visual rows share the first, however many they are.
         self._num_visual, self._length = len(compressed), len(x)
-        rows = len(x) + capacity - len(prefill.features) + _STEP_NODES * _MAX_STEPS + 1
+        rows = len(x) + capacity - len(prefill.features) + _MAX_ROWS + 1
         self._cache = x.new_empty(2, model.config.heads, rows, HEAD_SIZE, dtype=model.backend.cache_dtype)
         # With one layer, keys and values need no attention.
         self._cache[:, :, : len(x)] = model.layer.project(x, self._positions(0, len(x)))[:, 1:].permute(
@@ -161,21 +164,34 @@ class EagleDrafter:
         model, draft, (tree, guesses) = self._model, Draft(), self._catch_up(tokens)
         rows, path_probs = {ROOT: len(tree.parents) - 1}, {ROOT: 1.0}  # by node of the draft
         expanded, leaves = [ROOT], list[int]()
+        if guide := self._guide:
+            guide.start(tokens, draft)
         for step in range(1, _MAX_STEPS + 1):
-            for output, token, prob in guesses:
-                node = draft.add(token, expanded[output], prob)
-                path_probs[node] = path_probs[expanded[output]] * prob
-                if path_probs[node] >= _MIN_EXPAND:
-                    leaves.append(node)
+            for output, parent in enumerate(expanded):
+                probs = {token: prob for at, token, prob in guesses if at == output}
+                for token, prob in (guide.allowed(parent, probs) if guide else probs).items():
+                    node, path_prob = draft.add(token, parent, prob), path_probs[parent] * prob
+                    if path_prob < _MIN_EXPAND:
+                        continue
+                    if (leaf := guide.add_forced(node, limit) if guide else node) is not None:
+                        path_probs[leaf] = path_prob
+                        leaves.append(leaf)
             leaves.sort(key=path_probs.__getitem__, reverse=True)
             expanded, leaves = leaves[:_STEP_NODES], leaves[_STEP_NODES:]
             if step == min(_MAX_STEPS, limit) or sum(path_probs[node] for node in expanded) < _MIN_STEP:
                 break
-            for node in expanded:
+            # A run of forced tokens is read in the same step as its last node. The hidden states within it
+            # are not known by then, so the one from before the run stands in for them.
+            runs = [above for node in expanded for above in _unread_ancestors(draft, node, rows)]
+            if len(tree.parents) + len(runs) + len(expanded) > len(tree.hidden):
+                break
+            for node in runs + expanded:
                 rows[node], parent = len(tree.parents), rows[draft.parents[node]]
                 tree.parents.append(parent)
                 tree.positions.append(tree.positions[parent] + 1)
-            embeddings = model.embed([draft.tokens[node] for node in expanded])
+                if node in runs:
+                    tree.hidden[rows[node]] = tree.hidden[parent]
+            embeddings = model.embed([draft.tokens[node] for node in runs + expanded])
             guesses = model.step(tree, None, embeddings, [_MIN_DRAFT / path_probs[node] for node in expanded])
         return draft
 
@@ -186,13 +202,21 @@ class EagleDrafter:
             self._features = self._pending[0] if len(self._pending) == 1 else torch.cat(self._pending)
             self._pending = []
         model, count = self._model, len(self._features)
-        hidden = self._features.new_empty(count + _STEP_NODES * _MAX_STEPS, model.config.width)
+        hidden = self._features.new_empty(count + _MAX_ROWS, model.config.width)
         chain, positions = list(range(-1, count - 1)), self._positions(self._length, count)
         tree = EagleTree(self._cache, self._length, chain, positions, hidden)
         return tree, model.step(tree, self._features, model.embed(tokens[-count:]), [_MIN_DRAFT])
 
     def _positions(self, first_row: int, count: int) -> list[int]:
         return [max(row - self._num_visual, 0) for row in range(first_row, first_row + count)]
+
+
+def _unread_ancestors(draft: Draft, node: int, read: Container[int]) -> list[int]:
+    """From the top down."""
+    ancestors = []
+    while (node := draft.parents[node]) not in read:
+        ancestors.append(node)
+    return ancestors[::-1]
 
 
 class FlashDrafter(EagleDrafter):

@@ -9,7 +9,7 @@ import torch
 
 from foretell import OptionError
 from foretell.decoding.draft import ROOT, Draft
-from foretell.decoding.drafters.grammar import GrammarDrafter
+from foretell.decoding.drafters.grammar import GrammarDrafter, GrammarGuide
 from foretell.decoding.json_schema import close_objects
 from foretell.kernels import Sampling
 from tests.decoding.grammars import END, SCHEMA, tiny_compiler
@@ -80,6 +80,17 @@ def test_each_node_is_masked_by_its_own_path(compiler):
     compiler.compile("regex", "1x|2[yz]")(logits, [], draft)
     allowed = [set(row.isfinite().nonzero().flatten().tolist()) for row in logits]
     assert allowed == [{token["1"], token["2"]}, {token["x"]}, {token["y"], token["z"]}, {END}]
+
+
+def test_a_guide_drops_forbidden_guesses_and_adds_forced_tokens(compiler):
+    one, two, x, y, z = compiler.tokenizer.tokenize_str("12xyz")
+    guide, draft = GrammarGuide(compiler.compile("regex", "1xy[12]|2z"), 0), Draft()
+    guide.start([], draft)
+    assert guide.allowed(ROOT, {one: 0.3, two: 0.1, z: 0.5}) == pytest.approx({one: 0.6, two: 0.2})
+    last = guide.add_forced(draft.add(one, ROOT, 0.6), 96)
+    assert draft.path(last) == [one, x, y]
+    assert guide.allowed(last, {two: 0.5, x: 0.5}) == {two: 1}
+    assert guide.add_forced(draft.add(two, ROOT, 0.2), 96) is None  # only the end can follow
 
 
 def test_forced_tokens_take_no_pass_of_their_own(model, compiler):

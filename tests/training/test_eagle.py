@@ -140,6 +140,18 @@ def test_every_view_of_the_pictures_saves_passes_and_changes_nothing(describer, 
     assert max(answer.stats.passes for answer in drafted) < plain.stats.passes
 
 
+@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize("forced", [4, 60, 120], ids=["short", "past its rows", "past a draft"])
+def test_drafting_past_forced_text_changes_nothing(describer, forced, temperature):
+    options = DescribeOptions(regex=f"([a-z]{{2}}{'-' * forced}){{2}}[ab]", temperature=temperature, seed=1)
+    plain, drafted = (
+        describer.describe(picture(8), "Why?", replace(options, max_tokens=300, draft=d))
+        for d in ("none", "eagle")
+    )
+    assert (drafted.text, drafted.finish) == (plain.text, "end")
+    assert drafted.stats.passes < plain.stats.passes
+
+
 def test_a_drafter_for_other_weights_is_refused_and_so_is_a_damaged_one(trained, tiny, tmp_path):
     with pytest.raises(ModelError, match="has other weights"):
         Describer(ModelOptions(model=write_tiny_vlm(tmp_path, seed=1), drafter=str(trained[0].output)))

@@ -13,12 +13,50 @@ _FEW_TOKENS = 64
 """Where the grammar allows no more than these, it guesses among them."""
 _MAX_SECONDS = 0.008
 """Of parsing for one draft, so that a grammar whose masks are slow does not hold up a batch."""
+_MIN_PATH_PROB = 0.06
+"""Higher than for other drafters, since each node costs a parser state and a mask, verified or not."""
 
 # Rough probabilities that a JSON value ends at its next token. A right guess brings the next key with it.
-_STRING_ENDS, _NUMBER_ENDS = 0.2, 0.5
+_STRING_ENDS, _NUMBER_ENDS = 0.1, 0.5
 
 _Node = tuple[GrammarState, int, int | None]
 """A state, the token that led to it, and the other drafter's node of the same path, if it has one."""
+
+
+class GrammarGuide:
+    """Keeps a drafter that runs a model within the grammar, so that it spends no step on what is known."""
+
+    def __init__(self, grammar: Grammar, prompt_length: int) -> None:
+        self._grammar, self._prompt_length = grammar, prompt_length
+        self._end_tokens = grammar.tokenizer.eos_tokens
+
+    def start(self, tokens: Sequence[int], draft: Draft) -> None:
+        """Begin on an empty draft that follows `tokens`."""
+        self._draft, self._seconds = draft, 0.0
+        self._states = {ROOT: self._grammar.state(tokens[self._prompt_length :])}
+
+    def allowed(self, node: int, guesses: dict[int, float]) -> dict[int, float]:
+        """The guesses that may follow a node. They share the probability of the forbidden ones."""
+        if self._seconds > _MAX_SECONDS:
+            return {}
+        began, state = time.thread_time(), self._states[node]
+        if state.forced:
+            guesses = {state.forced[0]: 1.0}
+        allowed = {token: prob for token, prob in guesses.items() if state.allows(token)}
+        total = sum(allowed.values()) + max(1 - sum(guesses.values()), 0)
+        self._seconds += time.thread_time() - began
+        return {token: prob / total for token, prob in allowed.items() if token not in self._end_tokens}
+
+    def add_forced(self, node: int, limit: int) -> int | None:
+        """Add the tokens that must follow a node. Returns the last node, if there is a choice after it."""
+        draft = self._draft
+        state = self._states[draft.parents[node]].after(draft.tokens[node])
+        while state.forced:
+            if (token := state.forced[0]) in self._end_tokens or len(draft) >= limit:
+                return None
+            node, state = draft.add(token, node, 1.0), state.after(token)
+        self._states[node] = state
+        return node
 
 
 class GrammarDrafter:
@@ -50,7 +88,7 @@ class GrammarDrafter:
             ]
 
         root: _Node = self._grammar.state(tokens[self._prompt_length :]), tokens[-1], ROOT
-        draft = grow_tree(root, expand, limit)
+        draft = grow_tree(root, expand, limit, _MIN_PATH_PROB)
         # Nodes are expanded in their order, after the root. The others would each cost the pass a mask.
         return draft.select(range(min(parsed - 1, len(draft))))
 
