@@ -99,7 +99,7 @@ def test_the_language_over_http(server):
         form = {"data": {"response_format": "verbose_json", **given}, "files": {"file": wav(AUDIO)}}
         assert post(server, "/v1/audio/transcriptions", **form).json()["language"] == language
     with connect(f"ws://{server.http_address}/captions", proxy=None) as page:
-        for message in (json.dumps({"encoding": "s16le", "language": ""}), AUDIO, "end"):
+        for message in (json.dumps({"language": ""}), AUDIO, "end"):
             page.send(message)
         assert next(e for e in map(json.loads, page) if e["type"] == "final")["language"] == "fr"
 
