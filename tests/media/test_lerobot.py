@@ -7,8 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from foretell import InputError, OptionError, UnavailableError
-from foretell.media import lerobot
-from foretell.media.lerobot import LeRobotDataset
+from foretell.media.lerobot import LeRobotDataset, readers
 from tests.lerobot import TASKS, ramp, shade, write_dataset, write_rows, write_video
 
 DATA, EPISODES = "data/chunk-000/file-000.parquet", "meta/episodes/chunk-000/file-000.parquet"
@@ -50,9 +49,9 @@ def test_each_layout_gives_the_frames_that_were_written(tmp_path, version, codec
 
 
 def test_a_video_is_opened_once_for_all_its_episodes(tmp_path, monkeypatch):
-    opened, read_frames = [], lerobot.read_frames
+    opened, read_frames = [], readers.read_frames
     monkeypatch.setattr(
-        lerobot, "read_frames", lambda path, s: opened.append(path.name) or read_frames(path, s)
+        readers, "read_frames", lambda path, s: opened.append(path.name) or read_frames(path, s)
     )
     read(write_dataset(tmp_path, codec="libx264"))
     assert opened == ["file-000.mp4", "file-001.mp4"]
