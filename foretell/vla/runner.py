@@ -19,9 +19,9 @@ from foretell.decoding.rules import Exact, Tolerance
 from foretell.decoding.sizing import FLAT_COST, MAX_NODES
 from foretell.kernels import Backend
 from foretell.models.llama import LlamaState
+from foretell.models.repository import Repository
 from foretell.models.weights import Weights
 from foretell.vla.openvla.policy import load_openvla
-from foretell.vla.openvla.repository import Repository
 from foretell.vla.policy import BINS, Encoding, Policy, peak_at_mean
 from foretell.vla.small import KIND, SmallPolicy, policy_file
 from foretell.vla.smolvlm import SmolVLMPolicy, is_adapter

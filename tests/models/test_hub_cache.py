@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 from foretell import ModelError
 from foretell.models import hub_cache
 from foretell.models.checkpoint import Checkpoint
-from foretell.vla.openvla.repository import Repository
+from foretell.models.repository import Repository
 
 COMMIT, SHARD = "1" * 40, "model-00001-of-00001.safetensors"
 FILES = {

@@ -14,8 +14,7 @@ from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.api.options import ModelOptions
 from foretell.decoding.jobs import complete
 from foretell.kernels import select_backend
-from foretell.models import checkpoint
-from foretell.vla.openvla import repository
+from foretell.models import checkpoint, repository
 from foretell.vla.openvla.policy import load_openvla
 from tests.tiny_openvla import ARM, CONFIG, END, NORMS, TEXT, TinyOpenVLA, write_json
 

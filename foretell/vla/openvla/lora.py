@@ -11,7 +11,8 @@ from torch import Tensor
 
 from foretell.api.errors import ModelError
 from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
-from foretell.vla.openvla.repository import ADAPTER_CONFIG, Repository
+from foretell.models.repository import Repository
+from foretell.vla.openvla.checks import ADAPTER_CONFIG
 
 _WEIGHTS = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(.+)\.lora_[AB]\.weight")

@@ -14,9 +14,10 @@ from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
 from foretell.models.llama import Llama
+from foretell.models.repository import Repository
 from foretell.models.tokenizer import Tokenizer
+from foretell.vla.openvla.checks import ADAPTER_CONFIG, check_not_oft, check_openvla
 from foretell.vla.openvla.lora import Adapter
-from foretell.vla.openvla.repository import ADAPTER_CONFIG, Repository, check_not_oft, check_openvla
 from foretell.vla.openvla.vision import ImageProcessor, VisionBackbone
 from foretell.vla.policy import BINS, ActionSpace, Encoding, PromptEmbeddings
 from foretell.vla.profile import RobotProfile

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foretell.api.errors import ModelError
 from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
-from foretell.vla.openvla.repository import Repository
+from foretell.models.repository import Repository
 from foretell.vla.profile import Statistics
 
 EMBEDDINGS, LM_HEAD = "model.text_model.embed_tokens.weight", "lm_head.weight"

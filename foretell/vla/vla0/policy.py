@@ -15,7 +15,7 @@ from foretell.api.errors import InputError, ModelError, OptionError
 from foretell.kernels import Backend
 from foretell.models.checkpoint import InMemoryCheckpoint
 from foretell.models.llama import Llama
-from foretell.vla.openvla.repository import Repository
+from foretell.models.repository import Repository
 from foretell.vla.policy import ActionSpace, Encoding, PromptEmbeddings
 from foretell.vla.profile import Feedback, RobotProfile, measured_position
 from foretell.vla.vla0.checkpoint import EMBEDDINGS, LM_HEAD, FineTuned, Settings
