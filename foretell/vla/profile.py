@@ -1,5 +1,6 @@
 """What a policy's training data shows of its robot: ranges, largest steps, and what an action means."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,9 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+logger = logging.getLogger(__name__)
+
 _INFERRED_DEVIATIONS = 3.0  # from a state's mean to each end of its range
 _INFERRED_STEP = 0.1  # of a joint's range. Recordings of SO-101 arms at 20 and 30 Hz have about this much.
 _MAX_GAP = 0.5  # between the statistics of a target and of its measurement, in deviations
+_MIN_FILL = 0.125  # a joint's deviation, as a share of its targets' range
+_MIN_LEAN = 0.1  # of a range: how far from 0 its middle must be, to be unlike that of a velocity
+_MIN_COSINE = 0.7  # between the mean pose and the middle of the ranges
 
 
 class Feedback(NamedTuple):
@@ -97,16 +103,13 @@ class RobotProfile:
     ) -> "RobotProfile":
         """The profile of a file from Foretell 0.1.0, which has only these statistics.
 
-        Its actions count as absolute if each joint's mean state lies in its actions' range, and some joint's
-        range leaves out 0, which that of a displacement or a velocity would not. A gripper never does.
+        Its joints count as absolute if the state's values in the same places fit their ranges. A gripper,
+        and a joint beyond the state's end, never do.
         """
         mean, spread = np.array(state_mean), _INFERRED_DEVIATIONS * np.array(state_deviation)
-        joints = [d for d in range(len(low)) if d not in grippers]
-        slack = _INFERRED_STEP * np.median(np.subtract(high, low))  # A joint that is held still may sag.
+        joints = [d for d in range(min(len(low), len(mean))) if d not in grippers]
         if not (
-            len(mean) >= len(low)  # Velocities or loads may follow the positions.
-            and all(low[d] - slack <= mean[d] <= high[d] + slack for d in joints)
-            and any(low[d] * high[d] > 0 for d in joints)
+            joints and _are_targets(*(np.take(each, joints) for each in (mean, state_deviation, low, high)))
         ):
             joints = []
         state_low, state_high = mean - spread, mean + spread
@@ -160,8 +163,47 @@ class RobotProfile:
         """bool [size]"""
         return np.array([each is not None for each in self.absolute])
 
+    def warn_if_unmeasured(self, policy: str, grippers: Sequence[int]) -> None:
+        """For a profile that was inferred, in which a target may have gone unrecognised."""
+        low, high = np.array([self.action_low, self.action_high])
+        others = [d for d, each in enumerate(self.absolute) if each is None and d not in grippers]
+        centred = np.abs(low + high) / 2 <= _MIN_LEAN * (high - low)
+        if others and (self.is_absolute.any() or not centred[others].all()):
+            logger.warning(
+                "%s does not record whether values %s of its actions are absolute targets, and its state does"
+                " not show it. If they are, the robot's first move has no limit: train it again, or set"
+                " max_change and send the robot's position as the scheduled action",
+                policy,
+                others,
+            )
+
     def position(self, state: Sequence[float] | np.ndarray) -> np.ndarray:
         return measured_position(self.absolute, np.asarray(state, dtype=float))
+
+
+def _are_targets(mean: np.ndarray, deviation: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
+    """Whether states of this mean and deviation followed actions of this range. Each is [joints].
+
+    Velocities that were taken for targets would be forced towards the state's values, so it must be plain.
+    """
+    widths = high - low
+    slack = _INFERRED_STEP * np.median(widths)  # A joint that is held still may sag.
+    if not ((low - slack <= mean) & (mean <= high + slack)).all():
+        return False
+    if (low * high > 0).any():  # The range of a displacement or a velocity has 0 in it.
+        return True
+    # Otherwise the states must fill the ranges, and the ranges must lean from 0 the way that the pose does.
+    moving = widths > slack
+    if not moving.any():
+        return False
+    mean, deviation, middle = (each[moving] / widths[moving] for each in (mean, deviation, (low + high) / 2))
+    sizes = np.linalg.norm([mean, middle], axis=1)
+    return bool(
+        deviation.max() <= 0.5 + _INFERRED_STEP  # Values within a range have at most a half.
+        and np.median(deviation) >= _MIN_FILL
+        and sizes.min() >= _MIN_LEAN * math.sqrt(len(mean))
+        and mean @ middle >= _MIN_COSINE * sizes.prod()
+    )
 
 
 def measured_position(absolute: Sequence[Feedback | None], states: np.ndarray) -> np.ndarray:

@@ -175,6 +175,8 @@ class SmallPolicy:
     def __init__(self, name: str, weights: Weights, backend: Backend) -> None:
         config, network = load_network(name, weights)
         network.requires_grad_(False)
+        if config.profile is None:
+            config.space.profile.warn_if_unmeasured(name, config.grippers)
         self.name, self.cameras, self.state_size = name, tuple(config.cameras), len(config.state_mean)
         self.horizon = self.max_horizon = config.horizon
         checkpoint = network.blocks.as_checkpoint(name, network.embeddings(), network.head.weight, _KV_ROWS)

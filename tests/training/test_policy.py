@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from foretell import Controller, InputError, ModelOptions, Observation, OptionError
 from foretell.models.weights import Weights
 from foretell.training import loop
 from foretell.training.run import Run
 from foretell.training.vla import ceed, policy
-from foretell.training.vla.dataset import Dataset
-from foretell.training.vla.profile import find_absolute
+from foretell.training.vla.dataset import Dataset, hold_out
+from foretell.training.vla.profile import Trajectories
+from foretell.training.vla.targets import find_absolute, find_unmeasured
 from foretell.vla.profile import Feedback
 from foretell.vla.small import resize_images
 from tests.lerobot import shade, write_dataset
@@ -32,6 +35,8 @@ SWITCH, STILL = np.sin(TIME * 0.4) > 0, np.ones_like(TIME)
         ([FOLLOWER], [TARGETS, np.cos(5 * TIME)], [0, 1, 2, None]),  # a mobile base's speed
         ([FOLLOWER, 0 * STILL], [TARGETS - FOLLOWER, 0 * STILL], [None] * 4),  # displacements
         ([FOLLOWER], [2000 - FOLLOWER], [None] * 3),  # a velocity towards a fixed goal
+        ([FOLLOWER, 0 * STILL, 0 * STILL], [TARGETS, 0 * STILL, 0 * STILL], [0, 1, 2, 3, 4]),  # padding
+        ([FOLLOWER], [TARGETS, TARGETS[:, :1] + 40 * np.sin(9 * TIME)], [0, 1, 2, None]),  # moves alike
         ([FOLLOWER[:, :0]], [TARGETS], [None] * 3),
     ],
 )
@@ -43,6 +48,69 @@ def test_absolute_targets_are_found_in_the_data(states, actions, expected):
 def test_a_state_in_other_units_is_converted():
     found = find_absolute((FOLLOWER - 2048) / 652, TARGETS)
     assert np.array(found) == pytest.approx(np.array([[i, 652, 2048] for i in range(3)]), rel=0.01)
+
+
+def test_a_joint_whose_state_counts_the_other_way_is_converted():
+    found = find_absolute(FOLLOWER * [1, -1, 1], TARGETS)
+    assert np.array(found) == pytest.approx(np.array([[0, 1, 0], [1, -1, 0], [2, 1, 0]]), rel=0.01, abs=20)
+
+
+def unmeasured(states, actions, names=None):
+    """For episodes of 200 rows."""
+    episodes = np.arange(len(actions)) // 200
+    max_step = np.abs(np.diff(actions, axis=0))[np.diff(episodes) == 0].max(0)
+    data = Trajectories(states, actions[:, None], actions, episodes, max_step)
+    return find_unmeasured(data, find_absolute(states, actions), names or [""] * actions.shape[1], [])
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    st.tuples(*[st.floats(1400, 2600)] * 3),
+    st.floats(1e-3, 10),
+    st.lists(st.integers(0, 2), unique=True),
+)
+def test_each_target_is_measured_or_refused_wherever_its_zero_is(zero, unit, recorded):
+    states, actions = ((FOLLOWER - zero) * unit)[:, recorded], (TARGETS - zero) * unit
+    expected = [Feedback(recorded.index(d)) if d in recorded else None for d in range(3)]
+    assert find_absolute(states, actions) == expected
+    assert unmeasured(states, actions) == [d for d in range(3) if d not in recorded]
+
+
+SPEEDS = np.gradient(TARGETS, axis=0)
+FROM_REST = np.sin(np.arange(600)[:, None] % 200 * [0.05, 0.07, 0.03])
+
+
+@pytest.mark.parametrize(
+    ("states", "actions", "names", "expected"),
+    [
+        ([FOLLOWER], [SPEEDS], None, []),
+        ([FOLLOWER[:, :2]], [SPEEDS], None, []),  # The state lacks a rotation.
+        ([FOLLOWER[:, :0]], [FROM_REST], None, []),
+        ([FOLLOWER[:, :0]], [np.random.default_rng(0).uniform(-1, 1, (600, 3))], None, []),
+        ([FOLLOWER[:, :0]], [SPEEDS], ["delta_x", "delta_y", "delta_z"], []),
+        ([FOLLOWER[:, :0]], [FROM_REST], ["a.pos", "b.pos", "c.pos"], [0, 1, 2]),  # Its home pose is 0.
+        ([FOLLOWER], [TARGETS, FROM_REST[:, :1]], ["a", "b", "c", "swivel"], [3]),
+        ([FOLLOWER], [TARGETS, FROM_REST[:, :1]], ["a", "b", "c", "x.vel"], []),
+        ([FOLLOWER, FROM_REST[:, :1].cumsum(0)], [TARGETS, FROM_REST[:, :1]], None, []),  # odometry
+        ([FOLLOWER], [TARGETS, 900 * STILL], None, [3]),
+    ],
+)
+def test_a_value_that_is_shown_to_be_a_velocity_needs_no_measurement(states, actions, names, expected):
+    assert unmeasured(np.hstack(states), np.hstack(actions), names) == expected
+
+
+@pytest.mark.parametrize(
+    ("tasks", "counts"),
+    [
+        (np.tile(range(6), 200), [5] * 6),  # as the simulator's experts number their episodes
+        (np.tile([0, 1], 20), [2, 2]),
+        (np.repeat([0, 1], [30, 10]), [3, 1]),
+        (np.array([0, 1, 2, 2]), [0, 0, 1]),
+        (np.array([0, 1]), [0, 1]),
+    ],
+)
+def test_held_out_episodes_are_spread_over_the_tasks(tasks, counts):
+    assert np.bincount(tasks[hold_out(tasks)]).tolist() == counts
 
 
 def position(episode, step):
@@ -100,6 +168,13 @@ def test_an_episode_that_cannot_be_read_is_named_and_left_out_each_time(run, cap
         policy.train(replace(run, episodes="1,"))
 
 
+def test_a_dataset_whose_tasks_alternate_has_each_held_out(run, tmp_path):
+    data = write_dataset(tmp_path / "tasks", lengths=(1,) * 20)
+    dataset = Dataset(replace(run, data=data), 2, resize_images)
+    assert sorted(dataset.instruction_ids[dataset.val_rows].tolist()) == [0, 1]
+    assert sorted(dataset.val_rows + dataset.train_rows) == list(range(20))
+
+
 def test_the_user_can_say_what_the_actions_are(run, tmp_path):
     policy.train(replace(run, actions="relative"))
     assert Weights.load(run.output, "policy").settings["profile"]["absolute"] == [None, None]
@@ -123,7 +198,8 @@ def test_a_target_that_the_state_does_not_measure_is_refused_unless_it_is_allowe
     with pytest.raises(OptionError, match=r"follows elbow, so nothing would limit the robot's first move"):
         absolute(data=(targets := arm("targets", 5000)))
     assert absolute(data=targets, actions="unmeasured") == [Feedback(0), None]
-    assert absolute(data=arm("speeds", -450)) == [Feedback(0), None]
+    with pytest.raises(OptionError, match="follows elbow"):
+        absolute(data=arm("around zero", -450))
 
 
 @pytest.mark.parametrize("old", [None, b"an earlier policy"])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from foretell import ControlLoop, ControlOptions, InputError, ModelError
 from foretell.models.weights import Weights
+from foretell.vla.limits import Limits
 from foretell.vla.profile import Feedback, RobotProfile
 from foretell.vla.runner import ChunkTokens
 from foretell.vla.small import load_network
@@ -223,10 +224,66 @@ def test_a_released_file_of_an_arm_may_have_more_in_its_state_than_positions():
     assert (profile.absolute, profile.max_step) == ([Feedback(0), Feedback(1)], [100, 100])
 
 
-def test_a_released_file_of_displacements_keeps_its_actions(tmp_path):
+def released_space(states, actions):
+    """With the statistics that 0.1.0 recorded."""
+    low, high = np.quantile(actions, [0.001, 0.999], axis=0).tolist()
+    statistics = {"state_mean": states.mean(0).tolist(), "state_deviation": states.std(0).tolist()}
+    return replace(SHAPE, **statistics, low=low, high=high, grippers=[]).space
+
+
+SWEEPS = np.sin(np.linspace(0, 60, 2000)[:, None] * [1.0, 1.3, 0.7]) * [50, 80, 30]
+# Each range is centred, or leans from 0 as far as to leave it out.
+POSES = st.tuples(*[st.floats(-2, 2)] * 3).map(lambda lean: SWEEPS + np.multiply(lean, [50, 80, 30]))
+UNITS = st.floats(0.01, 20)
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(POSES, UNITS, st.integers(1, 3), st.integers(0, 1900))
+def test_a_released_arm_has_its_first_move_limited_unless_every_range_is_centred(poses, unit, measured, row):
+    states, actions = unit * poses[:-3, :measured], unit * poses[3:]
+    space, widths = released_space(states, actions), np.ptp(actions, axis=0)[:measured]
+    if (np.abs(states.mean(0)) < 0.2 * widths).all() and not space.profile.is_absolute.any():
+        return
+    limits = Limits(space, ControlOptions())
+    start = limits.start(states[row], np.empty((0, 3)), None)
+    for token in (0, 255):
+        first = limits.clip(space.decode([token] * 3), start)[0, :measured]
+        assert (np.abs(first - states[row]) <= 0.125 * widths).all()
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(POSES, UNITS, st.floats(0.9, 1.1))
+def test_a_released_file_of_velocities_is_never_taken_for_an_arm(poses, rate, forwards):
+    velocities = 30 * rate * np.gradient(poses, axis=0)
+    velocities[velocities > 0] *= forwards
+    assert not released_space(poses, velocities).profile.is_absolute.any()
+
+
+@pytest.mark.parametrize(
+    ("mean", "values"),
+    [
+        ([10, -30, 25, 0], None),
+        ([10, -30], "[2]"),
+        ([], "[0, 1, 2]"),
+        ([0.2, -0.5, 0.4, 0], "[0, 1, 2]"),  # radians
+        ([25, 10, -70, 0], "[0, 1, 2]"),
+    ],
+)
+def test_a_released_file_whose_targets_are_not_measured_opens_with_a_warning(tmp_path, caplog, mean, values):
+    deviation = [max(map(abs, mean), default=0)] * len(mean)
+    ranges = {"low": [-40, -90, -30, 0], "high": [60, 30, 80, 1]}
+    path = write_released(tmp_path / "old", state_mean=mean, state_deviation=deviation, **ranges)
+    with load(path) as old:
+        seen = observation(state=mean, scheduled=[[10, -30, 25, 0]])
+        chunk = old.act(seen, ControlOptions(max_change=(2,)))
+    assert steps(chunk.actions[0], chunk.actions[1:])[:, :3].max() == pytest.approx(2)
+    assert f"whether values {values} of its actions" in caplog.text if values else not caplog.text
+
+
+def test_a_released_file_of_displacements_keeps_its_actions(tmp_path, caplog):
     with load(write_released(tmp_path / "old")) as old:
         chunk = old.act(observation(), ControlOptions())
-    assert (chunk.stats.lossy, chunk.max_change) == ((), ())
+    assert (chunk.stats.lossy, chunk.max_change, caplog.text) == ((), (), "")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from foretell.api.errors import OptionError
 from foretell.training.loop import Validation
 from foretell.training.run import Result, Run
 from foretell.training.vla.dataset import Dataset
+from foretell.training.vla.metrics import relative_error, report
 from foretell.vla.policy import BINS, ActionSpace, expected_bins, peak_at_mean
 from foretell.vla.small import KIND
 
@@ -130,15 +131,20 @@ class Learner(ABC):
 
     def validation(self) -> Validation:
         def error() -> float:
-            return self.dataset.error(self.config.space, self.quick_rows, self.held_out_chunks(QUICK_PASSES))
+            chunks = self.held_out_chunks(QUICK_PASSES)
+            return relative_error(self.dataset, self.config.space, self.quick_rows, chunks)
 
         return Validation(error, lambda error: self.save_best(result={"error": round(error, 4)}))
 
     def evaluate(self) -> Result:
         dataset, space, rows = self.dataset, self.config.space, self.dataset.val_rows
         iterates, passes = self.jacobi_trajectories(self.predictor(rows), rows)
-        early = dataset.error(space, rows, iterates[:, min(2, iterates.shape[1] - 1)])
-        return dataset.report(space, rows, iterates[:, -1]) | {
+        early = relative_error(dataset, space, rows, iterates[:, min(2, iterates.shape[1] - 1)])
+        result = report(dataset, space, rows, iterates[:, -1])
+        if self.run.data is not None:
+            result["held_out_episodes"] = dataset.held_out_episodes
+            result["skipped_episodes"] = dataset.skipped_episodes
+        return result | {
             "error_after_two_passes": round(early, 4),
             "passes": round(passes.float().mean().item() + 1, 2),
         }

@@ -48,6 +48,7 @@ class VLA0:
         self.cameras, self.state_size = tuple(settings.cameras), len(settings.state.low)
         self.horizon = self.max_horizon = min(settings.horizon, MAX_HORIZON)
         self._space = _action_space(settings)
+        self._space.profile.warn_if_unmeasured(name, self._space.grippers)
         self.numerals = Numerals(settings.bins, settings.horizon * self._space.size)
 
         checkpoint = FineTuned(name, settings.base)
