@@ -22,7 +22,9 @@ class LocalServer(Closeable):
         self.services = {}
         for name, module in options.applications.items():
             settings = options.model_of(name), options.scaling_of(name), options.limits, self._digests
-            application = Application(name, *settings, options.defaults_of(name))
+            application = Application(
+                name, *settings, options.defaults_of(name), observation=options.observation
+            )
             self.services[name] = importlib.import_module(module).Service(application)
         self.start()
 

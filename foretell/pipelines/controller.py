@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterable
 
+from PIL import Image
+
 from foretell.api.control import Chunk, ControlOptions, Observation, Status, check_observation
 from foretell.api.errors import InputError, OptionError, OverloadedError
 from foretell.api.modalities import VLA
@@ -35,6 +37,12 @@ class Controller(Pipeline):
     ) -> Stream[Chunk]:
         """One chunk for each observation. They are read on another thread, and the newest wins."""
         return Stream(_ControlWorker(self._session(options)).start(observations))
+
+    def check_instruction(self, instruction: str) -> None:
+        """Raises the `InputError` that an observation with this instruction would get."""
+        policy = self._runner.policy
+        images = [Image.new("RGB", (1, 1))] * max(len(policy.cameras), 1)
+        policy.preprocess(images, instruction, [0.0] * policy.state_size).close()
 
     def _session(self, options: ControlOptions) -> Session:
         return Session(self._engine, self._runner, options)

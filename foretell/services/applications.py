@@ -24,7 +24,7 @@ def assemble(options: ServerOptions, name: str, node_ip: str) -> serve.Applicati
         return edge.build(options, digests, node_ip)
     model, scaling, defaults = options.model_of(name), options.scaling_of(name), options.defaults_of(name)
     application = Application(
-        name, model, scaling, options.limits, digests, defaults, (*options.applications,)
+        name, model, scaling, options.limits, digests, defaults, (*options.applications,), options.observation
     )
     return replica.build(application, options.applications[name])
 

@@ -151,6 +151,7 @@ class Application:
     defaults: RequestDefaults = field(default_factory=RequestDefaults)
     served: tuple[str, ...] = ()
     """All of the server's applications, with which it may share a machine."""
+    observation: ObservationKeys = field(default_factory=ObservationKeys)
 
 
 @dataclass(frozen=True, kw_only=True)

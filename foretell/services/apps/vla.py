@@ -10,7 +10,7 @@ from foretell.api.v1 import control_pb2 as pb
 from foretell.media.wire import decode_observation
 from foretell.services.apps.call import Call, Pump, config_of
 from foretell.services.apps.servicer import Servicer
-from foretell.services.config import Application
+from foretell.services.config import Application, ObservationKeys
 
 
 class Service(Servicer):
@@ -21,6 +21,7 @@ class Service(Servicer):
         self.cameras = self._controller.cameras
         super().__init__(application, self._controller)
         self._controller.control([], self.defaults.apply(ControlOptions())).close()  # checks the defaults
+        _check_observation_keys(application.observation, self._controller)
 
     def Act(self, request: pb.ActRequest, call: Call) -> pb.ActResponse:
         options = self.defaults.apply(wire.decode(ControlOptions, request.options))
@@ -33,6 +34,21 @@ class Service(Servicer):
         chunks = self._controller.control(_observations(requests, replies), options)
         for chunk in call.relay(chunks, replies.read(chunks)):
             yield pb.ControlResponse(chunk=wire.encode(pb.Chunk, chunk))
+
+
+def _check_observation_keys(keys: ObservationKeys, controller: "foretell.Controller") -> None:
+    named, cameras = list(keys.cameras), list(controller.cameras)
+    if cameras and (unknown := [name for name in named if name not in cameras]):
+        raise OptionError(
+            f"vla.observation.cameras has {unknown[0]!r}, and the policy's cameras are {cameras}"
+        )
+    if not cameras and len(named) > 1:
+        raise OptionError(f"vla.observation.cameras has {named}, and the policy takes one picture")
+    if keys.default_instruction is not None:
+        try:
+            controller.check_instruction(keys.default_instruction)
+        except InputError as error:
+            raise OptionError(f"vla.observation.default_instruction cannot be used: {error}") from error
 
 
 def _observations(requests: Iterator[pb.ControlRequest], replies: Pump[Chunk]) -> Iterator[Observation]:

@@ -57,6 +57,19 @@ def test_an_example_gets_the_policys_actions(tmp_path, example):
         assert actions == [*map(list, own.act(seen, options).actions)]
 
 
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ('cameras.frnt = "image"', r"vla.observation.cameras has 'frnt', .* cameras are \['front'\]"),
+        ('default_instruction = "open the drawr"', r"default_instruction .* knows: 'open the drawer'"),
+    ],
+)
+def test_a_table_that_does_not_fit_the_policy_ends_the_start(tmp_path, table, cause):
+    write_tiny_policy(tmp_path / "a.safetensors")
+    with pytest.raises(OptionError, match=cause):
+        LocalServer(configured(tmp_path, f'[vla]\nmodel = "a.safetensors"\n[vla.observation]\n{table}'))
+
+
 def test_the_message_and_the_url_override_the_configuration():
     keys = ObservationKeys(cameras={"front": "a"}, state="x", default_instruction="wait")
     message = {"a": PICTURES[0], "b": PICTURES[1], "x": 1, "y": 2}
