@@ -88,7 +88,15 @@ def smolvlm_policy(tmp_path_factory):
     )
     model = ModelOptions(model=write_tiny_vlm(folder / "vlm"), device="cpu", threads=1)
     policy.train(
-        Run(data=data, output=folder / "policy", work=folder / "work", model=model, epochs=1, horizon=2)
+        Run(
+            data=data,
+            output=folder / "policy",
+            work=folder / "work",
+            model=model,
+            epochs=1,
+            horizon=2,
+            actions="relative",
+        )
     )
     return str(folder / "policy")
 
