@@ -72,7 +72,8 @@ def test_errors_are_those_worked_out_by_hand(invoke, client, tmp_path):
     )
     assert total["dimensions"][0]["chunk"]["mean"] == (12 * 0.25 + 9 * 0.75) / 21
     # The policy's gripper is wrong in 3 first actions. The baseline's x, z and gripper trail the ramp.
-    assert total["chunk_ratio"] == pytest.approx(((9.75 + 3) / 21) / ((10.5 + 21 + 8) / 15))
+    # Both leave out each episode's first frame.
+    assert total["chunk_ratio"] == pytest.approx((9 * 0.25 + 6 * 0.75 + 3) / (10.5 + 21 + 8))
     assert (total["stats"]["tokens"], total["stats"]["passes"]) == (96, 36)
 
 

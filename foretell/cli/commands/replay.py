@@ -152,6 +152,7 @@ class _Score:
         self._middle, self._moves = action_range.mean(0), action_range[0] < action_range[1]
         self._counts = np.zeros(len(_METRICS), int)
         self._sums, self._maxima = np.zeros((2, len(_METRICS), len(self._names)))  # [metrics, dimensions]
+        self._compared = 0.0  # the sum of the chunks' errors, in the frames that have a baseline
         self._same_side = np.zeros(len(self._names))  # first actions on the recorded side of the middle
         self._stats = Stats()
 
@@ -165,6 +166,7 @@ class _Score:
             self._counts[metric] += len(errors)
             self._sums[metric] += errors.sum(0)
             self._maxima[metric] = np.maximum(self._maxima[metric], errors.max(0))
+        self._compared += 0 if previous is None else float(differences[0].sum())
         self._same_side += (actions[0] > self._middle) == (recorded[0] > self._middle)
         self._grippers.update(chunk.grippers)
         self._stats += chunk.stats
@@ -173,6 +175,7 @@ class _Score:
         self._counts += other._counts
         self._sums += other._sums
         self._maxima = np.maximum(self._maxima, other._maxima)
+        self._compared += other._compared
         self._same_side += other._same_side
         self._grippers |= other._grippers
         self._stats += other._stats
@@ -194,9 +197,9 @@ class _Score:
         }
 
     def _chunk_ratio(self) -> float | None:
-        """The chunks' error over the baseline's, each a mean over all dimensions."""
-        _, own, _, baseline = self._sums.sum(1) / self._counts.clip(min=1)
-        return float(own / baseline) if baseline else None
+        """The chunks' error over the baseline's, in the same frames and all dimensions."""
+        baseline = float(self._sums[_METRICS.index("baseline_chunk")].sum())
+        return self._compared / baseline if baseline else None
 
     def table(self, title: str) -> str:
         fields, stats = self.fields(), self._stats

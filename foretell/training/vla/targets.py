@@ -24,7 +24,7 @@ _TARGET_SUFFIX = ".pos"  # LeRobot's
 
 def decide_absolute(data: Trajectories, source: Demonstrations, kind: str) -> list[Feedback | None]:
     """Apply `--actions`, and tell the user what was found. Refuses targets that nothing could limit."""
-    names, state_names = source.action_names, source.state_names
+    names = source.action_names
     if kind == "relative":
         return [None] * len(names)
     absolute = find_absolute(data.states, data.chunks[:, 0])
@@ -38,8 +38,9 @@ def decide_absolute(data: Trajectories, source: Demonstrations, kind: str) -> li
             " their measured values in the state, or give --actions unmeasured if they are displacements or"
             " velocities, or the robot limits its own moves"
         )
+    state_names = source.state_names or [f"state[{i}]" for i in range(data.states.shape[1])]
     pairs = [
-        f"{name} by {state_names[found.i] if state_names else f'state[{found.i}]'}"
+        name if name == state_names[found.i] else f"{name} by {state_names[found.i]}"
         for name, found in zip(names, absolute, strict=True)
         if found is not None
     ]
