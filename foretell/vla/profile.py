@@ -171,8 +171,8 @@ class RobotProfile:
         if others and (self.is_absolute.any() or not centred[others].all()):
             logger.warning(
                 "%s does not record whether values %s of its actions are absolute targets, and its state does"
-                " not show it. If they are, the robot's first move has no limit: train it again, or set"
-                " max_change and send the robot's position as the scheduled action",
+                " not show it. If they are, the robot's first move has no limit: train it again, or have"
+                " the robot limit its own moves",
                 policy,
                 others,
             )
