@@ -1,4 +1,4 @@
-"""Finds the text in a picture and its size, from the pixels alone.
+"""Finds the text in a picture, its size and its direction, from the pixels alone.
 
 The picture is cut into narrow upright strips. Within a strip, a line of text is a short run of rows of high
 contrast, with plain paper of one brightness above and below it. The strips are narrow, so a page may be
@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from PIL.Image import Image
+from PIL.Image import Image, Transpose
 
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""
@@ -22,6 +22,12 @@ _MIN_CONTRAST = 24  # grey levels
 _PAPER_CONTRAST = 0.35  # A row is paper if its contrast is under this share of the highest nearby.
 _MIN_EVIDENCE = 3  # characters times their share. Windows and fences seldom reach it.
 _DOCUMENT_SHARE = 0.4
+_PATTERN_STROKES, _CLEAR_STROKES = 0.55, 0.8  # in a width of one line's height. A dot has 0.5, letters 1.
+_CLEAR_PAPER = 0.12  # the contrast of the paper beside a clear line, as a share of the line's
+_SIGN_CHARACTERS, _SIDEWAYS_CHARACTERS, _PAGE_CHARACTERS = 10, 50, 100  # the least
+_REACH, _MAX_STEPS = 7, 16  # lines' heights; and steps of that length
+_MISSED_LINES = 3  # lines' heights above and below a page on a busy background, where a heading may be
+_CLEAR_WEIGHT, _SIDEWAYS_RATIO = 3, 1.5  # Text is sideways if its weight is so many times the level text's.
 
 
 class Text(NamedTuple):
@@ -32,47 +38,136 @@ class Text(NamedTuple):
     characters: float
     """An estimate, which leaves out short words."""
     is_document: bool
-    """Whether the text is much of the picture's detail, unlike a sign in a street."""
+    """Whether the text is much of the picture's detail or fills a page, unlike a sign in a street."""
     spans: np.ndarray
     """[pieces, 2]: the top and bottom of each piece of a line."""
+    rotation: Transpose | None = None
+    """What makes sideways text upright. `box` and `spans` are then in the rotated picture."""
+
+
+class _Runs(NamedTuple):
+    """Runs of rows that look like letters, strip by strip from the left. Each field is [runs]."""
+
+    strip: np.ndarray
+    top: np.ndarray
+    height: np.ndarray
+    strokes: np.ndarray
+    """That an average row crosses, in a width equal to the height."""
+    paper_contrast: np.ndarray
+    """Just above or below the run, as a share of its own."""
+    centroid: np.ndarray
+    """Of its strokes, from -0.5 at its top to 0.5 at its bottom."""
+
+    def box(self, chosen: np.ndarray) -> Box:
+        strips, top, bottom = self.strip[chosen], self.top[chosen], (self.top + self.height)[chosen]
+        x0, x1 = int(strips.min()) * _STRIP_WIDTH, int(strips.max() + 1) * _STRIP_WIDTH
+        return x0, int(top.min()), x1, int(bottom.max())
+
+
+class _Found(NamedTuple):
+    text: Text
+    weight: float
+    """Its characters. Those in clear lines count more, since a page's columns also look like lines."""
+    centroid: float
+    """The mean of its runs'."""
 
 
 def find_text(picture: Image) -> Text | None:
     factor = math.ceil(math.sqrt(picture.width * picture.height / _MAX_PIXELS))
-    grey = np.asarray(picture.convert("L").reduce(factor))
-    rows, strips = len(grey), grey.shape[1] // _STRIP_WIDTH
-    if strips < 3:
+    grey = picture.convert("L").reduce(factor)
+    level, sideways = (_find_level_text(each, factor) for each in (grey, grey.transpose(Transpose.ROTATE_90)))
+    if sideways and sideways.weight > _SIDEWAYS_RATIO * (level.weight if level else 0):
+        text = sideways.text  # It is rotated only if it has enough letters to tell up from down.
+        if text.characters >= (_SIDEWAYS_CHARACTERS if text.is_document else _PAGE_CHARACTERS):
+            # Upright Latin letters have their strokes a little below the middle: more rise than descend.
+            if sideways.centroid > 0:
+                return text._replace(rotation=Transpose.ROTATE_90)
+            (x0, y0, x1, y1), (height, width) = text.box, picture.size
+            box, spans = (width - x1, height - y1, width - x0, height - y0), height - text.spans[:, ::-1]
+            return text._replace(box=box, spans=spans, rotation=Transpose.ROTATE_270)
+    return level.text if level else None
+
+
+def _find_level_text(grey: Image, factor: int) -> _Found | None:
+    """`grey` is the picture, reduced by `factor`."""
+    if (strips := grey.width // _STRIP_WIDTH) < 3:
         return None
-    top, height, busy_rows = _find_runs(grey[:, : strips * _STRIP_WIDTH])
-
-    def continues(step: int) -> np.ndarray:
-        """Whether the strip `step` to the right has a run of about the same height beside each run."""
-        middle = top + height // 2 + step * rows
-        other = np.searchsorted(top, middle, "right") - 1
-        beside = (other >= 0) & (middle < top[other] + height[other])
-        return np.asarray(beside & (np.abs(np.log2(height[other] / height)) < 0.8))
-
-    left, right = continues(-1), continues(1)
+    runs, busy = _find_runs(np.asarray(grey)[:, : strips * _STRIP_WIDTH])
+    (before, left), (_, right) = _neighbours(runs, -1), _neighbours(runs, 1)
     in_word, in_line = left | right, left & right
-    characters = float((_STRIP_WIDTH / (_CHARACTER_WIDTH * height[in_line])).sum())
-    share = float(height[in_word].sum() / max(busy_rows, 1))
-    if characters * share < _MIN_EVIDENCE:
+    if not in_line.any():
         return None
-    is_document = share >= _DOCUMENT_SHARE
-    boxed = in_word | is_document  # In a document, a lone mark may be a digit.
-    strip, row = np.divmod(top[boxed], rows)
-    x0, x1 = (int(edge) * _STRIP_WIDTH * factor for edge in (strip.min(), strip.max() + 1))
-    spans = factor * np.stack([row, row + height[boxed]], 1)
-    box = x0, int(spans.min()), x1, int(spans.max())
-    return Text(box, factor * float(np.median(height[in_line])), characters, is_document, spans)
+    letters = _STRIP_WIDTH / (_CHARACTER_WIDTH * runs.height)
+    clear = _in_clear_line(runs, np.where(left, before, np.arange(len(left))))
+    clear_characters, share = letters[clear & in_line].sum(), runs.height[in_word].sum() / busy.sum()
+    is_pattern = np.median(runs.strokes[in_line]) < _PATTERN_STROKES
+    is_evident = letters[in_line].sum() * share >= _MIN_EVIDENCE and not is_pattern
+    if is_document := bool(is_evident and share >= _DOCUMENT_SHARE):
+        boxed, missed_lines = np.ones_like(in_word), 0  # A lone mark may be a digit.
+    elif clear_characters >= _SIGN_CHARACTERS:
+        # The background is busy, so only the part of the picture around the clear lines is judged.
+        boxed = in_word = _gather(runs, clear, in_word & (runs.strokes > _PATTERN_STROKES))
+        x0, y0, x1, y1 = runs.box(boxed)
+        in_line &= boxed
+        share = runs.height[boxed].sum() / busy[x0 // _STRIP_WIDTH : x1 // _STRIP_WIDTH, y0:y1].sum()
+        is_page = letters[in_line].sum() >= _PAGE_CHARACTERS
+        is_document, missed_lines = bool(is_page and share >= _DOCUMENT_SHARE), _MISSED_LINES * is_page
+    elif is_evident:
+        boxed, missed_lines = in_word, 0
+    else:
+        return None
+    height, characters = factor * float(np.median(runs.height[in_line])), float(letters[in_line].sum())
+    (x0, y0, x1, y1), margin = (factor * edge for edge in runs.box(boxed)), round(missed_lines * height)
+    box = x0, max(y0 - margin, 0), x1, min(y1 + margin, factor * grey.height)
+    spans = factor * np.stack([runs.top, runs.top + runs.height], 1)[boxed]
+    text = Text(box, height, characters, is_document, spans)
+    return _Found(text, characters + _CLEAR_WEIGHT * clear_characters, runs.centroid[in_word].mean())
 
 
-def _find_runs(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    """The first rows and heights of the runs that look like letters, and the count of all busy rows.
+def _gather(runs: _Runs, found: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """`found`, and the candidates that can be reached from its box in steps of a few lines."""
+    reach, x = _REACH * np.median(runs.height[found]), (runs.strip + 0.5) * _STRIP_WIDTH
+    for _ in range(_MAX_STEPS):
+        x0, y0, x1, y1 = runs.box(found)
+        near = (
+            (x > x0 - reach)
+            & (x < x1 + reach)
+            & (runs.top + runs.height > y0 - reach)
+            & (runs.top < y1 + reach)
+        )
+        if not (new := candidates & near & ~found).any():
+            break
+        found = found | new
+    return found
 
-    Rows are numbered down the first strip, then down the second, and so on.
+
+def _neighbours(runs: _Runs, step: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each run, one in the strip `step` to its right, and whether that is beside it and about as high."""
+    rows = (runs.top + runs.height).max(initial=0)
+    start = runs.strip * rows + runs.top
+    middle = start + runs.height // 2 + step * rows
+    other = np.searchsorted(start, middle, "right") - 1
+    beside = (other >= 0) & (middle < start[other] + runs.height[other])
+    return other, beside & (np.abs(np.log2(runs.height[other] / runs.height)) < 0.8)
+
+
+def _in_clear_line(runs: _Runs, line: np.ndarray) -> np.ndarray:
+    """Whether each run is part of a line that is text by itself, however busy the rest of the picture is.
+
+    `line` is the run before each in its line, or itself if it is the first.
     """
+    while not np.array_equal(line, earlier := line[line]):
+        line = earlier
+    length = np.bincount(line)[line]
+    strokes, paper = (np.bincount(line, each)[line] / length for each in (runs.strokes, runs.paper_contrast))
+    is_long = length * _STRIP_WIDTH >= np.maximum(3 * _STRIP_WIDTH, 4 * runs.height)
+    return np.asarray(is_long & (strokes > _CLEAR_STROKES) & (paper < _CLEAR_PAPER))
+
+
+def _find_runs(grey: np.ndarray) -> tuple[_Runs, np.ndarray]:
+    """The runs, and bool [strips, rows]: all the rows of high contrast."""
     rows = len(grey)
+    # [_STRIP_WIDTH, strips * rows]: rows are numbered down the first strip, then down the second, and so on.
     pixels = grey.reshape(rows, -1, _STRIP_WIDTH).T.reshape(_STRIP_WIDTH, -1).astype(np.int16, order="C")
     light, dark, brightness = pixels.max(0), pixels.min(0), pixels.mean(0, dtype=np.float32)
     nearby = contrast = light - dark
@@ -85,7 +180,10 @@ def _find_runs(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
 
     lightest, darkest = np.maximum.reduceat(light, edges)[::2], np.minimum.reduceat(dark, edges)[::2]
     above, below, height, depth = brightness[top - 1], brightness[bottom], bottom - top, lightest - darkest
-    variation = np.add.reduceat(np.abs(np.diff(pixels, axis=0)).sum(0, dtype=np.int32), edges)[::2]
+    by_row = np.abs(np.diff(pixels, axis=0)).sum(0, dtype=np.int32)
+    variation, moment = (
+        np.add.reduceat(each, edges)[::2] for each in (by_row, by_row * np.arange(len(busy)))
+    )
     strokes = variation / (2 * depth * height)  # that an average row crosses
     letters = (
         (height >= _MIN_HEIGHT)
@@ -94,4 +192,8 @@ def _find_runs(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         & (np.abs(above + below - lightest - darkest) > 0.55 * depth)  # and the ink is all on one side of it.
         & (strokes > np.maximum(0.5, 14 / height))  # Smaller letters have more strokes in a strip.
     )
-    return top[letters], height[letters], int(busy.sum())
+    gap = np.clip(height // 5, 2, 4)  # which clears the letters' blurred edges
+    paper = contrast.take([top - gap, bottom - 1 + gap], mode="clip").max(0) / depth
+    centroid = (moment / variation + 0.5 - top) / height - 0.5
+    fields = *np.divmod(top, rows), height, strokes * height / _STRIP_WIDTH, paper, centroid
+    return _Runs(*(field[letters] for field in fields)), busy.reshape(-1, rows)

@@ -42,10 +42,60 @@ def test_a_tilted_page_in_uneven_light_is_found_on_a_table():
     assert grid.columns * grid.rows >= 6
 
 
+def dots(size):
+    y, x = np.mgrid[: size[1], : size[0]] % 40
+    return Image.fromarray(np.where((x < 18) & (y < 18), 210, 60).astype(np.uint8)).convert("RGB")
+
+
+@pytest.mark.parametrize("background", [texture, dots])
+def test_a_sign_on_a_busy_background_gets_one_tile_of_its_own(background):
+    photo, sign = background((2000, 1500)), page((420, 180), 22)
+    photo.paste(sign, (1200, 300))
+    grid = choose_grid(photo, 512, 13)
+    assert (grid.columns, grid.rows) == (1, 1)
+    assert contains(grid.box, np.add(ink_box(sign), (1200, 300) * 2))
+    assert contains((1000, 100, 1800, 700), grid.box)
+
+
+def test_a_page_on_a_patterned_table_is_tiled_as_a_document():
+    photo, sheet = dots((2000, 1500)), page((500, 900), 16)
+    photo.paste(sheet, (300, 300))
+    grid = choose_grid(photo, 512, 13)
+    assert contains(grid.box, np.add(ink_box(sheet), 300))
+    assert contains((200, 200, 900, 1300), grid.box)
+    assert grid.columns * grid.rows >= 4
+
+
+@pytest.mark.parametrize("turn", [Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_270])
+@pytest.mark.parametrize(("size", "font_size"), [((1200, 1800), 24), ((600, 640), 44)])
+def test_a_sideways_page_gets_upright_tiles_and_is_shown_whole_as_it_came(turn, size, font_size):
+    upright = page(size, font_size, (40, 40, size[0] - 100, size[1] - 150))
+    sideways = upright.transpose(turn)
+    grid = choose_grid(sideways, 512, 13)
+    assert contains(grid.box, ink_box(upright))
+    assert np.asarray(upright)[list(grid.cuts)].min(initial=255) == 255
+    *tiles, whole = cut_tiles(sideways, grid, 64)
+    assert np.array_equal(tiles, cut_tiles(upright, grid._replace(rotation=None), 64)[:-1])
+    assert np.array_equal(whole, cut_tiles(sideways, None, 64)[0])
+    assert not grid.can_replace(grid._replace(rotation=None))
+
+
+def test_a_sideways_label_does_not_turn_a_level_page():
+    picture = page((1400, 1000), 24, (300, 40, 1360, 960))
+    picture.paste(page((900, 200), 24).transpose(Image.Transpose.ROTATE_90), (0, 0))
+    assert choose_grid(picture, 512, 13).rotation is None
+
+
 @pytest.mark.parametrize(
     "picture",
-    [texture((640, 480)), texture((4000, 3000)), Image.new("RGB", (3000, 2000)), page((700, 500), 60)],
-    ids=["photograph", "large and busy", "blank", "large print"],
+    [
+        texture((640, 480)),
+        texture((4000, 3000)),
+        Image.new("RGB", (3000, 2000)),
+        page((700, 500), 60),
+        dots((2000, 1500)),
+    ],
+    ids=["photograph", "large and busy", "blank", "large print", "a pattern"],
 )
 def test_one_tile_does_for(picture):
     assert choose_grid(picture, 512, 13) is None
@@ -78,14 +128,15 @@ def test_a_lone_digit_beside_a_table_is_in_the_grid():
 @pytest.mark.parametrize(
     "size", [(1, 1), (1, 900), (900, 2), (97, 3), (2000, 100), (130, 3000), (1500, 1100)]
 )
-def test_no_shape_exceeds_the_limit_or_the_picture(size):
-    picture = page(size, 14)
+@pytest.mark.parametrize("angle", [0, 90, 270])
+def test_no_shape_exceeds_the_limit_or_the_picture(size, angle):
+    picture = page(size, 14).rotate(angle, expand=True)
     for max_tiles in (1, 2, 3, 5, 13):
         grid = choose_grid(picture, 512, max_tiles)
         tiles = cut_tiles(picture, grid, 64)
         assert 1 <= len(tiles) <= max_tiles
         assert {tile.shape for tile in tiles} == {(64, 64, 3)}
-        assert grid is None or contains((0, 0, *size), grid.box)
+        assert grid is None or contains((0, 0, *(size if grid.rotation else picture.size)), grid.box)
 
 
 def test_tiles_go_row_by_row_and_the_whole_picture_is_last():
