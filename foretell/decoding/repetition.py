@@ -1,8 +1,9 @@
-"""Finds greedy text that has fallen into a loop: one piece, exactly repeated, for too long.
+"""Finds greedy text that has fallen into a loop: one piece, repeated for too long, exactly or with a counter.
 
 Tables and lists of numbers repeat themselves with good reason, so they may go on much longer than prose.
 """
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,7 +21,12 @@ class Limit(NamedTuple):
 PROSE, DIGITS, DATA = Limit(400, 4), Limit(128, 4), Limit(1500, 40)
 # JSON has less patience, since it is of no use unless it is closed before `max_tokens`.
 JSON_PROSE, JSON_DIGITS, JSON_ITEMS = Limit(160, 4), Limit(48, 4), Limit(240, 8)
+NUMBERED = Limit(400, 10)
 _SHORTEST = JSON_DIGITS.characters
+
+_COUNTER = re.compile(r'(?<![\d.])\d{1,6}(?=[.)] )|("\w+": )(\d{1,6})(?![\d.])')
+"""The number of a list's item, or a JSON key and its integer."""
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
 def extended(history: str, text: str) -> str:
@@ -28,7 +34,36 @@ def extended(history: str, text: str) -> str:
 
 
 def loop_in(history: str, limit_of: Callable[[str], Limit]) -> str:
-    """The last copy of what the text repeats at its end, if that is past its limit. Otherwise empty."""
+    """The last copy of what the text repeats at its end, if that is past its limit. Otherwise empty.
+
+    A counter in that copy is 0.
+    """
+    if unit := _repeated(history, limit_of):
+        return unit
+    if not _repeated(history.translate(_NO_DIGITS), lambda _: Limit(0, NUMBERED.copies)):  # a quicker test
+        return ""
+    unit = _repeated(_zero_counters(history), _counting_limit)
+    return unit if any(map(str.isalpha, unit)) else ""  # Bare counting is no loop.
+
+
+def _zero_counters(text: str) -> str:
+    """Put 0 for each item's number, and each key's integer, that is one more than the last."""
+    last: dict[str, int] = {}
+
+    def replace(match: re.Match[str]) -> str:
+        key, number = match[1] or "", int(match[2] or match[0])
+        counts, last[key] = number == last.get(key, 0) + 1, number
+        return f"{key}0" if counts else match[0]
+
+    return _COUNTER.sub(replace, text)
+
+
+def _counting_limit(unit: str) -> Limit:
+    """Records that differ only in their number may be right, such as those of a row of free seats."""
+    return DATA if '": ' in unit or "|" in unit or "\t" in unit else NUMBERED
+
+
+def _repeated(history: str, limit_of: Callable[[str], Limit]) -> str:
     if (earlier := history.rfind(history[-_SHORTEST:], 0, -1)) < 0:
         return ""
     period = len(history) - _SHORTEST - earlier

@@ -135,6 +135,18 @@ def test_a_value_that_loops_is_closed(compiler, start, unit):
     assert json.loads(text)["a"]
 
 
+@pytest.mark.parametrize(
+    ("start", "item"),
+    [('"', "#. a cat "), ("[", '{"b": #, "c": "the cat"}, '), ("[", '{"c": "cat", "b": #}, ')],
+)
+def test_a_value_that_loops_while_counting_is_closed(compiler, start, item):
+    grammar = compiler.compile("schema", one_field({}), end_loops=True)
+    wish = '{"a": ' + start + "".join(item.replace("#", str(number)) for number in range(1, 200))
+    text = follow(compiler, grammar, wish, 2000)
+    assert grammar.ended_loop
+    assert len(json.loads(text)["a"]) >= 40
+
+
 @pytest.mark.parametrize("value", [[0] * 100, [[0, 1, 0]] * 20, ["cat"] * 12, "0, " * 50, [{"b": "cat"}] * 7])
 def test_equal_items_are_no_loop(compiler, value):
     grammar, wish = compiler.compile("schema", one_field({}), end_loops=True), json.dumps({"a": value})
