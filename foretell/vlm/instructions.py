@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from foretell.api.vision import DescribeOptions
+from foretell.decoding.json_schema import resolve
 
 _MAX_CHARACTERS = 4000
 """Longer instructions would crowd out the pictures."""
@@ -34,15 +35,20 @@ def format_instructions(options: DescribeOptions) -> str:
 
 def _keys(node: Any, root: dict[str, Any], seen: set[int], depth: int) -> str:
     """An object's keys, each with its description, its values and its own keys. No object is told twice."""
-    keys = []
-    for part in _parts(node, root, seen) if depth < _MAX_DEPTH else ():
-        properties = part.get("properties")
-        for name, field in properties.items() if isinstance(properties, dict) else ():
+    parts = list(_parts(node, root, seen)) if depth < _MAX_DEPTH else []
+    objects = [part for part in parts if isinstance(part.get("properties"), dict)]
+    extends = any("allOf" in part for part in parts) or any(
+        part.keys() & {"$ref", "anyOf", "oneOf"} for part in objects
+    )
+    text = ""
+    for part in objects:
+        for index, (name, field) in enumerate(part["properties"].items()):
             notes = "; ".join(filter(None, [*_notes(field, root), _keys(field, root, seen, depth + 1)]))
-            keys.append(f"{name} ({notes})" if notes else name)
-            if sum(map(len, keys)) > _MAX_CHARACTERS:
-                return f"with the keys {', '.join(keys)}"
-    return f"with the keys {', '.join(keys)}" if keys else ""
+            separator = ", " if index or extends else ", or with the keys "
+            text += (separator if text else "with the keys ") + (f"{name} ({notes})" if notes else name)
+            if len(text) > _MAX_CHARACTERS:
+                return text
+    return text
 
 
 def _notes(field: Any, root: dict[str, Any]) -> Iterator[str]:
@@ -52,6 +58,8 @@ def _notes(field: Any, root: dict[str, Any]) -> Iterator[str]:
     values = [value for each in parts if isinstance(each.get("enum"), list) for value in each["enum"]]
     if 1 < len(values) <= _MAX_LISTED:
         yield f"one of: {', '.join(map(str, values))}"
+    elif parts and isinstance(tag := parts[0].get("const"), str):
+        yield tag
 
 
 def _parts(node: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:
@@ -65,7 +73,4 @@ def _parts(node: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str
             yield part
             pending += [part.get(key) for key in ("items", "prefixItems", "anyOf", "oneOf", "allOf")]
             if isinstance(reference := part.get("$ref"), str):
-                target: Any = root
-                for key in reference.split("/")[1:]:
-                    target = target.get(key) if isinstance(target, dict) else None
-                pending.append(target)
+                pending.append(resolve(reference, root))
