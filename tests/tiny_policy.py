@@ -16,7 +16,7 @@ SHAPE = PolicyConfig(
 
 
 def write_tiny_policy(path, shape=SHAPE):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         network = PolicyNetwork(shape)
     for block in network.blocks:  # so that the prompt weighs as much as the last token

@@ -29,7 +29,6 @@ from foretell.decoding.loop import verify
 from foretell.kernels import select_backend
 from foretell.models.checkpoint import Checkpoint
 from foretell.models.llama import LlamaState
-from foretell.models.wav2vec2 import Wav2Vec2
 
 CTC, LANGUAGE_MODEL = "facebook/wav2vec2-base-960h", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -158,7 +157,7 @@ def _encoders_once() -> Iterator[None]:
 
         return mock.patch.object(model, "encode", cached)
 
-    with once(Wav2Vec2), once(Parakeet):
+    with once(ctc_recognizer.CtcRecognizer), once(Parakeet):
         yield
 
 

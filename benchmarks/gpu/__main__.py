@@ -20,7 +20,7 @@ from benchmarks.gpu.wheels import WHEELS, use_stand_ins
 ROOT = Path(__file__).parents[2]
 KERNEL_TESTS = (
     *("attention", "sampling", "verify_tree", "rejection_sampling", "kv_compaction"),
-    *("distribution", "peer_bugs", "cuda"),
+    *("distribution", "peer_bugs", "cuda", "cuda_encoders"),
 )
 
 _TEST_SHARE = 0.5  # of the time. Most of it goes into compiling, which later steps then find done.

@@ -163,6 +163,28 @@ def write_parakeet(tiny: bool) -> None:
     )
 
 
+def write_wav2vec2(name: str) -> None:
+    """A tiny one, for tests. As in wav2vec2-base, its first convolution has a norm over time."""
+    width, channels, kernels = 128, 32, [10, 3, 3, 3, 3, 2, 2]
+    convs = {f"{n}.conv": (channels, channels if n else 1, kernel) for n, kernel in enumerate(kernels)}
+    shapes = _layers("wav2vec2.feature_extractor.conv_layers.", convs | {"0.layer_norm": (channels,)})
+    shapes |= _layers("wav2vec2.feature_projection.", {"projection": (width, channels)})
+    shapes |= _layers("", {"wav2vec2.encoder.layer_norm": (width,), "lm_head": (32, width)})
+    positions = {"weight_g": (16,), "weight_v": (width, width // 4, 16), "bias": (width,)}
+    shapes |= {f"wav2vec2.encoder.pos_conv_embed.conv.{key}": shape for key, shape in positions.items()}
+    block = _attention("attention", width) | {"layer_norm": (width,), "final_layer_norm": (width,)}
+    block |= {f"feed_forward.{part}_dense": (width, width) for part in ("intermediate", "output")}
+    for layer in range(2):
+        shapes |= _layers(f"wav2vec2.encoder.layers.{layer}.", block)
+    config = {
+        **{"model_type": "wav2vec2", "conv_kernel": kernels, "conv_stride": [5, 2, 2, 2, 2, 2, 2]},
+        **{"feat_extract_norm": "group", "do_stable_layer_norm": False, "layer_norm_eps": 1e-5},
+        **{"hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 2},
+        **{"num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 4},
+    }
+    _save(name, _random(shapes), None, config=config, vocab={})
+
+
 def llama_shapes(config: dict[str, Any], prefix: str = "model.") -> Shapes:
     width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     queries, keys = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))

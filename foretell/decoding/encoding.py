@@ -1,8 +1,9 @@
 """Batched encoding: a job yields an `Encode`, and the scheduler runs several as one `EncoderBatch`."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from itertools import chain, islice
+from typing import Any, Generic, Protocol, TypeVar
 
 InputT = TypeVar("InputT", contravariant=True)
 OutputT = TypeVar("OutputT", covariant=True)
@@ -60,3 +61,23 @@ def encode(encoder: Encoder[InputT, OutputT], input: InputT, frames: int) -> Gen
         request.batch = None  # the last job to leave a batch frees its activations
     output: OutputT = request.output
     return output
+
+
+@dataclass(frozen=True, eq=False)
+class ItemEncoder(Generic[InputT, OutputT]):
+    """An `Encoder` of items of about one size, such as pictures. Each is a frame, and an input is several."""
+
+    encode_batch: Callable[[list[InputT]], Generator[None, None, Sequence[OutputT]]]
+    batch_frames: int
+
+    def encode(self, inputs: Sequence[Sequence[InputT]]) -> Generator[None, None, list[list[OutputT]]]:
+        outputs = iter((yield from self.encode_batch([*chain.from_iterable(inputs)])))
+        return [[*islice(outputs, len(items))] for items in inputs]
+
+    def __call__(self, items: Sequence[InputT]) -> Generator[Encode, None, list[OutputT]]:
+        """Encode a job's items, in batches with those of other jobs. Use it with `yield from`."""
+        outputs: list[OutputT] = []
+        for start in range(0, len(items), self.batch_frames):
+            batch = items[start : start + self.batch_frames]
+            outputs += yield from encode(self, batch, len(batch))
+        return outputs

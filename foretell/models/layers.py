@@ -1,6 +1,6 @@
 """What the encoders and Whisper's decoder share: loading layers by name, and the transformer block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -78,6 +78,14 @@ def im2col(x: Tensor, kernel: int, stride: int) -> Tensor:
     """From contiguous [frames, channels] to [outputs, kernel * channels], as overlapping views."""
     frames, channels = x.shape
     return x.as_strided(((frames - kernel) // stride + 1, kernel * channels), (stride * channels, 1))
+
+
+def packed_attention(backend: Backend, lengths: Sequence[int]) -> Attention:
+    """Attention within each of several sequences, which are packed end to end."""
+    if len(lengths) == 1:
+        return backend.dense_attention
+    attend = backend.encoder_attention(lengths, [None] * len(lengths))
+    return lambda q, k, v: attend(q, torch.stack([k, v], 1).split_with_sizes(lengths))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding_bag
 from foretell.api.errors import ModelError
 from foretell.kernels import Activation, Backend, Linear, Rounding
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.layers import Loader, TransformerBlock
+from foretell.models.layers import Loader, TransformerBlock, packed_attention
 
 _ACTIVATIONS: dict[str, Activation] = {"gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu"}
 
@@ -73,14 +73,10 @@ class Siglip:
             )
         self._backend, self._norm = backend, loader.device_norm("post_layernorm")
 
-    def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
-        """Normalised [image_size, image_size, 3] to [patches, hidden_size]. It yields before each block."""
-        return (yield from self.encode_batch([pixels], [None]))[0]
-
     def encode_batch(
         self, images: Sequence[Tensor], groups: Sequence[Tensor | None]
     ) -> Generator[None, None, list[Tensor]]:
-        """`encode` for several images, whose rows are packed end to end for the linear layers.
+        """Each normalised [image_size, image_size, 3] to [patches, hidden_size]. It yields before each block.
 
         An image's `groups`, [patches], number the row that each patch is merged into. As in ToMe, a row is
         its patches' mean, and attention counts it once for each of them. They all get its output.
@@ -135,15 +131,19 @@ class TimmVit:
             )
             for layer in (loader.submodule(f"blocks.{i}") for i in range(depth - 1))
         ]
-        self._attention = backend.dense_attention
+        self._backend = backend
 
-    def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
-        """Normalised [image_size, image_size, 3] to [patches, hidden_size]. It yields before each block."""
-        x = torch.cat([*self._prefix_tokens, self._embed(pixels)])
+    def encode_batch(self, images: Sequence[Tensor]) -> Generator[None, None, Tensor]:
+        """From normalised [image_size, image_size, 3] each, to [images, patches, hidden_size].
+
+        It yields before each block.
+        """
+        x = torch.cat([rows for pixels in images for rows in (*self._prefix_tokens, self._embed(pixels))])
+        attention = packed_attention(self._backend, [len(x) // len(images)] * len(images))
         for block in self._blocks:
             yield
-            x = block(x, self._attention)
-        return x[-(self.grid_size**2) :]
+            x = block(x, attention)
+        return x.view(len(images), -1, x.shape[1])[:, -(self.grid_size**2) :]
 
 
 def _fold_layer_scale(loader: Loader, name: str, scale: str) -> Linear:

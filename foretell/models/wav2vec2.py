@@ -6,7 +6,7 @@ of earlier blocks, so only the look-ahead is computed again, and the left contex
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -20,12 +20,14 @@ from foretell.api.errors import ModelError
 from foretell.api.options import SAMPLE_RATE
 from foretell.kernels import Backend, TreeBatch
 from foretell.models.checkpoint import Checkpoint
-from foretell.models.layers import Attention, Loader, TransformerBlock, conv1d, im2col
+from foretell.models.layers import Attention, Loader, TransformerBlock, conv1d, im2col, packed_attention
 
 MODEL_TYPES = ("wav2vec2", "hubert")
 
 _CONV_NORM_EPS = 1e-5
-_CHUNK_FRAMES = 50  # taken by the convolutions at a time: the first one holds 64 rows for each frame
+# Taken by the convolutions at a time: the first one holds 64 rows for each frame.
+_CHUNK_FRAMES = {"cpu": 50, "cuda": 1_500}
+_BATCH_FRAMES = {"cpu": 0, "cuda": 12_000}  # one utterance keeps a CPU busy
 
 
 @dataclass(frozen=True)
@@ -187,9 +189,12 @@ class EncoderLayer:
 
 
 class Wav2Vec2:
+    """An `Encoder` of whole utterances, for the engine."""
+
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self.config = config = Wav2Vec2Config.from_checkpoint(checkpoint)
         self.backend, loader = backend, Loader(checkpoint, backend, config.prefix, config.layer_norm_eps)
+        self.batch_frames = _BATCH_FRAMES[backend.device.type]
         self.feature_encoder = FeatureEncoder(loader, config)
         names = (f"{config.prefix}encoder.layers.{i}" for i in range(config.num_layers))
         self.layers = [EncoderLayer(checkpoint, config, backend, name) for name in names]
@@ -221,18 +226,30 @@ class Wav2Vec2:
         hidden = self._norm(x) if self.config.norm_first else x
         return hidden, linear(hidden, *self._lm_head).float()
 
-    def encode(self, samples: np.ndarray, attend: Attention | None = None) -> Generator[None, None, Tensor]:
-        """The logits of a whole utterance of at least one frame. It yields between chunks and layers."""
-        config, stats, chunks = self.config, self.feature_encoder.input_stats(samples), []
-        for first in range(0, config.num_frames(len(samples)), _CHUNK_FRAMES):
-            chunk = samples[config.sample_range(first, first + _CHUNK_FRAMES)]
-            chunks.append(self.feature_encoder(chunk, stats))
-            yield
-        x = self.embed(torch.cat(chunks), 0)
+    def encode(
+        self, inputs: Sequence[np.ndarray], attention: Attention | None = None
+    ) -> Generator[None, None, Sequence[Tensor]]:
+        """The logits of whole utterances, each of at least one frame. It yields between chunks and layers.
+
+        Only the transformer takes them together. Padding would change the convolutions' norms over time.
+        """
+        embedded = []
+        for samples in inputs:
+            embedded.append((yield from self._embed_utterance(samples)))
+        x, lengths = torch.cat(embedded), [len(rows) for rows in embedded]
+        attention = attention or packed_attention(self.backend, lengths)
         for layer in self.layers:
             yield
-            x = layer(x, attend or self.backend.dense_attention)
-        return self.ctc_head(x)[1]
+            x = layer(x, attention)
+        return torch.split(self.ctc_head(x)[1], lengths)
+
+    def _embed_utterance(self, samples: np.ndarray) -> Generator[None, None, Tensor]:
+        config, stats, chunks = self.config, self.feature_encoder.input_stats(samples), []
+        size = _CHUNK_FRAMES[self.backend.device.type]
+        for first in range(0, config.num_frames(len(samples)), size):
+            chunks.append(self.feature_encoder(samples[config.sample_range(first, first + size)], stats))
+            yield
+        return self.embed(torch.cat(chunks), 0)
 
 
 @dataclass(frozen=True)
@@ -276,7 +293,7 @@ def compute_prefix_kv(model: Wav2Vec2, samples: np.ndarray, stride: int) -> Tens
         layers.append(torch.stack([k[::stride], v[::stride]]).transpose(1, 2))
         return model.backend.dense_attention(q, k, v)
 
-    for _ in model.encode(samples, attention):
+    for _ in model.encode([samples], attention):
         pass
     return torch.stack(layers).to(model.backend.cache_dtype)
 
@@ -303,6 +320,12 @@ class BlockEncoder:
 
     def step(self, samples: np.ndarray, ended: bool) -> Window | None:
         """The next window of `samples`, which start with the utterance, or None if it needs more of them."""
+        if (x := self.embed(samples, ended)) is None:
+            return None
+        return self.commit(self.forward([self], x[None])[0])
+
+    def embed(self, samples: np.ndarray, ended: bool) -> Tensor | None:
+        """The first part of `step`: that window's input to the layers, [frames, hidden_size]."""
         model, blocks, config = self._model, self._blocks, self._model.config
         end = min(config.num_frames(len(samples)), self.done + blocks.window)
         length = end - self.done
@@ -314,22 +337,46 @@ class BlockEncoder:
             self._stats = stats if self._stats is None else self._stats + stats
             features = torch.cat([self._features, model.feature_encoder(new_samples, self._stats)])
             self._features, self._features_end = features[-length - config.pos_conv_kernel // 2 :], end
+        return model.embed(self._features, len(self._features) - length)
 
-        x = model.embed(self._features, len(self._features) - length)
-        first_row, end_row = blocks.window - length, self._ring_start + min(self.done, blocks.behind)
-        batch = TreeBatch([range(-1, length - 1)], [first_row], [end_row - first_row], x.device)
-        for index, (layer, kv_cache) in enumerate(zip(model.layers, self._kv_cache, strict=True)):
-            x = x if self._adapters is None else self._adapters(index, x)
-            x = layer(x, partial(self._attention, kv_cache, batch))
+    @staticmethod
+    def forward(encoders: Sequence["BlockEncoder"], x: Tensor) -> Tensor:
+        """The layers, over a window of each of several like encoders: [encoders, frames, hidden_size].
 
+        It writes only the windows' own KV rows, so it may be repeated until they are committed.
+        """
+        model, adapters, length = encoders[0]._model, encoders[0]._adapters, x.shape[1]
+        backend, batches = model.backend, [encoder._layout(length) for encoder in encoders]
+        first, sizes = batches[0].spans[0].kv_start, [batch.spans[0].prefix_len for batch in batches]
+        if backend.pads_batches:
+            biases = [torch.zeros(size, device=x.device) for size in sizes]
+            attend = backend.encoder_attention([length] * len(sizes), biases)
+
+        def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            caches = [encoder._kv_cache[layer] for encoder in encoders]  # each [2, heads, rows, head_dim]
+            for cache, kv in zip(caches, torch.split(torch.stack([k, v]), length, 1), strict=True):
+                cache[:, :, first : first + length] = kv.transpose(1, 2)
+            if backend.pads_batches:
+                kvs = (cache.narrow(2, first, size) for cache, size in zip(caches, sizes, strict=True))
+                return attend(q, [kv.permute(2, 0, 1, 3) for kv in kvs])
+            return torch.cat([*map(backend.cross_attention, torch.split(q, length), caches, batches)])
+
+        for index, layer in enumerate(model.layers):
+            x = x if adapters is None else adapters(index, x)
+            x = layer(x.flatten(0, 1), partial(attention, index)).view(x.shape)
+        return x
+
+    def commit(self, x: Tensor) -> Window:
+        """The last part of `step`: from this encoder's output of `forward`, keep its block's KV rows."""
+        blocks, length = self._blocks, len(x)
         size = blocks.size if length == blocks.window else length  # a short window is the last
         if length == blocks.window:
             row = self._ring_start + self.done % blocks.behind
             self._kv_cache[:, :, :, row : row + size] = self._kv_cache[:, :, :, :size]
         self.done += size
-        return Window(*model.ctc_head(x), size)
+        return Window(*self._model.ctc_head(x), size)
 
-    def _attention(self, kv_cache: Tensor, batch: TreeBatch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rows = slice(batch.spans[0].kv_start, self._blocks.window)
-        kv_cache[0, :, rows], kv_cache[1, :, rows] = k.transpose(0, 1), v.transpose(0, 1)
-        return self._model.backend.cross_attention(q, kv_cache, batch)
+    def _layout(self, length: int) -> TreeBatch:
+        """The KV rows that a window of so many frames attends to, as a prefix. Its own come first."""
+        first, end = self._blocks.window - length, self._ring_start + min(self.done, self._blocks.behind)
+        return TreeBatch([range(-1, length - 1)], [first], [end - first], self._model.backend.device)

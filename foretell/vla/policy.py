@@ -1,6 +1,6 @@
 """What a policy is, and how its tokens become a robot's actions: one token a value, in 256 bins."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -11,10 +11,13 @@ from torch import Tensor
 
 from foretell.api.control import ControlOptions
 from foretell.api.errors import OptionError
+from foretell.decoding.jobs import Job
 from foretell.models.llama import Llama
 from foretell.vla.profile import RobotProfile
 
 BINS = 256
+BATCH_PICTURES = {"cpu": 1, "cuda": 16}
+"""The most in an encoder's batch. One keeps a CPU busy, and more would only make the first robot wait."""
 
 T = TypeVar("T")
 
@@ -128,8 +131,8 @@ class PromptEmbeddings(NamedTuple):
     after: Tensor
 
 
-Encoding = Generator[None, None, PromptEmbeddings]
-"""An observation's way through the encoders, not yet started. It runs on the engine's thread, in slices."""
+Encoding = Job[PromptEmbeddings]
+"""An observation's way through the encoders, not yet started. It shares their batches with other robots."""
 
 
 class Policy(Protocol):

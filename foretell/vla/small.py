@@ -4,7 +4,7 @@ Its file stores tensors and settings under the names of the modules' attributes 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foretell.api.errors import InputError, ModelError, OptionError
+from foretell.decoding.encoding import ItemEncoder
+from foretell.decoding.jobs import complete
 from foretell.kernels import Backend
 from foretell.models.llama import Llama
 from foretell.models.small_llama import Blocks, rms_norm
 from foretell.models.weights import SHIPPED_FOLDER, Weights
-from foretell.vla.policy import BINS, ActionSpace, Encoding, PromptEmbeddings
+from foretell.vla.policy import BATCH_PICTURES, BINS, ActionSpace, Encoding, PromptEmbeddings
 from foretell.vla.profile import RobotProfile
 
 KIND = "policy"
@@ -171,6 +173,9 @@ def load_network(name: str, weights: Weights) -> tuple[PolicyConfig, PolicyNetwo
     return config, network
 
 
+_Inputs = tuple[np.ndarray, list[int], np.ndarray]  # one observation's pixels, words and state
+
+
 class SmallPolicy:
     def __init__(self, name: str, weights: Weights, backend: Backend) -> None:
         config, network = load_network(name, weights)
@@ -182,7 +187,12 @@ class SmallPolicy:
         checkpoint = network.blocks.as_checkpoint(name, network.embeddings(), network.head.weight, _KV_ROWS)
         self.decoder = Llama(checkpoint, backend, _KV_ROWS)
         self.action_positions: Tensor | None = backend.place(network.slots)
-        self._config, self._encoder = config, network.senses.to(backend.device)
+        self._config, self._senses = config, network.senses.to(backend.device)
+        self._encoder = ItemEncoder(self._encode_batch, BATCH_PICTURES[backend.device.type])
+        pixels = np.zeros((len(self.cameras), SIDE, SIDE, 3), np.uint8)
+        blank = pixels, config.tokenize(config.instructions[0]), config.standardize(config.state_mean)
+        for size in range(2, self._encoder.batch_frames + 1):  # cuDNN builds a plan for each size of batch
+            complete(self._encode_batch([blank] * size))
 
     def action_space(self, norm_key: str | None) -> ActionSpace:
         if norm_key is not None:
@@ -191,15 +201,18 @@ class SmallPolicy:
 
     def preprocess(self, images: Sequence[Image], instruction: str, state: Sequence[float]) -> Encoding:
         config = self._config
-        return self._encode(resize_images(images), config.tokenize(instruction), config.standardize(state))
+        return self._encode((resize_images(images), config.tokenize(instruction), config.standardize(state)))
 
     def dummy_input(self) -> Encoding:
         images = [new("RGB", (SIDE, SIDE))] * len(self.cameras)
         return self.preprocess(images, self._config.instructions[0], self._config.state_mean)
 
-    def _encode(self, pixels: np.ndarray, words: list[int], state: np.ndarray) -> Encoding:
-        yield
+    def _encode(self, inputs: _Inputs) -> Encoding:
+        return (yield from self._encoder([inputs]))[0]
+
+    def _encode_batch(self, inputs: Sequence[_Inputs]) -> Generator[None, None, list[PromptEmbeddings]]:
+        yield from ()  # The whole network is one short slice.
         backend = self.decoder.backend
-        inputs = torch.from_numpy(pixels), torch.tensor(words), torch.from_numpy(state).float()
-        parts = self._encoder(*(part[None].to(backend.device) for part in inputs))
-        return PromptEmbeddings(*(backend.place(part[0]) for part in parts))
+        pixels, words, states = (torch.from_numpy(np.array(part)) for part in zip(*inputs, strict=True))
+        parts = self._senses(*(part.to(backend.device) for part in (pixels, words, states.float())))
+        return [*map(PromptEmbeddings, *map(backend.place, parts))]

@@ -4,7 +4,7 @@ The decoder reads the instruction, the pictures' tokens and a summary token, and
 The policy's file holds the adapter alone, under the names of the modules' attributes and the config's fields.
 """
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
@@ -16,13 +16,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foretell.api.errors import InputError, ModelError, OptionError
+from foretell.decoding.encoding import ItemEncoder
+from foretell.decoding.jobs import Job
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
 from foretell.models.llama import Llama, LlamaConfig
 from foretell.models.small_llama import rms_norm
 from foretell.models.vit import Siglip
 from foretell.models.weights import Weights, fingerprint
-from foretell.vla.policy import BINS, ActionSpace, Encoding, PromptEmbeddings
+from foretell.vla.policy import BATCH_PICTURES, BINS, ActionSpace, Encoding, PromptEmbeddings
 from foretell.vla.small import normalize_instruction
 
 MODEL_TYPES = ("idefics3", "smolvlm")
@@ -124,21 +126,19 @@ class Tower:
 
         resampled = InMemoryCheckpoint(base.name, base.config, base.names(), load, base)
         config = base.config["vision_config"] | {"num_hidden_layers": layers, "image_size": image_size}
-        self._siglip, processor = (
-            Siglip(resampled, _TOWER, config, backend),
-            base.json("preprocessor_config.json"),
+        siglip, processor = Siglip(resampled, _TOWER, config, backend), base.json("preprocessor_config.json")
+        self._across = grid // _CELL
+        self._encoder = ItemEncoder[Tensor, Tensor](
+            lambda images: siglip.encode_batch(images, [None] * len(images)),
+            BATCH_PICTURES[backend.device.type],
         )
         self._mean, self._std = (torch.tensor(processor[key]) for key in ("image_mean", "image_std"))
 
-    def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
+    def encode(self, pixels: Tensor) -> Job[Tensor]:
         """From [cameras, side, side, 3] of 0 to 255, to fp32 [cameras * cells, a cell's patches, width]."""
-        cells, across = [], self._siglip.grid_size // _CELL
-        for picture in pixels:
-            patches = yield from self._siglip.encode((picture / 255 - self._mean) / self._std)
-            cells.append(
-                patches.view(across, _CELL, across, -1).transpose(1, 2).reshape(across**2, _CELL**2, -1)
-            )
-        return torch.cat(cells).float()
+        patches = torch.cat((yield from self._encoder([*(pixels / 255 - self._mean) / self._std])))
+        cells = patches.view(len(pixels) * self._across, _CELL, self._across, -1).transpose(1, 2)
+        return cells.reshape(-1, _CELL**2, patches.shape[1]).float()
 
 
 def resize_images(images: Sequence[Image], side: int) -> np.ndarray:

@@ -5,7 +5,6 @@ A tensor on the wrong device raises. They use the torch back end, which is quick
 
 import numpy as np
 import pytest
-import torch
 
 from foretell import (
     Controller,
@@ -19,17 +18,14 @@ from foretell import (
     TranscribeOptions,
     Transcriber,
 )
-from foretell.decoding.jobs import complete
-from foretell.kernels import select_backend
-from foretell.models.checkpoint import Checkpoint
 from foretell.training.run import Run
 from foretell.training.vla import policy
-from foretell.vlm.idefics3 import Idefics3
-from foretell.vlm.merging import TileInput
+from tests.kernels.batches import assert_robots_are_batched
 from tests.lerobot import write_dataset
 from tests.speech import CTC, PCM, finals, patiently, pcm
 from tests.tiny_openvla import TinyOpenVLA
 from tests.tiny_parakeet import write_tiny_parakeet
+from tests.tiny_vla0 import write_tiny_vla0
 from tests.tiny_vlm import picture, write_tiny_vlm
 
 
@@ -55,7 +51,12 @@ def test_a_live_beam_search_with_hot_words_and_a_language_model(tmp_path, model,
 
 @pytest.mark.parametrize(
     "options",
-    [{"keep_visual": 0.5}, {"choices": ("yes", "no"), "temperature": 1.0}, {"regex": "[a-z]+"}],
+    [
+        {"keep_visual": 0.5},
+        {"choices": ("yes", "no"), "temperature": 1.0},
+        {"regex": "[a-z]+"},
+        {"schema": '{"type": "object"}'},
+    ],
     ids=str,
 )
 def test_an_answer(tmp_path, options):
@@ -71,13 +72,15 @@ def test_openvla(tmp_path):
     assert np.isfinite(chunk.actions).all() and np.shape(chunk.actions) == (1, 7)
 
 
-@pytest.mark.parametrize("merged_patches", [0, 40])
-def test_the_tower_s_padded_batch_gives_each_tile_its_own_result(tmp_path, merged_patches):
-    family = Idefics3(Checkpoint(write_tiny_vlm(tmp_path)), select_backend(precision="fp32"))
-    groups = np.maximum(np.arange(64) - merged_patches, 0) if merged_patches else None
-    tiles = [TileInput(picture(0, 64, 64), groups), TileInput(picture(1, 64, 64))]
-    for tile, batched in zip(tiles, complete(family.encode_batch(tiles)), strict=True):
-        torch.testing.assert_close(batched, complete(family.encode_batch([tile]))[0], atol=1e-3, rtol=1e-3)
+def test_openvla_s_towers_batch_robots_observations(tmp_path):
+    assert_robots_are_batched(str(TinyOpenVLA().save(tmp_path)))
+
+
+def test_vla0(tmp_path):
+    seen = Observation({"top": picture(0), "hand": picture(1)}, "go", (0.3, 0.0, 20.0))
+    with Controller(ModelOptions(model=write_tiny_vla0(tmp_path))) as controller:
+        chunk = controller.act(seen)
+    assert controller.info.device == "cuda:0" and np.shape(chunk.actions) == (4, 3)
 
 
 @pytest.fixture(scope="module")

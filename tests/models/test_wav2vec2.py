@@ -29,6 +29,10 @@ def expected(oracle, audio):
     return oracle(torch.from_numpy((audio - audio.mean()) / np.sqrt(audio.var() + 1e-7))[None]).logits[0]
 
 
+def logits(model, audio):
+    return finish(model.encode([audio]))[0]
+
+
 def windows(model, blocks, audio, prefix_kv):
     encoder = BlockEncoder(model, blocks, prefix_kv)
     return [*iter(lambda: encoder.step(audio, ended=True), None)]
@@ -44,12 +48,12 @@ def windows(model, blocks, audio, prefix_kv):
 )
 def test_each_shape_gives_transformers_logits(tmp_path, family, changes):
     oracle = write_tiny_wav2vec2(tmp_path, family, **changes)
-    torch.testing.assert_close(finish(load(tmp_path).encode(CLIP)), expected(oracle, CLIP), atol=5e-3, rtol=0)
+    torch.testing.assert_close(logits(load(tmp_path), CLIP), expected(oracle, CLIP), atol=5e-3, rtol=0)
 
 
 def test_the_real_model_gives_transformers_labels():
     name = "facebook/wav2vec2-base-960h"
-    ours, theirs = finish(load(name).encode(CLIP)), expected(Wav2Vec2ForCTC.from_pretrained(name), CLIP)
+    ours, theirs = logits(load(name), CLIP), expected(Wav2Vec2ForCTC.from_pretrained(name), CLIP)
     assert ours.argmax(1).tolist() == theirs.argmax(1).tolist()
     torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0)
 
@@ -61,7 +65,7 @@ def test_one_window_with_no_prefix_kv_is_the_whole_utterance(tmp_path):
     (window,) = windows(
         model, BlockConfig(100, 100, 100), clip, compute_prefix_kv(model, clip, 8)[:, :, :, :0]
     )
-    torch.testing.assert_close(window.logits, finish(model.encode(clip)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(window.logits, logits(model, clip), atol=1e-3, rtol=0)
 
 
 def test_a_block_depends_on_its_look_ahead_and_no_further(tmp_path):

@@ -7,7 +7,7 @@ from benchmarks.asr.corpus import error_rate, read_clips
 from foretell import HotWord, ModelOptions, OptionError, Partial, TranscribeOptions, Transcriber
 from foretell.asr.recognizer import UtteranceContext
 from foretell.asr.segmenter import Segmenter, SegmenterConfig
-from foretell.decoding.jobs import Meter
+from foretell.decoding.jobs import Meter, complete
 from tests.speech import (
     CTC,
     LANGUAGE_MODEL,
@@ -15,7 +15,6 @@ from tests.speech import (
     SENTENCES,
     cut,
     finals,
-    finish,
     load,
     noise,
     patiently,
@@ -91,14 +90,14 @@ def test_a_live_final_is_that_of_a_file_whatever_ran_before_it(tiny):
         return tiny._recognizer.open(TranscribeOptions(), live).start_utterance([], meter)
 
     with torch.inference_mode():
-        whole, live = finish(decoder(live=False).final(utterance, context)), decoder(live=True)
-        assert finish(live.partial(early))
-        finish(live.final(early, context))
+        whole, live = complete(decoder(live=False).final(utterance, context)), decoder(live=True)
+        assert complete(live.partial(early))
+        complete(live.final(early, context))
         next(cancelled := live.final(utterance, context))
         cancelled.close()
-        assert finish(live.final(utterance, context)) == whole
-        assert finish(live.partial(utterance)) == finish(decoder(live=True).partial(utterance))
-        assert finish(live.final(utterance, context)) == whole
+        assert complete(live.final(utterance, context)) == whole
+        assert complete(live.partial(utterance)) == complete(decoder(live=True).partial(utterance))
+        assert complete(live.final(utterance, context)) == whole
     assert whole.words
     assert not meter.lossy
 

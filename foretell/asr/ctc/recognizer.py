@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
 from foretell.api.errors import OptionError
 from foretell.api.events import Final
 from foretell.api.options import SAMPLE_RATE, TranscribeOptions
 from foretell.asr.ctc.label_context import BlockCorrector, LabelContextModel
 from foretell.asr.ctc.search import collapse, prefix_beam_search
-from foretell.asr.ctc.streaming import BLOCKS, BlockStream, default_prefix_kv
+from foretell.asr.ctc.streaming import BLOCKS, BlockStream, WindowEncoder, default_prefix_kv
 from foretell.asr.ctc.timing import timed_words
 from foretell.asr.ctc.tokenizer import CtcTokenizer, to_sentence_case
 from foretell.asr.fusion import Candidate, Fusion
@@ -19,6 +20,7 @@ from foretell.asr.hot_words import ContextGraph, phrase_bonus
 from foretell.asr.language import split_tag
 from foretell.asr.recognizer import RecognitionResult, UtteranceContext
 from foretell.asr.segmenter import SegmenterConfig, Utterance
+from foretell.decoding.encoding import encode
 from foretell.decoding.jobs import Job, Meter
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint
@@ -43,6 +45,7 @@ class CtcRecognizer:
         self._prefix_kv = (
             self.label_context.prefix_kv if self.label_context else default_prefix_kv(self.model)
         )
+        self._windows = WindowEncoder(self.model)
         self.fusion: Fusion | None = None
 
     def open(self, options: TranscribeOptions, live: bool) -> "_Session":
@@ -66,6 +69,16 @@ class CtcRecognizer:
         config = SegmenterConfig.live(options.endpoint_seconds) if live else SegmenterConfig.file(fitted=True)
         language = split_tag(options.languages[0])[0] if options.languages else "und"
         return _Session(self, options, beam_size, hot_words, fusion, config, language)
+
+    def encode(self, samples: np.ndarray) -> Job[Tensor]:
+        """The logits of a whole utterance."""
+        return encode(self.model, samples, self.model.config.num_frames(len(samples)))
+
+    def block_stream(self, label_context: bool) -> BlockStream:
+        trained = self.label_context if label_context else None
+        return BlockStream(
+            self.block_encoder(), self._windows, BlockCorrector(trained.head) if trained else None
+        )
 
     def block_encoder(self) -> BlockEncoder:
         if trained := self.label_context:
@@ -106,9 +119,7 @@ class _UtteranceDecoder:
 
     @cached_property
     def _stream(self) -> BlockStream:
-        recognizer = self._session.recognizer
-        trained = recognizer.label_context if self._session.options.label_context else None
-        return BlockStream(recognizer.block_encoder(), BlockCorrector(trained.head) if trained else None)
+        return self._session.recognizer.block_stream(self._session.options.label_context)
 
     def partial(self, utterance: Utterance) -> Job[tuple[str, str] | None]:
         """Partials are greedy. A word settles when a block has written the space after it."""
@@ -123,7 +134,7 @@ class _UtteranceDecoder:
         """It shares nothing with the partials: the model makes fewer errors with the whole in view."""
         session, meter, tokenizer, config = self._session, self._meter, self._tokenizer, self._model.config
         samples = np.pad(utterance.samples, (0, _END_PADDING if utterance.voiced[-2:].any() else 0))
-        logprobs = (yield from self._model.encode(samples)).log_softmax(1).cpu().numpy()
+        logprobs = (yield from session.recognizer.encode(samples)).log_softmax(1).cpu().numpy()
         meter.passes += 1
         logprobs[:, tokenizer.special] = -1e3
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foretell.api.control import MAX_HORIZON, MAX_VALUES
 from foretell.api.errors import InputError, ModelError, OptionError
+from foretell.decoding.encoding import ItemEncoder
 from foretell.kernels import Backend
 from foretell.models.checkpoint import Checkpoint, InMemoryCheckpoint
 from foretell.models.llama import Llama
@@ -19,7 +20,7 @@ from foretell.models.tokenizer import Tokenizer
 from foretell.vla.openvla.checks import ADAPTER_CONFIG, check_not_oft, check_openvla
 from foretell.vla.openvla.lora import Adapter
 from foretell.vla.openvla.vision import ImageProcessor, VisionBackbone
-from foretell.vla.policy import BINS, ActionSpace, Encoding, PromptEmbeddings
+from foretell.vla.policy import BATCH_PICTURES, BINS, ActionSpace, Encoding, PromptEmbeddings
 from foretell.vla.profile import RobotProfile
 
 _STATISTICS, _PROCESSOR = "dataset_statistics.json", "preprocessor_config.json"
@@ -83,12 +84,13 @@ class OpenVLA:
         if tokenizer.get_vocab_size() > len(self._embeddings):
             raise ModelError(f"the tokenizer of {self.name} has more tokens than the model has embeddings")
 
-        self._backbone = VisionBackbone(checkpoint, backend)
-        self._processor = ImageProcessor(checkpoint, processor, self._backbone.image_sizes)
+        backbone = VisionBackbone(checkpoint, backend)
+        self._encoder = ItemEncoder(backbone.encode_batch, BATCH_PICTURES[backend.device.type])
+        self._processor = ImageProcessor(checkpoint, processor, backbone.image_sizes)
         self.decoder = _action_decoder(checkpoint, backend)
 
         # Actions may have up to half of what the picture leaves, so an instruction that fits always fits.
-        room = self.decoder.config.max_positions - self._backbone.num_patches
+        room = self.decoder.config.max_positions - backbone.num_patches
         size = max(space.size for space in spaces.values())
         self.max_horizon = min(MAX_HORIZON, room // 2 // size)
         self._max_tokens = room - self.max_horizon * size
@@ -115,7 +117,7 @@ class OpenVLA:
         return self.preprocess([new("RGB", (1, 1))], "", ())
 
     def _encode(self, pixel_values: Sequence[Tensor], tokens: list[int]) -> Encoding:
-        visual = yield from self._backbone.encode(pixel_values)
+        (visual,) = yield from self._encoder([pixel_values])
         text = self.decoder.backend.place(self._embeddings[torch.tensor(tokens)])
         return PromptEmbeddings(text[:1], visual, text[1:])
 

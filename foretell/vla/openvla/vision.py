@@ -97,12 +97,12 @@ class VisionBackbone:
             for layer in layers
         ]
 
-    def encode(self, pixel_values: Sequence[Tensor]) -> Generator[None, None, Tensor]:
-        """[patches, the decoder's width]"""
+    def encode_batch(self, pictures: Sequence[Sequence[Tensor]]) -> Generator[None, None, Sequence[Tensor]]:
+        """From each picture's `pixel_values` to its [patches, the decoder's width]."""
         features = []
-        for tower, pixels in zip(self._towers, pixel_values, strict=True):
-            features.append((yield from tower.encode(pixels)))
-        x = torch.cat(features, 1)
+        for index, tower in enumerate(self._towers):
+            features.append((yield from tower.encode_batch([picture[index] for picture in pictures])))
+        x = torch.cat(features, 2).flatten(0, 1)
         for layer in self._projector:
             x = layer(x)
-        return x
+        return torch.split(x, self.num_patches)

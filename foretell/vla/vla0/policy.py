@@ -12,11 +12,12 @@ from torch.nn import functional
 
 from foretell.api.control import MAX_HORIZON, ControlOptions
 from foretell.api.errors import InputError, ModelError, OptionError
+from foretell.decoding.encoding import ItemEncoder
 from foretell.kernels import Backend
 from foretell.models.checkpoint import InMemoryCheckpoint
 from foretell.models.llama import Llama
 from foretell.models.repository import Repository
-from foretell.vla.policy import ActionSpace, Encoding, PromptEmbeddings
+from foretell.vla.policy import BATCH_PICTURES, ActionSpace, Encoding, PromptEmbeddings
 from foretell.vla.profile import Feedback, RobotProfile, measured_position
 from foretell.vla.vla0.checkpoint import EMBEDDINGS, LM_HEAD, FineTuned, Settings
 from foretell.vla.vla0.numerals import SPACE, VOCABULARY, Numerals
@@ -56,6 +57,7 @@ class VLA0:
             self._family = Idefics3(checkpoint, backend)
         except KeyError as error:
             raise ModelError(f"{name} must be built on a SmolVLM; {settings.base} lacks {error}") from error
+        self._encoder = ItemEncoder(self._family.encode_batch, BATCH_PICTURES[backend.device.type])
         self._tokenizer = checkpoint.tokenizer(split_special_tokens=True)
         # They stay on the CPU in the checkpoint's type, where only the rows that are looked up take memory.
         self._embeddings = checkpoint[EMBEDDINGS]
@@ -112,12 +114,13 @@ class VLA0:
         return np.array(image.resize(size, Resampling.BICUBIC).crop((left, top, left + width, top + height)))
 
     def _encode(self, pictures: Sequence[np.ndarray], question: str) -> Encoding:
-        family, images = self._family, []
-        for picture in pictures:
-            tiled, rows = _tile(picture, family.tile_size), []
-            for tile in tiled.tiles:
-                rows += yield from family.encode_batch([TileInput(tile)])
-            images.append(ImageEmbeddings(range(len(rows)), rows, tiled.columns))
+        family = self._family
+        tiled = [_tile(picture, family.tile_size) for picture in pictures]
+        rows = iter((yield from self._encoder([TileInput(tile) for image in tiled for tile in image.tiles])))
+        images = [
+            ImageEmbeddings(range(len(image.tiles)), [next(rows) for _ in image.tiles], image.columns)
+            for image in tiled
+        ]
         prompt = Prompt.tokenize([Turn("user", [*images, question])], family, self._tokenizer)
         # The grammar starts with a space.
         inputs = self.decoder.backend.place(self._embeddings[[*prompt.tokens, self._alphabet[SPACE]]])
