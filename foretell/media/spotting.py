@@ -16,7 +16,9 @@ PAUSE, LONG_PAUSE = 300, 1500  # the first ends a phrase, and no cue spans the s
 _COLUMNS_PER_SECOND = 17  # a comfortable reading speed
 _HOLD, _MAX_HOLD = 500, 1500  # how long a cue stays after its speech: always, and if it needs reading time
 _MIN_GAP = 500  # a shorter gap between cues is seen as a flicker, so it is closed
-_MAX_SHIFT = 250  # how far a cue's start may move from its first word, to give reading time
+# How far a cue's start may move from its first word, to give reading time. Of the 0.3 s that a start may be
+# out by, the rest is for the word's own time: a recognizer's 80 ms frame, and a microphone's delay and drift.
+_MAX_SHIFT = 150
 _MAX_DELAY = 750  # how far it may move so that a cue lasts `MIN_DURATION`
 _SHORTEST = 40  # the duration of a cue when even that is not enough
 
@@ -26,7 +28,7 @@ _CUE_BREAK_WEIGHT = 1.5  # a break between cues matters more than one between li
 _INNER_SENTENCE_COST = 3.0  # of each sentence after a cue's first
 _CUT_SENTENCE_COST = 10.0  # of a part of a sentence that shares its cue with another
 _SHARED_COST = 6.0  # of each channel after a cue's first
-_INNER_PAUSE_COST, _HURRY_COST, _TOO_SHORT_COST = 8.0, 7.0, 100.0  # for each second
+_INNER_PAUSE_COST, _HURRY_COST, _TOO_SHORT_COST = 8.0, 14.0, 100.0  # for each second
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,12 @@ def test_a_cue_is_held_into_the_silence():
     assert times(said("Ahhh", 1, 20)) == [(1000, 8000)]
 
 
+def test_a_hurried_cue_gains_time_at_both_ends_but_no_start_moves_far():
+    hurried = said("This was all said in a very great hurry, and it fills both of its lines to the end.", 3, 6)
+    slow = said("Slowly, and with all the time in the world.", 6, 11)
+    assert [start for start, _ in times(hurried, slow)] == [2850, 6150]
+
+
 def test_short_answers_share_a_cue():
     (cue,) = build([said("Okay.", 1, 1.2), said("Right.", 1.5, 1.7)])
     assert cue.lines == {0: ["Okay. Right."]}
