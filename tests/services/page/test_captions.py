@@ -121,14 +121,41 @@ def test_a_reload_and_back_keep_the_captions_the_name_and_the_clock(page, talk, 
     assert page.text("#listen") == "Start microphone"
 
 
-@pytest.mark.parametrize("drift", [0.5, -0.35, 30])
+# After a reload, the stored captions do not open until the test calls `proceed`.
+SLOW_TO_LOAD = """() => {
+    if (performance.getEntriesByType("navigation")[0]?.type !== "reload") return;
+    const request = navigator.locks.request.bind(navigator.locks);
+    const allowed = new Promise((resolve) => (window.proceed = resolve));
+    navigator.locks.request = (name, _, hold) => allowed.then(() => request(name, hold));
+}"""
+
+
+@pytest.mark.parametrize("scripts", [(MICROPHONE, SLOW_TO_LOAD)], ids=["slow"])
+def test_words_that_are_said_while_the_page_loads_again_are_kept(page, talk):
+    talk.speak(5.1)
+    page.expect("#partial", "river")
+    page.driver.refresh()
+    talk.now = 6.0
+    talk.speak(9.0)
+    assert not page.texts(".line")
+    page.js("proceed()")
+    talk.speak()
+    shows(page, LINES)
+    finish(talk)
+    page.driver.refresh()
+    page.js("proceed()")
+    shows(page, LINES)
+    assert page.text("#listen") == "Start microphone" and not page.js("return microphone.isOn()")
+
+
+@pytest.mark.parametrize("drift", [0.5, 0.09, -0.09, -0.35, 30])
 def test_times_follow_the_clock_when_the_microphone_loses_or_gains_samples(page, talk, drift):
     talk.speak(5.1)
     talk.origin += 1000 * drift
     talk.speak()
     shows(page, LINES)
     cues = read_cues(page.download("#save-srt", ".srt"))
-    assert (cues[-1].text, cues[-1].start) == (LINES[-1], pytest.approx(9.5 + drift, abs=0.15))
+    assert (cues[-1].text, cues[-1].start) == (LINES[-1], pytest.approx(9.5 + drift, abs=0.06))
 
 
 def test_a_bad_file_keeps_the_captions_and_cleared_ones_come_back(page):

@@ -4,7 +4,7 @@
 // given the finals before it. A reload is one more such break, since the recording is stored.
 
 import { converse, retrying } from "../shared/socket.js";
-import { RATE } from "./recording.js";
+import { RATE } from "./microphone.js";
 
 const MESSAGE_SAMPLES = RATE;
 const UNSENT_BYTES = 1 << 20; // More is sent when the next message or frame comes, and heartbeats never stop.

@@ -2,7 +2,7 @@
 
 import { $, element } from "../shared/dom.js";
 import * as library from "./library.js";
-import { RATE } from "./recording.js";
+import { RATE } from "./microphone.js";
 import { clock } from "./transcript.js";
 
 const WHEN = { dateStyle: "medium", timeStyle: "short" };

@@ -5,9 +5,8 @@
 
 import { sleep } from "../shared/dom.js";
 import { Drift } from "./drift.js";
+import { RATE } from "./microphone.js";
 import * as store from "./store.js";
-
-export const RATE = 16000;
 
 const CONTEXT_FINALS = 8; // as in api/events.py
 const LONGEST_DRIFT = RATE; // Sound that comes later than this has had a gap, as when a laptop sleeps.
@@ -67,7 +66,7 @@ export class Recording {
     }
     const correction = this.#drift.correction(this.end > this.openTake.start ? lag : 0, frame);
     if (correction > 0) this.#extend(new Int16Array(correction));
-    if (correction >= 0) this.#extend(samples);
+    if (correction > -samples.length) this.#extend(samples.slice(Math.max(-correction, 0)));
   }
 
   #extend(samples) {

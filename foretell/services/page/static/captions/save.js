@@ -3,7 +3,7 @@
 import { $, saveFile } from "../shared/dom.js";
 import { mayPass } from "../shared/errors.js";
 import { getJson, lost, request } from "../shared/server.js";
-import { RATE } from "./recording.js";
+import { RATE } from "./microphone.js";
 
 const LOOKALIKES = { "<": "‹", ">": "›", "{": "｛", "}": "｝", "\\": "⧵", "&": "＆" }; // as in media/lines.py
 

@@ -6,21 +6,18 @@
 import { $, setText } from "../shared/dom.js";
 import { explain } from "../shared/errors.js";
 import { Panel } from "../shared/panel.js";
-import { setting } from "../shared/settings.js";
 import { retrying } from "../shared/socket.js";
 import { Captioner } from "./captioner.js";
 import { decode } from "./decode.js";
 import { showEarlier } from "./earlier.js";
 import * as library from "./library.js";
-import { capture } from "./microphone.js";
+import { Microphone, RATE, reopened } from "./microphone.js";
 import { loadLanguages, setNameInUse, showLink, streamOptions } from "./options.js";
-import { RATE } from "./recording.js";
 import { save } from "./save.js";
 import { Transcript, clock } from "./transcript.js";
 
 export const panel = new Panel("asr");
 
-const RELOAD_MS = 60_000; // A page that comes back within this time opens the microphone again.
 const LONGEST_PAUSE_MS = 3_600_000; // After a longer one, the microphone starts new captions.
 const DELAYS = { partial: "behind the speaker", final: "to finish a line" };
 const UNSTORED = {
@@ -29,7 +26,6 @@ const UNSTORED = {
 };
 
 const transcript = new Transcript(panel);
-const listeningTo = setting("listening", { shared: false }); // the id of the recording, until Stop
 
 let recording, captioner;
 let replacedId = null; // the recording that was on the page before this one
@@ -144,7 +140,8 @@ async function take(kind, status, work) {
   render();
 }
 
-const listen = () =>
+// `microphone` is given if it is open already.
+const listen = (microphone) =>
   take("microphone", "Opening the microphone…", async (signal) => {
     let started = false;
     const onFrame = (frame) => {
@@ -157,9 +154,8 @@ const listen = () =>
     };
     // A file's times start at zero, so the microphone cannot go on from one.
     if (recording.end && recording.ageOf(recording.end) > LONGEST_PAUSE_MS) show(await library.create());
-    listeningTo.set(recording.state.id);
     try {
-      await capture(onFrame, signal);
+      await (microphone ?? new Microphone(recording.state.id)).record(onFrame, signal);
       panel.say(captioner.running ? "Captioning the last words…" : "Stopped.");
     } catch (error) {
       if (started) run.warnings.push(error.message); // so that it is still shown after the last words
@@ -183,7 +179,6 @@ const read = (file) =>
   });
 
 function stop() {
-  listeningTo.set("");
   input?.controller.abort();
   if (recording.state.file !== null) captioner.stop();
   if (input?.kind !== "microphone") panel.say("Stopped.");
@@ -218,4 +213,5 @@ addEventListener("focus", listEarlier); // Another tab may have changed them.
 addEventListener("beforeunload", (event) => library.hasUnstoredText() && event.preventDefault());
 
 show(await library.restore());
-if (listeningTo.get() === recording.state.id && recording.ageOf(recording.end) < RELOAD_MS) listen();
+if (reopened?.id === recording.state.id) listen(reopened);
+else reopened?.close(); // This tab is a copy of the one that is recording.

@@ -1,7 +1,7 @@
 // The lines on the page: showing them, playing each, and correcting it in place.
 
 import { $, element, setText } from "../shared/dom.js";
-import { RATE } from "./recording.js";
+import { RATE } from "./microphone.js";
 
 const MARGIN_SECONDS = 0.15; // of sound on each side of a line, since a word's time is not exact
 const NEAR_END_PX = 60;
