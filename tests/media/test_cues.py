@@ -125,7 +125,9 @@ def test_a_cue_is_held_into_the_silence():
 
 
 def test_a_hurried_cue_gains_time_at_both_ends_but_no_start_moves_far():
-    hurried = said("This was all said in a very great hurry, and it fills both of its lines to the end.", 3, 6)
+    hurried = said(
+        "This was all said in a very great hurry, and it fills both of its lines to the end.", 3, 6
+    )
     slow = said("Slowly, and with all the time in the world.", 6, 11)
     assert [start for start, _ in times(hurried, slow)] == [2850, 6150]
 

@@ -46,6 +46,11 @@ GIVE = """const [kind, bytes] = arguments, data = new DataTransfer();
     event.clipboardData = event.dataTransfer = data;
     document.querySelector("#stage").dispatchEvent(event)"""
 
+STORED = """return import("/page/shared/storage.js").then(({ database, result }) =>
+    database("foretell-pictures", { conversations: "id" })("readonly", ({ conversations }) =>
+        result(conversations.getAll()))
+).then((all) => all.map(({ picture, turns }) => [picture.name, ...turns.map((turn) => turn.question)]))"""
+
 
 @pytest.fixture(scope="module")
 def server(pytestconfig):
@@ -84,6 +89,75 @@ def last_sent(page):
     messages = page.js("return sent.at(-1).messages")
     url = messages[0]["content"][0]["image_url"]["url"]
     return base64.b64decode(url.partition(",")[2]), [message["content"][-1]["text"] for message in messages]
+
+
+def stores(page, *conversations):
+    """Wait until the browser holds just these. Each is its picture's name and its questions."""
+    page.wait(lambda: page.js(STORED) == list(conversations))
+
+
+def test_a_conversation_outlives_a_reload_until_it_is_deleted(page):
+    page.goto()
+    choose(page, "a.png", plain("red"))
+    ask(page, "What?")
+    stores(page, ["a.png", "What?"])
+    shown, answers = page.text("#conversation"), page.texts(".answer")
+    page.driver.refresh()
+    page.expect("#conversation", shown)
+    page.find("#preview")
+    ask(page, "Why?")
+    assert last_sent(page) == (plain("red"), ["What?", *answers, "Why?"])
+    stores(page, ["a.png", "What?", "Why?"])
+    page.click("#restart")
+    stores(page, ["a.png"])
+
+    page.js("window.hold = true")  # An answer that Delete cuts off must not store anything again.
+    page.fill("#question", "Is it?", Keys.ENTER)
+    page.click("#delete-picture")
+    page.expect("#vlm .status", "Deleted")
+    assert page.js(STORED) == [] and not page.texts("#preview, .turn")
+    page.driver.refresh()
+    page.fill("#question", "What?", Keys.ENTER)
+    page.expect("#vlm .error", "Choose a picture")
+
+
+def test_each_open_tab_has_its_own_conversation_and_none_is_left_behind(page, browser, proxy, scripts):
+    def wait_for_one_tab():
+        script = "return navigator.locks.query().then(({ held }) => held.length)"
+        page.wait(lambda: page.js(script) == 2)  # its captions and its conversation
+
+    page.goto()
+    choose(page, "a.png", plain("red"))
+    with browser.tab(proxy.address, scripts) as second:
+        second.goto()
+        choose(second, "b.png", plain("blue"))
+        ask(second, "What?")
+        stores(second, ["a.png"], ["b.png", "What?"])
+    wait_for_one_tab()
+    with browser.tab(proxy.address, scripts) as third:
+        third.goto()
+        third.expect(".question", "What?")
+    wait_for_one_tab()
+    page.driver.refresh()
+    assert page.find("#preview").get_attribute("alt") == "a.png"
+    page.click("#delete-picture")
+    stores(page)
+
+
+def test_a_conversation_with_no_room_says_so_and_the_one_before_does_not_return(page):
+    page.goto()
+    choose(page, "a.png", plain("red"))
+    stores(page, ["a.png"])
+    page.js("""const put = IDBObjectStore.prototype.put;
+        window.makeRoom = () => (IDBObjectStore.prototype.put = put);
+        IDBObjectStore.prototype.put = function () { this.transaction.abort() }""")
+    choose(page, "b.png", plain("blue"))
+    page.expect("#picture-storage-error", "a reload will end it")
+    stores(page)
+    page.js("makeRoom()")
+    ask(page, "What?")
+    stores(page, ["b.png", "What?"])
+    page.wait(lambda: not page.text("#picture-storage-error"))
 
 
 def test_a_conversation_lasts_until_another_picture_is_chosen(page):
@@ -149,6 +223,7 @@ def test_the_camera_gives_a_real_frame_at_once_keeps_answering_and_turns_off(pag
     first = page.js("return sent[0].messages[0].content[0].image_url.url")
     assert np.asarray(load_picture(base64.b64decode(first.partition(",")[2]))).mean() > 100
     assert len(page.texts(".turn")) == 1
+    stores(page, ["The camera's frame", "Describe this image."])
     page.click("#camera")
     page.find("#preview")
     assert page.js("return stream.getTracks().map((track) => track.readyState)") == ["ended"]

@@ -1,22 +1,17 @@
 // The recordings in this browser. One tab at a time has each, so that two never write into the same one.
 
 import { setting } from "../shared/settings.js";
+import { lock } from "../shared/storage.js";
 import { Recording } from "./recording.js";
 import * as store from "./store.js";
-
-const LOCK_MS = 1000; // After a reload, the page before takes a moment to let go.
 
 const currentId = setting("recording");
 const held = new Map(); // By id, { recording, release }: the current one, and those that are not yet stored.
 
-// Resolves to a function that releases the lock. A page on plain HTTP has no locks, but no microphone either.
-function lock(id) {
-  if (!navigator.locks) return () => {};
-  return new Promise((resolve, reject) => {
-    const hold = () => new Promise((release) => resolve(release));
-    const refuse = () => reject(new Error("Those captions are open in another tab."));
-    navigator.locks.request(id, { signal: AbortSignal.timeout(LOCK_MS) }, hold).catch(refuse);
-  });
+async function claim(id) {
+  const release = await lock(id);
+  if (!release) throw new Error("Those captions are open in another tab.");
+  return release;
 }
 
 function release(id) {
@@ -34,13 +29,13 @@ function makeCurrent(recording) {
 
 export async function create() {
   const recording = Recording.create();
-  held.set(recording.state.id, { recording, release: await lock(recording.state.id) });
+  held.set(recording.state.id, { recording, release: await claim(recording.state.id) });
   return makeCurrent(recording);
 }
 
 export async function open(id) {
   if (!held.has(id)) {
-    const release = await lock(id);
+    const release = await claim(id);
     const [state, lines] = await store.load(id).catch(() => []);
     if (!state) {
       release();
@@ -55,7 +50,7 @@ export async function open(id) {
 export const restore = () => (currentId.get() ? open(currentId.get()).catch(create) : create());
 
 export async function remove(id) {
-  if (!held.has(id)) held.set(id, { release: await lock(id) });
+  if (!held.has(id)) held.set(id, { release: await claim(id) });
   held.get(id).recording?.discard();
   await store.remove(id).finally(() => release(id));
 }

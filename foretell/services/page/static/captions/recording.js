@@ -4,6 +4,7 @@
 // talk: when it has been off, as during a reload, the sound goes on in a new take, after a gap.
 
 import { sleep } from "../shared/dom.js";
+import { newId } from "../shared/storage.js";
 import { Drift } from "./drift.js";
 import { RATE } from "./microphone.js";
 import * as store from "./store.js";
@@ -33,10 +34,8 @@ export class Recording {
   }
 
   static create() {
-    const random = crypto.getRandomValues(new Uint32Array(1))[0];
-    const created = Date.now();
+    const [id, created] = [newId(), Date.now()];
     // `origin` is the microphone's time at position 0, and `earlier` is the last finals, for resuming.
-    const id = `${created}-${random}`;
     return new Recording({ id, created, file: null, origin: null, takes: [], captioned: 0, earlier: [], opening: "" });
   }
 

@@ -1,34 +1,11 @@
 // The browser's database of recordings, their lines and their sound.
 
+import { database, result } from "../shared/storage.js";
+
 const STORES = { recordings: "id", lines: ["id", "index"], sound: ["id", "end"] }; // with their keys
 const FREED_PIECES = 3000; // five minutes of the microphone's
 
-let opened;
-
-const result = (request) =>
-  new Promise((resolve, reject) => {
-    request.onsuccess = () => resolve(request.result);
-    request.onerror = () => reject(request.error);
-  });
-
-function connect() {
-  const request = indexedDB.open("foretell");
-  request.onupgradeneeded = () => {
-    for (const [name, keyPath] of Object.entries(STORES)) request.result.createObjectStore(name, { keyPath });
-  };
-  return result(request);
-}
-
-// Calls `work` with the stores, in one transaction, and resolves to its result once that is committed.
-async function transact(mode, work) {
-  const transaction = (await (opened ??= connect())).transaction(Object.keys(STORES), mode);
-  const committed = new Promise((resolve, reject) => {
-    transaction.oncomplete = resolve;
-    transaction.onabort = () => reject(transaction.error);
-  });
-  const stores = Object.fromEntries(Object.keys(STORES).map((name) => [name, transaction.objectStore(name)]));
-  return (await Promise.all([committed, Promise.resolve(stores).then(work)]))[1];
-}
+const transact = database("foretell", STORES);
 
 const between = (id, after = -1, upTo = Infinity) => IDBKeyRange.bound([id, after], [id, upTo], true);
 

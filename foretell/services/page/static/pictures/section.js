@@ -8,21 +8,24 @@ import { retrying } from "../shared/socket.js";
 import { Camera } from "./camera.js";
 import { Turn, messages } from "./conversation.js";
 import { readPicture } from "./picture.js";
+import * as store from "./store.js";
 
 export const panel = new Panel("vlm");
 
 const STANDING_MS = 1000; // the least time from one standing question to the next
+const STORED_TURNS = 100;
 const ENDINGS = { length: "Cut off at the limit on length.", repetition: "Cut off, since it was repeating itself." };
 
 let picture = null; // { name, url, visible }
 let camera = null; // While it is on, it takes the picture's place.
-let loading = null; // the reading of the latest file
+let loading = null; // the reading of the latest file, or at first of the stored conversation
 let turns = [];
 let asking = null; // the turn that is being answered
 
 function render() {
   const shown = !camera && picture?.visible;
   if (shown && $("preview").src !== picture.url) Object.assign($("preview"), { src: picture.url, alt: picture.name });
+  if (!picture) $("preview").removeAttribute("src");
   $("preview").hidden = !shown;
   $("video").hidden = $("standing-choice").hidden = !camera;
   $("stage-note").hidden = Boolean(shown || camera);
@@ -31,16 +34,56 @@ function render() {
   setText($("camera"), camera ? "Stop camera" : "Start camera");
   if (!asking && document.activeElement === $("stop-answer")) $("question").focus();
   $("stop-answer").hidden = !asking;
-  panel.section.classList.toggle("has-content", turns.length > 0);
+  panel.section.classList.toggle("has-content", Boolean(picture) || turns.length > 0);
+  $("delete-picture").disabled = !picture && !camera && !turns.length;
+  $("restart").hidden = !turns.length;
   $("question").placeholder = turns.length && !camera ? "Ask a follow-up question" : "Describe this image.";
 }
 
+// The picture, or else the camera's frame that was last asked about.
+function lastPicture() {
+  const url = turns.findLast((turn) => turn.url)?.url;
+  return url && url !== picture?.url ? { name: "The camera's frame", url, visible: true } : picture;
+}
+
+// Stores what is on the page, and resolves to whether that worked.
+async function save() {
+  const last = lastPicture();
+  const conversation = last && { picture: last, turns: turns.flatMap((turn) => turn.record(last) ?? []).slice(-STORED_TURNS) };
+  const saved = await store.save(conversation).then(() => true, () => false);
+  const problem = last
+    ? "The browser cannot store this conversation, so a reload will end it."
+    : "The browser did not delete the stored conversation. Clear this site's data in its settings.";
+  setText($("picture-storage-error"), saved ? "" : problem);
+  return saved;
+}
+
+function restore() {
+  const mine = (loading = panel.attempt(async () => {
+    const stored = await store.load();
+    if (!stored || loading !== mine || camera) return;
+    picture = stored.picture;
+    turns = stored.turns.map((record) => Turn.restore(record, picture));
+    render();
+    $("conversation").scrollTop = $("conversation").scrollHeight;
+  }));
+}
+
+// Resolves as `save` does.
 function startOver() {
   panel.abort();
   turns = [];
   for (const id of ["conversation", "last-answer"]) $(id).replaceChildren();
   panel.say("");
   render();
+  return save();
+}
+
+async function deleteAll() {
+  closeCamera();
+  picture = loading = null;
+  $("question").focus();
+  if (await startOver()) panel.say("Deleted.");
 }
 
 // The frame that was last asked about stays, for follow-up questions.
@@ -48,8 +91,7 @@ function closeCamera() {
   panel.abort();
   camera?.close();
   camera = null;
-  const url = turns.findLast((turn) => turn.url)?.url;
-  if (url && url !== picture?.url) picture = { name: "The camera's frame", url, visible: true };
+  picture = lastPicture();
   panel.say("");
   render();
 }
@@ -73,6 +115,7 @@ async function openCamera() {
   turns = turns.filter((turn) => turn === asking);
   if (!asking) panel.say("");
   render();
+  save();
 }
 
 // The picture and its conversation stay until the file has proved to be a picture.
@@ -112,6 +155,8 @@ async function answer(turn, format, signal) {
     if (stats || !replacing) turn.show({ url, text, delays, stats, note: ENDINGS[choice.stop_reason ?? choice.finish_reason] });
   }
   setText($("last-answer"), text);
+  // A standing question may never end, but a frame each second would be too much to write.
+  if (!replacing && camera && $("standing").checked) save();
 }
 
 async function keepAsking(turn, format, signal) {
@@ -150,6 +195,7 @@ async function ask(signal) {
     }
     if (asking === turn) asking = null;
     render();
+    if (turns.includes(turn)) save();
   }
 }
 
@@ -164,7 +210,8 @@ $("standing").addEventListener("change", () => {
   if ($("question").value) $("ask").requestSubmit();
 });
 $("stop-answer").addEventListener("click", () => (panel.abort(), panel.say("Stopped.")));
-$("restart").addEventListener("click", startOver);
+$("restart").addEventListener("click", () => (startOver(), $("question").focus()));
+$("delete-picture").addEventListener("click", deleteAll);
 $("camera").addEventListener("click", () => (camera ? closeCamera() : openCamera()));
 panel.onFile($("picture"), choose);
 panel.onModel = (model) => !model && camera && closeCamera(); // Its button is about to be out of reach.
@@ -177,3 +224,5 @@ addEventListener("paste", (event) => {
   choose(files[0]);
   $("question").focus();
 });
+
+restore();
