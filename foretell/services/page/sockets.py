@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fastapi import WebSocket
+from starlette.websockets import WebSocketState
 
 from foretell.services.adapters.transport import accepted, first_to_end
 
@@ -27,7 +28,12 @@ async def serve(socket: WebSocket, work: Coroutine[Any, Any, None]) -> None:
             await socket.send_json({"type": "heartbeat"})
 
     async with accepted(socket, report):
-        await first_to_end(work, beat())
+        try:
+            await first_to_end(work, beat())
+        except RuntimeError:
+            # Once one of the two senders has found the page gone, Starlette raises this for the other.
+            if socket.application_state is not WebSocketState.DISCONNECTED:
+                raise
 
 
 async def send_event(socket: WebSocket, event: Any) -> None:
