@@ -29,6 +29,7 @@ from foretell.services.config import ServerOptions
 _FAULTS = {0.1: "drop", 0.2: "drop", 0.3: "stall", 0.45: "reload", 0.55: "drop", 0.65: "restart", 0.9: "drop"}
 """By the share of the talk that has passed."""
 _RESTART_SECONDS = 10
+_TimeError = tuple[float, float]  # its size, and its place in the talk
 
 # A microphone in a room where the talk goes on by the clock. What a busy or reloading browser misses is lost.
 _ROOM = """() => {
@@ -56,8 +57,10 @@ _ROOM = """() => {
 }"""
 _KEEP_TALK = """const bytes = Uint8Array.from(atob(arguments[0]), (letter) => letter.charCodeAt(0));
 return caches.open("talk").then((cache) => cache.put("/talk", new Response(bytes)))"""
-_RECORDING = """return import("/page/captions/store.js").then((store) => store.list())
-    .then(([state]) => [state.takes, (state.origin - sessionStorage.began) / 1000])"""
+_RECORDING = """return import("/page/captions/store.js").then(async (store) => {
+    const [state, lines] = await store.load((await store.list())[0].id);
+    return [state.takes, (state.origin - sessionStorage.began) / 1000, lines.flatMap((line) => line.words)];
+})"""
 
 
 def _talk(folder: Path, seconds: float) -> tuple[np.ndarray, str]:
@@ -111,7 +114,7 @@ def measure(browser: Browser, folder: Path, seconds: float) -> None:
         page.click("#listen")
         page.expect("#asr .status", "Stopped.")
         cues = read_cues(page.download("#save-srt", ".srt"))
-        takes, origin = page.js(_RECORDING)
+        takes, origin, words = page.js(_RECORDING)
         with Client(server.grpc_address) as client:
             events = client.stream(
                 [samples.tobytes()], AudioFormat(encoding="f32le"), TranscribeOptions(words=True)
@@ -127,21 +130,27 @@ def measure(browser: Browser, folder: Path, seconds: float) -> None:
     ):
         errors = 100 * jiwer.wer(*(" ".join(_spoken(t)) for t in (text, " ".join(cue.text for cue in side))))
         print(f"{name}: errors {errors:.1f}% of {len(_spoken(text))} words")
-        _compare(side, zero, unbroken)
+        changes, times = _compare(side, zero, unbroken)
+        print(*changes, f"  {len(times)} cues' starts from their first words: {_summary(times)}", sep="\n")
+    _, times = _compare([Cue(start, end, word) for word, start, end in words], origin, unbroken)
+    print(f"  {len(times)} words' starts, before the cue rules: {_summary(times)}")
 
 
-def _compare(cues: list[Cue], origin: float, unbroken: Transcript) -> None:
-    """Print where the cues differ from the unbroken stream's words. `origin` is their zero, in the talk."""
+def _compare(cues: list[Cue], origin: float, unbroken: Transcript) -> tuple[list[str], list[_TimeError]]:
+    """How the cues' words and starts differ from the unbroken stream's. `origin` is their zero."""
     heard = [(part, word.start) for word in unbroken.words for part in _spoken(word.word)]
     written = [(part, None if n else cue.start) for cue in cues for n, part in enumerate(_spoken(cue.text))]
-    sides, errors = [[word for word, _ in side] for side in (heard, written)], []
+    sides, changes, errors = [[word for word, _ in side] for side in (heard, written)], [], []
     for tag, first, last, start, stop in difflib.SequenceMatcher(None, *sides, autojunk=False).get_opcodes():
         if tag == "equal":
             pairs = zip(heard[first:last], written[start:stop], strict=True)
             errors += [(abs(shown + origin - at), at) for (_, at), (_, shown) in pairs if shown is not None]
         else:
             at, was, became = heard[min(first, len(heard) - 1)][1], sides[0][first:last], sides[1][start:stop]
-            print(f"  at {at:5.1f} s, {' '.join(was)!r} became {' '.join(became)!r}")
-    usual = median(error for error, _ in errors)
+            changes.append(f"  at {at:5.1f} s, {' '.join(was)!r} became {' '.join(became)!r}")
+    return changes, errors
+
+
+def _summary(errors: list[_TimeError]) -> str:
     worst = ", ".join(f"{error:.2f} s at {at:.0f} s" for error, at in sorted(errors, reverse=True)[:3])
-    print(f"  {len(errors)} cues' starts from their first words: median {usual:.2f} s; most {worst}")
+    return f"median {median(error for error, _ in errors):.2f} s; most {worst}"
