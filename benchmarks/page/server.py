@@ -48,8 +48,8 @@ class LocalServer(Closeable):
             return [contacts[name]]
 
         door = FrontDoor(options, digests, discover)
-        self.grpc_address = await door.start(f"{LOOPBACK}:0")
-        async with AsyncClient(self.grpc_address) as inner:
+        async with AsyncClient(await door.start(f"{LOOPBACK}:0")) as inner:
+            self.grpc_address = f"{LOOPBACK}:{door.port}"
             app = routes.create(
                 Models(door.pools, inner, digests, options.defaults_of, options.observation), door
             )

@@ -59,10 +59,10 @@ class FrontDoor(grpc.aio.ServerInterceptor):
         certificate, key = self._options.access.tls_certificate, self._options.access.tls_key
         try:
             if certificate is None or key is None:
-                self._server.add_insecure_port(address)
+                self.port = self._server.add_insecure_port(address)
             else:
                 pair = Path(key).read_bytes(), Path(certificate).read_bytes()
-                self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+                self.port = self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
         except RuntimeError:
             raise UnavailableError(f"cannot listen on {address}: the port is in use") from None
         inner = self._server.add_insecure_port(join_address(LOOPBACK, 0))

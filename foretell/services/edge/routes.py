@@ -22,6 +22,7 @@ def create(models: Models, front_door: FrontDoor) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(openapi_url=None)
     app.state.models, app.state.broadcast, app.state.robots = models, front_door.broadcast, front_door.robots
+    app.state.grpc_port = front_door.port
     page = (captions, files, monitor, overlay, recordings)
     for module in (*page, catalogue, chat, realtime, robots, speech, transcriptions):
         app.include_router(module.router)

@@ -37,6 +37,12 @@ async def streams(request: Request) -> list[str]:
     return robots.of(request.state.tenant)
 
 
+@router.get("/robots/port")
+async def port(request: Request) -> int:
+    """The public gRPC port, for the page's example command."""
+    return request.app.state.grpc_port
+
+
 @router.websocket("/robots")
 async def watch(socket: WebSocket) -> None:
     """The page sends any message when it is ready for the next update, so none grows stale in a buffer."""

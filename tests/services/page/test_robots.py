@@ -87,6 +87,16 @@ def test_the_page_shows_a_robot_through_a_refusal_a_break_and_its_end(page, prox
     page.expect("#vla .status", "Waiting for a stream named arm")
 
 
+def test_the_example_command_has_the_servers_own_port_also_after_a_restart(page, server):
+    page.goto()
+    page.fill("#key", KEY, Keys.ENTER)
+    for restart in (False, True):
+        if restart:
+            server.close()
+            server.start()
+        page.expect("#robot-command", f"your-key foretell rollout --server {server.grpc_address} --name")
+
+
 def test_a_stream_is_seen_only_with_its_own_key(server, client):
     def names(key):
         url, headers = f"http://{server.http_address}/robots/streams", {"Authorization": f"Bearer {key}"}

@@ -4,7 +4,7 @@ import { $, element, setText, sleep } from "../shared/dom.js";
 import { explain } from "../shared/errors.js";
 import { duration } from "../shared/figures.js";
 import { Panel } from "../shared/panel.js";
-import { getJson } from "../shared/server.js";
+import { apiKey, getJson } from "../shared/server.js";
 import { setting } from "../shared/settings.js";
 import { converse, retrying } from "../shared/socket.js";
 import { Plot } from "./plot.js";
@@ -101,10 +101,21 @@ function stop() {
 const isWatching = () => Boolean(watched.get()) && watched.get() === $("robot").value;
 const showButton = () => setText($("watch-robot"), isWatching() ? "Stop watching" : "Watch");
 
+// Both of the server's ports have the same host, TLS and keys.
+function showCommand(port) {
+  const address = `${location.protocol === "https:" ? "grpcs://" : ""}${location.hostname}:${port}`;
+  const key = apiKey.get() ? "FORETELL_API_KEY=your-key " : "";
+  setText($("robot-command"), `${key}foretell rollout --server ${address} --name arm --realtime`);
+}
+
+// A restart may change the port.
+const loadCommand = () => getJson("robots/port").then(showCommand, () => {});
+
 // The first stream to appear is watched unasked, unless the user has chosen or stopped one.
 async function listStreams() {
   for (let listed = ""; ; await sleep(LIST_MS)) {
     if (!panel.model || document.hidden) continue;
+    if (!$("robot-help").hidden) loadCommand();
     const names = await getJson("robots/streams").catch(() => []); // The top bar reports the connection.
     if (names.length && watched.get() === null && !$("robot").value) watch(names[0]);
     const others = names.filter((name) => name !== watched.get());
@@ -121,5 +132,9 @@ $("watch").addEventListener("submit", (event) => {
   if (isWatching()) stop();
   else watch($("robot").value);
 });
-panel.onModel = (model) => (model && watched.get() ? watch(watched.get()) : panel.abort());
+panel.onModel = (model) => {
+  if (model) loadCommand();
+  if (model && watched.get()) watch(watched.get());
+  else panel.abort();
+};
 listStreams();
