@@ -51,6 +51,7 @@ _ROOM = """() => {
             offset = now - context.currentTime;
         };
         sessionStorage.began ??= Date.now();
+        context.resume().then(follow);
         setInterval(follow, 200);
         return destination.stream;
     };
