@@ -105,7 +105,9 @@ const showButton = () => setText($("watch-robot"), isWatching() ? "Stop watching
 function showCommand(port) {
   const address = `${location.protocol === "https:" ? "grpcs://" : ""}${location.hostname}:${port}`;
   const key = apiKey.get() ? "FORETELL_API_KEY=your-key " : "";
-  setText($("robot-command"), `${key}foretell rollout --server ${address} --name arm --realtime`);
+  const command = `${key}foretell rollout --server ${address} --name arm --realtime`;
+  if ($("robot-command").textContent === command) return; // The user may have selected it.
+  $("robot-command").replaceChildren(...command.split(/( )/).map((part) => (part === " " ? part : element("span", {}, part))));
 }
 
 // A restart may change the port.
