@@ -40,7 +40,7 @@ async def streams(request: Request) -> list[str]:
 @router.get("/robots/port")
 async def port(request: Request) -> int:
     """The public gRPC port, for the page's example command."""
-    return request.app.state.grpc_port
+    return int(request.app.state.grpc_port)
 
 
 @router.websocket("/robots")
