@@ -43,15 +43,18 @@ INLINE BlockScale quantize_block(const vf *v, uint8_t *out) {
 #define PAGES 8         /* are fetched side by side */
 #define STREAM_BLOCKS 3 /* make one tile's turn at the weights */
 #define STREAM_TILES (LANES == 16 && HAS_VNNI ? 4 : 1) /* With more, arithmetic takes longer than memory. */
-#define STREAM_AHEAD (PAGES * PAGE + STREAM_BLOCKS * BLOCK_SIZE * PANEL)
+#define STREAM_AHEAD(across_pages) ((across_pages ? PAGES : 1) * PAGE + STREAM_BLOCKS * BLOCK_SIZE * PANEL)
 
-/* Prefetches the `bytes` at `at`, or as many nearby. With few tiles the wait for memory decides, and each
- * aligned run of pages is fetched out of order: a line from each page in turn. The processor's own prefetcher
- * follows each page apart, so more lines are then on their way at once. */
-INLINE void prefetch_weights(const char *at, int bytes) {
+/* Prefetches the `bytes` at `at`, or as many nearby. With few tiles the wait for memory decides.
+ * `across_pages` fetches each aligned run of pages out of order: a line from each page in turn. Intel's own
+ * prefetcher follows each page apart, so more lines are then on their way at once. On AMD that order is a
+ * third slower than the plain one. */
+INLINE void prefetch_weights(const char *at, int bytes, int across_pages) {
     uintptr_t offset = (uintptr_t)at % (PAGES * PAGE), line = offset / 64, page = line % PAGES;
     const char *first = at - offset + line / PAGES * 64;
-    if (PANEL * 4 > 128 && bytes > 128) {
+    if (!across_pages) {
+        UNROLL for (int i = 0; i < PANEL * 4; i += 64) if (i < bytes) __builtin_prefetch(at + i);
+    } else if (PANEL * 4 > 128 && bytes > 128) {
         UNROLL for (int i = 0; i < 4; i++) __builtin_prefetch(first + (page / 4 * 4 + i) * PAGE, 0, 2);
     } else if (PANEL * 4 > 64 && bytes > 64) {
         UNROLL for (int i = 0; i < 2; i++) __builtin_prefetch(first + (page / 2 * 2 + i) * PAGE, 0, 2);
@@ -63,7 +66,7 @@ INLINE void prefetch_weights(const char *at, int bytes) {
  * a_scales: [rows][blocks]; b_scales: [blocks][PANEL]. All pointers are at the first block to add. */
 INLINE void matmul_tile_blocks(int rows, const char *a, long stride, const BlockScale *a_scales,
                                const char *b, const uint8_t *b_scales, long blocks, long count,
-                               const char *prefetch, int prefetch_step, vf *out) {
+                               const char *prefetch, int prefetch_step, int across_pages, vf *out) {
     for (long block = 0; block < count; block++, b_scales += PANEL) {
         vi sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int r = 0; r < rows; r++)
@@ -72,7 +75,7 @@ INLINE void matmul_tile_blocks(int rows, const char *a, long stride, const Block
         _Pragma("GCC unroll 2") for (int step = 0; step < BLOCK_SIZE / 4; step++) {
             vi columns[TILE_VECS];
             UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load_int(b + v * sizeof(vi));
-            prefetch_weights(prefetch, prefetch_step);
+            prefetch_weights(prefetch, prefetch_step, across_pages);
             UNROLL for (int r = 0; r < rows; r++) {
                 vi row = splat_group(a + r * stride);
                 UNROLL for (int v = 0; v < TILE_VECS; v++) {

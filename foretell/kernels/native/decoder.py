@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foretell.kernels.batch import TreeBatch
 from foretell.kernels.native.conformer import check_contiguous, require
+from foretell.kernels.native.huge_pages import move_to_huge_pages
 from foretell.kernels.native.linear import layer_address
 from foretell.kernels.torch.decoder import DecoderLayer
 
@@ -43,6 +44,9 @@ class NativeDecoder:
             )
         sizes = len(layers), size, mlp_size, heads, kv_heads, head_dim
         self._struct = struct.pack(f"6qd{len(fields)}q", *sizes, eps, *fields)
+        move_to_huge_pages(
+            x for each in layers for x in (each.qkv_proj, each.o_proj, each.gate_up_proj, each.down_proj)
+        )
 
     def __call__(
         self, x: Tensor, freqs_cis: Tensor, kv_caches: Tensor, batch: TreeBatch, taps: Sequence[int]

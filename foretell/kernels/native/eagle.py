@@ -3,11 +3,13 @@
 import ctypes
 import struct
 from collections.abc import Sequence
+from itertools import chain
 
 from torch import Tensor
 
 from foretell.kernels.native.conformer import check_contiguous, require
 from foretell.kernels.native.decoder import check_cache
+from foretell.kernels.native.huge_pages import move_to_huge_pages
 from foretell.kernels.native.linear import layer_address
 from foretell.kernels.torch.eagle import EPS, EagleLayer, EagleTree, Guess
 
@@ -37,6 +39,8 @@ class NativeEagleStep:
         for up_proj, down_proj in layer.mlps:
             fields += layer_address(up_proj, width, mlp_size), layer_address(down_proj, mlp_size, width)
         self._struct = struct.pack(f"d{len(fields)}q", EPS, *fields)
+        projections = layer.feature_proj, layer.hidden_proj, layer.qkv_proj, layer.o_proj
+        move_to_huge_pages([*projections, *chain(*layer.mlps), layer.head])
 
     def __call__(
         self, tree: EagleTree, features: Tensor | None, embeddings: Tensor, floors: Sequence[float]

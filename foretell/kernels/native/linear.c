@@ -238,7 +238,9 @@ static void multiply_panel_blocks(const Slab *slab, long panel, int first, int l
     long depth = layer->depth, blocks = depth / BLOCK_SIZE, pitch = slab->pitch;
     int rows = slab->rows, tiles = slab->tiles, step = CEIL_DIV(PANEL * 4, last - first);
     int streams = tiles <= STREAM_TILES, together = streams ? last - first : 1;
-    long turn = streams ? STREAM_BLOCKS : blocks, ahead = streams ? STREAM_AHEAD : PANEL * depth;
+    int across_pages = __builtin_cpu_is("intel");
+    long turn = streams ? STREAM_BLOCKS : blocks;
+    long ahead = streams ? STREAM_AHEAD(across_pages) : PANEL * depth;
     const char *weight = layer->weight + panel * PANEL * depth;
     for (int group = first; group < last; group += together) {
         int first_row = rows * group / tiles, all = rows * (group + together) / tiles - first_row;
@@ -256,7 +258,7 @@ static void multiply_panel_blocks(const Slab *slab, long panel, int first, int l
                 vf *out = totals + (row - first_row) * TILE_VECS;
                 WITH_CONSTANT(ROWS, count, TILE_ROWS,
                               matmul_tile_blocks(ROWS, a, pitch, slab->blocks + row * blocks + block, b,
-                                                 b_scales, blocks, length, prefetch, step, out));
+                                                 b_scales, blocks, length, prefetch, step, across_pages, out));
             }
         store_tile(slab, panel, first_row, all, (vi *)totals, NULL);
     }

@@ -85,7 +85,7 @@ def pack_linear(library: ctypes.CDLL, layer: LinearWeights) -> Tensor:
 class NativeLinear:
     def __init__(self, library: ctypes.CDLL, threads: int, packed: Tensor) -> None:
         """`packed` is the result of `pack_linear`. It is used in place, so it may be a mapped file."""
-        self._kernel, self._threads, self._packed = library.linear, threads, packed
+        self._kernel, self._threads, self.packed = library.linear, threads, packed
         *settings, block_bytes, half_bytes = _SETTINGS.unpack(packed[-_SETTINGS.size :].numpy().tobytes())
         self.in_features, self.out_features, depth, panels = settings[:4]
         columns = panels * library.panel_width()
@@ -95,6 +95,14 @@ class NativeLinear:
             *arrays, blocks if block_bytes else None, halves if half_bytes else None, *settings
         )
         self.address = ctypes.addressof(self._layer)
+
+    def move_to(self, memory: Tensor) -> None:
+        """Copy the packed bytes to `memory`, and use them there. `address` stays the same."""
+        offset = memory.data_ptr() - self.packed.data_ptr()
+        self.packed = memory.copy_(self.packed)
+        for name, kind, *_ in _Layer._fields_:
+            if kind is c_void_p and (pointer := getattr(self._layer, name)):
+                setattr(self._layer, name, pointer + offset)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, stride = check_rows(x, self.in_features)
