@@ -40,6 +40,15 @@ def _on_device(tensor: Tensor) -> bool:
     return hasattr(tensor.untyped_storage(), "simulated")
 
 
+def _check_alignment(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> None:
+    """SDPA's fused kernels read 16 bytes at a time. torch copies a mask only if its strides are unaligned."""
+    read = [q, k, v]
+    if mask is not None and mask.is_floating_point() and not any(step % 8 for step in mask.stride()[:-1]):
+        read.append(mask)
+    if any(tensor.storage_offset() * tensor.element_size() % 16 for tensor in read):
+        raise RuntimeError("an input of scaled_dot_product_attention is not correctly aligned")
+
+
 class _Graph(list[tuple[Callable[[], Any], Any]]):
     """Each captured call, with the tensors that it returned."""
 
@@ -106,6 +115,8 @@ class Simulator(TorchFunctionMode):
             raise RuntimeError(f"{name} expected all tensors on cuda:0, and one of {[*host[0].shape]} is not")
         elif name in _READS:
             self._wait(name)
+        elif name == "scaled_dot_product_attention":
+            _check_alignment(*tensors)
 
     def _move(self, tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)

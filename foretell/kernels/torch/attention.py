@@ -35,7 +35,8 @@ def cross_attention(q: Tensor, kv_cache: Tensor, batch: TreeBatch, key_bias: Ten
     for span in batch.spans:
         rows = slice(span.kv_start, span.kv_start + span.prefix_len)
         keys, values = kv_cache[:, :, rows]
-        bias = None if key_bias is None else key_bias[None, rows].to(q.dtype)
+        # A copy, since on a GPU SDPA refuses a mask that starts at an unaligned address.
+        bias = None if key_bias is None else key_bias[None, rows].to(q.dtype, copy=True)
         outputs.append(_sdpa(q[span.node_slice], keys, values, bias))
     return torch.cat(outputs)
 
