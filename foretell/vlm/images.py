@@ -3,9 +3,8 @@
 import hashlib
 import math
 import threading
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
-from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from foretell.decoding.encoding import encode
+from foretell.decoding.encoding import ItemEncoder
 from foretell.decoding.jobs import AwaitJobs, Job
 from foretell.media.picture import RawFrame, load_picture
 from foretell.vlm.family import Family, ImageEmbeddings, TiledImage
@@ -61,28 +60,22 @@ class Tile:
         """The latest attempt to encode it. It is done once its job has finished or given up."""
 
 
-class TileEncoder:
-    """The vision tower as an `Encoder` for the engine. An input is some tiles of one picture."""
-
-    def __init__(self, family: Family) -> None:
-        self.family, self.batch_frames = family, family.batch_tiles
-
-    def encode(self, inputs: Sequence[Sequence[TileInput]]) -> Generator[None, None, list[list[Tensor]]]:
-        rows = iter((yield from self.family.encode_batch([*chain.from_iterable(inputs)])))
-        return [[*islice(rows, len(tiles))] for tiles in inputs]
-
-
 class ImageInput:
     """One picture's encoder state, shared by every request that uses the picture."""
 
     def __init__(
-        self, tiles: Sequence[Tile], columns: int, options: TileOptions, encoder: TileEncoder
+        self,
+        tiles: Sequence[Tile],
+        columns: int,
+        options: TileOptions,
+        family: Family,
+        encoder: ItemEncoder[TileInput, Tensor],
     ) -> None:
         self.tiles, self._columns, self._options = tiles, columns, options
-        self._encoder, self._family = encoder, encoder.family
+        self._encoder, self._family = encoder, family
 
     def with_tiles(self, tiles: Sequence[Tile]) -> "ImageInput":
-        return ImageInput(tiles, self._columns, self._options, self._encoder)
+        return ImageInput(tiles, self._columns, self._options, self._family, self._encoder)
 
     @property
     def lossy(self) -> set[str]:
@@ -110,7 +103,7 @@ class ImageInput:
             for tile in tiles:
                 tile.attempt = attempt
             try:
-                encoded = yield from encode(self._encoder, [pending[tile] for tile in tiles], len(tiles))
+                encoded = yield from self._encoder([pending[tile] for tile in tiles])
                 for tile, rows in zip(tiles, encoded, strict=True):
                     tile.embeddings, tile.pending = rows, None
             finally:
@@ -141,7 +134,7 @@ class EncoderCache:
     """Recent pictures and tiles by content. Any thread may use it, and decodes and tiles its own pictures."""
 
     def __init__(self, family: Family, capacity_tiles: int) -> None:
-        self._family, self._encoder = family, TileEncoder(family)
+        self._family, self._encoder = family, ItemEncoder(family.encode_batch, family.batch_tiles)
         self._images = LRUCache[Hashable, ImageInput](
             capacity_tiles, getsizeof=lambda image: len(image.tiles)
         )
@@ -181,7 +174,7 @@ class EncoderCache:
         tiles = [Tile(source, self._family.tokens_per_tile) for source in sources]
         with self._lock:
             tiles = [self._tiles.setdefault((cache_salt, tile.key), tile) for tile in tiles]
-        return ImageInput(tiles, tiled.columns, options, self._encoder)
+        return ImageInput(tiles, tiled.columns, options, self._family, self._encoder)
 
 
 def content_key(content: bytes | RawFrame) -> bytes:

@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
+from foretell.decoding.encoding import ItemEncoder
 from foretell.decoding.engine import Engine
 from foretell.models.tokenizer import Tokenizer
 from foretell.vlm.detokenizer import Detokenizer
-from foretell.vlm.images import ImageInput, Tile, TileEncoder, TileOptions, keep_diverse
+from foretell.vlm.images import ImageInput, Tile, TileOptions, keep_diverse
 from foretell.vlm.merging import TileInput
 from tests.speech import wait_until
 
@@ -62,11 +63,11 @@ class Tower:
 
     def __init__(self, batch_tiles):
         self.batch_tiles, self.batches, self.running = batch_tiles, [], 0
-        self.go, self._encoder = threading.Event(), TileEncoder(self)
+        self.go, self._encoder = threading.Event(), ItemEncoder(self.encode_batch, batch_tiles)
 
     def image(self, *numbers):
         return ImageInput(
-            [Tile(TileInput(np.array([n])), 1) for n in numbers], 0, TileOptions(9), self._encoder
+            [Tile(TileInput(np.array([n])), 1) for n in numbers], 0, TileOptions(9), self, self._encoder
         )
 
     def encode_batch(self, tiles):
