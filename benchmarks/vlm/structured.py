@@ -1,4 +1,4 @@
-"""JSON under a schema: drafted against plain constrained decoding, which takes a pass for every token."""
+"""JSON under a schema: drafted against plain constrained decoding, which drafts not even forced tokens."""
 
 from collections.abc import Sequence
 from dataclasses import replace

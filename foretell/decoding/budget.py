@@ -26,11 +26,11 @@ class Calibration:
 
     def update(self, draft: Draft, parents: Collection[int], accepted: int) -> None:
         """The children of `parents` were compared with the target's tokens, and `accepted` were right."""
-        nodes = zip(draft.accept_probs, draft.parents, strict=True)
+        tested = {node for node, parent in enumerate(draft.parents) if parent in parents}
         # Old misses decay without a draft too, or a drafter that was cut to nothing would never return.
         decay = self._DECAY if draft else self._IDLE_DECAY
-        self._expected = self._expected * decay + sum(prob for prob, parent in nodes if parent in parents)
-        self._accepted = self._accepted * decay + accepted
+        self._expected = self._expected * decay + sum(draft.accept_probs[n] for n in tested - draft.forced)
+        self._accepted = self._accepted * decay + accepted - len(tested & draft.forced)
 
 
 class DraftBudget:

@@ -31,6 +31,8 @@ class Draft:
     The draws are independent, with replacement, and the children keep the order of the draws, repeats
     included. The children of a parent that is not listed count as chosen, not drawn.
     """
+    forced: set[int] = field(default_factory=set)
+    """The nodes that are sure to follow their parents, because a grammar allows nothing else there."""
 
     @classmethod
     def chain(cls, tokens: list[int], accept_probs: list[float]) -> "Draft":
@@ -55,6 +57,7 @@ class Draft:
         for node in nodes:
             index[node] = draft.add(self.tokens[node], index[self.parents[node]], self.accept_probs[node])
         draft.distributions = {index[node]: q for node, q in self.distributions.items() if node in index}
+        draft.forced = {index[node] for node in self.forced if node in index}
         return draft
 
     def path(self, node: int) -> list[int]:

@@ -1,7 +1,7 @@
 """What the decode loop works on: a `Generation`, or a `Prefill` that only fills the KV cache."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -49,6 +49,8 @@ class Generation:
     drafter: Drafter | None = None
     draft_budget: DraftBudget = field(default_factory=DraftBudget)
     logit_rule: LogitRule | None = None
+    forced_ending: Callable[[list[int]], list[int]] | None = None
+    """Given the output, the rest of it if the logit rule allows only one. Those tokens need no pass."""
     rule: Rule = field(default_factory=Exact)
     stop_policy: StopPolicy = field(default_factory=StopPolicy)
     num_top_logprobs: int = 0
@@ -108,8 +110,16 @@ class Generation:
             if stopped or self.ended or len(self.output) == self.max_tokens:
                 self.finished = True
                 break
+        del self.top_logprobs[len(self.output) :]
         self.finished |= self.stop_policy.stop_after_pass(self.output)
         return len(self.output) - before
+
+    def append_forced_ending(self) -> None:
+        """The ending's tokens get no KV rows and no features."""
+        if not self.finished and self.forced_ending and (tokens := self.forced_ending(self.output)):
+            if self.num_top_logprobs:
+                self.top_logprobs[len(self.output) :] = [[(token, 0.0)] for token in tokens]
+            self.extend(tokens, [0.0] * len(tokens))
 
 
 @dataclass(eq=False)

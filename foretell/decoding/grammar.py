@@ -27,6 +27,7 @@ from foretell.decoding.repetition import extended
 GrammarKind = Literal["schema", "regex", "grammar"]
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_MAX_ENDING = 32  # tokens. `Grammar.ending` walks a forced run after every pass.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _TRIAL = """
 import resource, sys, threading
@@ -154,6 +155,16 @@ class Grammar:
                 values.fill_(-torch.inf)[state.forced[0]].fill_(0)
             elif state:
                 values.add_(_bias(np.packbits(state.mask).tobytes(), len(values), logits.device))
+
+    def ending(self, output: Sequence[int]) -> list[int]:
+        """The rest of the output with its end token, if that is short and forced. Otherwise it is empty."""
+        state, tokens = self.state(output), list[int]()
+        while state.forced and len(tokens) < _MAX_ENDING:
+            tokens.append(state.forced[0])
+            if tokens[-1] in self.tokenizer.eos_tokens:
+                return tokens
+            state = state.after(tokens[-1])
+        return []
 
     def check(self, output: Sequence[int] = ()) -> None:
         """Raise if the parser has failed. It then allows only an end token, so other streams go on."""

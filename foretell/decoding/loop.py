@@ -74,6 +74,7 @@ class DecodeLoop:
             if g.drafter is not None:
                 hidden, features, _ = output.select(tree)
                 plan.observe(g, Verdict(plan.drafts[g], path, picks[tree], logits[tree], hidden, features))
+            g.append_forced_ending()
 
     def _chunk_prompts(
         self, requests: Sequence[Request]

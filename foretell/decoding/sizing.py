@@ -14,6 +14,7 @@ from foretell.decoding.draft import ROOT, Draft
 MAX_NODES = 96
 """The most draft nodes of one stream in one pass."""
 
+_FORCED_GAIN = 0.15  # of a guessed token's worth: about what its node would cost in the next pass
 _MEASURED_SIZES = (1, 2, 4, 6, 8, 12, 16, 32)  # 6 rows are one tile of the C kernels, where the cost bends
 
 
@@ -77,21 +78,48 @@ def size_drafts(proposals: Sequence[Proposal], cost: PassCost, base_nodes: int) 
     """
     if not any(proposal.draft for proposal in proposals):
         return [proposal.draft for proposal in proposals]
-    candidates: list[tuple[float, int, int]] = []
-    for stream, (draft, calibration, max_nodes, max_depth) in enumerate(proposals):
-        path_probs, depths = {ROOT: 1.0}, {ROOT: 0}
-        for node, (parent, prob) in enumerate(zip(draft.parents, draft.accept_probs, strict=True)):
-            path_probs[node] = path_probs[parent] * min(prob * calibration, 0.99)
-            depths[node] = depths[parent] + 1
-        # A child is less likely than its parent, so every prefix of this order is a tree.
-        usable = [node for node in range(len(draft)) if depths[node] <= max_depth and path_probs[node] > 0]
-        candidates += sorted((-path_probs[node], stream, node) for node in usable)[:max_nodes]
-    candidates.sort()
+    candidates = sorted(each for index, proposal in enumerate(proposals) for each in _rank(proposal, index))
 
     # Not in numpy: a pass leaves the processor's caches cold, and then its few calls cost more than this.
-    expected = accumulate((-negated for negated, _, _ in candidates), initial=float(len(proposals)))
+    expected = accumulate((each.gain for each in candidates), initial=float(len(proposals)))
     speeds = [tokens / cost.at(nodes) for nodes, tokens in enumerate(expected, base_nodes)]
+    # Forced tokens that follow the root need their rows in some pass, so they never wait for a later one.
+    certain = sum(each.negated_priority == -1 for each in candidates)
     chosen: list[list[int]] = [[] for _ in proposals]
-    for _, stream, node in candidates[: speeds.index(max(speeds))]:
-        chosen[stream].append(node)
+    for each in candidates[: speeds.index(max(speeds[certain:]), certain)]:
+        chosen[each.stream].append(each.node)
     return [proposal.draft.select(nodes) for proposal, nodes in zip(proposals, chosen, strict=True)]
+
+
+class _Candidate(NamedTuple):
+    """A node. Candidates sort best first, and a parent before its children, so every prefix is a tree."""
+
+    negated_priority: float
+    stream: int
+    node: int
+    gain: float
+    """The expected tokens that it adds to the pass."""
+
+
+def _rank(proposal: Proposal, stream: int) -> list[_Candidate]:
+    """A draft's usable nodes, best first. Without a grammar, a node's gain and priority are its probability.
+
+    A guess with a run of forced tokens after it saves one pass, however long the run is, since the next pass
+    could carry that run too. So most of the gain comes at the run's last node, and the priority of all its
+    nodes is their mean gain.
+    """
+    draft, calibration, max_nodes, max_depth = proposal
+    runs: dict[int, int] = {}  # by node, the number of forced nodes that follow it
+    for node in sorted(draft.forced, reverse=True):
+        runs[draft.parents[node]] = runs.get(node, 0) + 1
+    above, ranked = {ROOT: (1.0, 1.0, 0)}, []
+    for node, (parent, prob) in enumerate(zip(draft.parents, draft.accept_probs, strict=True)):
+        (path_prob, priority, depth), run = above[parent], runs.get(node, 0)
+        if node not in draft.forced:
+            path_prob *= min(prob * calibration, 0.99)
+            priority = min(path_prob * (1 + _FORCED_GAIN * run) / (1 + run), priority)
+        above[node] = path_prob, priority, depth + 1
+        if depth < max_depth and path_prob > 0:
+            gain = _FORCED_GAIN if run or path_prob == 1 else 1
+            ranked.append(_Candidate(-priority, stream, node, path_prob * gain))
+    return sorted(ranked)[:max_nodes]

@@ -169,6 +169,7 @@ class Answerer:
             end_tokens=self.model.decoder.config.end_tokens,
             sampling=_sampling(options),
             logit_rule=grammar,
+            forced_ending=grammar.ending if grammar else None,
             stop_policy=detokenizer,
             num_top_logprobs=options.logprobs or 0,
         )

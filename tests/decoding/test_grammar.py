@@ -102,6 +102,24 @@ def test_forced_tokens_take_no_pass_of_their_own(model, compiler):
     assert sum(logprob != 0 for logprob in generation.logprobs) == 1
 
 
+@pytest.mark.parametrize("max_tokens", [3, 40])
+def test_a_forced_ending_takes_no_pass_and_changes_nothing(model, compiler, max_tokens):
+    def run(skip):
+        grammar = compiler.compile("regex", "[0-9] dollars")
+        options = {"logit_rule": grammar, "forced_ending": grammar.ending if skip else None}
+        g, passes = decode(model, [1], max_tokens, end_tokens=[END], num_top_logprobs=2, **options)
+        return (g.output, g.logprobs, g.top_logprobs, g.ended), passes
+
+    (expected, passes), actual = run(False), run(True)
+    assert passes > 1 and actual == (expected, 1)
+
+
+def test_only_the_nodes_that_the_grammar_forces_are_marked(compiler):
+    draft = GrammarDrafter(compiler.compile("regex", "x[12]y[12]"), 1).propose([0], 96)
+    texts = {compiler.tokenizer.decode_str([draft.tokens[node]]) for node in draft.forced}
+    assert texts == {"x", "y"} and len(draft) > len(draft.forced) == 3
+
+
 @pytest.mark.parametrize(
     ("kind", "text", "wish", "expected"),
     [

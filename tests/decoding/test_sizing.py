@@ -65,6 +65,31 @@ def test_a_likely_sibling_comes_before_an_unlikely_child():
     assert size_drafts([proposal(draft, max_nodes=2)], FREE, 1)[0].tokens == [1, 3]
 
 
+def guess_with_run(prob, run):
+    """A guess that the grammar follows with `run` forced tokens. With no `prob`, the run is at the root."""
+    draft = Draft.chain([0] * (run + bool(prob)), [prob] * bool(prob) + [1.0] * run)
+    draft.forced = set(range(bool(prob), len(draft)))
+    return draft
+
+
+def test_forced_tokens_at_the_root_are_taken_whatever_the_calibration_and_the_batch():
+    assert sizes([proposal(guess_with_run(None, 12), calibration=0.1)] * 32) == [12] * 32
+
+
+def test_a_guess_takes_its_whole_forced_run_if_it_is_likely_enough_for_its_length():
+    assert sizes([proposal(guess_with_run(0.9, 10))]) == [11]
+    assert sizes([proposal(guess_with_run(0.1, 2))]) == [3]
+    assert sizes([proposal(guess_with_run(0.1, 10))]) < [11]
+
+
+def test_forced_tokens_do_not_hide_a_drafter_s_misses():
+    draft, calibration = guess_with_run(None, 8), Calibration()
+    draft.add(1, 7, 0.9)
+    for _ in range(30):
+        calibration.update(draft, range(ROOT, 8), accepted=8)
+    assert calibration.scale < 0.3
+
+
 def test_room_and_depth_are_respected():
     assert sizes([proposal(chain(0.9), max_nodes=5), proposal(chain(0.9), max_depth=3)], FREE) == [5, 3]
 

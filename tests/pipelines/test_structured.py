@@ -41,7 +41,8 @@ def test_json_is_valid_and_the_same_drafted_plain_and_in_a_batch(describer, temp
     options = DescribeOptions(schema=Home, temperature=temperature, seed=2)
     plain = describer.describe(picture(0), options=replace(options, draft="none"))
     Home.model_validate_json(plain.text)
-    assert (plain.finish, plain.stats.passes) == ("end", plain.stats.tokens)
+    assert plain.finish == "end"
+    assert 0 < plain.stats.tokens - plain.stats.passes <= len("false}")  # the forced ending takes no pass
     mixed = [options, DescribeOptions(max_tokens=20), DescribeOptions(choices=("a", "b")), options]
     with ThreadPoolExecutor(4) as pool:
         first, *_, last = pool.map(lambda each: describer.describe(picture(0), options=each), mixed)

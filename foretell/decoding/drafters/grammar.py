@@ -72,14 +72,13 @@ class GrammarDrafter:
         children: dict[int | None, dict[int, int]] = defaultdict(dict)  # by parent and token
         for node, (token, parent) in enumerate(zip(guesses.tokens, guesses.parents, strict=True)):
             children[parent].setdefault(token, node)
-        deadline, parsed = time.thread_time() + _MAX_SECONDS, 0
+        deadline, parsed = time.thread_time() + _MAX_SECONDS, list[GrammarState]()
 
         def expand(node: _Node) -> list[tuple[int, float, _Node]]:
-            nonlocal parsed
             state, last, below = *node[:2], children[node[2]]
             if time.thread_time() > deadline:
                 return []
-            parsed += 1
+            parsed.append(state)
             probs = self._probs(state, last, {token: guesses.accept_probs[at] for token, at in below.items()})
             return [
                 (token, prob, (state.after(token), token, below.get(token)))
@@ -90,7 +89,9 @@ class GrammarDrafter:
         root: _Node = self._grammar.state(tokens[self._prompt_length :]), tokens[-1], ROOT
         draft = grow_tree(root, expand, limit, _MIN_PATH_PROB)
         # Nodes are expanded in their order, after the root. The others would each cost the pass a mask.
-        return draft.select(range(min(parsed - 1, len(draft))))
+        draft = draft.select(range(min(len(parsed) - 1, len(draft))))
+        draft.forced = {node for node, parent in enumerate(draft.parents) if parsed[parent + 1].forced}
+        return draft
 
     def observe(self, verdict: Verdict) -> None:
         if self._inner:
