@@ -21,12 +21,11 @@ class Limit(NamedTuple):
 PROSE, DIGITS, DATA = Limit(400, 4), Limit(128, 4), Limit(1500, 40)
 # JSON has less patience, since it is of no use unless it is closed before `max_tokens`.
 JSON_PROSE, JSON_DIGITS, JSON_ITEMS = Limit(160, 4), Limit(48, 4), Limit(240, 8)
-NUMBERED = Limit(400, 10)
+NUMBERED, NEVER = Limit(400, 10), Limit(_HISTORY + 1, 0)
 _SHORTEST = JSON_DIGITS.characters
 
 _COUNTER = re.compile(r'(?<![\d.])\d{1,6}(?=[.)] )|("\w+": )(\d{1,6})(?![\d.])')
 """The number of a list's item, or a JSON key and its integer."""
-_NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
 def extended(history: str, text: str) -> str:
@@ -40,7 +39,9 @@ def loop_in(history: str, limit_of: Callable[[str], Limit]) -> str:
     """
     if unit := _repeated(history, limit_of):
         return unit
-    if not _repeated(history.translate(_NO_DIGITS), lambda _: Limit(0, NUMBERED.copies)):  # a quicker test
+    # `str.translate` is slow unless all of the text is ASCII.
+    no_digits = history.encode().translate(None, b"0123456789").decode()
+    if not _repeated(no_digits, lambda _: Limit(0, NUMBERED.copies)):  # a quicker test
         return ""
     unit = _repeated(_zero_counters(history), _counting_limit)
     return unit if any(map(str.isalpha, unit)) else ""  # Bare counting is no loop.
@@ -60,7 +61,13 @@ def _zero_counters(text: str) -> str:
 
 def _counting_limit(unit: str) -> Limit:
     """Records that differ only in their number may be right, such as those of a row of free seats."""
-    return DATA if '": ' in unit or "|" in unit or "\t" in unit else NUMBERED
+    if '": ' in unit:
+        return DATA
+    return NEVER if _is_row(unit) else NUMBERED
+
+
+def _is_row(unit: str) -> bool:
+    return "|" in unit or "\t" in unit
 
 
 def _repeated(history: str, limit_of: Callable[[str], Limit]) -> str:
@@ -76,7 +83,7 @@ def text_limit(unit: str) -> Limit:
     """Data is a table's row, or text that is mostly not letters."""
     if unit.isdigit():
         return DIGITS
-    is_data = "|" in unit or "\t" in unit or 2 * sum(map(str.isalpha, unit)) <= len("".join(unit.split()))
+    is_data = _is_row(unit) or 2 * sum(map(str.isalpha, unit)) <= len("".join(unit.split()))
     return DATA if is_data else PROSE
 
 

@@ -32,6 +32,7 @@ def numbered(item, count=200):
     ("item", "copies"),
     [
         ("#. a cat ", 45),
+        ("#. 猫 é €5 ", 40),
         ("#) **A cat**\n", 31),
         ("#. There are 2 cats on the mat by the door, and one of them is asleep.\n", 10),
         ('{"id": #, "legs": 4, "name": "cat"}, ', 41),
@@ -52,6 +53,8 @@ def test_a_loop_that_counts_is_found(item, copies):
         numbered("#. ", 900),
         numbered("# sheep, "),
         numbered("| # | free |\n"),
+        numbered("| #. | free seat |\n", 100),
+        numbered("#) Seat\tfree\n", 130),
         numbered("A coffee costs 2.#. "),
         "".join(f"The next reading is {7 * number % 100}. " for number in range(100)),
         "I will not run in the hall. " * 10,
