@@ -14,6 +14,8 @@ _MAX_CHARACTERS = 4000
 _MAX_LISTED = 50
 """More values than these are not listed."""
 _MAX_DEPTH = 8
+_NESTED = ("items", "anyOf", "oneOf", "allOf")
+_TOLD = {*_NESTED, "$ref", "properties", "prefixItems", "description", "enum"}
 
 
 def format_instructions(options: DescribeOptions) -> str:
@@ -34,21 +36,34 @@ def format_instructions(options: DescribeOptions) -> str:
 
 
 def _keys(node: Any, root: dict[str, Any], seen: set[int], depth: int) -> str:
-    """An object's keys, each with its description, its values and its own keys. No object is told twice."""
+    """An object's keys or a tuple's items, each with its description, its values and its own keys.
+
+    No object is told twice.
+    """
     parts = list(_parts(node, root, seen)) if depth < _MAX_DEPTH else []
     objects = [part for part in parts if isinstance(part.get("properties"), dict)]
     extends = any("allOf" in part for part in parts) or any(
         part.keys() & {"$ref", "anyOf", "oneOf"} for part in objects
     )
+    forms = [("with the keys ", part["properties"]) for part in objects]
+    forms += [("as a list of ", _positions(part)) for part in parts]
     text = ""
-    for part in objects:
-        for index, (name, field) in enumerate(part["properties"].items()):
+    for opening, fields in forms:
+        for index, (name, field) in enumerate(fields.items()):
             notes = "; ".join(filter(None, [*_notes(field, root), _keys(field, root, seen, depth + 1)]))
-            separator = ", " if index or extends else ", or with the keys "
-            text += (separator if text else "with the keys ") + (f"{name} ({notes})" if notes else name)
+            separator = ", " if index or extends else f", or {opening}"
+            text += (separator if text else opening) + (f"{name} ({notes})" if notes else name)
             if len(text) > _MAX_CHARACTERS:
                 return text
     return text
+
+
+def _positions(node: dict[str, Any]) -> dict[str, Any]:
+    """A tuple's items by name, unless all are plain values, of which there is nothing to tell."""
+    items = node.get("prefixItems")
+    if isinstance(items, list) and any(isinstance(item, dict) and item.keys() & _TOLD for item in items):
+        return {f"item {number}": item for number, item in enumerate(items, 1)}
+    return {}
 
 
 def _notes(field: Any, root: dict[str, Any]) -> Iterator[str]:
@@ -71,6 +86,6 @@ def _parts(node: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str
         elif isinstance(part, dict) and id(part) not in seen:
             seen.add(id(part))
             yield part
-            pending += [part.get(key) for key in ("items", "prefixItems", "anyOf", "oneOf", "allOf")]
+            pending += [part.get(key) for key in _NESTED]
             if isinstance(reference := part.get("$ref"), str):
                 pending.append(resolve(reference, root))
