@@ -1,6 +1,7 @@
 """Training a policy on a dataset: what its file records, what is left out, and what a stopped run leaves."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from foretell.training.run import Run
 from foretell.training.vla import ceed, policy
 from foretell.training.vla.dataset import Dataset, hold_out
 from foretell.training.vla.profile import Trajectories
-from foretell.training.vla.targets import find_absolute, find_unmeasured
+from foretell.training.vla.targets import decide_absolute, find_absolute, find_unmeasured
 from foretell.vla.profile import Feedback
 from foretell.vla.small import resize_images
 from tests.lerobot import shade, write_dataset
@@ -55,11 +56,23 @@ def test_a_joint_whose_state_counts_the_other_way_is_converted():
     assert np.array(found) == pytest.approx(np.array([[0, 1, 0], [1, -1, 0], [2, 1, 0]]), rel=0.01, abs=20)
 
 
-def unmeasured(states, actions, names=None):
+def trajectories(states, actions):
     """For episodes of 200 rows."""
     episodes = np.arange(len(actions)) // 200
     max_step = np.abs(np.diff(actions, axis=0))[np.diff(episodes) == 0].max(0)
-    data = Trajectories(states, actions[:, None], actions, episodes, max_step)
+    return Trajectories(states, actions[:, None], actions, episodes, max_step)
+
+
+@pytest.mark.parametrize("unit", [1, 2000])
+def test_a_velocity_towards_a_fixed_goal_is_no_target(unit):
+    position = np.outer([unit, -unit, unit / 2], 0.97 ** np.arange(200)).reshape(-1, 1)
+    data = trajectories(np.hstack([FOLLOWER, position]), np.hstack([TARGETS, -position]))
+    source = SimpleNamespace(action_names=[*"abcd"], state_names=None, grippers=[])
+    assert decide_absolute(data, source, "auto") == [*map(Feedback, range(3)), None]
+
+
+def unmeasured(states, actions, names=None):
+    data = trajectories(states, actions)
     return find_unmeasured(data, find_absolute(states, actions), names or [""] * actions.shape[1], [])
 
 
@@ -93,6 +106,9 @@ FROM_REST = np.sin(np.arange(600)[:, None] % 200 * [0.05, 0.07, 0.03])
         ([FOLLOWER], [TARGETS, FROM_REST[:, :1]], ["a", "b", "c", "x.vel"], []),
         ([FOLLOWER, FROM_REST[:, :1].cumsum(0)], [TARGETS, FROM_REST[:, :1]], None, []),  # odometry
         ([FOLLOWER], [TARGETS, 900 * STILL], None, [3]),
+        ([SPEEDS], [TARGETS], None, [0, 1, 2]),  # The state has only the joints' velocities.
+        ([SPEEDS], [TARGETS - 2000], None, [0, 1, 2]),
+        ([FOLLOWER[:, :0]], [TARGETS], [f"delta_arm.{joint}.pos" for joint in "abc"], [0, 1, 2]),
     ],
 )
 def test_a_value_that_is_shown_to_be_a_velocity_needs_no_measurement(states, actions, names, expected):

@@ -27,7 +27,11 @@ def decide_absolute(data: Trajectories, source: Demonstrations, kind: str) -> li
     names = source.action_names
     if kind == "relative":
         return [None] * len(names)
-    absolute = find_absolute(data.states, data.chunks[:, 0])
+    actions = data.chunks[:, 0]
+    # The state falls as a reversed joint's target rises, but also as a velocity towards a fixed goal does.
+    homing = _velocities(data, names)[:, None] & (_correlations(actions, data.states) < 0)
+    measurements = enumerate(find_absolute(data.states, actions))
+    absolute = [None if found is None or homing[d, found.i] else found for d, found in measurements]
     others = [d for d, found in enumerate(absolute) if found is None]
     if kind == "absolute" and (joints := [names[d] for d in others if d not in source.grippers]):
         raise OptionError(f"--actions is absolute, but no value of the state follows {', '.join(joints)}")
@@ -103,7 +107,7 @@ def find_unmeasured(
     # Where the recordings cross a range in two steps, a limit on a step would stop nothing.
     smooth = high - low > 2 * data.max_step
     targets = (low * high > 0) | [name.endswith(_TARGET_SUFFIX) for name in names]
-    velocities = _drives_state(data) | [bool(_VELOCITY_NAME.search(name)) for name in names]
+    velocities = _velocities(data, names)
 
     if (joints & measured).any():  # Beside targets, each other value must show that it is not one.
         suspects = smooth | targets
@@ -116,13 +120,24 @@ def find_unmeasured(
     return list(np.flatnonzero(joints & ~measured & suspects & ~velocities).tolist())
 
 
+def _velocities(data: Trajectories, names: Sequence[str]) -> np.ndarray:
+    """bool [size]: the values that their names, or else the data, show to be velocities or displacements."""
+    actions = data.chunks[:, 0]
+    named = np.array([bool(_VELOCITY_NAME.search(name)) for name in names])
+    shown = _drives_state(data) & (actions.min(0) * actions.max(0) <= 0)
+    return np.asarray((named | shown) & [not name.endswith(_TARGET_SUFFIX) for name in names])
+
+
 def _drives_state(data: Trajectories) -> np.ndarray:
-    """bool [size]: the values with which part of the state changes, as a position does with a velocity."""
+    """bool [size]: the values with which part of the state rises, as a position does with a velocity.
+
+    A falling state is no sign, since a joint's velocity falls when its target is high.
+    """
     rows = np.flatnonzero(data.episodes[1:] == data.episodes[:-1])
     if len(rows) < 2:
         return np.zeros(data.chunks.shape[2], bool)
     correlations = _correlations(data.chunks[rows, 0], data.states[rows + 1] - data.states[rows])
-    return np.asarray(np.abs(correlations).max(1, initial=0) > _MIN_VELOCITY_CORRELATION)
+    return np.asarray(correlations.max(1, initial=0) > _MIN_VELOCITY_CORRELATION)
 
 
 def _correlations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
