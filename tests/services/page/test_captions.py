@@ -148,6 +148,23 @@ def test_words_that_are_said_while_the_page_loads_again_are_kept(page, talk):
     assert page.text("#listen") == "Start microphone" and not page.js("return microphone.isOn()")
 
 
+# The page's waits of a minute end when the test calls `aMinutePasses`.
+MINUTES = """() => {
+    const [real, waiting] = [setTimeout, []];
+    window.setTimeout = (call, ms, ...rest) => (ms === 60000 ? -waiting.push(call) : real(call, ms, ...rest));
+    window.aMinutePasses = () => waiting.forEach((call) => call());
+}"""
+
+
+@pytest.mark.parametrize("scripts", [(MICROPHONE, SLOW_TO_LOAD, MINUTES)], ids=["stuck"])
+def test_the_microphone_does_not_stay_on_in_a_page_that_fails_to_load(page, talk):
+    talk.speak(5.1)
+    page.driver.refresh()
+    page.wait(lambda: page.js("return microphone.isOn()"))
+    page.js("aMinutePasses()")
+    page.wait(lambda: not page.js("return microphone.isOn()"))
+
+
 @pytest.mark.parametrize("drift", [0.5, 0.09, -0.09, -0.35, 30])
 def test_times_follow_the_clock_when_the_microphone_loses_or_gains_samples(page, talk, drift):
     talk.speak(5.1)

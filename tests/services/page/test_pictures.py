@@ -144,6 +144,21 @@ def test_each_open_tab_has_its_own_conversation_and_none_is_left_behind(page, br
     stores(page)
 
 
+@pytest.mark.parametrize("scripts", [["() => { delete Navigator.prototype.locks }"]], ids=["plain HTTP"])
+def test_without_locks_a_tab_leaves_another_s_conversation_alone(page, browser, proxy, scripts):
+    page.goto()
+    choose(page, "a.png", plain("red"))
+    stores(page, ["a.png"])
+    with browser.tab(proxy.address, scripts) as second:
+        second.goto()
+        choose(second, "b.png", plain("blue"))
+        stores(second, ["a.png"], ["b.png"])
+        second.click("#delete-picture")
+        stores(second, ["a.png"])
+    page.driver.refresh()
+    assert page.find("#preview").get_attribute("alt") == "a.png"
+
+
 def test_a_conversation_with_no_room_says_so_and_the_one_before_does_not_return(page):
     page.goto()
     choose(page, "a.png", plain("red"))

@@ -20,6 +20,7 @@ export class Microphone {
   #closing = new AbortController();
   #held = [];
   #onFrame = (frame) => this.#held.push(frame);
+  #unclaimed = setTimeout(() => this.close(), RELOAD_MS); // If the rest of the page fails to load, it has no Stop.
   #ended;
 
   constructor(id) {
@@ -34,6 +35,7 @@ export class Microphone {
 
   // Calls `onFrame({ samples, time, peak })` ten times a second, and resolves once `signal` has stopped it.
   record(onFrame, signal) {
+    clearTimeout(this.#unclaimed);
     if (signal.aborted) this.close();
     signal.addEventListener("abort", () => this.close());
     this.#onFrame = onFrame;
@@ -42,6 +44,7 @@ export class Microphone {
   }
 
   close() {
+    clearTimeout(this.#unclaimed);
     lastHeard.set("");
     this.#closing.abort();
   }

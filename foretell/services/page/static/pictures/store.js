@@ -1,7 +1,8 @@
 // The tab's picture and conversation, in the browser's database.
 //
 // Each open tab has one record. That of a closed tab goes to the next new tab, or is deleted when any tab writes,
-// so the browser never gathers conversations that the page cannot show.
+// so the browser never gathers conversations that the page cannot show. A page on plain HTTP has no locks to
+// tell which tabs are open, so there a record counts as an open tab's for a day after it was written.
 
 import { setting } from "../shared/settings.js";
 import { database, lock, lockedIds, newId, result } from "../shared/storage.js";
@@ -9,11 +10,19 @@ import { database, lock, lockedIds, newId, result } from "../shared/storage.js";
 const transact = database("foretell-pictures", { conversations: "id" });
 const ownId = setting("conversation", { shared: false });
 
+const DAY_MS = 24 * 3600_000;
+
 const storedIds = () => transact("readonly", ({ conversations }) => result(conversations.getAllKeys()));
 
+async function openIds() {
+  if (navigator.locks) return lockedIds();
+  const records = await transact("readonly", ({ conversations }) => result(conversations.getAll()));
+  return records.filter(({ written }) => Date.now() - written < DAY_MS).map(({ id }) => id);
+}
+
 async function claim() {
-  const [ids, locked] = await Promise.all([storedIds(), lockedIds()]);
-  const wanted = ownId.get() ?? ids.findLast((id) => !locked.includes(id));
+  const [ids, open] = await Promise.all([storedIds(), openIds()]);
+  const wanted = ownId.get() ?? ids.findLast((id) => !open.includes(id));
   const id = wanted && (await lock(wanted)) ? wanted : newId();
   if (id !== wanted) await lock(id);
   ownId.set(id);
@@ -30,13 +39,14 @@ export async function load() {
 }
 
 async function write(conversation) {
-  const [id, locked] = await Promise.all([claimed, lockedIds()]);
+  const id = await claimed;
   if (!id && !conversation) return;
+  const open = await openIds();
   await transact("readwrite", async ({ conversations }) => {
     for (const stored of await result(conversations.getAllKeys())) {
-      if (stored === id || !locked.includes(stored)) conversations.delete(stored);
+      if (stored === id || !open.includes(stored)) conversations.delete(stored);
     }
-    if (conversation) conversations.put({ id, ...conversation });
+    if (conversation) conversations.put({ ...conversation, id, written: Date.now() });
   });
 }
 
