@@ -1,15 +1,16 @@
-"""Finds the text in a picture, its size and its direction, from the pixels alone.
+"""Finds the text in a picture and its size, from the pixels alone.
 
 The picture is cut into narrow upright strips. Within a strip, a line of text is a short run of rows of high
 contrast, with plain paper of one brightness above and below it. The strips are narrow, so a page may be
-tilted or unevenly lit. The ink may be darker or lighter than the paper.
+tilted or unevenly lit. The ink may be darker or lighter than the paper. A table's cells are too short to
+be lines, so they are looked for separately, with the rules erased.
 """
 
 import math
 from typing import NamedTuple
 
 import numpy as np
-from PIL.Image import Image, Transpose
+from PIL.Image import Image
 
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""
@@ -24,10 +25,14 @@ _MIN_EVIDENCE = 3  # characters times their share. Windows and fences seldom rea
 _DOCUMENT_SHARE = 0.4
 _PATTERN_STROKES, _CLEAR_STROKES = 0.55, 0.8  # in a width of one line's height. A dot has 0.5, letters 1.
 _CLEAR_PAPER = 0.12  # the contrast of the paper beside a clear line, as a share of the line's
-_SIGN_CHARACTERS, _SIDEWAYS_CHARACTERS, _PAGE_CHARACTERS = 10, 50, 100  # the least
+_SIGN_CHARACTERS, _PAGE_CHARACTERS, _TABLE_CELLS = 10, 100, 20  # the least
 _REACH, _MAX_STEPS = 7, 16  # lines' heights; and steps of that length
 _MISSED_LINES = 3  # lines' heights above and below a page on a busy background, where a heading may be
-_CLEAR_WEIGHT, _SIDEWAYS_RATIO = 3, 1.5  # Text is sideways if its weight is so many times the level text's.
+_WORD_CROSSINGS = 14  # the least in a strip, times the height: smaller letters have more strokes
+_CHARACTER_CROSSINGS = 1.5
+_PATTERN_SPREAD = 0.01  # Letters' centroids vary by more than this, and those of a pattern's marks do not.
+_TABLE_PAPER = 0.25  # as `_CLEAR_PAPER`, but it allows for JPEG's ringing around small digits
+_RULE_STEPS = 1, 2, 4, 8, 16, 32  # A table's rule is longer than their sum.
 
 
 class Text(NamedTuple):
@@ -41,8 +46,6 @@ class Text(NamedTuple):
     """Whether the text is much of the picture's detail or fills a page, unlike a sign in a street."""
     spans: np.ndarray
     """[pieces, 2]: the top and bottom of each piece of a line."""
-    rotation: Transpose | None = None
-    """What makes sideways text upright. `box` and `spans` are then in the rotated picture."""
 
 
 class _Runs(NamedTuple):
@@ -58,41 +61,37 @@ class _Runs(NamedTuple):
     centroid: np.ndarray
     """Of its strokes, from -0.5 at its top to 0.5 at its bottom."""
 
+    @property
+    def crossings(self) -> np.ndarray:
+        """The strokes that an average row crosses in the whole strip."""
+        return np.asarray(self.strokes * _STRIP_WIDTH / self.height)
+
+    def select(self, chosen: np.ndarray) -> "_Runs":
+        return _Runs(*(field[chosen] for field in self))
+
     def box(self, chosen: np.ndarray) -> Box:
         strips, top, bottom = self.strip[chosen], self.top[chosen], (self.top + self.height)[chosen]
         x0, x1 = int(strips.min()) * _STRIP_WIDTH, int(strips.max() + 1) * _STRIP_WIDTH
         return x0, int(top.min()), x1, int(bottom.max())
 
 
-class _Found(NamedTuple):
-    text: Text
-    weight: float
-    """Its characters. Those in clear lines count more, since a page's columns also look like lines."""
-    centroid: float
-    """The mean of its runs'."""
-
-
 def find_text(picture: Image) -> Text | None:
     factor = math.ceil(math.sqrt(picture.width * picture.height / _MAX_PIXELS))
     grey = picture.convert("L").reduce(factor)
-    level, sideways = (_find_level_text(each, factor) for each in (grey, grey.transpose(Transpose.ROTATE_90)))
-    if sideways and sideways.weight > _SIDEWAYS_RATIO * (level.weight if level else 0):
-        text = sideways.text  # It is rotated only if it has enough letters to tell up from down.
-        if text.characters >= (_SIDEWAYS_CHARACTERS if text.is_document else _PAGE_CHARACTERS):
-            # Upright Latin letters have their strokes a little below the middle: more rise than descend.
-            if sideways.centroid > 0:
-                return text._replace(rotation=Transpose.ROTATE_90)
-            (x0, y0, x1, y1), (height, width) = text.box, picture.size
-            box, spans = (width - x1, height - y1, width - x0, height - y0), height - text.spans[:, ::-1]
-            return text._replace(box=box, spans=spans, rotation=Transpose.ROTATE_270)
-    return level.text if level else None
-
-
-def _find_level_text(grey: Image, factor: int) -> _Found | None:
-    """`grey` is the picture, reduced by `factor`."""
     if (strips := grey.width // _STRIP_WIDTH) < 3:
         return None
-    runs, busy = _find_runs(np.asarray(grey)[:, : strips * _STRIP_WIDTH])
+    grey = grey.crop((0, 0, strips * _STRIP_WIDTH, grey.height))
+    lines, table = _find_lines(grey, factor), _find_table(grey, factor)
+    if table and lines and lines.is_document:  # Lines that miss most of a table are only its headings.
+        missed = table.characters > 3 * lines.characters or len(table.spans) > 3 * len(lines.spans)
+        return table if missed else lines
+    return table or lines
+
+
+def _find_lines(grey: Image, factor: int) -> Text | None:
+    """`grey` is the picture, reduced by `factor`."""
+    runs, busy = _find_runs(np.asarray(grey))
+    runs = runs.select(runs.crossings > _WORD_CROSSINGS / runs.height)
     (before, left), (_, right) = _neighbours(runs, -1), _neighbours(runs, 1)
     in_word, in_line = left | right, left & right
     if not in_line.any():
@@ -120,8 +119,41 @@ def _find_level_text(grey: Image, factor: int) -> _Found | None:
     (x0, y0, x1, y1), margin = (factor * edge for edge in runs.box(boxed)), round(missed_lines * height)
     box = x0, max(y0 - margin, 0), x1, min(y1 + margin, factor * grey.height)
     spans = factor * np.stack([runs.top, runs.top + runs.height], 1)[boxed]
-    text = Text(box, height, characters, is_document, spans)
-    return _Found(text, characters + _CLEAR_WEIGHT * clear_characters, runs.centroid[in_word].mean())
+    return Text(box, height, characters, is_document, spans)
+
+
+def _find_table(grey: Image, factor: int) -> Text | None:
+    """Marks that stand in rows on paper of one shade, if they are much of the detail that is not rules."""
+    histogram = np.array(grey.histogram())
+    paper = int(histogram.argmax())
+    contrast = np.abs(np.arange(256) - paper)
+    if histogram[contrast > _MIN_CONTRAST].sum() > histogram.sum() / 2:
+        return None
+    pixels = np.asarray(grey)
+    ink = (contrast > _MIN_CONTRAST // 2)[pixels]
+    runs, busy = _find_runs(np.where(_in_rule(ink) | _in_rule(ink.T).T, paper, pixels))
+    middle = runs.top + runs.height / 2
+    first, last = np.searchsorted(np.sort(middle), [middle - runs.height / 4, middle + runs.height / 4])
+    cells = runs.select(last - first >= 3)  # in a row with two others
+    if len(cells.top) < _TABLE_CELLS or cells.height.sum() < _DOCUMENT_SHARE * busy.sum():
+        return None
+    if cells.centroid.std() < _PATTERN_SPREAD or np.median(cells.paper_contrast) > _TABLE_PAPER:
+        return None
+    x0, y0, x1, y1 = (factor * edge for edge in runs.box(np.ones(len(middle), bool)))
+    height, characters = factor * np.median(cells.height), runs.crossings.sum() / _CHARACTER_CROSSINGS
+    spans = factor * np.stack([runs.top, runs.top + runs.height], 1)
+    return Text((x0, y0, x1, y1), float(height), float(characters), True, spans)
+
+
+def _in_rule(ink: np.ndarray) -> np.ndarray:
+    """Whether each pixel is in a long, unbroken column of ink: a morphological opening."""
+    rule = ink.copy("K")
+    for step in _RULE_STEPS:
+        rule[:-step] &= rule[step:]
+        rule[-step:] = False
+    for step in _RULE_STEPS:
+        rule[step:] |= rule[:-step]
+    return rule
 
 
 def _gather(runs: _Runs, found: np.ndarray, candidates: np.ndarray) -> np.ndarray:
@@ -190,10 +222,10 @@ def _find_runs(grey: np.ndarray) -> tuple[_Runs, np.ndarray]:
         & (height <= _MAX_HEIGHT)
         & (np.abs(above - below) < 0.2 * depth)  # The same paper lies above and below,
         & (np.abs(above + below - lightest - darkest) > 0.55 * depth)  # and the ink is all on one side of it.
-        & (strokes > np.maximum(0.5, 14 / height))  # Smaller letters have more strokes in a strip.
+        & (strokes > 0.5)
     )
     gap = np.clip(height // 5, 2, 4)  # which clears the letters' blurred edges
     paper = contrast.take([top - gap, bottom - 1 + gap], mode="clip").max(0) / depth
     centroid = (moment / variation + 0.5 - top) / height - 0.5
     fields = *np.divmod(top, rows), height, strokes * height / _STRIP_WIDTH, paper, centroid
-    return _Runs(*(field[letters] for field in fields)), busy.reshape(-1, rows)
+    return _Runs(*fields).select(letters), busy.reshape(-1, rows)

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from PIL.Image import Image, Resampling, Transpose
+from PIL.Image import Image, Resampling
 
 from foretell.vlm.text_detection import Box, Text, find_text
 
@@ -27,8 +27,6 @@ class Grid(NamedTuple):
     rows: int
     cuts: tuple[int, ...]
     """Where each row of tiles ends and the next begins, in pixels from the picture's top."""
-    rotation: Transpose | None = None
-    """What makes sideways text upright. `box` and `cuts` are then in the rotated picture."""
 
     def can_replace(self, other: "Grid") -> bool:
         """Whether this grid shows the other's text at about its resolution, in few more tiles."""
@@ -37,17 +35,15 @@ class Grid(NamedTuple):
             covers = start <= first + _JITTER and end >= last - _JITTER
             if not covers or not 0.6 <= tiles / (end - start) * (last - first) / others <= 1.7:
                 return False
-        return self.rotation == other.rotation
+        return True
 
 
 def choose_grid(picture: Image, tile_size: int, max_tiles: int) -> Grid | None:
     """None if one tile is enough. `max_tiles` counts the tile of the whole picture."""
     if max_tiles < 2:
         return None
-    text = find_text(picture)
-    rotation = text.rotation if text else None
-    width, height = picture.size[:: -1 if rotation else 1]
-    if text is None:
+    width, height = picture.size
+    if (text := find_text(picture)) is None:
         box, scale = (0, 0, width, height), min(1, tile_size / min(width, height) / _MAX_STRETCH)
         if max(width, height) < _PANORAMA * min(width, height):
             return None
@@ -57,8 +53,7 @@ def choose_grid(picture: Image, tile_size: int, max_tiles: int) -> Grid | None:
         (x0, y0, x1, y1), margin = text.box, round(text.height)
         box = max(x0 - margin, 0), max(y0 - margin, 0), min(x1 + margin, width), min(y1 + margin, height)
         most = 2 + int(text.characters / _CHARACTERS_PER_TILE)
-    # The model misreads sideways print, so that gets a grid even if one tile would show it.
-    if tile_size >= _ENOUGH * scale * max(width, height) and not rotation:
+    if tile_size >= _ENOUGH * scale * max(width, height):
         return None
     x0, y0, x1, y1 = box
     wanted = (x1 - x0) * scale * _SQUEEZE / tile_size, (y1 - y0) * scale / tile_size
@@ -66,13 +61,13 @@ def choose_grid(picture: Image, tile_size: int, max_tiles: int) -> Grid | None:
     side = max((x1 - x0) / columns, (y1 - y0) / rows, tile_size / scale)  # of a tile, in the picture
     x0, x1 = _widen(x0, x1, columns * side / _MAX_STRETCH, width)
     y0, y1 = _widen(y0, y1, rows * side / _MAX_STRETCH, height)
-    if columns * rows == 1 and max(x1 - x0, y1 - y0) > _ENOUGH * max(width, height) and not rotation:
+    if columns * rows == 1 and max(x1 - x0, y1 - y0) > _ENOUGH * max(width, height):
         return None
     cuts = (y0 + (y1 - y0) * row // rows for row in range(1, rows))
     if text is not None:
         reach = min(round(text.height), (y1 - y0) // rows // 8)
         cuts = (_between_lines(cut, reach, text) for cut in cuts)
-    return Grid((x0, y0, x1, y1), columns, rows, tuple(cuts), rotation)
+    return Grid((x0, y0, x1, y1), columns, rows, tuple(cuts))
 
 
 def _between_lines(y: int, reach: int, text: Text) -> int:
@@ -105,16 +100,15 @@ def _widen(start: int, end: int, length: float, limit: int) -> tuple[int, int]:
 
 def cut_tiles(picture: Image, grid: Grid | None, tile_size: int) -> list[np.ndarray]:
     """uint8 [tile_size, tile_size, 3] each: the grid's tiles row by row, and then the whole picture."""
-
-    def resize(source: Image, box: Box | None, columns: int) -> Image:
-        return source.resize((columns * tile_size, tile_size), Resampling.LANCZOS, box, reducing_gap=2)
-
-    bands = []
+    bands: list[tuple[Box | None, int]] = []
     if grid is not None:
-        (x0, y0, x1, y1), upright = grid.box, picture.transpose(grid.rotation) if grid.rotation else picture
-        rows = pairwise((y0, *grid.cuts, y1))
-        bands = [resize(upright, (x0, top, x1, bottom), grid.columns) for top, bottom in rows]
-    return [tile for band in [*bands, resize(picture, None, 1)] for tile in split_tiles(band, tile_size)]
+        x0, y0, x1, y1 = grid.box
+        bands = [((x0, top, x1, bottom), grid.columns) for top, bottom in pairwise((y0, *grid.cuts, y1))]
+    resized = (
+        picture.resize((columns * tile_size, tile_size), Resampling.LANCZOS, box, reducing_gap=2)
+        for box, columns in [*bands, (None, 1)]
+    )
+    return [tile for band in resized for tile in split_tiles(band, tile_size)]
 
 
 def split_tiles(picture: Image, size: int) -> list[np.ndarray]:

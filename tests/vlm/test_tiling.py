@@ -1,5 +1,7 @@
 """The tiles that a picture gets by default."""
 
+import io
+
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
@@ -66,24 +68,71 @@ def test_a_page_on_a_patterned_table_is_tiled_as_a_document():
     assert grid.columns * grid.rows >= 4
 
 
-@pytest.mark.parametrize("turn", [Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_270])
-@pytest.mark.parametrize(("size", "font_size"), [((1200, 1800), 24), ((600, 640), 44)])
-def test_a_sideways_page_gets_upright_tiles_and_is_shown_whole_as_it_came(turn, size, font_size):
-    upright = page(size, font_size, (40, 40, size[0] - 100, size[1] - 150))
-    sideways = upright.transpose(turn)
-    grid = choose_grid(sideways, 512, 13)
-    assert contains(grid.box, ink_box(upright))
-    assert np.asarray(upright)[list(grid.cuts)].min(initial=255) == 255
-    *tiles, whole = cut_tiles(sideways, grid, 64)
-    assert np.array_equal(tiles, cut_tiles(upright, grid._replace(rotation=None), 64)[:-1])
-    assert np.array_equal(whole, cut_tiles(sideways, None, 64)[0])
-    assert not grid.can_replace(grid._replace(rotation=None))
+def sheet(digits, paper, ink, rule=None, headings=True):
+    """A spreadsheet of 35 rows and 12 columns, in cells of 80 by 20 pixels."""
+    picture, font = Image.new("RGB", (1000, 740), paper), ImageFont.load_default(15)
+    rng, draw = np.random.default_rng(digits), ImageDraw.Draw(picture)
+    for row, column in np.ndindex(35, 12):
+        x, y, cell = 20 + 80 * column, 20 + 20 * row, str(rng.integers(10**digits))
+        if headings and 0 in (row, column):
+            cell = str(rng.choice(["Alice", "Chandra", "Hiroshi"])) if row else f"Week {column}"
+        draw.text((x + 76, y + 10), cell, ink, font, "rm")
+        if rule:
+            draw.rectangle((x, y, x + 80, y + 20), outline=rule)
+    return picture
 
 
-def test_a_sideways_label_does_not_turn_a_level_page():
-    picture = page((1400, 1000), 24, (300, 40, 1360, 960))
-    picture.paste(page((900, 200), 24).transpose(Image.Transpose.ROTATE_90), (0, 0))
-    assert choose_grid(picture, 512, 13).rotation is None
+@pytest.mark.parametrize("headings", [True, False])
+@pytest.mark.parametrize("digits", [1, 2, 3, 6])
+@pytest.mark.parametrize(
+    ("paper", "ink", "rule"),
+    [
+        ("white", "black", None),
+        ("white", "black", "#e0e0e0"),
+        ("white", "black", "black"),
+        ("#202028", "#c8c8c8", "#505050"),
+    ],
+)
+def test_a_sheet_of_numbers_is_enlarged_and_cut_between_its_rows(paper, ink, rule, digits, headings):
+    picture, cells = (
+        sheet(digits, paper, ink, rule, headings),
+        sheet(digits, "white", "black", None, headings),
+    )
+    grid = choose_grid(picture, 512, 13)
+    x0, y0, x1, y1 = grid.box
+    assert contains(grid.box, ink_box(cells))
+    assert min(grid.columns * 512 / (x1 - x0), grid.rows * 512 / (y1 - y0)) >= 1.4
+    assert np.asarray(cells)[list(grid.cuts)].min() > 200
+
+
+def test_a_sheet_with_shaded_rows_is_found_in_a_jpeg():
+    pixels, file = np.array(sheet(2, "white", "black", "#c8c8c8")), io.BytesIO()
+    shaded = np.where((np.arange(len(pixels)) % 40 < 20)[:, None, None], np.minimum(pixels, 240), pixels)
+    Image.fromarray(shaded).save(file, "JPEG", quality=70)
+    grid = choose_grid(Image.open(file), 512, 13)
+    assert contains(grid.box, ink_box(sheet(2, "white", "black")))
+    assert grid.columns * grid.rows >= 6
+
+
+def test_a_hedge_in_snow_is_not_a_table():
+    picture = Image.new("RGB", (1200, 900), "white")
+    picture.paste(texture((1200, 400)).point(lambda grey: 255 if grey > 160 else grey // 2))
+    assert choose_grid(picture, 512, 13) is None
+
+
+@pytest.mark.parametrize(
+    "picture", [sheet(3, "white", "black"), page((900, 1200), 24)], ids=["sheet", "page"]
+)
+@pytest.mark.parametrize("angle", [0, 90, 180, 270])
+def test_tiles_are_never_rotated(picture, angle):
+    picture = picture.rotate(angle, expand=True)
+    grid = choose_grid(picture, 512, 13) or Grid((0, 0, *picture.size), 1, 1, ())
+    x0, y0, x1, y1 = grid.box
+    band = picture.resize(
+        (grid.columns * 64, 64), Image.Resampling.LANCZOS, (x0, y0, x1, (*grid.cuts, y1)[0])
+    )
+    tiles = np.hstack(cut_tiles(picture, grid, 64)[: grid.columns])
+    assert np.abs(tiles - np.asarray(band, int)).mean() < 2
 
 
 @pytest.mark.parametrize(
@@ -136,7 +185,7 @@ def test_no_shape_exceeds_the_limit_or_the_picture(size, angle):
         tiles = cut_tiles(picture, grid, 64)
         assert 1 <= len(tiles) <= max_tiles
         assert {tile.shape for tile in tiles} == {(64, 64, 3)}
-        assert grid is None or contains((0, 0, *(size if grid.rotation else picture.size)), grid.box)
+        assert grid is None or contains((0, 0, *picture.size), grid.box)
 
 
 def test_tiles_go_row_by_row_and_the_whole_picture_is_last():
